@@ -1,0 +1,1 @@
+//! Authenticated connections with one interface over RDMA, shared memory and TCP.

@@ -1,0 +1,1 @@
+//! Collectives and a sharded parameter server.

@@ -1,0 +1,1 @@
+//! Registered memory for RDMA: a pool, and lookup by address.

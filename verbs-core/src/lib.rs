@@ -1,0 +1,1 @@
+//! Thin safe wrappers over libibverbs, loaded at run time.
