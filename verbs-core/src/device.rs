@@ -1,0 +1,165 @@
+//! Listing the host's RDMA devices.
+
+use std::ffi::{OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, fs};
+
+use crate::error::created;
+use crate::fork::Creator;
+use crate::raw::{self, VerbsFunctions};
+use crate::{Error, Result, Unavailable};
+
+/// Lists the host's RDMA devices. The list is never empty: having none is [`Error::Unavailable`].
+pub fn devices() -> Result<Vec<Device>> {
+    list(raw::verbs()?)
+}
+
+fn list(functions: &'static VerbsFunctions) -> Result<Vec<Device>> {
+    let mut count = 0;
+    // SAFETY: `count` is writable.
+    let entries = created(unsafe { (functions.ibv_get_device_list)(&mut count) });
+    let entries = entries.map_err(|cause| match cause.raw_os_error() {
+        Some(libc::ENOSYS) => Unavailable::NoKernelSupport.into(),
+        _ => Error::call("ibv_get_device_list", cause),
+    })?;
+    let list = Arc::new(DeviceList {
+        entries,
+        functions,
+        creator: Creator::current(),
+    });
+    if count <= 0 {
+        return Err(Unavailable::NoDevices.into());
+    }
+    Ok((0..count as usize)
+        .map(|index| Device::describe(list.clone(), index))
+        .collect())
+}
+
+struct DeviceList {
+    entries: NonNull<*mut raw::ibv_device>,
+    functions: &'static VerbsFunctions,
+    creator: Creator,
+}
+
+// SAFETY: the list never changes, and libibverbs lets any thread free it.
+unsafe impl Send for DeviceList {}
+// SAFETY: as above.
+unsafe impl Sync for DeviceList {}
+
+impl DeviceList {
+    fn entry(&self, index: usize) -> *mut raw::ibv_device {
+        // SAFETY: indices come only from `list`, which keeps them below the count.
+        unsafe { self.entries.add(index).read() }
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        self.creator.destroy("ibv_free_device_list", || {
+            // SAFETY: every `Device` holds the list, so none is left.
+            unsafe { (self.functions.ibv_free_device_list)(self.entries.as_ptr()) };
+            0
+        });
+    }
+}
+
+/// The protocol family that a device speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// InfiniBand or RoCE. A port's [`LinkLayer`](crate::LinkLayer) tells them apart.
+    InfiniBand,
+    /// iWARP, which has no immediate data and connects only through rdma_cm.
+    Iwarp,
+    /// Something else, such as EFA or usNIC.
+    Other,
+}
+
+/// An RDMA device, which [`Device::open`] makes usable.
+#[derive(Clone)]
+pub struct Device {
+    list: Arc<DeviceList>,
+    index: usize,
+    name: String,
+    node_name: String,
+    sysfs_path: PathBuf,
+    transport: Transport,
+}
+
+impl Device {
+    fn describe(list: Arc<DeviceList>, index: usize) -> Self {
+        // SAFETY: the list keeps its entries alive, and their public fields never change.
+        let entry = unsafe { &*list.entry(index) };
+        Self {
+            name: c_text(&entry.name),
+            node_name: c_text(&entry.dev_name),
+            sysfs_path: OsStr::from_bytes(&c_bytes(&entry.ibdev_path)).into(),
+            transport: match entry.transport_type {
+                raw::IBV_TRANSPORT_IB => Transport::InfiniBand,
+                raw::IBV_TRANSPORT_IWARP => Transport::Iwarp,
+                _ => Transport::Other,
+            },
+            list,
+            index,
+        }
+    }
+
+    /// The kernel's name for the device, such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The node GUID, in host byte order.
+    pub fn guid(&self) -> u64 {
+        // SAFETY: the list keeps the device alive.
+        u64::from_be(unsafe { (self.functions().ibv_get_device_guid)(self.as_raw()) })
+    }
+
+    /// The protocol family that the device speaks.
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    /// The device's folder in sysfs, such as `/sys/class/infiniband/mlx5_0`.
+    pub fn sysfs_path(&self) -> &Path {
+        &self.sysfs_path
+    }
+
+    /// The NUMA node nearest to the device, if sysfs names one.
+    pub fn numa_node(&self) -> Option<u32> {
+        let text = fs::read_to_string(self.sysfs_path.join("device/numa_node")).ok()?;
+        // The kernel's -1, for no node, does not parse.
+        text.trim().parse().ok()
+    }
+
+    pub(crate) fn node_path(&self) -> String {
+        format!("/dev/infiniband/{}", self.node_name)
+    }
+
+    pub(crate) fn functions(&self) -> &'static VerbsFunctions {
+        self.list.functions
+    }
+
+    pub(crate) fn as_raw(&self) -> *mut raw::ibv_device {
+        self.list.entry(self.index)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name).finish()
+    }
+}
+
+fn c_bytes(field: &[c_char]) -> Vec<u8> {
+    let bytes = field.iter().map(|c| c.to_ne_bytes()[0]);
+    bytes.take_while(|&byte| byte != 0).collect()
+}
+
+/// Reads a fixed-size C string field, which need not end in a zero.
+pub(crate) fn c_text(field: &[c_char]) -> String {
+    String::from_utf8_lossy(&c_bytes(field)).into_owned()
+}

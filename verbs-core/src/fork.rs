@@ -1,0 +1,61 @@
+//! What `fork` does to registered memory and to inherited objects.
+
+use std::ffi::c_int;
+
+use crate::{Result, raw};
+
+/// Whether a process with registered memory may fork.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ForkStatus {
+    /// The kernel copies pinned pages at `fork`, so nothing needs doing.
+    Unneeded,
+    /// libibverbs hides registered pages from children, which crash if they touch one.
+    Enabled,
+    /// After a `fork`, the device may use pages that the parent no longer sees. Start the process
+    /// with `RDMAV_FORK_SAFE=1`.
+    Disabled,
+    /// libibverbs is too old to say.
+    Unknown,
+}
+
+/// Asks libibverbs whether this process may fork while it has registered memory.
+pub fn fork_status() -> Result<ForkStatus> {
+    let Some(query) = raw::verbs()?.ibv_is_fork_initialized else {
+        return Ok(ForkStatus::Unknown);
+    };
+    // SAFETY: the call has no preconditions.
+    Ok(match unsafe { query() } {
+        raw::IBV_FORK_UNNEEDED => ForkStatus::Unneeded,
+        raw::IBV_FORK_ENABLED => ForkStatus::Enabled,
+        raw::IBV_FORK_DISABLED => ForkStatus::Disabled,
+        _ => ForkStatus::Unknown,
+    })
+}
+
+/// The process that made an object. A forked child shares the kernel's objects with its parent, so
+/// destroying one there would take it from the parent.
+#[derive(Debug)]
+pub(crate) struct Creator(u32);
+
+impl Creator {
+    pub(crate) fn current() -> Self {
+        Self(std::process::id())
+    }
+
+    /// Runs `destroy` unless this is a forked child, and says whether the object is gone.
+    pub(crate) fn destroy(&self, call: &'static str, destroy: impl FnOnce() -> c_int) -> bool {
+        if self.0 != std::process::id() {
+            return false;
+        }
+        let code = destroy();
+        if code != 0 {
+            tracing::warn!(
+                call,
+                code,
+                "leaking a verbs object that could not be destroyed"
+            );
+        }
+        code == 0
+    }
+}

@@ -1,0 +1,1 @@
+//! Compares the checked-in bindings with those of `rdma-sys`.
