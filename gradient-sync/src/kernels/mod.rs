@@ -1,0 +1,24 @@
+//! The arithmetic of the collectives.
+//!
+//! Each kernel is one portable body, compiled once per instruction set. Rust never fuses a multiply
+//! with an add nor reorders float arithmetic, so the copies can differ only in which NaN they
+//! produce, and every result passes through [`Canonical`] to remove that difference.
+
+mod dispatch;
+mod fold;
+mod formats;
+mod half_floats;
+mod operators;
+mod reduction;
+
+#[cfg(test)]
+mod tests;
+
+pub(crate) use dispatch::InstructionSet;
+pub(crate) use formats::Canonical;
+pub(crate) use reduction::Reduction;
+
+/// The name of the instruction set that the kernels use on this CPU.
+pub(crate) fn instruction_set() -> &'static str {
+    InstructionSet::best().name()
+}
