@@ -1,1 +1,16 @@
-//! Registered memory for RDMA: a pool, and lookup by address.
+#![doc = include_str!("../README.md")]
+
+mod buffer;
+mod error;
+mod os;
+mod pool;
+mod region;
+mod registry;
+mod util;
+
+pub use buffer::Buffer;
+pub use error::{Error, Result};
+pub use os::HugePages;
+pub use pool::{Pool, PoolBuilder, PoolStats};
+pub use region::{Access, Keys, Location, Region, WeakRegion};
+pub use registry::Registry;

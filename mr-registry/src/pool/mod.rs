@@ -1,0 +1,172 @@
+//! A growing pool of registrable slabs.
+
+mod best_fit;
+mod builder;
+mod free_tree;
+mod growth;
+mod slabs;
+mod stats;
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+pub use builder::PoolBuilder;
+pub(crate) use slabs::{Lease, Released};
+use slabs::{Shape, SlabTable};
+pub use stats::PoolStats;
+
+use crate::os::ForkEpoch;
+use crate::util::lock;
+use crate::{Buffer, Error, Registry, Result};
+
+/// Hands out [`Buffer`]s from large slabs, each of which is registered at most once per protection
+/// domain. Clones share one pool.
+///
+/// A slab is a [shared](crate::Region::shared) region with
+/// [`RemoteReadWrite`](crate::Access::RemoteReadWrite) access. Once the pool has grown to fit a
+/// workload, allocating and freeing make no system call and do not touch the heap.
+#[derive(Clone)]
+pub struct Pool(Arc<Inner>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Buffers,
+    /// Serves the global allocator: the slabs are private, and growing neither logs nor calls verbs.
+    Allocator,
+}
+
+struct Inner {
+    settings: PoolBuilder,
+    role: Role,
+    shared_since: Option<ForkEpoch>,
+    table: Arc<Mutex<SlabTable>>,
+    /// Lets one thread at a time map a slab, while the others go on using the table.
+    growth: Mutex<()>,
+}
+
+#[derive(PartialEq)]
+enum Contents {
+    Zeroed,
+    Reused,
+}
+
+impl Pool {
+    /// A pool with the default settings.
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// The default settings, to be changed.
+    pub fn builder() -> PoolBuilder {
+        PoolBuilder::default()
+    }
+
+    pub(crate) fn with_role(settings: PoolBuilder, role: Role) -> Self {
+        Self(Arc::new(Inner {
+            settings,
+            role,
+            shared_since: (role == Role::Buffers).then(ForkEpoch::now),
+            table: Arc::default(),
+            growth: Mutex::default(),
+        }))
+    }
+
+    /// Allocates `len` bytes, which hold zeros or whatever an earlier buffer left there.
+    ///
+    /// The buffer is aligned to 64 bytes, and from 64 KiB up to a page. Any `len` is safe to pass:
+    /// one that cannot be served gives [`Error::PoolFull`] or [`Error::OutOfMemory`].
+    pub fn alloc(&self, len: usize) -> Result<Buffer> {
+        Ok(self.take(len)?.0)
+    }
+
+    /// Like [`alloc`](Self::alloc), with every byte 0.
+    pub fn alloc_zeroed(&self, len: usize) -> Result<Buffer> {
+        let (mut buffer, contents) = self.take(len)?;
+        if contents == Contents::Reused {
+            buffer.as_mut_slice()?.fill(0);
+        }
+        Ok(buffer)
+    }
+
+    #[inline]
+    fn take(&self, len: usize) -> Result<(Buffer, Contents)> {
+        let pool = &*self.0;
+        if pool.is_inherited() {
+            return Err(Error::Forked);
+        }
+        let shape = Shape::of(len);
+        let reuse = || {
+            lock(&pool.table)
+                .lease(shape)
+                .map(|block| (block, Contents::Reused))
+        };
+        let ((ptr, lease), contents) = match reuse() {
+            Some(reused) => reused,
+            None => {
+                let _growing = lock(&pool.growth);
+                // The thread that held the lock may have added enough.
+                match reuse() {
+                    Some(reused) => reused,
+                    None => (pool.grow(len, shape)?, Contents::Zeroed),
+                }
+            }
+        };
+        // SAFETY: the lease is the sole right to at least `len` initialised bytes at `ptr`.
+        Ok((unsafe { Buffer::leased(ptr, len, lease) }, contents))
+    }
+
+    /// The registry that lists this pool's slabs.
+    pub fn registry(&self) -> &Registry {
+        &self.0.settings.registry
+    }
+
+    /// Gives up the slabs that hold no buffer, and returns their size in bytes. Each is
+    /// deregistered and unmapped once no clone of its region is left.
+    pub fn trim(&self) -> usize {
+        self.remove_idle().bytes()
+    }
+
+    pub(crate) fn remove_idle(&self) -> Released {
+        if self.0.is_inherited() {
+            return Released::default();
+        }
+        let _not_growing = lock(&self.0.growth);
+        lock(&self.0.table).remove_idle(|_| true)
+    }
+
+    /// The pool's use of memory at this moment. In a forked child, the parent's pool is empty.
+    pub fn stats(&self) -> PoolStats {
+        if self.0.is_inherited() {
+            PoolStats::default()
+        } else {
+            lock(&self.0.table).stats()
+        }
+    }
+}
+
+impl Inner {
+    fn is_inherited(&self) -> bool {
+        self.shared_since.is_some_and(ForkEpoch::is_inherited)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            let released = lock(&self.table).remove_all();
+            drop(released);
+        }
+    }
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pool").field(&self.stats()).finish()
+    }
+}

@@ -1,0 +1,260 @@
+//! A range of memory that registers itself with protection domains on demand.
+
+mod access;
+mod backing;
+mod registrations;
+
+use std::fmt;
+use std::mem;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use verbs_core::ProtectionDomain;
+
+pub use access::{Access, Location};
+pub(crate) use backing::Backing;
+pub use registrations::Keys;
+use registrations::Registrations;
+
+use crate::os::{self, Pages, Placement, Sharing};
+use crate::registry::Listing;
+use crate::{Error, Result};
+
+/// A range of memory, and its registration with each protection domain that has asked for it.
+///
+/// Clones share one region. When the last one drops, the memory is deregistered and then released.
+/// A device or a peer may be writing to a region, so it gives out raw pointers and never slices.
+#[derive(Clone)]
+pub struct Region(Arc<Inner>);
+
+struct Inner {
+    id: u64,
+    ptr: *mut u8,
+    len: usize,
+    access: Access,
+    writable: bool,
+    registrations: Registrations,
+    listing: OnceLock<Listing>,
+    backing: Backing,
+}
+
+// SAFETY: the pointer is only handed out, never dereferenced, and the other fields are thread-safe.
+unsafe impl Send for Inner {}
+// SAFETY: as above.
+unsafe impl Sync for Inner {}
+
+impl Region {
+    /// Allocates zeroed, page-aligned memory that only this process can map.
+    pub fn private(len: usize, access: Access) -> Result<Self> {
+        Self::allocate(len, access, Sharing::Private)
+    }
+
+    /// Allocates zeroed, page-aligned memory in a [file](Self::shared_file) that other processes can map.
+    pub fn shared(len: usize, access: Access) -> Result<Self> {
+        Self::allocate(len, access, Sharing::Shared)
+    }
+
+    fn allocate(len: usize, access: Access, sharing: Sharing) -> Result<Self> {
+        // The check reads several files, which would dwarf the cost of a small mapping.
+        if len > os::HUGE_PAGE {
+            let available = os::available_memory();
+            if len > available {
+                return Err(Error::OutOfMemory {
+                    requested: len,
+                    available,
+                });
+            }
+        }
+        let (pages, _) = Pages::new(len, sharing, Placement::default())?;
+        Ok(Self::new(
+            pages.as_ptr(),
+            len,
+            access,
+            true,
+            Backing::Pages(pages),
+        ))
+    }
+
+    /// Wraps memory that something else owns. The region is in no [`Registry`](crate::Registry).
+    ///
+    /// Nobody can write to memory that is not `writable`, so [`Access::RemoteReadWrite`] then
+    /// becomes [`Access::RemoteRead`].
+    ///
+    /// # Safety
+    ///
+    /// Until the last clone drops, the range must stay allocated and readable, and writable if
+    /// `writable` is set. The caller must keep whatever devices and peers do with the region's keys
+    /// from conflicting with references to the memory.
+    pub unsafe fn from_raw(ptr: *mut u8, len: usize, access: Access, writable: bool) -> Self {
+        Self::new(ptr, len, access, writable, Backing::default())
+    }
+
+    /// `backing`, or else the caller, keeps the range valid.
+    pub(crate) fn new(
+        ptr: *mut u8,
+        len: usize,
+        access: Access,
+        writable: bool,
+        backing: Backing,
+    ) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self(Arc::new(Inner {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            ptr,
+            len,
+            access: if writable {
+                access
+            } else {
+                access.without_writes()
+            },
+            writable,
+            registrations: Registrations::default(),
+            listing: OnceLock::new(),
+            backing,
+        }))
+    }
+
+    /// A number that is never 0 and that no other region of this process ever has.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// The first byte's address, which is also its address for remote access.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.ptr
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether the length is 0.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.len == 0
+    }
+
+    /// Whether all of the `len` bytes at `ptr` are inside the region.
+    #[inline]
+    pub fn contains(&self, ptr: *const u8, len: usize) -> bool {
+        let offset = ptr.addr().checked_sub(self.0.ptr.addr());
+        offset
+            .and_then(|offset| offset.checked_add(len))
+            .is_some_and(|end| end <= self.0.len)
+    }
+
+    /// Where the memory is.
+    #[inline]
+    pub fn location(&self) -> Location {
+        Location::Host
+    }
+
+    /// What a peer that holds the rkey may do.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.0.access
+    }
+
+    /// Whether this process and its devices may write to the memory.
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.0.writable
+    }
+
+    /// The memfd that holds the memory, if there is one. Its size is sealed, and its offset 0 is
+    /// [`as_ptr`](Self::as_ptr).
+    pub fn shared_file(&self) -> Option<BorrowedFd<'_>> {
+        self.0.backing.file()
+    }
+
+    /// The region's keys in `pd`.
+    ///
+    /// The first call for a domain registers the memory, once however many threads race, and keeps
+    /// the domain alive for as long as the region. Later calls take no lock and do not allocate.
+    /// After a failure, the next call tries again. An empty region is never registered, since
+    /// nothing can be accessed through it: both its keys are 0.
+    #[inline]
+    pub fn keys(&self, pd: &ProtectionDomain) -> Result<Keys> {
+        match self.0.registrations.get(pd) {
+            Some(keys) => Ok(keys),
+            None => self.0.registrations.register(self, pd),
+        }
+    }
+
+    /// Whether [`keys`](Self::keys) has already registered the memory in `pd`.
+    #[inline]
+    pub fn is_registered(&self, pd: &ProtectionDomain) -> bool {
+        self.0.registrations.get(pd).is_some()
+    }
+
+    /// A handle that tells whether the region still exists, and does not keep it alive.
+    pub fn downgrade(&self) -> WeakRegion {
+        WeakRegion(Arc::downgrade(&self.0))
+    }
+
+    /// Where the region's entry in an index is kept, so that the two end together.
+    pub(crate) fn listing(&self) -> &OnceLock<Listing> {
+        &self.0.listing
+    }
+
+    /// Whether dropping this handle would release the memory without a call to verbs.
+    pub(crate) fn is_unshared_and_unregistered(&self) -> bool {
+        Arc::strong_count(&self.0) == 1 && self.0.registrations.is_empty()
+    }
+}
+
+impl Inner {
+    /// Ends every way to reach the memory, and returns what keeps it allocated.
+    fn retire(&mut self) -> Option<Backing> {
+        self.listing.take();
+        let backing = mem::take(&mut self.backing);
+        if self.registrations.deregister_all() {
+            return Some(backing);
+        }
+        tracing::warn!(
+            region = self.id,
+            len = self.len,
+            "leaking memory that is still registered"
+        );
+        mem::forget(backing);
+        None
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.retire();
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region")
+            .field("id", &self.0.id)
+            .field("ptr", &self.0.ptr)
+            .field("len", &self.0.len)
+            .field("access", &self.0.access)
+            .field("writable", &self.0.writable)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Watches a [`Region`] without keeping it alive.
+#[derive(Clone, Debug)]
+pub struct WeakRegion(Weak<Inner>);
+
+impl WeakRegion {
+    /// Whether any clone of the region is left. Once false, it stays false.
+    pub fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    pub(crate) fn upgrade(&self) -> Option<Region> {
+        self.0.upgrade().map(Region)
+    }
+}
