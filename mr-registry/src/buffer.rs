@@ -1,20 +1,40 @@
 //! An owned range of a region.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::{fmt, slice};
 
 use crate::pool::Lease;
-use crate::{Location, Region, Result};
+use crate::span::checked_len;
+use crate::{Error, Location, Region, Result};
 
 /// The owner of a range of registrable memory.
 ///
-/// A buffer from a [`Pool`](crate::Pool) goes back to it when dropped, and may outlive it.
+/// A buffer from a [`Pool`](crate::Pool) goes back to it when dropped, and may outlive it. One
+/// from [`Registry::adopt`](crate::Registry::adopt) guards a caller's value, which is dropped only
+/// after its memory has been deregistered.
+///
+/// A writable buffer is the only owner of its bytes. Read-only buffers can share theirs.
 pub struct Buffer {
     ptr: *mut u8,
     len: usize,
-    lease: Lease,
+    home: Home,
 }
 
-// SAFETY: a buffer owns its bytes as a `Box<[u8]>` does.
+enum Home {
+    /// The common case, which needs no heap allocation. Always writable.
+    Pool(Lease),
+    Held(Arc<Held>),
+}
+
+/// Shared between buffers only if it is not writable.
+struct Held {
+    region: Region,
+    writable: bool,
+    _lease: Option<Lease>,
+}
+
+// SAFETY: a buffer owns its bytes as a `Box<[u8]>` does, or shares them as an `Arc<[u8]>` does.
 unsafe impl Send for Buffer {}
 // SAFETY: as above: a shared buffer only reads.
 unsafe impl Sync for Buffer {}
@@ -24,7 +44,36 @@ impl Buffer {
     ///
     /// `lease` must be the sole right to `len` initialised, writable bytes at `ptr`.
     pub(crate) unsafe fn leased(ptr: *mut u8, len: usize, lease: Lease) -> Self {
-        Self { ptr, len, lease }
+        Self {
+            ptr,
+            len,
+            home: Home::Pool(lease),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The region's bytes must be initialised, and nothing else may write to them while it lives.
+    /// If it is writable, nothing else may read them either.
+    pub(crate) unsafe fn over(region: Region) -> Self {
+        let (ptr, len, writable) = (region.as_ptr(), region.len(), region.is_writable());
+        Self::held(
+            ptr,
+            len,
+            Held {
+                region,
+                writable,
+                _lease: None,
+            },
+        )
+    }
+
+    fn held(ptr: *mut u8, len: usize, held: Held) -> Self {
+        Self {
+            ptr,
+            len,
+            home: Home::Held(Arc::new(held)),
+        }
     }
 
     /// The length in bytes.
@@ -39,13 +88,22 @@ impl Buffer {
         self.len == 0
     }
 
+    /// Whether the bytes may be written. A read-only buffer can lie in a writable region.
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        match &self.home {
+            Home::Pool(_) => true,
+            Home::Held(held) => held.writable,
+        }
+    }
+
     /// The first byte's address, which does not change when the buffer moves.
     #[inline]
     pub fn as_ptr(&self) -> *const u8 {
         self.ptr
     }
 
-    /// The first byte's address, for writing.
+    /// The first byte's address. Write through it only if the buffer [is writable](Self::is_writable).
     #[inline]
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
         self.ptr
@@ -54,7 +112,10 @@ impl Buffer {
     /// The region that contains the buffer, and has its keys.
     #[inline]
     pub fn region(&self) -> &Region {
-        self.lease.region()
+        match &self.home {
+            Home::Pool(lease) => lease.region(),
+            Home::Held(held) => &held.region,
+        }
     }
 
     /// Where the memory is.
@@ -70,11 +131,70 @@ impl Buffer {
         Ok(unsafe { slice::from_raw_parts(self.ptr, self.len) })
     }
 
-    /// The bytes, for writing. Fails where [`as_slice`](Self::as_slice) does.
+    /// The bytes, for writing. Fails where [`as_slice`](Self::as_slice) does, and if the buffer is
+    /// read-only.
     #[inline]
     pub fn as_mut_slice(&mut self) -> Result<&mut [u8]> {
-        // SAFETY: the buffer is the only owner of its bytes, and is borrowed exclusively.
+        if !self.is_writable() {
+            return Err(Error::ReadOnly { len: self.len });
+        }
+        // SAFETY: a writable buffer is the only owner of its bytes, and is borrowed exclusively.
         Ok(unsafe { slice::from_raw_parts_mut(self.ptr, self.len) })
+    }
+
+    /// Gives up writing, so that the buffer can have [views](Self::view).
+    #[must_use]
+    pub fn into_read_only(self) -> Self {
+        if !self.is_writable() {
+            return self;
+        }
+        let region = self.region().clone();
+        let lease = match self.home {
+            Home::Pool(lease) => Some(lease),
+            Home::Held(_) => None,
+        };
+        Self::held(
+            self.ptr,
+            self.len,
+            Held {
+                region,
+                writable: false,
+                _lease: lease,
+            },
+        )
+    }
+
+    /// Another read-only buffer over `range` of this one, with no copy and no new registration.
+    /// The memory lasts until all of them have dropped. Fails if this buffer is writable.
+    pub fn view(&self, range: Range<usize>) -> Result<Self> {
+        let len = checked_len(&range, self.len)?;
+        match &self.home {
+            Home::Held(held) if !held.writable => Ok(Self {
+                ptr: self.ptr.wrapping_add(range.start),
+                len,
+                home: Home::Held(Arc::clone(held)),
+            }),
+            _ => Err(Error::Writable),
+        }
+    }
+
+    /// Deregisters an [adopted](crate::Registry::adopt) value's memory, and gives the value back.
+    ///
+    /// Returns the buffer instead if it does not hold a `T`, if a view or a clone of its region is
+    /// still in use, or if the device refuses to deregister it.
+    pub fn into_owner<T: Send + 'static>(self) -> Result<T, Self> {
+        let Self { ptr, len, home } = self;
+        let Home::Held(held) = home else {
+            return Err(Self { ptr, len, home });
+        };
+        let held = Arc::try_unwrap(held).map_err(|held| Self {
+            ptr,
+            len,
+            home: Home::Held(held),
+        })?;
+        held.region
+            .into_owner()
+            .map_err(|region| Self::held(ptr, len, Held { region, ..held }))
     }
 }
 
@@ -83,7 +203,8 @@ impl fmt::Debug for Buffer {
         f.debug_struct("Buffer")
             .field("ptr", &self.ptr)
             .field("len", &self.len)
+            .field("writable", &self.is_writable())
             .field("region", &self.region().id())
-            .finish_non_exhaustive()
+            .finish()
     }
 }

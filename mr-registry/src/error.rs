@@ -1,6 +1,7 @@
 //! The crate's error type.
 
 use std::io;
+use std::ops::Range;
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -60,6 +61,106 @@ pub enum Error {
     ReadOnly {
         /// The buffer's length.
         len: usize,
+    },
+
+    /// A view of a writable buffer was asked for.
+    #[error("a writable buffer cannot share its bytes; call into_read_only first")]
+    Writable,
+
+    /// A range runs backwards or past the end.
+    #[error("bytes {range:?} are not within {len} bytes")]
+    #[non_exhaustive]
+    OutOfBounds {
+        /// The range asked for.
+        range: Range<usize>,
+        /// The length of the buffer or region.
+        len: usize,
+    },
+
+    /// A file could not be mapped.
+    #[error("cannot map the file, which must be a regular one open for reading: {0}")]
+    MapFile(#[source] io::Error),
+
+    /// The name already stands for other memory.
+    #[error(
+        "{name:?} is {existing_len} bytes at {existing_address:#x}, not {len} bytes at \
+         {address:#x}; use replace_named to change it"
+    )]
+    #[non_exhaustive]
+    NameTaken {
+        /// The name.
+        name: String,
+        /// The address offered.
+        address: usize,
+        /// The length offered.
+        len: usize,
+        /// The address that the name stands for.
+        existing_address: usize,
+        /// The length that the name stands for.
+        existing_len: usize,
+    },
+
+    /// Nothing has this name.
+    #[error("no memory is registered as {name:?}")]
+    #[non_exhaustive]
+    UnknownName {
+        /// The name.
+        name: String,
+    },
+
+    /// The named memory has another size than the caller expects.
+    #[error("{name:?} is {actual} bytes, not {expected}")]
+    #[non_exhaustive]
+    WrongSize {
+        /// The name.
+        name: String,
+        /// The size expected.
+        expected: usize,
+        /// The size registered.
+        actual: usize,
+    },
+
+    /// No region contains the whole range.
+    #[error(
+        "no region contains the {len} bytes at {address:#x}; allocate them from a pool, or adopt them"
+    )]
+    #[non_exhaustive]
+    UnknownRange {
+        /// The range's address.
+        address: usize,
+        /// The range's length.
+        len: usize,
+    },
+
+    /// The registry was asked for keys, and has no protection domain of its own.
+    #[error(
+        "this registry has no protection domain; make it with with_domain, or use Region::keys"
+    )]
+    NoDomain,
+
+    /// An allocator announced memory that overlaps a chunk which it has not freed.
+    #[error(
+        "the chunk of {len} bytes at {address:#x} overlaps that of {existing_len} bytes at \
+         {existing_address:#x}; call on_free for that one first"
+    )]
+    #[non_exhaustive]
+    ChunkOverlap {
+        /// The new chunk's address.
+        address: usize,
+        /// The new chunk's length.
+        len: usize,
+        /// The listed chunk's address.
+        existing_address: usize,
+        /// The listed chunk's length.
+        existing_len: usize,
+    },
+
+    /// An allocator freed a chunk that it had not announced.
+    #[error("no chunk starts at {address:#x}; pass the address that on_alloc was given")]
+    #[non_exhaustive]
+    UnknownChunk {
+        /// The address.
+        address: usize,
     },
 }
 

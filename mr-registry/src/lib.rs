@@ -1,16 +1,20 @@
 #![doc = include_str!("../README.md")]
 
+mod allocator;
 mod buffer;
 mod error;
 mod os;
 mod pool;
 mod region;
 mod registry;
+mod span;
 mod util;
 
+pub use allocator::PoolAllocator;
 pub use buffer::Buffer;
 pub use error::{Error, Result};
 pub use os::HugePages;
 pub use pool::{Pool, PoolBuilder, PoolStats};
 pub use region::{Access, Keys, Location, Region, WeakRegion};
-pub use registry::Registry;
+pub use registry::{Registry, RegistryStats};
+pub use span::Span;

@@ -44,8 +44,9 @@ struct Inner {
     growth: Mutex<()>,
 }
 
+/// What a block holds when it is handed out.
 #[derive(PartialEq)]
-enum Contents {
+pub(crate) enum Contents {
     Zeroed,
     Reused,
 }
@@ -89,7 +90,7 @@ impl Pool {
     }
 
     #[inline]
-    fn take(&self, len: usize) -> Result<(Buffer, Contents)> {
+    pub(crate) fn take(&self, len: usize) -> Result<(Buffer, Contents)> {
         let pool = &*self.0;
         if pool.is_inherited() {
             return Err(Error::Forked);

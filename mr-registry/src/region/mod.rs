@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use verbs_core::ProtectionDomain;
 
 pub use access::{Access, Location};
-pub(crate) use backing::Backing;
+pub(crate) use backing::{Backing, Owner, Release};
 pub use registrations::Keys;
 use registrations::Registrations;
 
@@ -202,9 +202,36 @@ impl Region {
         &self.0.listing
     }
 
+    pub(crate) fn backing(&self) -> &Backing {
+        &self.0.backing
+    }
+
+    /// Whether the memory is registered in any protection domain.
+    pub(crate) fn is_pinned(&self) -> bool {
+        !self.0.registrations.is_empty()
+    }
+
+    /// Ends the region and returns the `T` that backs it, or else a region over the same memory.
+    pub(crate) fn into_owner<T: Send + 'static>(self) -> Result<T, Self> {
+        if !self.0.backing.holds::<T>() {
+            return Err(self);
+        }
+        let mut inner = Arc::try_unwrap(self.0).map_err(Self)?;
+        // If deregistration failed, the memory has been leaked and so stays valid.
+        inner.retire().and_then(Backing::into_owner).ok_or_else(|| {
+            Self::new(
+                inner.ptr,
+                inner.len,
+                inner.access,
+                inner.writable,
+                Backing::default(),
+            )
+        })
+    }
+
     /// Whether dropping this handle would release the memory without a call to verbs.
     pub(crate) fn is_unshared_and_unregistered(&self) -> bool {
-        Arc::strong_count(&self.0) == 1 && self.0.registrations.is_empty()
+        Arc::strong_count(&self.0) == 1 && !self.is_pinned()
     }
 }
 

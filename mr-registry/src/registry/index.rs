@@ -18,6 +18,12 @@ impl Index {
             .find_map(start, start.checked_add(len)?, WeakRegion::upgrade)
     }
 
+    pub(super) fn for_each(&self, mut visit: impl FnMut(&Region)) {
+        self.0
+            .load_full()
+            .for_each(&mut |entry| entry.upgrade().iter().for_each(&mut visit));
+    }
+
     pub(super) fn insert(self: &Arc<Self>, region: &Region) -> Listing {
         let key = Key {
             start: region.as_ptr().addr(),

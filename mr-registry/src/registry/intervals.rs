@@ -61,6 +61,14 @@ impl<V: Clone> Intervals<V> {
         }
     }
 
+    pub(super) fn for_each(&self, visit: &mut impl FnMut(&V)) {
+        if let Some(node) = &self.0 {
+            node.left.for_each(visit);
+            visit(&node.value);
+            node.right.for_each(visit);
+        }
+    }
+
     pub(super) fn with(&self, key: Key, end: usize, value: V) -> Self {
         match &self.0 {
             Some(node) if priority(node.key.id) > priority(key.id) => {

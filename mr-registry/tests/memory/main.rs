@@ -1,8 +1,13 @@
 //! The crate's behaviour, through its public interface.
 
+mod adopt;
+mod hooks;
 mod lookup;
+mod loopback;
+mod names;
 mod placement;
 mod pool;
 mod pool_model;
+mod rdma;
 mod region;
 mod support;

@@ -67,3 +67,18 @@ pub fn holds_after_fork(check: impl FnOnce() -> bool) -> bool {
         status == 0
     }
 }
+
+/// The kernel's count of what this process has registered.
+pub fn pinned_bytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let pinned = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmPin:"))
+        .unwrap();
+    pinned
+        .trim_end_matches("kB")
+        .trim()
+        .parse::<usize>()
+        .unwrap()
+        * KIB
+}

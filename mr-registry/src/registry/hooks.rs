@@ -1,0 +1,74 @@
+//! Hooks for an allocator that is not ours.
+
+use super::Registry;
+use crate::region::Release;
+use crate::util::lock;
+use crate::{Access, Error, Region, Result};
+
+impl Registry {
+    /// Lists a chunk that another allocator has just obtained, so that everything carved from it
+    /// shares one registration.
+    ///
+    /// Fails, and lists nothing, if the chunk overlaps one that has not been freed.
+    ///
+    /// # Safety
+    ///
+    /// The conditions of [`Region::from_raw`] for writable memory apply. The region can outlive
+    /// [`on_free`](Self::on_free): [`on_free_then`](Self::on_free_then) tells when it has ended.
+    pub unsafe fn on_alloc(&self, ptr: *mut u8, len: usize, access: Access) -> Result<Region> {
+        // SAFETY: the caller meets the same conditions.
+        let region = unsafe { Region::from_raw(ptr, len, access, true) };
+        self.register_in_own_domain(&region)?;
+
+        let address = ptr.addr();
+        let mut chunks = lock(&self.0.chunks);
+        let last_byte = address.saturating_add(len.saturating_sub(1));
+        if let Some((&existing_address, existing)) = chunks.range(..=last_byte).next_back()
+            && (existing_address >= address || existing.contains(ptr, 1))
+        {
+            let existing_len = existing.len();
+            return Err(Error::ChunkOverlap {
+                address,
+                len,
+                existing_address,
+                existing_len,
+            });
+        }
+        self.enter(&region);
+        chunks.insert(address, region.clone());
+        Ok(region)
+    }
+
+    /// Evicts the chunk that starts at `ptr`, with any names for parts of it.
+    ///
+    /// No later lookup finds it. Clones of its region that are in use stay valid, and the last one
+    /// deregisters it, so call this only if you know that there are none.
+    pub fn on_free(&self, ptr: *const u8) -> Result<()> {
+        self.evict(ptr).map(drop)
+    }
+
+    /// Like [`on_free`](Self::on_free), and calls `release` when the memory can be unmapped or
+    /// reused: at once if the region is not in use or not known, and otherwise on the thread that
+    /// drops its last clone. If the device refuses to deregister it, `release` is never called.
+    pub fn on_free_then(
+        &self,
+        ptr: *const u8,
+        release: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        let release = Release::new(release);
+        self.evict(ptr)?.backing().release_with(release);
+        Ok(())
+    }
+
+    fn evict(&self, ptr: *const u8) -> Result<Region> {
+        let address = ptr.addr();
+        let region = lock(&self.0.chunks)
+            .remove(&address)
+            .ok_or(Error::UnknownChunk { address })?;
+        if let Some(listing) = region.listing().get() {
+            listing.remove();
+        }
+        lock(&self.0.names).retain(|_, span| span.region().id() != region.id());
+        Ok(region)
+    }
+}
