@@ -1,0 +1,117 @@
+//! The same steps for callers without an event loop: each waits, up to a deadline.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use verbs_core::QueuePair;
+
+use super::error::{CmError, Result};
+use super::{BoundDevice, CmId, ConnectOptions, ConnectRequest, Event, Listener};
+
+impl Listener {
+    /// Waits for a request. `None` means that the deadline passed.
+    pub fn next_request(&mut self, deadline: Instant) -> Result<Option<ConnectRequest>> {
+        wait(self, deadline, Self::try_next_request)
+    }
+}
+
+impl CmId {
+    /// Waits for an event. `None` means that the deadline passed.
+    pub fn next_event(&mut self, deadline: Instant) -> Result<Option<Event>> {
+        wait(self, deadline, Self::try_next_event)
+    }
+
+    /// Resolves the address and the route, and names the device to make the queue pair on.
+    pub fn resolve(
+        &mut self,
+        source: Option<IpAddr>,
+        peer: SocketAddr,
+        deadline: Instant,
+    ) -> Result<BoundDevice> {
+        self.start_resolve_address(source, peer, remaining(deadline))?;
+        self.wait_for(Event::AddressResolved, "resolving the address of", deadline)?;
+        self.start_resolve_route(remaining(deadline))?;
+        self.wait_for(Event::RouteResolved, "finding a route to", deadline)?;
+        self.resolved_device()
+    }
+
+    /// Connects a resolved id, and returns the listener's private data, padded with zeros.
+    pub fn connect(
+        &mut self,
+        queue_pair: &QueuePair,
+        options: &ConnectOptions<'_>,
+        deadline: Instant,
+    ) -> Result<Vec<u8>> {
+        self.start_connect(queue_pair, options)?;
+        loop {
+            if let Event::Accepted { private_data } = self.next_step("connecting to", deadline)? {
+                self.finish_connect(queue_pair)?;
+                return Ok(private_data);
+            }
+        }
+    }
+
+    /// Accepts a request, and waits until the peer confirms.
+    pub fn accept(
+        &mut self,
+        queue_pair: &QueuePair,
+        options: &ConnectOptions<'_>,
+        deadline: Instant,
+    ) -> Result<()> {
+        self.start_accept(queue_pair, options)?;
+        self.wait_for(Event::Established, "accepting", deadline)
+    }
+
+    /// Flushes the queue pair, tells the peer, and waits until the peer has disconnected too.
+    pub fn disconnect(&mut self, queue_pair: &QueuePair, deadline: Instant) -> Result<()> {
+        self.start_disconnect(queue_pair)?;
+        while !self.disconnected {
+            self.event_in_time("disconnecting from", deadline)?;
+        }
+        Ok(())
+    }
+
+    fn wait_for(&mut self, wanted: Event, step: &'static str, deadline: Instant) -> Result<()> {
+        while self.next_step(step, deadline)? != wanted {}
+        Ok(())
+    }
+
+    fn next_step(&mut self, step: &'static str, deadline: Instant) -> Result<Event> {
+        match self.event_in_time(step, deadline)? {
+            Event::Disconnected => Err(CmError::Disconnected { peer: self.peer }),
+            event => Ok(event),
+        }
+    }
+
+    fn event_in_time(&mut self, step: &'static str, deadline: Instant) -> Result<Event> {
+        let peer = self.peer;
+        self.next_event(deadline)?
+            .ok_or(CmError::TimedOut { step, peer })
+    }
+}
+
+fn wait<S: AsFd, T>(
+    source: &mut S,
+    deadline: Instant,
+    try_next: fn(&mut S) -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    loop {
+        let next = try_next(source)?;
+        let remaining = remaining(deadline);
+        if next.is_some() || remaining.is_zero() {
+            return Ok(next);
+        }
+        let timeout = Timespec::try_from(remaining).ok();
+        match poll(&mut [PollFd::new(source, PollFlags::IN)], timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(cause) => return Err(CmError::call("poll")(cause)),
+        }
+    }
+}
+
+fn remaining(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now())
+}

@@ -1,0 +1,90 @@
+//! Taking a caller's queue pair through the states of a connection, without blocking.
+
+use verbs_core::{QueuePair, Transport, raw};
+
+use super::error::{CmError, Result};
+use super::options::private_data_len;
+use super::{CmId, ConnectOptions};
+
+impl CmId {
+    /// Moves a new queue pair to `Init` on the id's port, so that receives can be posted before the
+    /// peer is able to send.
+    pub fn prepare(&mut self, queue_pair: &QueuePair) -> Result<()> {
+        self.check_device(queue_pair)?;
+        self.advance(queue_pair, raw::IBV_QPS_INIT)
+    }
+
+    /// Asks the listener for a connection, after [`RouteResolved`](super::Event::RouteResolved).
+    pub fn start_connect(
+        &mut self,
+        queue_pair: &QueuePair,
+        options: &ConnectOptions<'_>,
+    ) -> Result<()> {
+        self.check_device(queue_pair)?;
+        self.depths = options.depths_for(queue_pair, self.depths)?;
+        self.handle
+            .connect(options, queue_pair.number(), self.depths)
+    }
+
+    /// Completes the connection, after [`Accepted`](super::Event::Accepted). The queue pair can
+    /// then send; no further event says so.
+    pub fn finish_connect(&mut self, queue_pair: &QueuePair) -> Result<()> {
+        self.make_ready(queue_pair)?;
+        self.handle.establish()
+    }
+
+    /// Accepts a request from a [`Listener`](super::Listener). Send nothing until
+    /// [`Established`](super::Event::Established), or until the peer's first message.
+    pub fn start_accept(
+        &mut self,
+        queue_pair: &QueuePair,
+        options: &ConnectOptions<'_>,
+    ) -> Result<()> {
+        private_data_len(options.private_data)?;
+        self.depths = options.depths_for(queue_pair, self.depths)?;
+        self.make_ready(queue_pair)?;
+        self.handle
+            .accept(options, queue_pair.number(), self.depths)
+    }
+
+    /// Turns down a request from a [`Listener`](super::Listener), with a reason for the peer.
+    pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
+        self.handle.reject(private_data)
+    }
+
+    /// Flushes the queue pair and tells the peer. Both sides must call it, whichever goes first.
+    pub fn start_disconnect(&mut self, queue_pair: &QueuePair) -> Result<()> {
+        let flushed = queue_pair.move_to_error();
+        self.handle.disconnect()?;
+        Ok(flushed?)
+    }
+
+    fn make_ready(&mut self, queue_pair: &QueuePair) -> Result<()> {
+        // `Init` again: the rights for remote access are known only once the peer has spoken.
+        self.prepare(queue_pair)?;
+        self.advance(queue_pair, raw::IBV_QPS_RTR)?;
+        self.advance(queue_pair, raw::IBV_QPS_RTS)
+    }
+
+    fn advance(&mut self, queue_pair: &QueuePair, state: raw::ibv_qp_state) -> Result<()> {
+        let (mut attr, mask) = self.handle.queue_pair_attributes(state)?;
+        // The kernel suggests what the peer asked for, which this device may not have.
+        attr.max_rd_atomic = self.depths.outgoing;
+        attr.max_dest_rd_atomic = self.depths.incoming;
+        attr.qp_access_flags &= !raw::IBV_ACCESS_REMOTE_ATOMIC;
+        Ok(queue_pair.modify(attr, mask)?)
+    }
+
+    fn check_device(&self, queue_pair: &QueuePair) -> Result<()> {
+        let expected = self.resolved_device()?.name;
+        let device = queue_pair.protection_domain().context().device();
+        if device.name() != expected {
+            let actual = device.name().to_owned();
+            return Err(CmError::WrongDevice { expected, actual });
+        }
+        match device.transport() {
+            Transport::InfiniBand => Ok(()),
+            _ => Err(CmError::UnsupportedTransport(expected)),
+        }
+    }
+}
