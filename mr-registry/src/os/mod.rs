@@ -1,6 +1,7 @@
 //! Getting pages from Linux. Nothing here logs, because the global allocator runs it.
 
 mod available;
+mod file;
 mod fork;
 mod huge_pages;
 mod mapping;
@@ -8,6 +9,7 @@ mod numa;
 mod pages;
 
 pub(crate) use available::available_memory;
+pub(crate) use file::map_read_only;
 pub(crate) use fork::ForkEpoch;
 pub(crate) use huge_pages::HUGE_PAGE;
 pub use huge_pages::HugePages;

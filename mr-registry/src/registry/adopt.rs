@@ -3,12 +3,11 @@
 use std::fs::File;
 use std::ptr;
 
-use memmap2::Mmap;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Registry;
 use crate::region::{Backing, Owner};
-use crate::{Access, Buffer, Error, Region, Result};
+use crate::{Access, Buffer, Error, Region, Result, os};
 
 impl Registry {
     /// Makes a [`Buffer`] of a `Vec<f32>`, a `Box<[u8]>`, a writable mapping or the like, with no
@@ -72,12 +71,14 @@ impl Registry {
 
     /// Maps a whole file as a read-only [`Buffer`] that peers may read.
     ///
+    /// Before Linux 6.2, registering the mapping makes the kernel copy its pages, once.
+    ///
     /// # Safety
     ///
     /// Nothing may write to the file or shorten it while the buffer, a view of it or its region lives.
     pub unsafe fn map_file(&self, file: &File) -> Result<Buffer> {
         // SAFETY: the caller promises that the file does not change.
-        let mapping = unsafe { Mmap::map(file) }.map_err(Error::MapFile)?;
+        let mapping = unsafe { os::map_read_only(file) }.map_err(Error::MapFile)?;
         Ok(self.adopt_read_only(mapping))
     }
 }
