@@ -163,3 +163,45 @@ fn c_bytes(field: &[c_char]) -> Vec<u8> {
 pub(crate) fn c_text(field: &[c_char]) -> String {
     String::from_utf8_lossy(&c_bytes(field)).into_owned()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::c_int;
+    use std::ptr;
+
+    use super::*;
+
+    unsafe extern "C" fn empty_list(count: *mut c_int) -> *mut *mut raw::ibv_device {
+        // SAFETY: `list` passes a writable count.
+        unsafe { *count = 0 };
+        ptr::dangling_mut()
+    }
+
+    unsafe extern "C" fn no_kernel_support(_: *mut c_int) -> *mut *mut raw::ibv_device {
+        // SAFETY: errno is this thread's own.
+        unsafe { *libc::__errno_location() = libc::ENOSYS };
+        ptr::null_mut()
+    }
+
+    unsafe extern "C" fn free_nothing(_: *mut *mut raw::ibv_device) {}
+
+    fn reason_with(
+        get_list: unsafe extern "C" fn(*mut c_int) -> *mut *mut raw::ibv_device,
+    ) -> Unavailable {
+        let functions = VerbsFunctions {
+            ibv_get_device_list: get_list,
+            ibv_free_device_list: free_nothing,
+            ..VerbsFunctions::UNREACHABLE
+        };
+        match list(Box::leak(Box::new(functions))) {
+            Err(Error::Unavailable(reason)) => reason,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn an_empty_list_and_a_kernel_without_verbs_are_told_apart() {
+        assert_eq!(reason_with(empty_list), Unavailable::NoDevices);
+        assert_eq!(reason_with(no_kernel_support), Unavailable::NoKernelSupport);
+    }
+}

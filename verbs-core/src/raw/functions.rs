@@ -4,6 +4,8 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use super::generated::{self, *};
+#[cfg(not(feature = "rdma-sys"))]
+use super::loaded;
 use crate::Unavailable;
 
 /// Declares a table of C functions and a `fill` constructor for it.
@@ -38,6 +40,19 @@ macro_rules! function_table {
         };
 
         impl $table {
+            /// A base for test tables, whose functions abort if they are called.
+            #[cfg(test)]
+            #[allow(dead_code)]
+            pub(crate) const UNREACHABLE: Self = Self {
+                $($name: {
+                    unsafe extern "C" fn absent($(_: $arg),*) $(-> $ret)? {
+                        unreachable!(stringify!($name))
+                    }
+                    absent
+                },)*
+                $($opt: None,)*
+            };
+
             #[cfg(not(feature = "rdma-sys"))]
             fn fill() -> Result<Self, Unavailable> {
                 let library = loaded::Library::open($library)?;
@@ -142,9 +157,6 @@ pub fn cm() -> Result<&'static CmFunctions, Unavailable> {
     let table = TABLE.get_or_init(CmFunctions::fill);
     table.as_ref().map_err(Clone::clone)
 }
-
-#[cfg(not(feature = "rdma-sys"))]
-use super::loaded;
 
 #[cfg(feature = "rdma-sys")]
 mod linked {
