@@ -143,7 +143,9 @@ fn a_forked_child_has_its_own_copy_and_can_allocate_while_other_threads_do() {
         let children_succeeded = thread::scope(|scope| {
             scope.spawn(|| {
                 while !done.load(Ordering::Relaxed) {
-                    black_box(vec![0u8; MIB]);
+                    // Mapping a new slab each time keeps this thread inside the allocator.
+                    black_box(Vec::<u8>::with_capacity(8 * MIB));
+                    ALLOCATOR.trim();
                 }
             });
             let succeeded = (0..30).all(|_| {
