@@ -1,3 +1,76 @@
-//! Development commands.
+//! Development commands. `cargo xtask help` lists them.
 
-fn main() {}
+#[cfg(feature = "bindings")]
+mod bindings;
+mod cargo;
+mod demo;
+mod device;
+mod packages;
+mod process;
+mod soft_roce;
+mod test;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use lexopt::prelude::*;
+
+const USAGE: &str = "\
+usage: cargo xtask COMMAND
+
+  test [STAGE...] [--filter TEXT] [--package NAME]
+      Run every check, or the stages named: fmt, shellcheck, clippy, host, kernels, demo,
+      rdma, rdma-sys, demo-soft-roce.
+  demo [--soft-roce]
+      Train a small network in four processes, here or on two emulated RDMA hosts.
+  soft-roce [--hosts 1|2] [--timeout SECONDS] [--memory MIB] -- COMMAND...
+      Run a command on emulated hosts that have RDMA devices.
+  bindings [--check]
+      Regenerate the bindings of verbs-core, or check that they are current.";
+
+fn main() -> ExitCode {
+    match run(lexopt::Parser::from_env()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<lexopt::Error>() => {
+            eprintln!("error: {error}\n\n{USAGE}");
+            ExitCode::from(2)
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(mut args: lexopt::Parser) -> Result<()> {
+    let command = match args.next()? {
+        Some(Value(command)) => command.string()?,
+        Some(Short('h') | Long("help")) | None => "help".to_owned(),
+        Some(other) => return Err(other.unexpected().into()),
+    };
+    match command.as_str() {
+        "test" => test::main(args),
+        "demo" => demo::main(args),
+        "soft-roce" => soft_roce::main(args),
+        "bindings" => {
+            let args: Result<Vec<_>, _> = args.raw_args()?.map(ValueExt::string).collect();
+            run_bindings(&args?)
+        }
+        "help" => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        test::GUEST_COMMAND => test::guest_main(),
+        demo::GUEST_COMMAND => demo::guest_main(),
+        _ => Err(lexopt::Error::from(format!("there is no command `{command}`")).into()),
+    }
+}
+
+#[cfg(feature = "bindings")]
+use bindings::run as run_bindings;
+
+#[cfg(not(feature = "bindings"))]
+fn run_bindings(args: &[String]) -> Result<()> {
+    let mut rebuilt = cargo::command("run --quiet --package xtask --features bindings -- bindings");
+    process::run(rebuilt.args(args))
+}

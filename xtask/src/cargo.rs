@@ -1,0 +1,68 @@
+//! Runs Cargo on this workspace, and finds the executables that it built.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use crate::process;
+
+/// The top folder of the workspace.
+pub fn workspace_root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("xtask is a folder of the workspace")
+}
+
+/// `cargo` with these space-separated arguments, in the top folder.
+pub fn command(arguments: &str) -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command
+        .current_dir(workspace_root())
+        .args(arguments.split_whitespace());
+    command
+}
+
+/// A program, example or test binary.
+pub struct Executable {
+    /// The name of its Cargo target.
+    pub name: String,
+    pub path: PathBuf,
+    /// The folder of its package, where Cargo would run its tests.
+    pub package_folder: PathBuf,
+    pub is_test: bool,
+}
+
+/// Runs a Cargo command that builds. Cargo says where things are, wherever the target folder is.
+pub fn build(command: &mut Command) -> Result<Vec<Executable>> {
+    let messages = process::read(command.arg("--message-format=json-render-diagnostics"))?;
+    Ok(messages.lines().filter_map(executable_in).collect())
+}
+
+fn executable_in(message: &str) -> Option<Executable> {
+    #[derive(Deserialize)]
+    struct Artifact {
+        executable: PathBuf,
+        manifest_path: PathBuf,
+        target: Target,
+        profile: Profile,
+    }
+    #[derive(Deserialize)]
+    struct Target {
+        name: String,
+    }
+    #[derive(Deserialize)]
+    struct Profile {
+        test: bool,
+    }
+
+    let artifact: Artifact = serde_json::from_str(message).ok()?;
+    Some(Executable {
+        name: artifact.target.name,
+        path: artifact.executable,
+        package_folder: artifact.manifest_path.parent()?.to_owned(),
+        is_test: artifact.profile.test,
+    })
+}

@@ -1,0 +1,114 @@
+//! Trains the `digits` example in four processes, on this machine or on two emulated RDMA hosts.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use lexopt::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::cargo;
+use crate::device::Counters;
+use crate::process::{self, Output, Process};
+use crate::soft_roce::{self, Guests};
+
+/// The command with which xtask starts one guest's ranks.
+pub const GUEST_COMMAND: &str = "guest-demo";
+
+const RANKS: usize = 4;
+const HOSTS: usize = 2;
+const RANKS_PER_HOST: usize = RANKS / HOSTS;
+const LIMIT: Duration = Duration::from_secs(600);
+
+/// Runs `cargo xtask demo`.
+pub fn main(mut args: lexopt::Parser) -> Result<()> {
+    let mut run: fn() -> Result<String> = on_this_machine;
+    while let Some(arg) = args.next()? {
+        match arg {
+            Long("soft-roce") => run = on_soft_roce,
+            other => return Err(other.unexpected().into()),
+        }
+    }
+    println!("{}", run()?);
+    Ok(())
+}
+
+/// Starts the ranks with `tensorverbs launch`. The example checks its own results.
+pub fn on_this_machine() -> Result<String> {
+    let [launcher, example] = build()?;
+    let mut launch = Command::new(launcher);
+    launch.args(["launch", "--ranks", &RANKS.to_string(), "--"]);
+    launch.arg(example);
+    Process::spawn("the demo", launch, Output::Inherited)?.wait(LIMIT)?;
+    Ok(format!("{RANKS} ranks succeeded"))
+}
+
+/// Puts two ranks on each guest, and requires that packets crossed both guests' devices.
+pub fn on_soft_roce() -> Result<String> {
+    soft_roce::prepare()?;
+    let [_, example] = build()?;
+    let key = random_key()?;
+    println!("booting {HOSTS} Soft-RoCE guests");
+    let reports = Guests::new(HOSTS, LIMIT).call(GUEST_COMMAND, &Job { example, key })?;
+    Ok(format!("{RANKS} ranks succeeded; {}", reports.join("; ")))
+}
+
+#[derive(Serialize, Deserialize)]
+struct Job {
+    example: PathBuf,
+    key: String,
+}
+
+/// Runs this guest's share of the ranks.
+pub fn guest_main() -> Result<()> {
+    soft_roce::serve(|host, job: Job| {
+        let before = Counters::read();
+        let ranks = (host - 1) * RANKS_PER_HOST..host * RANKS_PER_HOST;
+        let mut ranks: Vec<_> = ranks.map(|rank| job.start(rank)).collect::<Result<_>>()?;
+        process::wait_for_all(&mut ranks, LIMIT, process::by_exit_status)?;
+        let traffic = Counters::read().require_rise_since(&before);
+        let on_host = format!("host {host}");
+        Ok(format!("{on_host}: {}", traffic.context(on_host.clone())?))
+    })
+}
+
+impl Job {
+    fn start(&self, rank: usize) -> Result<Process> {
+        let mut command = Command::new(&self.example);
+        command
+            .env("RANK", rank.to_string())
+            .env("WORLD_SIZE", RANKS.to_string())
+            .env("MASTER_ADDR", soft_roce::FIRST_ADDRESS)
+            .env("MASTER_PORT", "29500")
+            .env("TENSORVERBS_KEY", &self.key)
+            .env("TENSORVERBS_LINK", "rdma")
+            // Two ranks may share one emulated core.
+            .env("TENSORVERBS_TIMEOUT", "300")
+            .env("TENSORVERBS_PEER_TIMEOUT", "120");
+        let name = format!("rank {rank}");
+        let prefix = format!("[{name}] ");
+        Process::spawn(name, command, Output::Echoed(prefix))
+    }
+}
+
+/// Builds the command line and the example together, so that both demos share one build.
+fn build() -> Result<[PathBuf; 2]> {
+    let built = cargo::build(&mut cargo::command(
+        "build --release --package tensorverbs --bin tensorverbs --example digits",
+    ))?;
+    let path_of = |name: &str| {
+        let executable = built.iter().find(|executable| executable.name == name);
+        let path = executable.map(|executable| executable.path.clone());
+        path.with_context(|| format!("Cargo did not build {name}"))
+    };
+    Ok([path_of("tensorverbs")?, path_of("digits")?])
+}
+
+fn random_key() -> Result<String> {
+    let mut bytes = [0; 32];
+    File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+    Ok(bytes.map(|byte| format!("{byte:02x}")).concat())
+}

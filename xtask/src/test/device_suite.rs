@@ -1,0 +1,160 @@
+//! Runs the tests that need an RDMA device, on a real one or else in a Soft-RoCE guest.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::libtest;
+use crate::cargo::Executable;
+use crate::device::{self, Counters};
+use crate::packages;
+use crate::process::{self, Output, Process};
+use crate::soft_roce::{self, Guests};
+
+/// The command with which xtask runs the suite inside a guest.
+pub const GUEST_COMMAND: &str = "guest-suite";
+
+const TEST_LIMIT: Duration = Duration::from_secs(240);
+const GUEST_LIMIT: Duration = Duration::from_secs(900);
+
+/// Where the suite runs.
+pub enum Device {
+    /// On this machine's device that has this address.
+    Local(IpAddr),
+    /// In one guest.
+    Emulated,
+}
+
+impl Device {
+    /// Prefers a device of this machine, and makes sure that the choice can be used.
+    pub fn choose() -> Result<Self> {
+        if device::is_present() {
+            packages::require(&[packages::RDMA])?;
+            match device::test_address()? {
+                Some(address) => return Ok(Self::Local(address)),
+                None => println!("no RDMA device has an IP address, so a guest is used"),
+            }
+        }
+        soft_roce::prepare()?;
+        Ok(Self::Emulated)
+    }
+
+    /// Runs each ignored test that has `rdma` and `filter` in its path.
+    pub fn run_suite(&self, built: &[Executable], filter: &str) -> Result<String> {
+        let tests = list(built, filter)?;
+        ensure!(!tests.is_empty(), "there is no RDMA test to run");
+        match self {
+            Self::Local(address) => Ok(format!("on {address}: {}", run_all(&tests, *address)?)),
+            Self::Emulated => {
+                println!("booting a Soft-RoCE guest for {} tests", tests.len());
+                let reports = Guests::new(1, GUEST_LIMIT).call(GUEST_COMMAND, &tests)?;
+                Ok(format!("on Soft-RoCE: {}", reports.concat()))
+            }
+        }
+    }
+}
+
+/// Runs the tests that the host has listed.
+pub fn guest_main() -> Result<()> {
+    soft_roce::serve(|_, tests: Vec<Test>| run_all(&tests, soft_roce::FIRST_ADDRESS.parse()?))
+}
+
+#[derive(Serialize, Deserialize)]
+struct Test {
+    target: String,
+    name: String,
+    binary: PathBuf,
+    package_folder: PathBuf,
+}
+
+fn list(built: &[Executable], filter: &str) -> Result<Vec<Test>> {
+    let mut tests = Vec::new();
+    for binary in built.iter().filter(|executable| executable.is_test) {
+        let mut command = Command::new(&binary.path);
+        command.args(["--ignored", "rdma", "--list", "--format", "terse"]);
+        let listing = process::read(command.current_dir(&binary.package_folder))?;
+        let names = libtest::listed(&listing).filter(|name| name.contains(filter));
+        tests.extend(names.map(|name| Test {
+            target: binary.name.clone(),
+            name: name.to_owned(),
+            binary: binary.path.clone(),
+            package_folder: binary.package_folder.clone(),
+        }));
+    }
+    // Cargo reports binaries in the order in which they happened to be built.
+    tests.sort_by(|a, b| (&a.package_folder, &a.target).cmp(&(&b.package_folder, &b.target)));
+    Ok(tests)
+}
+
+fn run_all(tests: &[Test], address: IpAddr) -> Result<String> {
+    let before = Counters::read();
+    let mut failed = Vec::new();
+    for test in tests {
+        let start = Instant::now();
+        let outcome = test.run(address);
+        let label = if outcome.is_ok() { "ok" } else { "FAILED" };
+        let seconds = start.elapsed().as_secs_f32();
+        println!("{label:<6} {seconds:>5.1} s  {} {}", test.target, test.name);
+        if let Err(error) = outcome {
+            println!("    {error:#}");
+            failed.push(test.name.as_str());
+        }
+    }
+    let counts = format!("{} of {} passed", tests.len() - failed.len(), tests.len());
+    ensure!(failed.is_empty(), "{counts}; not {}", failed.join(", "));
+    let traffic = Counters::read().require_rise_since(&before);
+    Ok(format!("{counts}; {}", traffic.context(counts.clone())?))
+}
+
+impl Test {
+    /// Runs in a process of its own, so that a hang or a crash costs one test. Prints the output
+    /// only after a failure.
+    fn run(&self, address: IpAddr) -> Result<()> {
+        let mut command = Command::new(&self.binary);
+        command
+            .args(["--ignored", "--exact", &self.name, "--nocapture"])
+            .current_dir(&self.package_folder)
+            .env("CARGO_MANIFEST_DIR", &self.package_folder)
+            .env(device::TEST_HOST, address.to_string());
+        let mut process = Process::spawn("the test", command, Output::Kept)?;
+        let ended = process.wait(TEST_LIMIT);
+        let output = process.finish();
+        let outcome = ended.and_then(|()| {
+            ensure!(libtest::passed(&output) == 1, "the test reported no result");
+            Ok(())
+        });
+        if outcome.is_err() {
+            output.iter().for_each(|line| println!("    {line}"));
+        }
+        outcome
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::env;
+
+    use super::*;
+
+    #[test]
+    fn a_binary_that_succeeds_without_running_the_test_has_not_passed() {
+        let test = Test {
+            target: "xtask".to_owned(),
+            name: "no::such::test".to_owned(),
+            binary: env::current_exe().unwrap(),
+            package_folder: env::current_dir().unwrap(),
+        };
+        let error = run_all(&[test], [127, 0, 0, 1].into()).unwrap_err();
+        assert_eq!(error.to_string(), "0 of 1 passed; not no::such::test");
+    }
+
+    #[test]
+    fn an_empty_suite_fails() {
+        let error = Device::Emulated.run_suite(&[], "").unwrap_err();
+        assert_eq!(error.to_string(), "there is no RDMA test to run");
+    }
+}

@@ -1,0 +1,133 @@
+//! `cargo xtask test`: runs the stages in turn, and sums them up.
+
+mod device_suite;
+mod libtest;
+mod stages;
+
+use std::env;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+pub use device_suite::{GUEST_COMMAND, guest_main};
+use lexopt::prelude::*;
+use stages::{STAGES, Selection, Stage};
+
+use crate::packages::Unavailable;
+
+/// Runs every stage that was asked for, also after one has failed.
+pub fn main(args: lexopt::Parser) -> Result<()> {
+    let (stages, selection) = parse(args)?;
+    let mut summary = Vec::new();
+    let mut verdicts = Vec::new();
+    for (name, run) in stages {
+        println!("\n== {name} ==");
+        let start = Instant::now();
+        let (verdict, detail) = Verdict::of(run(&selection));
+        let (label, seconds) = (verdict.label(), start.elapsed().as_secs());
+        let line = format!("{name:<15} {label:<11} {seconds:>4} s  {detail}");
+        println!("{line}");
+        summary.push(line);
+        verdicts.push(verdict);
+    }
+    println!("\n== summary ==\n{}", summary.join("\n"));
+    let in_ci = env::var("CI").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
+    println!("{}", conclude(&verdicts, in_ci)?);
+    Ok(())
+}
+
+fn parse(mut args: lexopt::Parser) -> Result<(Vec<Stage>, Selection), lexopt::Error> {
+    let mut stages = Vec::new();
+    let mut selection = Selection::default();
+    while let Some(arg) = args.next()? {
+        match arg {
+            Long("filter") => selection.filter = Some(args.value()?.string()?),
+            Short('p') | Long("package") => selection.package = Some(args.value()?.string()?),
+            Value(name) => {
+                let stage = STAGES.iter().find(|(known, _)| name == *known);
+                stages.push(*stage.ok_or(format!("there is no stage {name:?}"))?);
+            }
+            other => return Err(other.unexpected()),
+        }
+    }
+    if stages.is_empty() {
+        if selection != Selection::default() {
+            return Err("name the stages that --filter or --package should narrow".into());
+        }
+        stages.extend(STAGES);
+    }
+    Ok((stages, selection))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Verdict {
+    Passed,
+    Failed,
+    DidNotRun,
+}
+
+impl Verdict {
+    fn of(outcome: Result<String>) -> (Self, String) {
+        match outcome {
+            Ok(detail) => (Self::Passed, detail),
+            Err(error) if error.is::<Unavailable>() => (Self::DidNotRun, format!("{error:#}")),
+            Err(error) => (Self::Failed, format!("{error:#}")),
+        }
+    }
+
+    fn label(self) -> &'static str {
+        match self {
+            Self::Passed => "passed",
+            Self::Failed => "FAILED",
+            Self::DidNotRun => "DID NOT RUN",
+        }
+    }
+}
+
+fn conclude(verdicts: &[Verdict], in_ci: bool) -> Result<String> {
+    let [passed, failed, did_not_run] = [Verdict::Passed, Verdict::Failed, Verdict::DidNotRun]
+        .map(|kind| verdicts.iter().filter(|&&verdict| verdict == kind).count());
+    let totals = format!("stages: {passed} passed, {failed} failed, {did_not_run} did not run");
+    ensure!(failed == 0, totals);
+    ensure!(
+        did_not_run == 0 || !in_ci,
+        "{totals}; with CI=true, every stage must run"
+    );
+    Ok(totals)
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::Verdict::{DidNotRun, Failed, Passed};
+    use super::*;
+
+    #[test]
+    fn a_stage_that_did_not_run_fails_only_in_ci() {
+        assert!(conclude(&[Passed], true).is_ok());
+        assert!(conclude(&[Passed, DidNotRun], false).is_ok());
+        assert!(conclude(&[Passed, DidNotRun], true).is_err());
+        assert!(conclude(&[Failed, Passed], false).is_err());
+    }
+
+    #[test]
+    fn only_a_missing_prerequisite_counts_as_not_run() {
+        let missing = || Unavailable("no QEMU".to_owned());
+        assert_eq!(Verdict::of(Err(missing().into())).0, DidNotRun);
+        let wrapped = anyhow!("apt failed").context(missing());
+        assert_eq!(Verdict::of(Err(wrapped)).0, DidNotRun);
+        assert_eq!(Verdict::of(Err(anyhow!("no QEMU"))).0, Failed);
+    }
+
+    #[test]
+    fn stages_are_picked_by_name() {
+        let names = |line: &str| {
+            let parsed = parse(lexopt::Parser::from_args(line.split_whitespace()));
+            Some(Vec::from_iter(parsed.ok()?.0.iter().map(|stage| stage.0)))
+        };
+        assert_eq!(names("").unwrap().len(), STAGES.len());
+        assert_eq!(names("rdma --filter x host").unwrap(), ["rdma", "host"]);
+        assert_eq!(names("rmda"), None);
+        assert_eq!(names("--filter x"), None);
+    }
+}

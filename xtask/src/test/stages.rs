@@ -1,0 +1,161 @@
+//! What each stage of `cargo xtask test` does.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::device_suite::Device;
+use super::libtest;
+use crate::packages::{self, Unavailable};
+use crate::process::{self, Output, Process};
+use crate::{cargo, demo};
+
+/// A name, and the function that runs the stage and describes what passed.
+pub type Stage = (&'static str, fn(&Selection) -> Result<String>);
+
+/// Every stage, cheapest first.
+pub const STAGES: [Stage; 9] = [
+    ("fmt", fmt),
+    ("shellcheck", shellcheck),
+    ("clippy", clippy),
+    ("host", host),
+    ("kernels", kernels),
+    ("demo", |_| demo::on_this_machine()),
+    ("rdma", rdma),
+    ("rdma-sys", rdma_sys),
+    ("demo-soft-roce", |_| demo::on_soft_roce()),
+];
+
+/// For one `cargo test`, with its build.
+const CARGO_TEST_LIMIT: Duration = Duration::from_secs(1200);
+
+/// Narrows the stages that run tests.
+#[derive(Default, PartialEq)]
+pub struct Selection {
+    /// Text that a test's path must contain.
+    pub filter: Option<String>,
+    /// One package, in place of the workspace.
+    pub package: Option<String>,
+}
+
+impl Selection {
+    /// All stages select the same packages, so that dependencies keep their features and are
+    /// built once.
+    fn cargo(&self, arguments: &str) -> Command {
+        let mut command = cargo::command(arguments);
+        match &self.package {
+            Some(package) => command.args(["--package", package]),
+            None => command.arg("--workspace"),
+        };
+        command
+    }
+
+    fn cargo_with_rdma_sys(&self, arguments: &str) -> Command {
+        let mut command = self.cargo(arguments);
+        if self.package.is_some() {
+            command.args(["--package", "verbs-core"]);
+        }
+        command.args(["--features", "verbs-core/rdma-sys"]);
+        command.envs(packages::old_libclang().map(|folder| ("LIBCLANG_PATH", folder)));
+        command
+    }
+
+    fn filter(&self) -> &str {
+        self.filter.as_deref().unwrap_or_default()
+    }
+}
+
+fn fmt(_: &Selection) -> Result<String> {
+    require_component("fmt", "rustfmt")?;
+    process::run(&mut cargo::command("fmt --all --check"))?;
+    Ok("no differences".to_owned())
+}
+
+fn clippy(selection: &Selection) -> Result<String> {
+    require_component("clippy", "clippy")?;
+    process::run(
+        selection
+            .cargo("clippy --all-targets")
+            .args(["--", "--deny", "warnings"]),
+    )?;
+    Ok("no warnings".to_owned())
+}
+
+fn require_component(subcommand: &str, component: &str) -> Result<()> {
+    let remedy = format!("{component} is missing; run `rustup component add {component}`");
+    process::read(cargo::command(subcommand).arg("--version")).context(Unavailable(remedy))?;
+    Ok(())
+}
+
+fn shellcheck(_: &Selection) -> Result<String> {
+    packages::require(&[packages::SHELLCHECK])?;
+    let root = cargo::workspace_root();
+    let mut git = Command::new("git");
+    git.args([
+        "ls-files",
+        "-z",
+        "--cached",
+        "--others",
+        "--exclude-standard",
+    ]);
+    let files = process::read(git.current_dir(root))
+        .context(Unavailable("the scripts are found with Git".to_owned()))?;
+    let scripts = (files.split_terminator('\0')).filter(|file| is_shell_script(&root.join(file)));
+    let scripts = Vec::from_iter(scripts);
+    process::run(Command::new("shellcheck").args(&scripts).current_dir(root))?;
+    Ok(format!("{} scripts", scripts.len()))
+}
+
+fn is_shell_script(path: &Path) -> bool {
+    let mut start = [0; 64];
+    let read = File::open(path).and_then(|mut file| file.read(&mut start));
+    let start = String::from_utf8_lossy(&start[..read.unwrap_or(0)]);
+    let first_line = start.lines().next().unwrap_or_default();
+    let mut words = first_line.split(['/', ' ']);
+    first_line.starts_with("#!") && words.any(|word| matches!(word, "sh" | "bash" | "dash"))
+}
+
+fn host(selection: &Selection) -> Result<String> {
+    let passed = cargo_test(selection.cargo("test"), selection.filter.as_slice())?;
+    Ok(format!("{passed} tests"))
+}
+
+/// Only an optimised build is vectorised, so the host stage never meets the code that users run.
+fn kernels(_: &Selection) -> Result<String> {
+    // With the root package, the dependencies have the demo's features and are built once.
+    let test = cargo::command("test --release --lib --package gradient-sync --package tensorverbs");
+    let passed = cargo_test(test, &["kernels::".to_owned(), "optimizer::".to_owned()])?;
+    Ok(format!("{passed} tests, optimised"))
+}
+
+fn rdma(selection: &Selection) -> Result<String> {
+    let device = Device::choose()?;
+    let built = cargo::build(&mut selection.cargo("test --no-run"))?;
+    device.run_suite(&built, selection.filter())
+}
+
+fn rdma_sys(selection: &Selection) -> Result<String> {
+    packages::require(&[packages::RDMA_SYS])?;
+    let device = Device::choose()?;
+    let built = cargo::build(&mut selection.cargo_with_rdma_sys("test --no-run"))?;
+    let test = selection.cargo_with_rdma_sys("test --lib");
+    let layouts = cargo_test(test, &["raw::layout_tests::".to_owned()])?;
+    let suite = device.run_suite(&built, selection.filter())?;
+    Ok(format!("{layouts} layout tests; {suite}"))
+}
+
+/// Runs the tests that match any filter, or all, and returns their number, which must not be 0.
+fn cargo_test(mut command: Command, filters: &[String]) -> Result<usize> {
+    command.args(["--no-fail-fast", "--color=never", "--"]);
+    command.args(filters);
+    let mut process = Process::spawn("cargo test", command, Output::Echoed(String::new()))?;
+    let ended = process.wait(CARGO_TEST_LIMIT);
+    let passed = libtest::passed(&process.finish());
+    ended.with_context(|| format!("{passed} tests passed"))?;
+    ensure!(passed > 0, "no test ran");
+    Ok(passed)
+}
