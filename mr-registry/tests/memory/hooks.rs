@@ -44,7 +44,7 @@ fn a_region_in_use_outlives_its_eviction_and_is_not_found_again() {
     let (release, released) = mpsc::channel();
     arena
         .registry
-        .on_free_then(arena.at(0), move || release.send(()).unwrap())
+        .on_free_then(arena.at(0), move || _ = release.send(()))
         .unwrap();
     assert_eq!(arena.find(0, 1), None);
     assert!(released.try_recv().is_err());
@@ -65,7 +65,7 @@ fn eviction_removes_the_names_in_the_chunk_and_releases_it_at_once() {
     let (release, released) = mpsc::channel();
     arena
         .registry
-        .on_free_then(arena.at(0), move || release.send(()).unwrap())
+        .on_free_then(arena.at(0), move || _ = release.send(()))
         .unwrap();
     assert!(released.try_recv().is_ok());
     assert!(arena.registry.find_named("evicted").is_err());
@@ -78,7 +78,7 @@ fn eviction_removes_the_names_in_the_chunk_and_releases_it_at_once() {
 #[test]
 fn an_unknown_chunk_is_an_error_and_is_still_released() {
     let (release, released) = mpsc::channel();
-    let result = Registry::new().on_free_then(std::ptr::null(), move || release.send(()).unwrap());
+    let result = Registry::new().on_free_then(std::ptr::null(), move || _ = release.send(()));
     assert!(matches!(
         result,
         Err(Error::UnknownChunk { address: 0, .. })
