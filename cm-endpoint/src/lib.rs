@@ -1,1 +1,28 @@
-//! Authenticated connections with one interface over RDMA, shared memory and TCP.
+#![doc = include_str!("../README.md")]
+
+pub mod cm;
+mod config;
+mod connection;
+mod endpoint;
+pub mod environment;
+mod error;
+mod frame;
+mod key;
+mod lease;
+mod link;
+mod setup;
+mod span;
+mod standing;
+mod transfer;
+
+pub use config::{Config, RdmaConfig};
+pub use connection::{Connection, Counters, Event};
+pub use endpoint::{Endpoint, Incarnation, Listener, PeerInfo};
+pub use error::{Error, Result};
+pub use key::Key;
+pub use lease::{Lease, Rights};
+pub use link::shm::{Mapping, Straggler};
+pub use link::{Link, LinkChoice, MESSAGE_LIMIT};
+pub use setup::Setup;
+pub use span::Span;
+pub use transfer::{Outcome, Piece, Transfer};

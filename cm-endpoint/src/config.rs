@@ -1,0 +1,170 @@
+//! Settings for an endpoint.
+
+use std::time::Duration;
+
+use crate::environment::{number, parsed, seconds, variable};
+use crate::{Key, LinkChoice, Result};
+
+const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
+/// Longer timeouts are cut to this, so that no deadline overflows.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 30);
+
+/// Who may connect, and over what.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub(crate) key: Key,
+    pub(crate) job: String,
+    pub(crate) link: LinkChoice,
+    pub(crate) peer_timeout: Duration,
+    pub(crate) rdma: RdmaConfig,
+}
+
+impl Config {
+    /// The defaults: no job id, any link, and a peer timeout of 30 s.
+    pub fn new(key: Key) -> Self {
+        Self {
+            key,
+            job: String::new(),
+            link: LinkChoice::Auto,
+            peer_timeout: DEFAULT_PEER_TIMEOUT,
+            rdma: RdmaConfig::default(),
+        }
+    }
+
+    /// The defaults, changed by the `TENSORVERBS_` variables that are set.
+    ///
+    /// # Errors
+    /// If a variable has a bad value, or no key can be had.
+    pub fn from_env() -> Result<Self> {
+        let link = parsed("TENSORVERBS_LINK", LinkChoice::NAMES, |text| {
+            text.parse().ok()
+        })?;
+        let peer_timeout = seconds("TENSORVERBS_PEER_TIMEOUT")?.unwrap_or(DEFAULT_PEER_TIMEOUT);
+        let rdma = RdmaConfig::from_env()?;
+        let launchers = [
+            "TENSORVERBS_JOB",
+            "TORCHELASTIC_RUN_ID",
+            "PMIX_NAMESPACE",
+            "SLURM_JOB_ID",
+        ];
+        Ok(Self::new(Key::from_env()?)
+            .job(launchers.into_iter().find_map(variable).unwrap_or_default())
+            .link::<LinkChoice>(link.unwrap_or_default())
+            .peer_timeout(peer_timeout)
+            .rdma(rdma))
+    }
+
+    /// Only processes with the same job id connect, even if they share the key.
+    #[must_use]
+    pub fn job(mut self, job: impl Into<String>) -> Self {
+        self.job = job.into();
+        self
+    }
+
+    /// Which link to use.
+    #[must_use]
+    pub fn link<L: Into<LinkChoice>>(mut self, link: L) -> Self {
+        self.link = link.into();
+        self
+    }
+
+    /// How long a peer may be silent, or take to connect, before it counts as dead.
+    #[must_use]
+    pub fn peer_timeout(mut self, timeout: Duration) -> Self {
+        self.peer_timeout = timeout.min(LONGEST_TIMEOUT);
+        self
+    }
+
+    /// Which NICs to use, and how.
+    #[must_use]
+    pub fn rdma(mut self, rdma: RdmaConfig) -> Self {
+        self.rdma = rdma;
+        self
+    }
+}
+
+/// Settings for the RDMA link. By default every active port is used, with its best GID.
+#[derive(Clone, Debug, Default)]
+pub struct RdmaConfig {
+    pub(crate) nics: Vec<String>,
+    pub(crate) port: Option<u8>,
+    pub(crate) gid_index: Option<u8>,
+    pub(crate) pkey: Option<u16>,
+    pub(crate) service_level: u8,
+    pub(crate) traffic_class: u8,
+    pub(crate) by_hand: bool,
+}
+
+impl RdmaConfig {
+    fn from_env() -> Result<Self> {
+        let nics = variable("TENSORVERBS_NICS").unwrap_or_default();
+        let switch = |text: &str| match text.to_ascii_lowercase().as_str() {
+            "1" | "on" | "true" | "yes" => Some(true),
+            "0" | "off" | "false" | "no" => Some(false),
+            _ => None,
+        };
+        Ok(Self {
+            port: number("TENSORVERBS_NIC_PORT", 255)?,
+            gid_index: number("TENSORVERBS_GID_INDEX", 255)?,
+            pkey: number("TENSORVERBS_PKEY", 0xffff)?,
+            service_level: number("TENSORVERBS_SERVICE_LEVEL", 15)?.unwrap_or(0),
+            traffic_class: number("TENSORVERBS_TRAFFIC_CLASS", 255)?.unwrap_or(0),
+            by_hand: parsed("TENSORVERBS_RDMA_CM", "on or off", switch)? == Some(false),
+            ..Self::default().nics(nics.split(',').map(str::trim).filter(|nic| !nic.is_empty()))
+        })
+    }
+
+    /// Uses only these devices, each as `mlx5_0`, or as `mlx5_0:2` for one port.
+    #[must_use]
+    pub fn nics(mut self, nics: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.nics = nics.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Uses only this port of each device.
+    #[must_use]
+    pub fn port(mut self, port: u8) -> Self {
+        self.port = Some(port);
+        self
+    }
+
+    /// Uses this entry of each port's GID table.
+    #[must_use]
+    pub fn gid_index(mut self, index: u8) -> Self {
+        self.gid_index = Some(index);
+        self
+    }
+
+    /// Uses this InfiniBand partition. The membership bit is ignored.
+    #[must_use]
+    pub fn pkey(mut self, pkey: u16) -> Self {
+        self.pkey = Some(pkey);
+        self
+    }
+
+    /// The service level, from 0 to 15.
+    #[must_use]
+    pub fn service_level(mut self, level: u8) -> Self {
+        self.service_level = level;
+        self
+    }
+
+    /// The traffic class: on RoCE, the DSCP value times four.
+    #[must_use]
+    pub fn traffic_class(mut self, class: u8) -> Self {
+        self.traffic_class = class;
+        self
+    }
+
+    /// Whether to try rdma_cm before connecting queue pairs by hand. On by default.
+    #[must_use]
+    pub fn rdma_cm(mut self, enabled: bool) -> Self {
+        self.by_hand = !enabled;
+        self
+    }
+
+    /// rdma_cm picks the GID, partition and service level itself, so it cannot honour those.
+    pub(crate) fn allows_rdma_cm(&self) -> bool {
+        !self.by_hand && self.gid_index.is_none() && self.pkey.is_none() && self.service_level == 0
+    }
+}

@@ -1,0 +1,357 @@
+//! What a connection does with frames, whatever link carries them: messages, releases, and
+//! transfers that the owner of the memory serves. It does no I/O.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{Counters, Event};
+use crate::frame::{Body, Header, Kind};
+use crate::lease::{Board, Loans};
+use crate::link::MESSAGE_LIMIT;
+use crate::transfer::{Direction, Piece, Plan, Requested};
+use crate::{Error, Outcome, Result, Span, Transfer};
+
+const PIECES_PER_REQUEST: usize = MESSAGE_LIMIT / size_of::<Requested>();
+/// Bulk bytes sent in one call, so that other peers and threads get their turn.
+const SEND_BUDGET: usize = 2 << 20;
+/// Emptied backlog buffers kept for reuse.
+const SPARES: usize = 64;
+
+pub(super) type Handler<'a> = &'a mut dyn FnMut(Event<'_>);
+
+/// Where frames leave.
+pub(super) trait Outlet {
+    fn max_bulk(&self) -> usize;
+
+    fn try_send(&mut self, header: &Header, body: Body<'_>) -> bool;
+
+    /// # Safety
+    /// `body` stays valid and unchanged until `is_borrowing` is false.
+    unsafe fn try_send_bulk(&mut self, header: &Header, body: &[u8]) -> bool;
+
+    fn is_borrowing(&self) -> bool;
+}
+
+/// A read that waits for its owner to send the bytes.
+struct ServedRead {
+    transfer: Transfer,
+    id: u64,
+    missing: u64,
+}
+
+/// Bulk bytes on their way out.
+enum Stream {
+    Answer {
+        lease: u64,
+        read: u64,
+        source: Span,
+        plan: Plan,
+    },
+    Write(Transfer),
+}
+
+pub(super) struct Exchange {
+    pub loans: Loans,
+    pub counters: Counters,
+    reads: Slab<ServedRead>,
+    reads_started: u32,
+    streams: VecDeque<Stream>,
+    /// Frames that found no room. They go before any further bulk bytes.
+    backlog: VecDeque<(Header, Vec<u8>)>,
+    spares: Vec<Vec<u8>>,
+    cancelled: Vec<u64>,
+}
+
+impl Exchange {
+    pub fn new(board: Option<Board>) -> Self {
+        Self {
+            loans: Loans::new(board),
+            counters: Counters::default(),
+            reads: Slab::new(),
+            reads_started: 0,
+            streams: VecDeque::new(),
+            backlog: VecDeque::new(),
+            spares: Vec::new(),
+            cancelled: Vec::new(),
+        }
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    pub fn has_output(&self) -> bool {
+        self.has_backlog() || !self.streams.is_empty()
+    }
+
+    pub fn send(&mut self, outlet: &mut dyn Outlet, header: Header, body: Body<'_>) {
+        if self.has_backlog() || !outlet.try_send(&header, body) {
+            self.queue(header, body);
+        }
+    }
+
+    fn queue(&mut self, header: Header, body: Body<'_>) {
+        let mut bytes = self.spares.pop().unwrap_or_default();
+        body.iter().for_each(|part| bytes.extend_from_slice(part));
+        self.backlog.push_back((header, bytes));
+    }
+
+    fn queue_signal(&mut self, kind: Kind, id: u64) {
+        self.queue(Header::new(kind, id, 0, 0), [&[], &[]]);
+    }
+
+    /// Carries out `transfer` with frames.
+    pub fn serve(&mut self, transfer: Transfer) {
+        if transfer.direction == Direction::Write {
+            return self.streams.push_back(Stream::Write(transfer));
+        }
+        self.reads_started = self.reads_started.wrapping_add(1);
+        let id = u64::from(self.reads_started) << 32 | self.reads.vacant_key() as u64;
+        let all = transfer.plan.pieces();
+        // An empty read still asks, and so learns whether the lease stands.
+        for pieces in all
+            .chunks(PIECES_PER_REQUEST)
+            .chain(all.is_empty().then_some(all))
+        {
+            let mut body = self.spares.pop().unwrap_or_default();
+            for &piece in pieces {
+                body.extend_from_slice(Requested::from(piece).as_bytes());
+            }
+            let header = Header::new(Kind::ReadRequest, transfer.lease.id(), id, body.len());
+            self.backlog.push_back((header, body));
+        }
+        self.reads.insert(ServedRead {
+            missing: transfer.plan.bytes(),
+            transfer,
+            id,
+        });
+    }
+
+    /// Stops served transfers with this token. The caller must detach the outlet.
+    pub fn cancel(&mut self, token: u64) {
+        let before = self.reads.len() + self.streams.len();
+        self.reads.retain(|_, read| read.transfer.token != token);
+        self.streams
+            .retain(|stream| !matches!(stream, Stream::Write(t) if t.token == token));
+        let stopped = before - self.reads.len() - self.streams.len();
+        self.cancelled.extend(std::iter::repeat_n(token, stopped));
+    }
+
+    /// Stops serving a lease, and says whether the outlet must be detached.
+    pub fn stop_answering(&mut self, ended: u64) -> bool {
+        let mut refused = Vec::new();
+        self.streams.retain(|stream| match stream {
+            Stream::Answer { lease, read, .. } if *lease == ended => {
+                refused.push(*read);
+                false
+            }
+            _ => true,
+        });
+        refused
+            .iter()
+            .for_each(|&read| self.queue_signal(Kind::ReadRefused, read));
+        !refused.is_empty()
+    }
+
+    pub fn finish(&mut self, transfer: Transfer, outcome: Outcome, handler: Handler<'_>) {
+        if let (Outcome::Done, Some(notice)) = (outcome, transfer.notice) {
+            self.queue_signal(Kind::Notice, notice.into());
+        }
+        let token = transfer.token;
+        // A registration made for this transfer ends before its memory is handed back.
+        drop(transfer);
+        handler(Event::Finished { token, outcome });
+    }
+
+    /// Sends what there is room for, and says whether anything happened.
+    pub fn pump(&mut self, outlet: &mut dyn Outlet, handler: Handler<'_>) -> bool {
+        let mut worked = !self.cancelled.is_empty();
+        for token in self.cancelled.drain(..) {
+            handler(Event::Finished {
+                token,
+                outcome: Outcome::Cancelled,
+            });
+        }
+        let mut budget = SEND_BUDGET;
+        loop {
+            worked |= self.flush(outlet);
+            if self.has_backlog() || budget == 0 || outlet.is_borrowing() {
+                return worked;
+            }
+            let (kind, id, source, plan) = match self.streams.front_mut() {
+                None => return worked,
+                Some(Stream::Answer {
+                    read, source, plan, ..
+                }) => (Kind::ReadData, *read, &*source, plan),
+                Some(Stream::Write(t)) => (Kind::WriteData, t.lease.id(), &t.local, &mut t.plan),
+            };
+            if let Some(chunk) = plan.peek(outlet.max_bulk()) {
+                let len = chunk.len as usize;
+                // SAFETY: the piece was checked against the span, whose owner keeps it unchanged
+                // while the stream is here. The stream stays until the outlet stops borrowing, or
+                // is removed by a caller that detaches the outlet.
+                let sent = unsafe {
+                    let body = std::slice::from_raw_parts(source.at(chunk.local), len);
+                    outlet.try_send_bulk(&Header::new(kind, id, chunk.remote, len), body)
+                };
+                if !sent {
+                    return worked;
+                }
+                plan.take(len);
+                self.counters.served_bytes += chunk.len;
+                if !plan.is_finished() {
+                    budget = budget.saturating_sub(len.max(4096));
+                }
+            } else if let Some(Stream::Write(transfer)) = self.streams.pop_front() {
+                self.finish(transfer, Outcome::Done, handler);
+            }
+            worked = true;
+        }
+    }
+
+    pub fn flush(&mut self, outlet: &mut dyn Outlet) -> bool {
+        let mut any = false;
+        while let Some((header, body)) = self.backlog.front()
+            && outlet.try_send(header, [body, &[]])
+        {
+            any = true;
+            if let Some((_, mut body)) = self.backlog.pop_front()
+                && self.spares.len() < SPARES
+            {
+                body.clear();
+                self.spares.push(body);
+            }
+        }
+        any
+    }
+
+    /// Handles a whole frame. `detach` must make the outlet stop borrowing.
+    pub fn receive(
+        &mut self,
+        header: &Header,
+        body: &[u8],
+        detach: impl FnOnce(),
+        handler: Handler<'_>,
+    ) -> Result<()> {
+        match header.kind()? {
+            Kind::Message => {
+                self.counters.messages_received += 1;
+                handler(Event::Message(body));
+            }
+            Kind::Release => {
+                let loan = self.loans.remove(header.id());
+                let token = loan
+                    .ok_or(Error::Protocol("it released a lease twice"))?
+                    .token;
+                if self.stop_answering(header.id()) {
+                    detach();
+                }
+                handler(Event::Released {
+                    token,
+                    succeeded: header.offset() == 1,
+                });
+            }
+            Kind::ReadRequest => self.answer(header.id(), header.offset(), body)?,
+            Kind::ReadData | Kind::WriteData => {
+                if let Some(start) = self.destination(header)? {
+                    // SAFETY: `destination` checked the body's length against a span that its
+                    // owner has given to this connection to write.
+                    unsafe { start.copy_from_nonoverlapping(body.as_ptr(), body.len()) };
+                }
+                self.placed(header, handler)?;
+            }
+            Kind::ReadRefused => {
+                if let Some(slot) = self.read_slot(header.id()) {
+                    let read = self.reads.remove(slot);
+                    self.finish(read.transfer, Outcome::Revoked, handler);
+                }
+            }
+            Kind::Notice => handler(Event::Notice(header.id() as u32)),
+            Kind::Goodbye => return Err(Error::Closed),
+            Kind::Heartbeat => {}
+            Kind::Tunnel | Kind::Rail => {
+                return Err(Error::Protocol("it sent another link's frame"));
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, lease: u64, read: u64, body: &[u8]) -> Result<()> {
+        let pieces = <[Requested]>::ref_from_bytes(body)
+            .map_err(|_| Error::Protocol("a read request is malformed"))?;
+        let plan = Plan::new(pieces.iter().map(Piece::from));
+        match self.loans.live(lease).map(|loan| &loan.span) {
+            None => self.queue_signal(Kind::ReadRefused, read),
+            Some(_) if plan.is_finished() => self.queue_signal(Kind::ReadData, read),
+            Some(span)
+                if plan
+                    .pieces()
+                    .iter()
+                    .all(|piece| span.holds(piece.local, piece.len)) =>
+            {
+                self.streams.push_back(Stream::Answer {
+                    lease,
+                    read,
+                    source: span.clone(),
+                    plan,
+                });
+            }
+            Some(_) => return Err(Error::Protocol("it read outside a lease")),
+        }
+        Ok(())
+    }
+
+    fn read_slot(&self, id: u64) -> Option<usize> {
+        let slot = id as u32 as usize;
+        (self.reads.get(slot)?.id == id).then_some(slot)
+    }
+
+    /// Where a bulk frame's body belongs, or `None` if its read or lease has ended.
+    pub fn destination(&self, header: &Header) -> Result<Option<*mut u8>> {
+        let span = match header.kind()? {
+            Kind::ReadData => self
+                .read_slot(header.id())
+                .map(|slot| &self.reads[slot].transfer.local),
+            _ => match self.loans.live(header.id()) {
+                Some(loan) if !loan.writable => {
+                    return Err(Error::Protocol("it wrote to a read-only lease"));
+                }
+                loan => loan.map(|loan| &loan.span),
+            },
+        };
+        match span {
+            Some(span) if !span.holds(header.offset(), header.body_len() as u64) => {
+                Err(Error::Protocol("it sent bytes for outside a buffer"))
+            }
+            span => Ok(span.map(|span| span.at(header.offset()))),
+        }
+    }
+
+    pub fn placed(&mut self, header: &Header, handler: Handler<'_>) -> Result<()> {
+        let len = header.body_len() as u64;
+        self.counters.served_bytes += len;
+        if header.kind()? == Kind::ReadData
+            && let Some(slot) = self.read_slot(header.id())
+        {
+            let missing = &mut self.reads[slot].missing;
+            *missing = missing
+                .checked_sub(len)
+                .ok_or(Error::Protocol("it over-answered a read"))?;
+            if *missing == 0 {
+                let read = self.reads.remove(slot);
+                self.finish(read.transfer, Outcome::Done, handler);
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets every span.
+    pub fn clear(&mut self) {
+        self.loans.revoke_all();
+        self.reads.clear();
+        self.streams.clear();
+        self.backlog.clear();
+    }
+}

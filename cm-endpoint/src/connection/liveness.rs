@@ -1,0 +1,81 @@
+//! When to send a heartbeat, and when to give a peer up. It is handed the time.
+
+use std::time::{Duration, Instant};
+
+use crate::{Error, Result};
+
+const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct Liveness {
+    timeout: Duration,
+    interval: Duration,
+    next_beat: Instant,
+    last_heard: Instant,
+    last_checked: Instant,
+}
+
+impl Liveness {
+    pub fn new(timeout: Duration, peers_timeout: Duration, now: Instant) -> Self {
+        let interval =
+            (timeout.min(peers_timeout) / 8).clamp(Duration::from_millis(1), LONGEST_INTERVAL);
+        Self {
+            timeout,
+            interval,
+            next_beat: now + interval,
+            last_heard: now,
+            last_checked: now,
+        }
+    }
+
+    pub fn next_beat(&self) -> Instant {
+        self.next_beat
+    }
+
+    pub fn take_beat(&mut self, now: Instant) -> bool {
+        let due = now >= self.next_beat;
+        if due {
+            self.next_beat = now + self.interval;
+        }
+        due
+    }
+
+    pub fn check(&mut self, now: Instant, heard: bool) -> Result<()> {
+        // Time that this process itself spent stopped says nothing about the peer: the whole job
+        // may have been suspended.
+        let away = now
+            .saturating_duration_since(self.last_checked)
+            .saturating_sub(2 * self.interval);
+        self.last_heard = if heard { now } else { self.last_heard + away };
+        self.last_checked = now;
+        if now.saturating_duration_since(self.last_heard) > self.timeout {
+            return Err(Error::Silent(self.timeout));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TIMEOUT: Duration = Duration::from_secs(8);
+
+    #[test]
+    fn silence_counts_from_the_last_sign_of_life() {
+        let start = Instant::now();
+        let mut liveness = Liveness::new(TIMEOUT, TIMEOUT, start);
+        let given_up = (1..).find(|&s| {
+            liveness
+                .check(start + Duration::from_secs(s), s == 5)
+                .is_err()
+        });
+        assert_eq!(given_up, Some(14));
+    }
+
+    #[test]
+    fn a_suspended_job_resumes() {
+        let start = Instant::now();
+        let mut liveness = Liveness::new(TIMEOUT, TIMEOUT, start);
+        assert!(liveness.check(start + 100 * TIMEOUT, false).is_ok());
+    }
+}

@@ -1,0 +1,465 @@
+//! One interface over every link.
+
+mod exchange;
+mod liveness;
+mod wiring;
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use self::exchange::{Exchange, Handler};
+use self::liveness::Liveness;
+use self::wiring::{FromSocket, Inbound, Wires};
+use crate::frame::{Header, Kind};
+use crate::lease::Route;
+use crate::link::DirectLink;
+use crate::link::socket::{self, Reader, Writer};
+use crate::standing::Claim;
+use crate::{
+    Error, Lease, Link, Mapping, Outcome, PeerInfo, Result, Rights, Span, Straggler, Transfer,
+};
+
+/// Something that happened on a connection.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// The peer's next message. Messages arrive once each, in the order they were sent.
+    Message(&'a [u8]),
+    /// A transfer has ended, and its local memory is free again.
+    Finished {
+        /// As given to the [`Transfer`].
+        token: u64,
+        /// How it ended.
+        outcome: Outcome,
+    },
+    /// The peer is done with a lease, and the lent memory is free again.
+    Released {
+        /// As given to [`Connection::lend`].
+        token: u64,
+        /// As the peer gave to [`Connection::release`].
+        succeeded: bool,
+    },
+    /// A peer's transfer with this [`notice`](Transfer::notice) has moved its bytes.
+    Notice(u32),
+}
+
+/// What a connection has done so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Messages sent.
+    pub messages_sent: u64,
+    /// Messages received.
+    pub messages_received: u64,
+    /// Bytes in the messages sent.
+    pub message_bytes: u64,
+    /// Bytes that this end's transfers moved from buffer to buffer, with no copy on the way.
+    pub direct_bytes: u64,
+    /// Bytes of either end's transfers that travelled in frames. On TCP they go straight between
+    /// buffer and socket; on the other links each end copies them once.
+    pub served_bytes: u64,
+    /// Registrations made for one lease or transfer of foreign memory.
+    pub registrations: u64,
+    /// RDMA work requests posted to send queues, probes apart.
+    pub work_requests: u64,
+    /// Frames and chunks sent again after a rail failed.
+    pub retries: u64,
+    /// RDMA rails that are up now.
+    pub rails: u64,
+}
+
+/// An authenticated connection to one peer, over shared memory, RDMA or TCP.
+///
+/// It has no thread and never blocks. Call [`progress`](Self::progress) to spin. To sleep, call
+/// [`arm`](Self::arm), wait until the descriptor is readable or
+/// [`next_service`](Self::next_service) comes, and call [`service`](Self::service).
+///
+/// Once any of those returns an error the connection is over: every transfer has stopped, every
+/// lease is revoked, and no further event comes.
+pub struct Connection {
+    exchange: Exchange,
+    wires: Wires,
+    reader: Reader,
+    liveness: Liveness,
+    heard: bool,
+    epoll: OwnedFd,
+    watching_for_room: bool,
+    failure: Option<Error>,
+    straggler: Option<Straggler>,
+    peer: PeerInfo,
+    link: Link,
+    reason: String,
+    claim: Option<Claim>,
+}
+
+/// What set-up hands over.
+pub(crate) struct Parts {
+    pub socket: Option<OwnedFd>,
+    pub direct: Option<Box<dyn DirectLink>>,
+    pub link: Link,
+    pub reason: String,
+    pub peer: PeerInfo,
+    /// This end's peer timeout, and the peer's.
+    pub timeouts: [Duration; 2],
+    pub claim: Claim,
+}
+
+impl Connection {
+    pub(crate) fn new(parts: Parts) -> Result<Self> {
+        let Parts {
+            socket,
+            direct,
+            link,
+            reason,
+            peer,
+            timeouts: [own, peers],
+            claim,
+        } = parts;
+        let (reader, writer) = socket.map(socket::split).unwrap_or_default();
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
+            .map_err(Error::system("make an epoll set"))?;
+        for fd in reader
+            .fd()
+            .into_iter()
+            .chain(direct.as_ref().map(|link| link.fd()))
+        {
+            epoll::add(&epoll, fd, EventData::new_u64(0), EventFlags::IN)
+                .map_err(Error::system("watch a connection"))?;
+        }
+        Ok(Self {
+            exchange: Exchange::new(direct.as_ref().map(|link| link.board())),
+            wires: Wires {
+                link: direct,
+                writer,
+            },
+            reader,
+            liveness: Liveness::new(own, peers, Instant::now()),
+            heard: false,
+            epoll,
+            watching_for_room: false,
+            failure: None,
+            straggler: None,
+            peer,
+            link,
+            reason,
+            claim: Some(claim),
+        })
+    }
+
+    /// Who is at the other end.
+    pub fn peer(&self) -> &PeerInfo {
+        &self.peer
+    }
+
+    /// The link in use.
+    pub fn link(&self) -> Link {
+        self.link
+    }
+
+    /// Why this link was chosen, with the reason for each one passed over.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    /// What has been done so far.
+    pub fn counters(&self) -> Counters {
+        let mut counters = self.exchange.counters;
+        if let Some(link) = &self.wires.link {
+            link.count(&mut counters);
+        }
+        counters
+    }
+
+    /// The longest message that is best sent rather than lent. At least
+    /// [`MESSAGE_LIMIT`](crate::MESSAGE_LIMIT).
+    pub fn max_message(&self) -> usize {
+        if self.wires.link.is_some() {
+            crate::MESSAGE_LIMIT
+        } else {
+            socket::MAX_BODY
+        }
+    }
+
+    /// Sends `head` and `payload` as one message. If the link has no room the message is copied
+    /// and waits its turn, so the caller bounds how many it sends ahead.
+    ///
+    /// # Errors
+    /// [`Error::MessageTooLong`] above [`max_message`](Self::max_message).
+    pub fn send(&mut self, head: &[u8], payload: &[u8]) -> Result<()> {
+        let (len, limit) = (head.len() + payload.len(), self.max_message());
+        self.check_open()?;
+        if len > limit {
+            return Err(Error::MessageTooLong { len, limit });
+        }
+        self.exchange.counters.messages_sent += 1;
+        self.exchange.counters.message_bytes += len as u64;
+        self.exchange.send(
+            &mut self.wires,
+            Header::new(Kind::Message, 0, 0, len),
+            [head, payload],
+        );
+        Ok(())
+    }
+
+    /// Whether every message and release has been handed to the link.
+    pub fn is_flushed(&self) -> bool {
+        !self.exchange.has_backlog()
+            && (self.wires.link.is_some() || !self.wires.writer.is_blocked())
+    }
+
+    /// Lets the peer at `span`. Send it the lease; `token` comes back in [`Event::Released`].
+    ///
+    /// # Safety
+    /// Until the lease ends, `span` is valid, and nothing else writes bytes that the peer may read
+    /// or touches bytes that it may write. It ends on release, on [`revoke`](Self::revoke) and
+    /// with the connection, except as [`Rights::ReadWrite`] and [`Straggler`] say.
+    pub unsafe fn lend(&mut self, token: u64, mut span: Span, rights: Rights) -> Lease {
+        let route = match &mut self.wires.link {
+            Some(link) if self.exchange.loans.has_direct_slot() => {
+                link.export(&mut span, rights == Rights::ReadWrite)
+            }
+            _ => Route::Served,
+        };
+        let writable = match rights {
+            Rights::Read => false,
+            Rights::ReadWrite => true,
+            Rights::ReadWriteIfRevocable => route == Route::Served,
+        };
+        self.exchange.loans.open(token, span, writable, route)
+    }
+
+    /// Ends one of this end's leases early. The peer's reads of it fail from now on, and the peer
+    /// still releases it.
+    pub fn revoke(&mut self, lease: &Lease) {
+        self.exchange.loans.revoke(lease.id());
+        if self.exchange.stop_answering(lease.id()) {
+            self.wires.writer.detach();
+        }
+    }
+
+    /// Gives a peer's lease back. Its transfers must have finished, and its mapping be out of use.
+    pub fn release(&mut self, lease: &Lease, succeeded: bool) {
+        self.signal(Kind::Release, lease.id(), succeeded.into());
+    }
+
+    /// Maps a peer's lease into this process, if the link can.
+    pub fn map(&mut self, lease: &Lease) -> Option<Mapping> {
+        self.wires.link.as_mut()?.map(lease)
+    }
+
+    /// Starts a transfer, which ends with one [`Event::Finished`] or with the connection.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`] or [`Error::ReadOnly`] if the lease does not allow it.
+    ///
+    /// # Safety
+    /// Until then the transfer's local pieces are valid, nothing else writes them, and for a read
+    /// nothing else reads them. Its lease has not been released.
+    pub unsafe fn start(&mut self, transfer: Transfer) -> Result<()> {
+        self.check_open()?;
+        transfer.check()?;
+        let served = match &mut self.wires.link {
+            Some(link) => link.start(transfer),
+            None => Some(transfer),
+        };
+        if let Some(transfer) = served {
+            self.exchange.serve(transfer);
+            self.exchange.flush(&mut self.wires);
+        }
+        Ok(())
+    }
+
+    /// Stops the transfers with this token. Each still ends with its [`Event::Finished`], which
+    /// does not depend on the peer's process.
+    pub fn cancel(&mut self, token: u64) {
+        self.exchange.cancel(token);
+        self.wires.writer.detach();
+        if let Some(link) = &mut self.wires.link {
+            link.cancel(token);
+        }
+    }
+
+    /// Says goodbye after all that has been sent. Keep making progress until the peer's side ends,
+    /// which shows that it has had everything.
+    pub fn close(&mut self) {
+        self.signal(Kind::Goodbye, 0, 0);
+    }
+
+    /// Ends the connection now. Unless this returns a straggler, no lent memory is in use.
+    pub fn abandon(mut self) -> Option<Straggler> {
+        self.fail(Error::Closed);
+        self.straggler.take()
+    }
+
+    /// Does a bounded piece of work on the link, and says whether there was any. On shared memory
+    /// and RDMA it makes no system call while the peer is awake.
+    ///
+    /// # Errors
+    /// Why the connection has ended.
+    pub fn progress(&mut self, mut handler: impl FnMut(Event<'_>)) -> Result<bool> {
+        self.check_open()?;
+        let on_socket = self
+            .wires
+            .link
+            .as_ref()
+            .is_none_or(|link| link.is_tunnelling());
+        self.step(on_socket, &mut handler)
+            .map_err(|error| self.fail(error))
+    }
+
+    /// Like [`progress`](Self::progress), and also clears the descriptor, sends heartbeats and
+    /// notices a dead peer.
+    ///
+    /// # Errors
+    /// Why the connection has ended.
+    pub fn service(&mut self, now: Instant, mut handler: impl FnMut(Event<'_>)) -> Result<bool> {
+        self.check_open()?;
+        self.run_timers(now, &mut handler).map_err(|error| {
+            let error = self.last_words(&mut handler).unwrap_or(error);
+            self.fail(error)
+        })
+    }
+
+    /// When [`service`](Self::service) is due even if the descriptor stays quiet.
+    pub fn next_service(&self) -> Instant {
+        let beat = self.liveness.next_beat();
+        self.wires
+            .link
+            .as_ref()
+            .and_then(|link| link.next_service())
+            .map_or(beat, |due| due.min(beat))
+    }
+
+    /// Prepares to sleep on the descriptor, and makes progress one last time. Sleep only if it
+    /// returns true.
+    ///
+    /// # Errors
+    /// Why the connection has ended.
+    pub fn arm(&mut self, handler: impl FnMut(Event<'_>)) -> Result<bool> {
+        let wants_room = self.exchange.has_output();
+        let idle = self
+            .wires
+            .link
+            .as_mut()
+            .is_none_or(|link| link.arm(wants_room));
+        if self.progress(handler)? || !idle {
+            return Ok(false);
+        }
+        let blocked = self.wires.writer.is_blocked();
+        if let Some(fd) = self
+            .reader
+            .fd()
+            .filter(|_| blocked != self.watching_for_room)
+        {
+            let flags = if blocked {
+                EventFlags::IN | EventFlags::OUT
+            } else {
+                EventFlags::IN
+            };
+            epoll::modify(&self.epoll, fd, EventData::new_u64(0), flags)
+                .map_err(|errno| self.fail(Error::system("watch a connection")(errno)))?;
+            self.watching_for_room = blocked;
+        }
+        Ok(true)
+    }
+
+    fn check_open(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    fn signal(&mut self, kind: Kind, id: u64, offset: u64) {
+        self.exchange.send(
+            &mut self.wires,
+            Header::new(kind, id, offset, 0),
+            [&[], &[]],
+        );
+    }
+
+    fn step(&mut self, on_socket: bool, handler: Handler<'_>) -> Result<bool> {
+        let Wires { link, writer } = &mut self.wires;
+        let received = self.exchange.counters.messages_received;
+        let mut worked = on_socket && writer.flush();
+        let mut inbound = Inbound {
+            exchange: &mut self.exchange,
+            writer,
+            handler,
+        };
+        if let Some(link) = link {
+            worked |= link.poll(&mut inbound)?;
+        }
+        if on_socket && self.reader.poll(&mut FromSocket { inbound, link })? {
+            (worked, self.heard) = (true, true);
+        }
+        self.heard |= self.exchange.counters.messages_received != received;
+        Ok(self.exchange.pump(&mut self.wires, handler) || worked)
+    }
+
+    fn run_timers(&mut self, now: Instant, handler: Handler<'_>) -> Result<bool> {
+        let beat = self.liveness.take_beat(now);
+        if let Some(link) = &mut self.wires.link {
+            self.heard |= link.service(now, beat)?;
+        }
+        if beat {
+            self.wires
+                .writer
+                .try_send(&Header::new(Kind::Heartbeat, 0, 0, 0), [&[], &[]]);
+        }
+        let worked = self.step(true, handler)?;
+        self.liveness.check(now, std::mem::take(&mut self.heard))?;
+        Ok(worked)
+    }
+
+    /// Delivers what the peer put on the direct link before its sockets closed, which may end in
+    /// a goodbye.
+    fn last_words(&mut self, handler: Handler<'_>) -> Option<Error> {
+        let Wires { link, writer } = &mut self.wires;
+        let mut inbound = Inbound {
+            exchange: &mut self.exchange,
+            writer,
+            handler,
+        };
+        link.as_mut()?
+            .poll(&mut inbound)
+            .err()
+            .filter(|error| matches!(error, Error::Closed))
+    }
+
+    fn fail(&mut self, error: Error) -> Error {
+        if self.failure.is_none() {
+            self.exchange.counters = Counters {
+                rails: 0,
+                ..self.counters()
+            };
+            // The link goes first, so that no device is using a registration when it ends.
+            self.straggler = self.wires.link.take().and_then(|link| link.retire());
+            self.exchange.clear();
+            self.claim = None;
+            (self.reader, self.wires.writer) = (Reader::default(), Writer::default());
+        }
+        self.failure.get_or_insert(error).clone()
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.fail(Error::Closed);
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("peer", &self.peer)
+            .field("link", &self.link)
+            .finish_non_exhaustive()
+    }
+}

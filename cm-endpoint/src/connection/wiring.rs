@@ -1,0 +1,93 @@
+//! Joins the [`Exchange`] to the socket and the direct link.
+
+use super::exchange::{Exchange, Handler, Outlet};
+use crate::frame::{Body, Header, Kind};
+use crate::link::socket::{self, Receiver, Writer};
+use crate::link::{DirectLink, Sink};
+use crate::{Outcome, Result, Transfer};
+
+/// The ways out: frames take the direct link if there is one.
+pub(super) struct Wires {
+    pub link: Option<Box<dyn DirectLink>>,
+    pub writer: Writer,
+}
+
+impl Outlet for Wires {
+    fn max_bulk(&self) -> usize {
+        self.link
+            .as_ref()
+            .map_or(socket::MAX_BULK, |link| link.max_body())
+    }
+
+    fn try_send(&mut self, header: &Header, body: Body<'_>) -> bool {
+        match &mut self.link {
+            Some(link) => link.try_send(header, body),
+            None => self.writer.try_send(header, body),
+        }
+    }
+
+    unsafe fn try_send_bulk(&mut self, header: &Header, body: &[u8]) -> bool {
+        match &mut self.link {
+            Some(link) => link.try_send(header, [body, &[]]),
+            // SAFETY: the same contract.
+            None => unsafe { self.writer.try_send_bulk(header, body) },
+        }
+    }
+
+    fn is_borrowing(&self) -> bool {
+        self.writer.has_tail()
+    }
+}
+
+pub(super) struct Inbound<'a> {
+    pub exchange: &'a mut Exchange,
+    pub writer: &'a mut Writer,
+    pub handler: Handler<'a>,
+}
+
+impl Sink for Inbound<'_> {
+    fn frame(&mut self, header: &Header, body: &[u8]) -> Result<()> {
+        self.exchange
+            .receive(header, body, || self.writer.detach(), self.handler)
+    }
+
+    fn finished(&mut self, transfer: Transfer, outcome: Outcome) {
+        if outcome == Outcome::Done {
+            self.exchange.counters.direct_bytes += transfer.plan.bytes();
+        }
+        self.exchange.finish(transfer, outcome, self.handler);
+    }
+
+    fn returned(&mut self, mut transfer: Transfer) {
+        transfer.plan.rewind();
+        self.exchange.serve(transfer);
+    }
+
+    fn tunnel(&mut self, header: &Header, body: Body<'_>) -> bool {
+        self.writer.try_send(header, body)
+    }
+}
+
+pub(super) struct FromSocket<'a> {
+    pub inbound: Inbound<'a>,
+    pub link: &'a mut Option<Box<dyn DirectLink>>,
+}
+
+impl Receiver for FromSocket<'_> {
+    fn frame(&mut self, header: &Header, body: &[u8]) -> Result<()> {
+        match (header.kind()?, &mut self.link) {
+            (Kind::Heartbeat | Kind::Tunnel, Some(link)) => {
+                link.socket_frame(header, body, &mut self.inbound)
+            }
+            _ => self.inbound.frame(header, body),
+        }
+    }
+
+    fn destination(&mut self, header: &Header) -> Result<Option<*mut u8>> {
+        self.inbound.exchange.destination(header)
+    }
+
+    fn placed(&mut self, header: &Header) -> Result<()> {
+        self.inbound.exchange.placed(header, self.inbound.handler)
+    }
+}

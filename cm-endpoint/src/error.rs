@@ -1,0 +1,124 @@
+//! What can go wrong with a connection.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a connection could not be made or has ended.
+///
+/// It is `Clone` because one failure ends every operation that was using the connection.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its fields")]
+pub enum Error {
+    #[error("{name} is {value:?}, but must be {expected}")]
+    Setting {
+        name: &'static str,
+        value: String,
+        expected: String,
+    },
+
+    #[error(
+        "cannot use the key file {path:?}: {problem}; set TENSORVERBS_KEY to the same secret in \
+         every process, or TENSORVERBS_KEY_FILE to a file that holds it"
+    )]
+    KeyFile { path: PathBuf, problem: String },
+
+    #[error("cannot {action}: {cause}")]
+    System {
+        action: &'static str,
+        cause: Arc<io::Error>,
+    },
+
+    #[error("cannot listen on {address}: {cause}; choose another port, or end what holds this one")]
+    Listen {
+        address: SocketAddr,
+        cause: Arc<io::Error>,
+    },
+
+    #[error(
+        "cannot reach {address}: {cause}; check that the peer is running and that no firewall is \
+         in the way"
+    )]
+    Unreachable {
+        address: SocketAddr,
+        cause: Arc<io::Error>,
+    },
+
+    #[error(
+        "the peer did not finish connecting within {0:?}; if it is only slow, raise \
+         TENSORVERBS_PEER_TIMEOUT"
+    )]
+    SetupTimeout(Duration),
+
+    #[error(
+        "the two ends hold a different key or job id; give every process the same TENSORVERBS_KEY \
+         (or key file) and TENSORVERBS_JOB"
+    )]
+    NotAMember,
+
+    #[error(
+        "the peer speaks protocol version {theirs} and this process speaks {ours}; run the same \
+         release on both"
+    )]
+    Version { ours: u16, theirs: u16 },
+
+    #[error("the peer restarted: another process now answers at its address; connect to it anew")]
+    Restarted,
+
+    #[error("the peer already has a connection with this process, or is making one")]
+    Duplicate(crate::Incarnation),
+
+    #[error(
+        "no link to the peer works ({0}); mend that, or set TENSORVERBS_LINK=auto on both ends"
+    )]
+    NoLink(String),
+
+    #[error("the peer broke the protocol: {0}")]
+    Protocol(&'static str),
+
+    #[error("the peer closed the connection")]
+    Closed,
+
+    #[error("the peer died or its connection broke ({0}); see its log for the cause")]
+    Lost(String),
+
+    #[error(
+        "the peer has been silent for {0:?}: it is frozen or cut off; if it is only slow, raise \
+         TENSORVERBS_PEER_TIMEOUT"
+    )]
+    Silent(Duration),
+
+    #[error("a message of {len} bytes is over this link's limit of {limit}; lend it instead")]
+    MessageTooLong { len: usize, limit: usize },
+
+    #[error("{len} bytes at offset {offset} lie outside the {size} bytes of the {side} buffer")]
+    OutOfRange {
+        side: &'static str,
+        offset: u64,
+        len: u64,
+        size: u64,
+    },
+
+    #[error("the lease does not allow writing")]
+    ReadOnly,
+}
+
+impl Error {
+    /// For `map_err` on a system call.
+    pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System {
+            action,
+            cause: Arc::new(cause.into()),
+        }
+    }
+
+    pub(crate) fn lost(cause: impl std::fmt::Display) -> Self {
+        Self::Lost(cause.to_string())
+    }
+}

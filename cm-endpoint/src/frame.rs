@@ -1,0 +1,113 @@
+//! The frames that every link carries, reliably and in order.
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// The user's bytes.
+    Message = 1,
+    /// The holder is done with lease `id`; `offset` is 1 if it succeeded.
+    Release,
+    /// Asks for pieces of lease `id`, for read `offset`. The body lists them.
+    ReadRequest,
+    /// Bytes for read `id`, to be placed at `offset`.
+    ReadData,
+    /// Read `id` asked for a lease that has ended.
+    ReadRefused,
+    /// Bytes for lease `id`, to be placed at `offset`.
+    WriteData,
+    /// A write that carried the number `id` has landed.
+    Notice,
+    /// Nothing follows.
+    Goodbye,
+    /// Proof of life, on the socket. The body is the link's status.
+    Heartbeat,
+    /// An RDMA frame on the socket, while no rail is up. `id` is its immediate value.
+    Tunnel,
+    /// The RDMA link's own talk about its rails. With no body it only fills a sequence number.
+    Rail,
+}
+
+impl Kind {
+    const ALL: [Self; 11] = [
+        Self::Message,
+        Self::Release,
+        Self::ReadRequest,
+        Self::ReadData,
+        Self::ReadRefused,
+        Self::WriteData,
+        Self::Notice,
+        Self::Goodbye,
+        Self::Heartbeat,
+        Self::Tunnel,
+        Self::Rail,
+    ];
+
+    /// Whether the body goes straight into a user's buffer.
+    pub fn is_bulk(self) -> bool {
+        matches!(self, Self::ReadData | Self::WriteData)
+    }
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub(crate) struct Header {
+    kind: U32,
+    len: U32,
+    id: U64,
+    offset: U64,
+}
+
+impl Header {
+    pub const LEN: usize = size_of::<Self>();
+
+    pub fn new(kind: Kind, id: u64, offset: u64, body_len: usize) -> Self {
+        Self {
+            kind: U32::new(kind as u32),
+            len: U32::new(body_len as u32),
+            id: U64::new(id),
+            offset: U64::new(offset),
+        }
+    }
+
+    /// Splits a whole frame into header and body. Padding after the body is ignored.
+    pub fn split(frame: &[u8]) -> Result<(Self, &[u8])> {
+        Self::read_from_prefix(frame)
+            .ok()
+            .and_then(|(header, rest)| Some((header, rest.get(..header.body_len())?)))
+            .ok_or(Error::Protocol("a frame is cut short"))
+    }
+
+    pub fn kind(&self) -> Result<Kind> {
+        let kind = Kind::ALL.get((self.kind.get() as usize).wrapping_sub(1));
+        kind.copied()
+            .ok_or(Error::Protocol("a frame is of an unknown kind"))
+    }
+
+    pub fn body_len(&self) -> usize {
+        self.len.get() as usize
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id.get()
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.offset.get()
+    }
+}
+
+/// A frame's body in two parts, so that a message and its payload need not be joined first.
+pub(crate) type Body<'a> = [&'a [u8]; 2];
+
+/// Writes a frame to the start of `room`, which must be long enough.
+pub(crate) fn write(room: &mut [u8], header: &Header, body: Body<'_>) {
+    let (head, rest) = room.split_at_mut(Header::LEN);
+    head.copy_from_slice(header.as_bytes());
+    let (first, rest) = rest.split_at_mut(body[0].len());
+    first.copy_from_slice(body[0]);
+    rest[..body[1].len()].copy_from_slice(body[1]);
+}

@@ -1,0 +1,175 @@
+//! The secret that members of a job share.
+
+use std::fmt;
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::environment::variable;
+use crate::{Error, Result};
+
+/// A shared secret. Only processes that hold it can connect. It never prints.
+#[derive(Clone)]
+pub struct Key([u8; 32]);
+
+impl Key {
+    /// Derives a key from a secret of any length. Use a long random one: whoever records a
+    /// handshake can try guesses against it.
+    pub fn from_secret(secret: impl AsRef<[u8]>) -> Self {
+        Self(blake3::derive_key(
+            "tensorverbs 2026 member key",
+            secret.as_ref(),
+        ))
+    }
+
+    /// Reads the secret from a file, less a byte-order mark and surrounding white space.
+    ///
+    /// # Errors
+    /// [`Error::KeyFile`] if the file is unreadable or empty.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let bytes = fs::read(path).map_err(|cause| unusable(path, cause))?;
+        match bytes
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(&bytes)
+            .trim_ascii()
+        {
+            [] => Err(unusable(path, "it is empty")),
+            secret => Ok(Self::from_secret(secret)),
+        }
+    }
+
+    /// Takes `TENSORVERBS_KEY`, or else `TENSORVERBS_KEY_FILE`, or else the file
+    /// `tensorverbs/key` in the user's config folder, which is made on first use.
+    ///
+    /// # Errors
+    /// [`Error::KeyFile`] if the file cannot be read or made, or if other users can read the one
+    /// in the config folder.
+    pub fn from_env() -> Result<Self> {
+        if let Some(secret) = variable("TENSORVERBS_KEY") {
+            return Ok(Self::from_secret(secret));
+        }
+        if let Some(path) = variable("TENSORVERBS_KEY_FILE") {
+            return Self::from_file(path);
+        }
+        let folder = variable("XDG_CONFIG_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(std::env::home_dir()?.join(".config")))
+            .ok_or_else(|| unusable("~/.config/tensorverbs/key".as_ref(), "there is no home"))?;
+        Self::from_private_file(&folder.join("tensorverbs"))
+    }
+
+    fn from_private_file(folder: &Path) -> Result<Self> {
+        let path = folder.join("key");
+        if !path.exists() {
+            create_once(folder, &path).map_err(|cause| unusable(&path, cause))?;
+        }
+        let metadata = fs::metadata(&path).map_err(|cause| unusable(&path, cause))?;
+        if metadata.permissions().mode() & 0o077 != 0 {
+            return Err(unusable(
+                &path,
+                "other users have access to it (chmod 600 mends that)",
+            ));
+        }
+        Self::from_file(path)
+    }
+
+    /// A keyed hash of `parts`. Comparing two results takes constant time.
+    pub(crate) fn mac(&self, parts: &[&[u8]]) -> blake3::Hash {
+        let mut hasher = blake3::Hasher::new_keyed(&self.0);
+        for part in parts {
+            hasher
+                .update(&(part.len() as u64).to_le_bytes())
+                .update(part);
+        }
+        hasher.finalize()
+    }
+
+    pub(crate) fn derive(&self, parts: &[&[u8]]) -> Self {
+        Self(self.mac(parts).into())
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+fn unusable(path: &Path, problem: impl fmt::Display) -> Error {
+    Error::KeyFile {
+        path: path.into(),
+        problem: problem.to_string(),
+    }
+}
+
+/// Links a finished file into place, so that racing processes all read the winner's key, whole.
+fn create_once(folder: &Path, path: &Path) -> io::Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)?;
+    let draft = folder.join(format!("key.{:016x}", u64::from_le_bytes(random()?)));
+    let mut file = OpenOptions::new()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&draft)?;
+    let linked = writeln!(file, "{}", blake3::Hash::from(random::<32>()?))
+        .and_then(|()| file.sync_all())
+        .and_then(|()| fs::hard_link(&draft, path));
+    fs::remove_file(&draft)?;
+    match linked {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        other => other,
+    }
+}
+
+pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(io::Error::other)?;
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn racing_first_uses_agree_on_one_private_key() {
+        let home = tempfile::tempdir().unwrap();
+        let folder = home.path().join("tensorverbs");
+        let keys: Vec<_> = std::thread::scope(|scope| {
+            let racers = [(); 8].map(|()| scope.spawn(|| Key::from_private_file(&folder)));
+            racers.map(|racer| racer.join().unwrap().unwrap().0).into()
+        });
+        assert!(keys.iter().all(|key| *key == keys[0]));
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+
+        fs::set_permissions(folder.join("key"), fs::Permissions::from_mode(0o644)).unwrap();
+        assert!(
+            Key::from_private_file(&folder)
+                .unwrap_err()
+                .to_string()
+                .contains("chmod 600")
+        );
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_holds_the_same_key() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "\u{feff}secret\r\n").unwrap();
+        assert_eq!(
+            Key::from_file(&file).unwrap().0,
+            Key::from_secret("secret").0
+        );
+        fs::write(&file, "\n").unwrap();
+        assert!(
+            Key::from_file(&file)
+                .unwrap_err()
+                .to_string()
+                .contains("empty")
+        );
+    }
+}

@@ -1,0 +1,210 @@
+//! Leases: the right to read or write a range of a peer's memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering, fence};
+
+use serde::{Deserialize, Serialize};
+use slab::Slab;
+
+use crate::Span;
+use crate::link::rdma::MAX_RAILS;
+
+/// What a peer may do with lent memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rights {
+    /// Read it. Revoking takes effect at once.
+    Read,
+    /// Read and write it. The peer may write directly, so the memory stays in use until the peer
+    /// releases the lease, even after it is revoked.
+    ReadWrite,
+    /// For borrowed memory: read it, and write it only if this process would place the bytes
+    /// itself. Revoking takes effect at once. [`Lease::is_writable`] tells which it became.
+    ReadWriteIfRevocable,
+}
+
+/// How the holder reaches the memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Route {
+    /// By asking the owner, which works for every lease.
+    Served,
+    /// By mapping the owner's memfd.
+    Mapped { region: u64, offset: u64 },
+    /// By RDMA, with the key for the rail in use.
+    Registered {
+        address: u64,
+        keys: [u32; MAX_RAILS],
+    },
+}
+
+/// The description of lent memory that its owner sends to the holder, in any message.
+///
+/// It means something only on the connection that made it. The holder must
+/// [`release`](crate::Connection::release) it once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub(crate) slot: u32,
+    pub(crate) generation: u32,
+    len: u64,
+    writable: bool,
+    pub(crate) route: Route,
+}
+
+impl Lease {
+    /// The length of the lent memory in bytes.
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether the holder may write.
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Whether the holder reaches the memory with no copy by its owner.
+    pub fn is_direct(&self) -> bool {
+        self.route != Route::Served
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        u64::from(self.generation) << 32 | u64::from(self.slot)
+    }
+}
+
+/// The generation of each direct lease, where the peer can read it. Zero means ended.
+#[derive(Clone)]
+pub(crate) struct Board {
+    words: *const AtomicU32,
+    _memory: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: the words are atomics, in memory that `_memory` keeps mapped.
+unsafe impl Send for Board {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Board {}
+
+impl Board {
+    /// Leases beyond this many at once are served rather than direct.
+    pub const SLOTS: usize = 16 * 1024;
+    pub const BYTES: usize = Self::SLOTS * size_of::<u32>();
+
+    /// # Safety
+    /// `start` is aligned, and `memory` keeps [`Self::BYTES`] there that serve nothing else.
+    pub unsafe fn new(start: *mut u8, memory: Arc<dyn Send + Sync>) -> Self {
+        Self {
+            words: start.cast(),
+            _memory: memory,
+        }
+    }
+
+    fn word(&self, slot: u32) -> Option<&AtomicU32> {
+        // SAFETY: in bounds, and valid while `self` lives, by the contract of `new`.
+        ((slot as usize) < Self::SLOTS).then(|| unsafe { &*self.words.add(slot as usize) })
+    }
+
+    fn set(&self, slot: u32, generation: u32) {
+        if let Some(word) = self.word(slot) {
+            word.store(generation, Ordering::Release);
+            // A reader that sees what the owner writes next must also see this.
+            fence(Ordering::Release);
+        }
+    }
+
+    /// Whether `lease` outlasted every read that came before this call.
+    pub fn is_live(&self, lease: &Lease) -> bool {
+        fence(Ordering::Acquire);
+        self.word(lease.slot)
+            .is_some_and(|word| word.load(Ordering::Relaxed) == lease.generation)
+    }
+}
+
+/// A lease as its owner keeps it. A revoked one stays until it is released, so that its
+/// registration outlives the peer's last READ: a READ that is refused kills the queue pair.
+pub(crate) struct Loan {
+    pub token: u64,
+    pub span: Span,
+    pub writable: bool,
+    generation: u32,
+    revoked: bool,
+}
+
+/// The leases that this end has given out.
+pub(crate) struct Loans {
+    table: Slab<Loan>,
+    board: Option<Board>,
+    last_generation: u32,
+}
+
+impl Loans {
+    pub fn new(board: Option<Board>) -> Self {
+        Self {
+            table: Slab::new(),
+            board,
+            last_generation: 0,
+        }
+    }
+
+    pub fn has_direct_slot(&self) -> bool {
+        self.table.vacant_key() < Board::SLOTS
+    }
+
+    pub fn open(&mut self, token: u64, span: Span, writable: bool, route: Route) -> Lease {
+        self.last_generation = self.last_generation.checked_add(1).unwrap_or(1);
+        let (generation, len) = (self.last_generation, span.len() as u64);
+        let slot = self.table.insert(Loan {
+            token,
+            span,
+            writable,
+            generation,
+            revoked: false,
+        });
+        self.publish(slot, generation);
+        Lease {
+            slot: slot as u32,
+            generation,
+            len,
+            writable,
+            route,
+        }
+    }
+
+    fn slot(&self, id: u64) -> Option<usize> {
+        let slot = id as u32 as usize;
+        (self.table.get(slot)?.generation == (id >> 32) as u32).then_some(slot)
+    }
+
+    fn publish(&self, slot: usize, generation: u32) {
+        if let Some(board) = &self.board {
+            board.set(slot as u32, generation);
+        }
+    }
+
+    pub fn live(&self, id: u64) -> Option<&Loan> {
+        Some(&self.table[self.slot(id)?]).filter(|loan| !loan.revoked)
+    }
+
+    pub fn revoke(&mut self, id: u64) {
+        if let Some(slot) = self.slot(id) {
+            self.table[slot].revoked = true;
+            self.publish(slot, 0);
+        }
+    }
+
+    pub fn remove(&mut self, id: u64) -> Option<Loan> {
+        let slot = self.slot(id)?;
+        self.publish(slot, 0);
+        Some(self.table.remove(slot))
+    }
+
+    pub fn revoke_all(&mut self) {
+        for (slot, _) in &self.table {
+            self.publish(slot, 0);
+        }
+        self.table.clear();
+    }
+}

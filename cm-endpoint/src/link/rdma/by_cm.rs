@@ -1,0 +1,164 @@
+//! Connecting a rail through rdma_cm, on a listener that lives for this one connection.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use rustix::event::epoll::EventFlags;
+
+use super::nic::{Terms, Trouble};
+use super::pairing::PortInfo;
+use super::queue::Queue;
+use super::rail::Rail;
+use crate::cm::{CmId, ConnectOptions, Event, Listener};
+use crate::setup::{Attempt, Role, Session};
+
+pub(super) async fn connect(
+    session: &Session,
+    rail: &mut Rail,
+    port: &PortInfo,
+    terms: Terms,
+) -> Attempt<()> {
+    // A RoCE port's GID is its IP address. On InfiniBand, only the socket can suggest one.
+    let ip = if port.ethernet {
+        Some(port.ip())
+    } else {
+        session.local_address.map(|own| own.ip())
+    };
+    let own = session
+        .step("find an IP address", ip.ok_or("there is none"))
+        .await?;
+    let own = SocketAddr::new(own, 0);
+    let connected = match session.role {
+        Role::Acceptor => {
+            let listener = Listener::bind_with_type_of_service(own, rail.nic.config.traffic_class);
+            let (listener, _) = session
+                .trade("listen", listener, |it| Some(it.local_address()))
+                .await?;
+            session.pause().await?;
+            accept(session, rail, listener, terms).await
+        }
+        Role::Dialer => {
+            let (_, peer) = session
+                .trade("wait", Ok::<_, String>(()), |()| None)
+                .await?;
+            let id = session
+                .step("resolve a route", resolve(session, rail, own, peer).await)
+                .await?;
+            dial(session, rail, id, terms).await
+        }
+    };
+    let (queue, id) = session.step("connect", connected).await?;
+    (rail.queue, rail.cm_id) = (Some(queue), Some(id));
+    Ok(())
+}
+
+fn proof(session: &Session, role: Role) -> blake3::Hash {
+    session.token("rdma_cm proof", role)
+}
+
+fn shows_proof(session: &Session, private_data: &[u8]) -> bool {
+    private_data
+        .first_chunk()
+        .is_some_and(|shown| proof(session, session.role.other()) == *shown)
+}
+
+async fn next_event(session: &Session, id: &mut CmId, deadline: Instant) -> Result<Event, Trouble> {
+    loop {
+        if let Some(event) = id.try_next_event()? {
+            return Ok(event);
+        }
+        session
+            .stream
+            .reactor
+            .wait(id.as_fd(), EventFlags::IN, deadline)
+            .await?;
+    }
+}
+
+async fn resolve(
+    session: &Session,
+    rail: &Rail,
+    own: SocketAddr,
+    peer: Option<SocketAddr>,
+) -> Result<CmId, Trouble> {
+    let deadline = session.try_deadline();
+    let timeout = deadline.saturating_duration_since(Instant::now());
+    let mut id = CmId::new()?;
+    id.set_type_of_service(rail.nic.config.traffic_class)?;
+    id.start_resolve_address(
+        Some(own.ip()),
+        peer.ok_or("the peer gave no address")?,
+        timeout,
+    )?;
+    next_event(session, &mut id, deadline).await?;
+    id.start_resolve_route(timeout)?;
+    next_event(session, &mut id, deadline).await?;
+    Ok(id)
+}
+
+fn new_queue(rail: &Rail, id: &mut CmId, terms: Terms) -> Result<Queue, Trouble> {
+    if id
+        .device()
+        .is_none_or(|device| device.port != rail.nic.port)
+    {
+        return Err("the address belongs to another port".into());
+    }
+    if let Err(error) = id.set_ack_timeout(terms.ack_timeout) {
+        tracing::debug!(%error, "keeping rdma_cm's own retransmission timeout");
+    }
+    let mut queue = Queue::new(&rail.nic, &rail.channel, terms)?;
+    id.prepare(&queue.pair)?;
+    queue.fill()?;
+    Ok(queue)
+}
+
+fn options(proof: &blake3::Hash) -> ConnectOptions<'_> {
+    let mut options = ConnectOptions::new(proof.as_bytes());
+    (options.retry_count, options.rnr_retry_count) = (Terms::RETRIES, Terms::RNR_RETRIES);
+    options
+}
+
+async fn dial(
+    session: &Session,
+    rail: &Rail,
+    mut id: CmId,
+    terms: Terms,
+) -> Result<(Queue, CmId), Trouble> {
+    let queue = new_queue(rail, &mut id, terms)?;
+    id.start_connect(&queue.pair, &options(&proof(session, Role::Dialer)))?;
+    match next_event(session, &mut id, session.try_deadline()).await? {
+        Event::Accepted { private_data } if shows_proof(session, &private_data) => {}
+        _ => return Err("the answer did not come from the peer".into()),
+    }
+    id.finish_connect(&queue.pair)?;
+    Ok((queue, id))
+}
+
+async fn accept(
+    session: &Session,
+    rail: &Rail,
+    mut listener: Listener,
+    terms: Terms,
+) -> Result<(Queue, CmId), Trouble> {
+    let deadline = session.try_deadline();
+    let mut id = loop {
+        // Dropping a stranger's request rejects it.
+        match listener.try_next_request()? {
+            Some(request) if shows_proof(session, &request.private_data) => break request.id,
+            _ => {
+                session
+                    .stream
+                    .reactor
+                    .wait(listener.as_fd(), EventFlags::IN, deadline)
+                    .await?
+            }
+        }
+    };
+    let queue = new_queue(rail, &mut id, terms)?;
+    id.start_accept(&queue.pair, &options(&proof(session, Role::Acceptor)))?;
+    match next_event(session, &mut id, deadline).await? {
+        Event::Established => Ok((queue, id)),
+        _ => Err("the peer did not confirm".into()),
+    }
+}

@@ -1,0 +1,218 @@
+//! READs and WRITEs in progress, cut into chunks that any rail can take. It does no I/O.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::MAX_RAILS;
+use crate::link::Sink;
+use crate::transfer::Direction;
+use crate::{Outcome, Piece, Transfer};
+
+/// What a posted request is for.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Work {
+    Frame,
+    /// Reads the peer's status.
+    Probe,
+    Chunk {
+        job: usize,
+        piece: Piece,
+    },
+    /// Reads the lease's generation, once all of a job's READs have completed.
+    Check {
+        job: usize,
+    },
+}
+
+impl Work {
+    pub fn bulk_bytes(self) -> u64 {
+        if let Self::Chunk { piece, .. } = self {
+            piece.len
+        } else {
+            0
+        }
+    }
+
+    fn job(self) -> Option<usize> {
+        match self {
+            Self::Chunk { job, .. } | Self::Check { job } => Some(job),
+            Self::Frame | Self::Probe => None,
+        }
+    }
+}
+
+pub(super) struct Job {
+    pub transfer: Transfer,
+    pub lkeys: [u32; MAX_RAILS],
+    pub address: u64,
+    pub rkeys: [u32; MAX_RAILS],
+    /// The frame number of the WRITE that is carrying the notice.
+    pub notice_number: Option<u64>,
+    /// Work that is posted or is waiting in `urgent`.
+    open: usize,
+    verdict: Option<Outcome>,
+}
+
+impl Job {
+    pub fn new(
+        transfer: Transfer,
+        lkeys: [u32; MAX_RAILS],
+        address: u64,
+        rkeys: [u32; MAX_RAILS],
+    ) -> Self {
+        Self {
+            transfer,
+            lkeys,
+            address,
+            rkeys,
+            notice_number: None,
+            open: 0,
+            verdict: None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Jobs {
+    table: Slab<Job>,
+    /// Jobs with chunks still to hand out.
+    waiting: VecDeque<usize>,
+    /// Checks, and what a failed rail left undone.
+    urgent: VecDeque<Work>,
+    finished: Vec<usize>,
+}
+
+impl Jobs {
+    pub fn get(&self, job: usize) -> &Job {
+        &self.table[job]
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.urgent.is_empty()
+    }
+
+    pub fn add(&mut self, job: Job) {
+        let is_empty = job.transfer.plan.is_finished();
+        let job = self.table.insert(job);
+        if is_empty {
+            self.settle(job)
+        } else {
+            self.waiting.push_back(job)
+        }
+    }
+
+    /// Adds a job of one piece, which the caller posts itself.
+    pub fn add_whole(&mut self, mut job: Job, piece: Piece) -> Work {
+        job.transfer.plan.take(usize::MAX);
+        job.open = 1;
+        Work::Chunk {
+            job: self.table.insert(job),
+            piece,
+        }
+    }
+
+    pub fn next(&mut self, chunk_limit: usize) -> Option<Work> {
+        if let Some(work) = self.urgent.pop_front() {
+            return Some(work);
+        }
+        let &index = self.waiting.front()?;
+        let job = &mut self.table[index];
+        let piece = job.transfer.plan.take(chunk_limit)?;
+        job.open += 1;
+        if job.transfer.plan.is_finished() {
+            self.waiting.pop_front();
+        }
+        Some(Work::Chunk { job: index, piece })
+    }
+
+    /// Takes completed work. `generation` is what a check read.
+    pub fn complete(&mut self, work: Work, generation: u32) {
+        let Some(index) = work.job() else { return };
+        let job = &mut self.table[index];
+        if let Work::Check { .. } = work {
+            let is_live = generation == job.transfer.lease.generation;
+            job.verdict.get_or_insert(if is_live {
+                Outcome::Done
+            } else {
+                Outcome::Revoked
+            });
+        }
+        job.open -= 1;
+        self.settle(index);
+    }
+
+    /// Takes back work from a queue pair that is gone. Returns whether it will be done again.
+    pub fn redo(&mut self, work: Work) -> bool {
+        let Some(index) = work.job() else {
+            return false;
+        };
+        let job = &mut self.table[index];
+        job.notice_number = None;
+        if job.verdict.is_some() {
+            self.complete(work, 0);
+            return false;
+        }
+        self.urgent.push_back(work);
+        true
+    }
+
+    fn settle(&mut self, index: usize) {
+        let job = &mut self.table[index];
+        if job.open > 0 || (job.verdict.is_none() && !job.transfer.plan.is_finished()) {
+            return;
+        }
+        if job.verdict.is_none() && job.transfer.direction == Direction::Read {
+            job.open = 1;
+            self.urgent.push_back(Work::Check { job: index });
+        } else {
+            job.verdict.get_or_insert(Outcome::Done);
+            self.finished.push(index);
+        }
+    }
+
+    pub fn cancel(&mut self, token: u64) {
+        let matches = |job: &Job| job.transfer.token == token && job.verdict.is_none();
+        let cancelled: Vec<usize> = self
+            .table
+            .iter()
+            .filter(|(_, job)| matches(job))
+            .map(|(index, _)| index)
+            .collect();
+        for index in cancelled {
+            let queued = self.urgent.len();
+            self.urgent.retain(|work| work.job() != Some(index));
+            self.waiting.retain(|&job| job != index);
+            self.table[index].open -= queued - self.urgent.len();
+            self.table[index].verdict = Some(Outcome::Cancelled);
+            self.settle(index);
+        }
+    }
+
+    /// Reports finished jobs, and says whether there were any.
+    pub fn report(&mut self, sink: &mut dyn Sink) -> bool {
+        let any = !self.finished.is_empty();
+        for index in self.finished.drain(..) {
+            let Job {
+                mut transfer,
+                notice_number,
+                verdict,
+                ..
+            } = self.table.remove(index);
+            transfer.notice.take_if(|_| notice_number.is_some());
+            sink.finished(transfer, verdict.unwrap_or(Outcome::Cancelled));
+        }
+        any
+    }
+
+    /// Gives every job back, to be served. Nothing may be posted.
+    pub fn surrender(&mut self, sink: &mut dyn Sink) -> bool {
+        let any = self.report(sink) || !self.table.is_empty();
+        self.waiting.clear();
+        self.urgent.clear();
+        self.table
+            .drain()
+            .for_each(|job| sink.returned(job.transfer));
+        any
+    }
+}

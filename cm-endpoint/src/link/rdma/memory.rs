@@ -1,0 +1,96 @@
+//! The link's own registered memory: frames awaiting acknowledgement, and what the peer may READ.
+
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use mr_registry::{Access, Region};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::nic::Trouble;
+use super::{FRAME_BYTES, MAX_RAILS};
+use crate::frame::{self, Body, Header};
+use crate::lease::Board;
+
+/// One place for each frame in the window.
+pub(super) struct Outbox {
+    pub region: Region,
+    lens: Vec<usize>,
+}
+
+impl Outbox {
+    pub fn new(places: u32) -> Result<Self, Trouble> {
+        let places = places as usize;
+        Ok(Self {
+            region: Region::private(places * FRAME_BYTES, Access::Local)?,
+            lens: vec![0; places],
+        })
+    }
+
+    /// Fills a place whose last frame has been acknowledged. That frame's send may not have been
+    /// reaped yet, but the NIC has read it: the peer has it.
+    pub fn put(&mut self, place: usize, header: &Header, body: Body<'_>) {
+        self.lens[place] = Header::LEN + header.body_len();
+        // SAFETY: indexing `lens` has checked the place, and the region is this outbox's alone.
+        let room = unsafe {
+            slice::from_raw_parts_mut(self.region.as_ptr().add(place * FRAME_BYTES), FRAME_BYTES)
+        };
+        frame::write(room, header, body);
+    }
+
+    pub fn frame(&self, place: usize) -> &[u8] {
+        let len = self.lens[place];
+        // SAFETY: as in `put`, which also checked the length; the NIC only reads it.
+        unsafe { slice::from_raw_parts(self.region.as_ptr().add(place * FRAME_BYTES), len) }
+    }
+}
+
+/// What each end wants the other to know even when frames cannot flow.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Status {
+    /// Counts heartbeats. The NIC answers READs for a frozen process too, but this stands still.
+    pub beats: u32,
+    /// For each rail, the latest epoch whose queue pair is destroyed.
+    pub retired: [u32; MAX_RAILS],
+}
+
+/// The lease board, and then the status.
+pub(super) struct Noticeboard {
+    pub region: Region,
+    status: Status,
+}
+
+impl Noticeboard {
+    pub const STATUS_OFFSET: u64 = Board::BYTES as u64;
+
+    pub fn new() -> Result<Self, Trouble> {
+        let region = Region::private(Board::BYTES + size_of::<Status>(), Access::RemoteRead)?;
+        Ok(Self {
+            region,
+            status: Status::default(),
+        })
+    }
+
+    pub fn board(&self) -> Board {
+        // SAFETY: the region starts with these page-aligned bytes, and the board shares it.
+        unsafe { Board::new(self.region.as_ptr(), Arc::new(self.region.clone())) }
+    }
+
+    pub fn status(&self) -> &Status {
+        &self.status
+    }
+
+    pub fn update(&mut self, change: impl FnOnce(&mut Status)) {
+        change(&mut self.status);
+        // SAFETY: the status follows the board, aligned, and is written only here.
+        let words: &[AtomicU32; 1 + MAX_RAILS] =
+            unsafe { &*self.region.as_ptr().add(Board::BYTES).cast() };
+        for (word, &value) in words
+            .iter()
+            .zip([self.status.beats].iter().chain(&self.status.retired))
+        {
+            word.store(value, Ordering::Release);
+        }
+    }
+}

@@ -1,0 +1,350 @@
+//! The RDMA link: numbered frames on one rail, and READs and WRITEs striped over all of them.
+
+mod by_cm;
+mod jobs;
+mod memory;
+mod nic;
+mod pairing;
+mod queue;
+mod rail;
+mod receive;
+mod repair;
+pub(crate) mod setup;
+mod slots;
+mod transmit;
+mod window;
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use mr_registry::{Access, Keys, Region};
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use self::jobs::{Job, Jobs};
+use self::memory::{Noticeboard, Outbox};
+pub(crate) use self::nic::Nics;
+use self::nic::{Nic, Terms, Trouble};
+use self::rail::{Rail, State, Talk};
+use self::window::Window;
+use super::{DirectLink, MESSAGE_LIMIT, Sink};
+use crate::frame::{Body, Header, Kind};
+use crate::lease::{Board, Route};
+use crate::setup::Role;
+use crate::transfer::Direction;
+use crate::{Counters, Error, Result, Span, Straggler, Transfer};
+
+pub(crate) const MAX_RAILS: usize = 8;
+const FRAME_BYTES: usize = Header::LEN + MESSAGE_LIMIT;
+/// Foreign memory of this size is registered for the one call. Less is staged through frames.
+const WORTH_REGISTERING: usize = 256 * 1024;
+
+/// What frames travel on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Carrier {
+    Rail(usize),
+    Socket,
+    /// Nothing is posted until both ends have retired a failed rail.
+    Nothing,
+}
+
+struct RdmaLink {
+    // Dropped first, so that no queue pair outlives the memory below.
+    rails: Vec<Rail>,
+    jobs: Jobs,
+    outbox: Outbox,
+    noticeboard: Noticeboard,
+    window: Window,
+    carrier: Carrier,
+    may_tunnel: bool,
+    /// The rail that last took a chain.
+    turn: usize,
+    role: Role,
+    terms: Terms,
+    to_say: VecDeque<Talk>,
+    to_hear: Vec<Talk>,
+    status_is_news: bool,
+    peers_beats: u32,
+    heard: bool,
+    last_service: Instant,
+    last_trouble: String,
+    has_warned_of_staging: bool,
+    counters: Counters,
+    epoll: OwnedFd,
+}
+
+impl RdmaLink {
+    /// A link whose rails are all down.
+    fn new(nics: &[Nic], role: Role, terms: Terms) -> Result<Self, Trouble> {
+        let outbox = Outbox::new(terms.window)?;
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let mut rails = Vec::new();
+        for nic in nics {
+            let rail = Rail::new(nic.clone(), outbox.region.keys(&nic.domain)?.lkey())?;
+            epoll::add(&epoll, &rail.channel, EventData::new_u64(0), EventFlags::IN)?;
+            rails.push(rail);
+        }
+        Ok(Self {
+            rails,
+            jobs: Jobs::default(),
+            outbox,
+            noticeboard: Noticeboard::new()?,
+            window: Window::new(terms.window),
+            carrier: Carrier::Nothing,
+            may_tunnel: false,
+            turn: 0,
+            role,
+            terms,
+            to_say: VecDeque::new(),
+            to_hear: Vec::new(),
+            status_is_news: false,
+            peers_beats: 0,
+            heard: false,
+            last_service: Instant::now(),
+            last_trouble: String::new(),
+            has_warned_of_staging: false,
+            counters: Counters::default(),
+            epoll,
+        })
+    }
+
+    fn keys(
+        &self,
+        region: &Region,
+        pick: fn(Keys) -> u32,
+    ) -> mr_registry::Result<[u32; MAX_RAILS]> {
+        let mut keys = [0; MAX_RAILS];
+        for (key, rail) in keys.iter_mut().zip(&self.rails) {
+            *key = pick(region.keys(&rail.nic.domain)?);
+        }
+        Ok(keys)
+    }
+
+    /// The keys for `span` on every rail, or `None` if it must be staged. Memory that lacks a
+    /// suitable region is registered for this use, if `bytes` are worth it.
+    fn register(&mut self, span: &mut Span, bytes: usize, need: Need) -> Option<[u32; MAX_RAILS]> {
+        let pick = |keys: Keys| keys.rkey();
+        let pick = if need.access == Access::Local {
+            |keys: Keys| keys.lkey()
+        } else {
+            pick
+        };
+        let keys = match span.region().filter(|region| need.is_met_by(region)) {
+            Some(region) => self.keys(region, pick),
+            None if bytes < WORTH_REGISTERING.max(span.len() / 4) => return None,
+            None => {
+                // SAFETY: whoever lent the span or started the transfer vouches for the memory.
+                // After a revocation the registration may outlast it, but it only pins pages that
+                // the peer may read, and whose bytes the peer then discards.
+                let region = unsafe {
+                    Region::from_raw(span.as_ptr(), span.len(), need.access, need.writable)
+                };
+                self.counters.registrations += 1;
+                self.keys(&region, pick)
+                    .inspect(|_| span.set_region(region))
+            }
+        };
+        keys.inspect_err(|error| {
+            if !std::mem::replace(&mut self.has_warned_of_staging, true) {
+                tracing::warn!(%error, "cannot register memory; staging it, which is slower");
+            }
+        })
+        .ok()
+    }
+
+    fn say_what_is_waiting(&mut self) {
+        while let Some(talk) = self.to_say.front() {
+            let Ok(body) = postcard::to_stdvec(talk) else {
+                return;
+            };
+            if self
+                .enqueue(&Header::new(Kind::Rail, 0, 0, body.len()), [&body, &[]])
+                .is_none()
+            {
+                return;
+            }
+            self.to_say.pop_front();
+        }
+    }
+}
+
+/// What a region must allow.
+#[derive(Clone, Copy)]
+struct Need {
+    access: Access,
+    writable: bool,
+}
+
+impl Need {
+    fn is_met_by(self, region: &Region) -> bool {
+        let access = region.access();
+        (!self.writable || region.is_writable())
+            && (self.access == Access::Local
+                || self.access == access
+                || access == Access::RemoteReadWrite)
+    }
+}
+
+impl DirectLink for RdmaLink {
+    fn max_body(&self) -> usize {
+        MESSAGE_LIMIT
+    }
+
+    fn try_send(&mut self, header: &Header, body: Body<'_>) -> bool {
+        let queued = self.enqueue(header, body).is_some();
+        self.post_frames();
+        queued
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        let mut worked = !self.to_hear.is_empty();
+        for index in 0..self.rails.len() {
+            worked |= self.poll_rail(index, sink)?;
+        }
+        for talk in std::mem::take(&mut self.to_hear) {
+            self.hear(talk);
+        }
+        self.say_what_is_waiting();
+        for index in 0..self.rails.len() {
+            self.rails[index].probe_if_wanted();
+            self.ring(index);
+        }
+        self.post_frames();
+        self.post_jobs();
+        worked |= self.jobs.report(sink);
+        self.check_alive()?;
+        if self.status_is_news {
+            self.tunnel_status(sink);
+        }
+        if self.carrier == Carrier::Socket {
+            worked |= self.jobs.surrender(sink) | self.tunnel_frames(sink);
+        }
+        Ok(worked)
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    fn arm(&mut self, _wants_room: bool) -> bool {
+        for index in 0..self.rails.len() {
+            if let Some(Err(trouble)) = self.rails[index].queue.as_ref().map(|queue| queue.arm()) {
+                self.retire_rail(index, &trouble);
+            }
+        }
+        true
+    }
+
+    fn service(&mut self, now: Instant, beat: bool) -> Result<bool> {
+        if beat {
+            self.noticeboard
+                .update(|status| status.beats = status.beats.wrapping_add(1));
+        }
+        let awaits_peer = self
+            .rails
+            .iter()
+            .any(|rail| matches!(rail.state, State::Retiring));
+        let is_due = self.next_repair().is_some_and(|due| due <= now);
+        for rail in &mut self.rails {
+            while rail
+                .channel
+                .try_next_event()
+                .map_err(Error::lost)?
+                .is_some()
+            {}
+            rail.wants_probe |= beat || (awaits_peer && is_due);
+        }
+        if is_due {
+            self.last_service = now;
+            self.offer_rested_rails(now);
+        }
+        Ok(std::mem::take(&mut self.heard))
+    }
+
+    fn next_service(&self) -> Option<Instant> {
+        self.next_repair()
+    }
+
+    fn board(&self) -> Board {
+        self.noticeboard.board()
+    }
+
+    fn export(&mut self, span: &mut Span, writable: bool) -> Route {
+        let access = if writable {
+            Access::RemoteReadWrite
+        } else {
+            Access::RemoteRead
+        };
+        match self.register(span, span.len(), Need { access, writable }) {
+            Some(keys) => Route::Registered {
+                address: span.as_ptr() as u64,
+                keys,
+            },
+            None => Route::Served,
+        }
+    }
+
+    fn start(&mut self, mut transfer: Transfer) -> Option<Transfer> {
+        let Route::Registered {
+            address,
+            keys: rkeys,
+        } = transfer.lease.route
+        else {
+            return Some(transfer);
+        };
+        if self.carrier == Carrier::Socket || transfer.lease.slot as usize >= Board::SLOTS {
+            return Some(transfer);
+        }
+        let need = Need {
+            access: Access::Local,
+            writable: transfer.direction == Direction::Read,
+        };
+        let Some(lkeys) = self.register(&mut transfer.local, transfer.plan.bytes() as usize, need)
+        else {
+            return Some(transfer);
+        };
+        if let Some(job) = self.post_with_notice(Job::new(transfer, lkeys, address, rkeys)) {
+            self.jobs.add(job);
+            self.post_jobs();
+        }
+        None
+    }
+
+    fn cancel(&mut self, token: u64) {
+        self.jobs.cancel(token);
+    }
+
+    fn socket_frame(&mut self, header: &Header, body: &[u8], sink: &mut dyn Sink) -> Result<()> {
+        self.take_from_socket(header, body, sink)
+    }
+
+    fn is_proven(&self) -> bool {
+        // The test message must have been posted too, as nothing polls while verdicts are traded.
+        matches!(self.carrier, Carrier::Rail(_)) && self.window.unsent().is_none()
+    }
+
+    fn is_tunnelling(&self) -> bool {
+        !matches!(self.carrier, Carrier::Rail(_))
+    }
+
+    fn count(&self, counters: &mut Counters) {
+        let Counters {
+            registrations,
+            work_requests,
+            retries,
+            ..
+        } = self.counters;
+        let rails = self.rails.iter().filter(|rail| rail.is_up()).count() as u64;
+        *counters = Counters {
+            registrations,
+            work_requests,
+            retries,
+            rails,
+            ..*counters
+        };
+    }
+
+    fn retire(self: Box<Self>) -> Option<Straggler> {
+        None
+    }
+}

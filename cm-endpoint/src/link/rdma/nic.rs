@@ -1,0 +1,288 @@
+//! The RDMA ports that an endpoint may use.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use verbs_core::{
+    Access, ConnectParams, Context, Device, DeviceAttributes, Gid, LinkLayer, Mtu, PortState,
+    ProtectionDomain, QueuePair, QueuePairAddress, Transport,
+};
+
+use super::pairing::{PortInfo, best_gid};
+use super::window::SPARE_RECEIVES;
+use crate::RdmaConfig;
+use crate::setup::{Attempt, Setback};
+
+const WINDOW: u32 = 32;
+const SEND_DEPTH: u32 = 128;
+
+/// Why a port or a rail cannot be used. It ends up in a log line or a link's reason.
+pub(super) type Trouble = Box<dyn std::error::Error + Send + Sync>;
+
+/// Every allowed port, up or not: one that is down now may come back.
+pub(crate) struct Nics(pub(super) Vec<Nic>);
+
+impl Nics {
+    pub fn open(config: &RdmaConfig) -> Attempt<Self> {
+        let devices =
+            verbs_core::devices().map_err(|error| Setback::Unusable(error.to_string()))?;
+        let (mut nics, mut problems) = (Vec::new(), Vec::new());
+        for wanted in &config.nics {
+            if !devices
+                .iter()
+                .any(|device| wanted.split(':').next() == Some(device.name()))
+            {
+                let names: Vec<_> = devices.iter().map(Device::name).collect();
+                let reason =
+                    format!("TENSORVERBS_NICS names {wanted:?}, but this host has {names:?}");
+                return Err(Setback::Unusable(reason));
+            }
+        }
+        for device in &devices {
+            match Nic::open_ports(device, config) {
+                Ok(ports) => nics.extend(ports),
+                Err(trouble) => problems.push(format!("{}: {trouble}", device.name())),
+            }
+        }
+        match (nics.is_empty(), problems.is_empty()) {
+            (true, true) => Err("no port matches TENSORVERBS_NICS and TENSORVERBS_NIC_PORT".into()),
+            (true, false) => Err(Setback::Unusable(problems.join(", "))),
+            (false, _) => {
+                problems
+                    .iter()
+                    .for_each(|problem| tracing::warn!(problem, "not using a NIC"));
+                Ok(Self(nics))
+            }
+        }
+    }
+}
+
+/// A [`QueuePairAddress`] on the wire.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Address {
+    lid: u16,
+    gid: [u8; 16],
+    qp_number: u32,
+    psn: u32,
+    mtu: u32,
+}
+
+/// This end of a queue pair that is being connected by hand.
+#[derive(Clone, Copy)]
+pub(super) struct LocalEnd {
+    address: QueuePairAddress,
+    gid_index: u8,
+}
+
+impl LocalEnd {
+    pub fn address(&self) -> Address {
+        let QueuePairAddress {
+            lid,
+            gid,
+            qp_number,
+            psn,
+            mtu,
+        } = self.address;
+        Address {
+            lid,
+            gid: gid.to_bytes(),
+            qp_number,
+            psn,
+            mtu: mtu.bytes(),
+        }
+    }
+}
+
+/// What both ends of a connection have agreed, over all its rails.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Terms {
+    pub window: u32,
+    pub reads: u8,
+    pub max_message: u32,
+    pub ack_timeout: u8,
+}
+
+impl Terms {
+    /// Seven: a frozen peer is for the heartbeat to judge, not the NIC.
+    pub const RNR_RETRIES: u8 = 7;
+    /// Not seven, which Soft-RoCE takes as for ever.
+    pub const RETRIES: u8 = 6;
+
+    pub fn agree<'a>(ports: impl Iterator<Item = &'a PortInfo>, peer_timeout: Duration) -> Self {
+        // A dead rail is given up in at most an eighth of the time that a dead peer is.
+        let one_try = peer_timeout / 8 / (u32::from(Self::RETRIES) + 1);
+        let ack_timeout = (one_try.as_nanos() / 4096).max(1).ilog2().clamp(14, 20) as u8;
+        let best = Self {
+            window: WINDOW,
+            reads: u8::MAX,
+            max_message: 1 << 30,
+            ack_timeout,
+        };
+        ports.fold(best, |terms, port| Self {
+            window: terms.window.min(port.window).max(1),
+            reads: terms.reads.min(port.reads).max(1),
+            max_message: terms.max_message.min(port.max_message).max(1),
+            ..terms
+        })
+    }
+}
+
+/// One port of a device.
+#[derive(Clone)]
+pub(super) struct Nic {
+    pub domain: ProtectionDomain,
+    pub port: u8,
+    pub config: RdmaConfig,
+    limits: DeviceAttributes,
+}
+
+impl Nic {
+    fn open_ports(device: &Device, config: &RdmaConfig) -> Result<Vec<Self>, Trouble> {
+        let name = device.name();
+        if !config.nics.is_empty()
+            && !config
+                .nics
+                .iter()
+                .any(|nic| nic.split(':').next() == Some(name))
+        {
+            return Ok(Vec::new());
+        }
+        if device.transport() != Transport::InfiniBand {
+            return Err("it is not InfiniBand or RoCE, and so lacks immediate data".into());
+        }
+        let context = device.open()?;
+        let (domain, limits) = (context.create_protection_domain()?, context.attributes()?);
+        let allowed = |&port: &u8| {
+            let named = |nic: &String| *nic == name || *nic == format!("{name}:{port}");
+            config.port.is_none_or(|only| only == port)
+                && (config.nics.is_empty() || config.nics.iter().any(named))
+        };
+        let nic = |port| Self {
+            domain: domain.clone(),
+            port,
+            config: config.clone(),
+            limits: limits.clone(),
+        };
+        Ok((1..=limits.port_count).filter(allowed).map(nic).collect())
+    }
+
+    pub fn context(&self) -> &Context {
+        self.domain.context()
+    }
+
+    /// The deepest queue for which one completion queue can cover a pair.
+    fn deepest(&self) -> u32 {
+        self.limits
+            .max_queue_depth
+            .min(self.limits.max_completions / 2)
+    }
+
+    pub fn send_depth(&self) -> u32 {
+        SEND_DEPTH.min(self.deepest())
+    }
+
+    /// Asked afresh each time, since a GID can move when its port comes back.
+    fn gid(&self) -> Result<(u8, Gid), Trouble> {
+        if self.context().port(self.port)?.state != PortState::Active {
+            return Err("the port is not active".into());
+        }
+        let table = self.context().gid_table(self.port)?;
+        let index = match self.config.gid_index {
+            Some(index) => Some(index.into()),
+            None => best_gid(
+                table
+                    .iter()
+                    .map(|entry| (entry.index, entry.gid, entry.gid_type)),
+            ),
+        };
+        match table.iter().find(|entry| Some(entry.index) == index) {
+            Some(entry) => Ok((entry.index.try_into()?, entry.gid)),
+            None => Err(
+                "it has no such GID; see TENSORVERBS_GID_INDEX, or give it an IP address".into(),
+            ),
+        }
+    }
+
+    pub fn describe(&self) -> Result<PortInfo, Trouble> {
+        let port = self.context().port(self.port)?;
+        Ok(PortInfo {
+            ethernet: port.link_layer == LinkLayer::Ethernet,
+            gid: self.gid()?.1.to_bytes(),
+            max_message: port.max_message_size,
+            window: self.deepest().saturating_sub(SPARE_RECEIVES),
+            reads: self
+                .limits
+                .max_outgoing_reads
+                .min(self.limits.max_incoming_reads),
+        })
+    }
+
+    /// Takes a new queue pair to `Init`.
+    pub fn prepare(&self, queue_pair: &QueuePair) -> Result<LocalEnd, Trouble> {
+        let (gid_index, _) = self.gid()?;
+        let pkey_index = match self.config.pkey {
+            None => 0,
+            Some(wanted) => {
+                let table = self.context().pkey_table(self.port)?;
+                let found = table.iter().position(|key| (key ^ wanted) & 0x7fff == 0);
+                found.ok_or_else(|| format!("the port is not in partition {wanted:#x}"))? as u16
+            }
+        };
+        queue_pair.move_to_init(
+            self.port,
+            pkey_index,
+            Access::REMOTE_READ | Access::REMOTE_WRITE,
+        )?;
+        Ok(LocalEnd {
+            address: queue_pair.new_address(self.port, gid_index)?,
+            gid_index,
+        })
+    }
+
+    pub fn connect(
+        &self,
+        queue_pair: &QueuePair,
+        local: LocalEnd,
+        remote: Address,
+        terms: Terms,
+    ) -> Result<(), Trouble> {
+        let Address {
+            lid,
+            gid,
+            qp_number,
+            psn,
+            mtu,
+        } = remote;
+        let mtu = Mtu::from_bytes(mtu).ok_or("the peer's MTU is not a verbs MTU")?;
+        let remote = QueuePairAddress {
+            lid,
+            gid: Gid::from_bytes(gid),
+            qp_number,
+            psn,
+            mtu,
+        };
+        // Within one InfiniBand subnet a LID is enough.
+        let by_lid = lid != 0
+            && self.config.gid_index.is_none()
+            && gid[..8] == local.address.gid.to_bytes()[..8];
+        let mut params = ConnectParams::new(
+            self.port,
+            (!by_lid).then_some(local.gid_index),
+            local.address,
+            remote,
+        );
+        params.service_level = self.config.service_level;
+        params.traffic_class = self.config.traffic_class;
+        (params.outgoing_reads, params.incoming_reads) = (terms.reads, terms.reads);
+        (params.retry_count, params.rnr_retry_count) = (Terms::RETRIES, Terms::RNR_RETRIES);
+        params.ack_timeout = terms.ack_timeout;
+        Ok(queue_pair.connect(&params)?)
+    }
+}
+
+impl fmt::Display for Nic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.context().device().name(), self.port)
+    }
+}

@@ -1,0 +1,210 @@
+//! One queue pair with its completion queue and buffers: the only place that posts work.
+
+use std::slice;
+
+use mr_registry::{Access, Region};
+use verbs_core::{
+    Capacity, CompletionChannel, CompletionQueue, Operation, QueuePair, ReceiveRequest,
+    RemoteAddress, Segment, SendRequest, WorkCompletion,
+};
+
+use super::FRAME_BYTES;
+use super::jobs::Work;
+use super::nic::{Nic, Terms, Trouble};
+use super::slots::Slots;
+use super::window::{Immediate, SPARE_RECEIVES};
+
+/// Marks a receive's id, since a failed completion does not say what it was for.
+const RECEIVE: u64 = 1 << 63;
+/// Room for what one small READ brings back. Each send slot has its own.
+pub(super) const LANDING_BYTES: usize = 64;
+const COMPLETIONS_PER_POLL: usize = 16;
+
+pub(super) enum Arrival<'a> {
+    /// The bytes are those of a frame, if it is one.
+    Received(Immediate, &'a [u8]),
+    /// The bytes are what `peek` read, if it was that.
+    Completed(Work, [u8; LANDING_BYTES]),
+}
+
+pub(super) struct Queue {
+    // Dropped first, which ends the device's use of `buffers`.
+    pub pair: QueuePair,
+    completions: CompletionQueue,
+    /// The receive buffers, and then the landings.
+    buffers: Region,
+    lkey: u32,
+    receives: usize,
+    send_depth: usize,
+    slots: Slots<Work>,
+    chain: Vec<SendRequest<'static>>,
+    reposts: Vec<ReceiveRequest<'static>>,
+    entries: [WorkCompletion; COMPLETIONS_PER_POLL],
+}
+
+impl Queue {
+    pub fn new(nic: &Nic, channel: &CompletionChannel, terms: Terms) -> Result<Self, Trouble> {
+        let (send_depth, receives) = (nic.send_depth(), terms.window + SPARE_RECEIVES);
+        let completions = nic
+            .context()
+            .create_completion_queue(send_depth + receives, Some(channel))?;
+        // No query gives the inline limit.
+        let create = |inline_bytes| {
+            let capacity = Capacity::new(send_depth, receives).with_inline_bytes(inline_bytes);
+            nic.domain
+                .create_queue_pair(&completions, &completions, capacity)
+        };
+        let pair = create(220).or_else(|_| create(64)).or_else(|_| create(0))?;
+        let (send_depth, receives) = (send_depth as usize, receives as usize);
+        let buffers = Region::private(
+            receives * FRAME_BYTES + send_depth * LANDING_BYTES,
+            Access::Local,
+        )?;
+        Ok(Self {
+            lkey: buffers.keys(&nic.domain)?.lkey(),
+            pair,
+            completions,
+            buffers,
+            receives,
+            send_depth,
+            slots: Slots::new(send_depth),
+            chain: Vec::with_capacity(send_depth),
+            reposts: Vec::with_capacity(receives),
+            entries: Default::default(),
+        })
+    }
+
+    /// Posts every receive. Call it once, in `Init` or later, before the peer can send.
+    pub fn fill(&mut self) -> Result<(), Trouble> {
+        (0..self.receives).for_each(|index| self.repost(index));
+        self.post_receives()
+    }
+
+    fn buffer(&self, offset: usize) -> *mut u8 {
+        self.buffers.as_ptr().wrapping_add(offset)
+    }
+
+    fn landing(&self, id: u64) -> *mut u8 {
+        self.buffer(self.receives * FRAME_BYTES + id as usize % self.send_depth * LANDING_BYTES)
+    }
+
+    fn repost(&mut self, index: usize) {
+        let room = Segment::new(
+            self.buffer(index * FRAME_BYTES) as u64,
+            FRAME_BYTES as u32,
+            self.lkey,
+        );
+        self.reposts
+            .push(ReceiveRequest::new(RECEIVE | index as u64, room));
+    }
+
+    fn post_receives(&mut self) -> Result<(), Trouble> {
+        // SAFETY: the buffers outlive the queue pair, and each is read only between its completion
+        // and being posted again.
+        let posted = unsafe { self.pair.post_receive(&mut self.reposts) };
+        self.reposts.clear();
+        Ok(posted?)
+    }
+
+    pub fn slots(&self) -> &Slots<Work> {
+        &self.slots
+    }
+
+    pub fn inlines(&self, len: usize) -> bool {
+        len <= self.pair.capacity().inline_bytes as usize
+    }
+
+    /// Adds a request to the chain that `ring` posts. There must be a free slot.
+    ///
+    /// # Safety
+    /// The request's memory meets [`QueuePair::post_send`]'s terms until `work` comes back from
+    /// `poll` or `into_unfinished`.
+    pub unsafe fn push(&mut self, work: Work, request: impl FnOnce(u64) -> SendRequest<'static>) {
+        let (id, signal) = self.slots.take(work, work.bulk_bytes());
+        self.chain.push(request(id).signalled(signal));
+    }
+
+    /// Adds a READ of a few bytes, which come back with the work. There must be a free slot.
+    pub fn peek(&mut self, work: Work, from: RemoteAddress, len: usize) {
+        let landing = self.landing(self.slots.next_id()) as u64;
+        let landing = Segment::new(landing, len.min(LANDING_BYTES) as u32, self.lkey);
+        // SAFETY: the landing belongs to this slot, and is read only after its completion.
+        unsafe { self.push(work, |id| SendRequest::read(id, landing, from)) };
+    }
+
+    /// Makes sure that what has been added so far gives a completion.
+    pub fn signal(&mut self) {
+        if let Some(last) = self.chain.last_mut() {
+            *last = last.signalled(true);
+            self.slots.mark_signalled();
+        }
+    }
+
+    /// Posts the chain with one doorbell. After an error, the queue must be dropped.
+    pub fn ring(&mut self) -> Result<(), Trouble> {
+        // SAFETY: promised by the callers of `push`.
+        let posted = unsafe { self.pair.post_send(&mut self.chain) };
+        self.chain.clear();
+        Ok(posted?)
+    }
+
+    pub fn arm(&self) -> Result<(), Trouble> {
+        Ok(self.completions.arm()?)
+    }
+
+    /// Hands over every completion that can have been waiting, and says whether there were any.
+    /// After an error, the queue must be dropped.
+    pub fn poll(&mut self, mut take: impl FnMut(Arrival<'_>)) -> Result<bool, Trouble> {
+        let mut total = 0;
+        loop {
+            let count = self.completions.poll(&mut self.entries)?.len();
+            for index in 0..count {
+                self.deliver(self.entries[index], &mut take)?;
+            }
+            total += count;
+            if count < COMPLETIONS_PER_POLL || total >= self.send_depth + self.receives {
+                self.post_receives()?;
+                return Ok(total > 0);
+            }
+        }
+    }
+
+    fn deliver(
+        &mut self,
+        entry: WorkCompletion,
+        take: &mut impl FnMut(Arrival<'_>),
+    ) -> Result<(), Trouble> {
+        let completed = entry.result()?;
+        if entry.id() & RECEIVE == 0 {
+            while let Some((id, work)) = self.slots.complete(entry.id()) {
+                // SAFETY: the landing is in `buffers`, and its slot's request has completed.
+                take(Arrival::Completed(work, unsafe {
+                    self.landing(id).cast::<[u8; LANDING_BYTES]>().read()
+                }));
+            }
+            return Ok(());
+        }
+        let index = (entry.id() & !RECEIVE) as usize % self.receives;
+        let immediate = completed
+            .immediate
+            .ok_or("a message came without its number")?;
+        let len = if completed.operation == Operation::Receive {
+            completed.byte_len as usize
+        } else {
+            0
+        };
+        // SAFETY: this receive has completed, and is not posted again until after the call.
+        let bytes = unsafe {
+            slice::from_raw_parts(self.buffer(index * FRAME_BYTES), len.min(FRAME_BYTES))
+        };
+        take(Arrival::Received(Immediate::decode(immediate), bytes));
+        self.repost(index);
+        Ok(())
+    }
+
+    /// Destroys the queue pair, and returns the work that may not have been done.
+    pub fn into_unfinished(self) -> impl Iterator<Item = Work> {
+        drop(self.pair);
+        self.slots.into_unfinished()
+    }
+}

@@ -1,0 +1,237 @@
+//! The shared-memory link: frames in rings, and lent memory mapped from its owner's memfds.
+
+mod mapping;
+mod post;
+mod segment;
+pub(crate) mod setup;
+
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use memmap2::MmapRaw;
+use mr_registry::WeakRegion;
+
+use self::mapping::Presence;
+pub use self::mapping::{Mapping, Straggler};
+use self::post::{Letter, Post};
+use self::segment::Segment;
+use super::{DirectLink, Sink};
+use crate::frame::{Body, Header};
+use crate::lease::{Board, Route};
+use crate::transfer::Direction;
+use crate::{Error, Lease, Outcome, Result, Span, Transfer};
+
+/// Bytes copied in one `poll`, so that other peers and threads get their turn.
+const COPY_BUDGET: usize = 1 << 20;
+
+struct Copying {
+    transfer: Transfer,
+    mapping: Mapping,
+    cancelled: bool,
+}
+
+struct ShmLink {
+    segment: Segment,
+    presence: Arc<Presence>,
+    /// This process's regions that the peer has been sent, by id.
+    exported: HashMap<u64, WeakRegion>,
+    imported: HashMap<u64, Arc<MmapRaw>>,
+    copies: VecDeque<Copying>,
+    peers_beats: u64,
+}
+
+impl ShmLink {
+    fn new(segment: Segment, post: Post) -> Self {
+        let presence = Arc::new(Presence {
+            post: Arc::new(post),
+            board: segment.peers_board(),
+            process: std::process::id(),
+        });
+        Self {
+            segment,
+            presence,
+            exported: HashMap::new(),
+            imported: HashMap::new(),
+            copies: VecDeque::new(),
+            peers_beats: 0,
+        }
+    }
+
+    fn wake_peer(&self) {
+        // A full socket wakes the peer anyway, and `service` reports a closed one.
+        let _ = self.presence.post.send(&Letter::Wake, None);
+    }
+
+    fn read_post(&mut self) -> Result<()> {
+        while let Some((letter, file)) = self.presence.post.receive().map_err(Error::lost)? {
+            match letter {
+                Letter::Region { id, len } => {
+                    let file = file.ok_or(rustix::io::Errno::MFILE.into());
+                    match file.and_then(|file| segment::map(file.as_fd(), len as usize)) {
+                        Ok(memory) => drop(self.imported.insert(id, Arc::new(memory))),
+                        Err(error) => {
+                            tracing::warn!(%error, "cannot map a peer's memory; it will be staged");
+                        }
+                    }
+                }
+                Letter::Forget { id } => drop(self.imported.remove(&id)),
+                Letter::Wake | Letter::Proof(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn copy_some(&mut self, sink: &mut dyn Sink) {
+        let mut budget = COPY_BUDGET;
+        while let Some(Copying {
+            transfer,
+            mapping,
+            cancelled,
+        }) = self.copies.front_mut()
+        {
+            let live = mapping.is_live();
+            if live && !*cancelled && !transfer.plan.is_finished() {
+                let Some(chunk) = transfer.plan.take(budget).filter(|_| budget > 0) else {
+                    return;
+                };
+                let local = transfer.local.at(chunk.local);
+                let remote = mapping.as_ptr().wrapping_add(chunk.remote as usize);
+                let (from, to) = match transfer.direction {
+                    Direction::Read => (remote, local),
+                    Direction::Write => (local, remote),
+                };
+                // SAFETY: the piece was checked against both lengths, `map` checked the lease
+                // against the mapping, and the caller of `Connection::start` vouches for `local`.
+                unsafe { to.copy_from(from, chunk.len as usize) };
+                budget -= chunk.len as usize;
+                continue;
+            }
+            let outcome = match (*cancelled, live) {
+                (true, _) => Outcome::Cancelled,
+                (false, true) => Outcome::Done,
+                (false, false) => Outcome::Revoked,
+            };
+            if let Some(copying) = self.copies.pop_front() {
+                sink.finished(copying.transfer, outcome);
+            }
+        }
+    }
+}
+
+impl DirectLink for ShmLink {
+    fn max_body(&self) -> usize {
+        segment::MAX_BODY
+    }
+
+    fn try_send(&mut self, header: &Header, body: Body<'_>) -> bool {
+        let sent = self.segment.push(header, body);
+        if sent && self.segment.peer_awaits_frame() {
+            self.wake_peer();
+        }
+        sent
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        let received = self
+            .segment
+            .drain(|header, body| sink.frame(header, body))?;
+        if received && self.segment.peer_awaits_room() {
+            self.wake_peer();
+        }
+        let copying = !self.copies.is_empty();
+        self.copy_some(sink);
+        Ok(received || copying)
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.presence.post.as_fd()
+    }
+
+    fn arm(&mut self, wants_room: bool) -> bool {
+        self.segment.fall_asleep(wants_room);
+        self.copies.is_empty()
+    }
+
+    fn service(&mut self, _now: Instant, beat: bool) -> Result<bool> {
+        self.read_post()?;
+        if beat {
+            self.segment.beat();
+            let post = &self.presence.post;
+            self.exported.retain(|&id, region| {
+                region.is_alive() || post.send(&Letter::Forget { id }, None).is_err()
+            });
+        }
+        let beats = self.segment.peers_beats();
+        Ok(std::mem::replace(&mut self.peers_beats, beats) != beats)
+    }
+
+    fn board(&self) -> Board {
+        self.segment.own_board()
+    }
+
+    fn export(&mut self, span: &mut Span, _writable: bool) -> Route {
+        let Some(region) = span.region() else {
+            return Route::Served;
+        };
+        let Some(file) = region.shared_file() else {
+            return Route::Served;
+        };
+        let id = region.id();
+        if !self.exported.contains_key(&id) {
+            let letter = Letter::Region {
+                id,
+                len: region.len() as u64,
+            };
+            if let Err(error) = self.presence.post.send(&letter, Some(file)) {
+                tracing::warn!(%error, "cannot pass memory to a peer; staging it this time");
+                return Route::Served;
+            }
+            self.exported.insert(id, region.downgrade());
+        }
+        Route::Mapped {
+            region: id,
+            offset: (span.as_ptr().addr() - region.as_ptr().addr()) as u64,
+        }
+    }
+
+    fn start(&mut self, transfer: Transfer) -> Option<Transfer> {
+        let Some(mapping) = self.map(&transfer.lease) else {
+            return Some(transfer);
+        };
+        self.copies.push_back(Copying {
+            transfer,
+            mapping,
+            cancelled: false,
+        });
+        None
+    }
+
+    fn cancel(&mut self, token: u64) {
+        for copying in &mut self.copies {
+            copying.cancelled |= copying.transfer.token == token;
+        }
+    }
+
+    fn map(&mut self, lease: &Lease) -> Option<Mapping> {
+        let Route::Mapped { region, offset } = lease.route else {
+            return None;
+        };
+        if !self.imported.contains_key(&region) {
+            // The memfd was sent before the lease. A closed socket is reported by `service`.
+            let _ = self.read_post();
+        }
+        let (memory, offset) = (self.imported.get(&region)?, offset as usize);
+        (offset.checked_add(lease.len())? <= memory.len()).then(|| Mapping {
+            memory: memory.clone(),
+            offset,
+            lease: *lease,
+            presence: self.presence.clone(),
+        })
+    }
+
+    fn retire(self: Box<Self>) -> Option<Straggler> {
+        Some(Straggler(self.presence.post.clone()))
+    }
+}

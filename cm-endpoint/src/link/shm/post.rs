@@ -1,0 +1,94 @@
+//! The Unix socket beside the shared memory. It carries memfds and wake-ups, and hangs up when
+//! the peer can no longer touch this process's memory.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use serde::{Deserialize, Serialize};
+
+const LETTER_LIMIT: usize = 64;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Letter {
+    /// Shows that the socket follows from the handshake. The acceptor's comes with the segment.
+    Proof([u8; 32]),
+    Wake,
+    /// Comes with the region's memfd.
+    Region {
+        id: u64,
+        len: u64,
+    },
+    /// The region is gone: unmap it, so that its pages are freed.
+    Forget {
+        id: u64,
+    },
+}
+
+#[derive(Debug)]
+pub(super) struct Post(pub OwnedFd);
+
+impl Post {
+    pub fn send(&self, letter: &Letter, file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
+        let mut bytes = [0; LETTER_LIMIT];
+        let bytes = postcard::to_slice(letter, &mut bytes).map_err(|_| Errno::MSGSIZE)?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if file.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        rustix::net::sendmsg(
+            &self.0,
+            &[IoSlice::new(bytes)],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )?;
+        Ok(())
+    }
+
+    /// The next letter, if one is waiting. Its file is missing if this process is out of
+    /// descriptors.
+    pub fn receive(&self) -> Result<Option<(Letter, Option<OwnedFd>)>, Errno> {
+        let mut bytes = [0; LETTER_LIMIT];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let room = &mut [IoSliceMut::new(&mut bytes)];
+        let len = match rustix::net::recvmsg(&self.0, room, &mut control, RecvFlags::CMSG_CLOEXEC) {
+            Ok(received) if received.bytes == 0 => return Err(Errno::CONNRESET),
+            Ok(received) => received.bytes,
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+            Err(errno) => return Err(errno),
+        };
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        Ok(Some((
+            postcard::from_bytes(&bytes[..len]).map_err(|_| Errno::PROTO)?,
+            file,
+        )))
+    }
+
+    /// Tells the peer that this end has finished with its memory.
+    pub fn finish(&self) {
+        // It fails only if the peer is gone, and then nobody is waiting to hear it.
+        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Write);
+    }
+
+    pub fn peer_has_finished(&self) -> bool {
+        let mut fds = [PollFd::new(&self.0, PollFlags::RDHUP)];
+        rustix::event::poll(&mut fds, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+}
+
+impl AsFd for Post {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

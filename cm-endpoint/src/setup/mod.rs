@@ -1,0 +1,167 @@
+//! Connections in the making.
+
+mod handshake;
+mod negotiate;
+mod proof;
+mod reactor;
+mod session;
+mod stream;
+
+use std::fmt;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Waker};
+
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::sockopt;
+
+pub(crate) use self::negotiate::Wish;
+pub(crate) use self::proof::prove;
+pub(crate) use self::reactor::{Reactor, sleep_until_readable};
+pub(crate) use self::session::{Attempt, Role, Session, Setback};
+use self::stream::Stream;
+use crate::endpoint::tcp_socket;
+use crate::{Connection, Endpoint, Error, Result};
+
+type Steps = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
+
+/// A connection that is being made. Each stage must end within the peer timeout.
+///
+/// Either [`wait`](Self::wait), or call [`progress`](Self::progress) once and then whenever the
+/// descriptor is readable. Dropping it hangs up.
+pub struct Setup {
+    steps: Option<Steps>,
+    reactor: Arc<Reactor>,
+    authenticated: Arc<AtomicBool>,
+    remote: Option<SocketAddr>,
+}
+
+impl Setup {
+    /// Takes the steps that need no waiting.
+    ///
+    /// # Errors
+    /// Why no connection was made. After it has returned `Ready` once, [`Error::Closed`].
+    pub fn progress(&mut self) -> Poll<Result<Connection>> {
+        let Some(steps) = &mut self.steps else {
+            return Poll::Ready(Err(Error::Closed));
+        };
+        let result = steps.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        if result.is_ready() {
+            self.steps = None;
+        }
+        result
+    }
+
+    /// Blocks until the connection is made.
+    ///
+    /// # Errors
+    /// Why it was not.
+    pub fn wait(mut self) -> Result<Connection> {
+        loop {
+            match self.progress() {
+                Poll::Ready(result) => return result,
+                Poll::Pending => sleep_until_readable(self.as_fd(), None),
+            }
+        }
+    }
+
+    /// Whether the peer has proved that it holds the key.
+    pub fn is_authenticated(&self) -> bool {
+        self.authenticated.load(Ordering::Relaxed)
+    }
+
+    /// The other end of the TCP socket.
+    pub fn remote_address(&self) -> Option<SocketAddr> {
+        self.remote
+    }
+
+    fn start(
+        endpoint: Endpoint,
+        socket: OwnedFd,
+        role: Role,
+        remote: Option<SocketAddr>,
+        wish: Wish,
+    ) -> Result<Self> {
+        let reactor = Arc::new(Reactor::new().map_err(Error::system("start a connection"))?);
+        let authenticated = Arc::new(AtomicBool::new(false));
+        let stream = Stream::new(socket, reactor.clone(), endpoint.config().peer_timeout);
+        let flag = authenticated.clone();
+        let steps = Box::pin(async move {
+            if let Some(address) = remote {
+                sockopt::set_tcp_nodelay(&stream.socket, true).map_err(Error::lost)?;
+                if role == Role::Dialer {
+                    connect(&stream, address).await?;
+                }
+            }
+            negotiate::negotiate(endpoint, stream, role, wish, flag).await
+        });
+        Ok(Self {
+            steps: Some(steps),
+            reactor,
+            authenticated,
+            remote,
+        })
+    }
+}
+
+impl AsFd for Setup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.reactor.as_fd()
+    }
+}
+
+impl fmt::Debug for Setup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Setup")
+            .field("remote", &self.remote)
+            .finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn dial(endpoint: Endpoint, address: SocketAddr, wish: Wish) -> Result<Setup> {
+    let socket = tcp_socket(address).map_err(Error::system("make a socket"))?;
+    // Lets a listener bind the port that this socket happens to get, once it has closed.
+    sockopt::set_socket_reuseaddr(&socket, true).map_err(Error::system("make a socket"))?;
+    Setup::start(endpoint, socket, Role::Dialer, Some(address), wish)
+}
+
+pub(crate) fn accept(endpoint: Endpoint, socket: TcpStream) -> Result<Setup> {
+    let remote = socket.peer_addr().ok();
+    Setup::start(
+        endpoint,
+        socket.into(),
+        Role::Acceptor,
+        remote,
+        Wish::AnyConnection,
+    )
+}
+
+async fn connect(stream: &Stream, address: SocketAddr) -> Result<()> {
+    let unreachable = |errno: Errno| Error::Unreachable {
+        address,
+        cause: Arc::new(errno.into()),
+    };
+    loop {
+        match rustix::net::connect(&stream.socket, &address) {
+            Ok(()) | Err(Errno::ISCONN) => break,
+            Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR) => {
+                stream
+                    .wait(EventFlags::OUT)
+                    .await
+                    .map_err(|_| unreachable(Errno::TIMEDOUT))?;
+            }
+            Err(errno) => return Err(unreachable(errno)),
+        }
+    }
+    // Dialling a local port on which nobody listens yet can connect the socket to itself.
+    let own = rustix::net::getsockname(&stream.socket).map_err(unreachable)?;
+    if SocketAddr::try_from(own) == Ok(address) {
+        Err(unreachable(Errno::CONNREFUSED))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! The socket during set-up: whole messages, under one deadline.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Reactor;
+use crate::{Error, Result};
+
+pub(crate) struct Stream {
+    pub socket: OwnedFd,
+    pub reactor: Arc<Reactor>,
+    timeout: Duration,
+    deadline: Instant,
+}
+
+impl Stream {
+    pub fn new(socket: OwnedFd, reactor: Arc<Reactor>, timeout: Duration) -> Self {
+        Self {
+            socket,
+            reactor,
+            timeout,
+            deadline: Instant::now() + timeout,
+        }
+    }
+
+    /// Gives the next stage the whole timeout, whatever a failed one used.
+    pub fn renew_deadline(&mut self) {
+        self.deadline = Instant::now() + self.timeout;
+    }
+
+    pub async fn wait(&self, flags: EventFlags) -> Result<()> {
+        match self
+            .reactor
+            .wait(self.socket.as_fd(), flags, self.deadline)
+            .await
+        {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                Err(Error::SetupTimeout(self.timeout))
+            }
+            other => other.map_err(Error::system("wait for a peer")),
+        }
+    }
+
+    pub async fn write(&self, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            match rustix::net::send(&self.socket, bytes, SendFlags::NOSIGNAL) {
+                Ok(count) => bytes = &bytes[count..],
+                Err(Errno::AGAIN | Errno::INTR) => self.wait(EventFlags::OUT).await?,
+                Err(errno) => return Err(Error::lost(errno)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads no further than `room`, so that the connection's first frame stays in the socket.
+    pub async fn read(&self, mut room: &mut [u8]) -> Result<()> {
+        while !room.is_empty() {
+            match rustix::net::recv(&self.socket, &mut *room, RecvFlags::empty()) {
+                Ok((0, _)) => return Err(Error::lost("it hung up during the handshake")),
+                Ok((count, _)) => room = &mut room[count..],
+                Err(Errno::AGAIN | Errno::INTR) => self.wait(EventFlags::IN).await?,
+                Err(errno) => return Err(Error::lost(errno)),
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn send(&self, message: &impl Serialize) -> Result<()> {
+        let unfit = || Error::Protocol("a set-up message is too long");
+        let mut bytes = postcard::to_extend(message, vec![0; 2]).map_err(|_| unfit())?;
+        let len = u16::try_from(bytes.len() - 2).map_err(|_| unfit())?;
+        bytes[..2].copy_from_slice(&len.to_le_bytes());
+        self.write(&bytes).await
+    }
+
+    pub async fn receive<T: DeserializeOwned>(&self) -> Result<T> {
+        let mut len = [0; 2];
+        self.read(&mut len).await?;
+        let mut bytes = vec![0; u16::from_le_bytes(len).into()];
+        self.read(&mut bytes).await?;
+        postcard::from_bytes(&bytes).map_err(|_| Error::Protocol("a set-up message is malformed"))
+    }
+}
