@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::link::rdma::Nics;
 use crate::setup::{self, Attempt, Wish};
 use crate::standing::Standings;
-use crate::{Config, Connection, Error, Result, Setup};
+use crate::{Config, Connection, Error, Link, LinkChoice, Result, Setup};
 
 pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -96,6 +96,15 @@ impl Endpoint {
     /// This endpoint's incarnation.
     pub fn incarnation(&self) -> Incarnation {
         self.0.incarnation
+    }
+
+    /// The NUMA node of the first NIC that this endpoint may use, where pool memory is best kept.
+    /// `None` if there is no such NIC, or if the system names no node for it.
+    pub fn numa_node(&self) -> Option<u32> {
+        match self.config().link {
+            LinkChoice::Auto | LinkChoice::Only(Link::Rdma) => self.nics().ok()?.numa_node(),
+            LinkChoice::Only(_) => None,
+        }
     }
 
     /// Listens on `address`, and tells later peers so. Port 0 picks a free port.

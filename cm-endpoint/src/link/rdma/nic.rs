@@ -56,6 +56,12 @@ impl Nics {
             }
         }
     }
+
+    /// The node of the first port that is up, or else of the first.
+    pub fn numa_node(&self) -> Option<u32> {
+        let active = self.0.iter().find(|nic| nic.gid().is_ok());
+        active.or(self.0.first())?.context().device().numa_node()
+    }
 }
 
 /// A [`QueuePairAddress`] on the wire.
