@@ -138,6 +138,7 @@ pub(crate) struct Loans {
     table: Slab<Loan>,
     board: Option<Board>,
     last_generation: u32,
+    process: u32,
 }
 
 impl Loans {
@@ -146,6 +147,7 @@ impl Loans {
             table: Slab::new(),
             board,
             last_generation: 0,
+            process: std::process::id(),
         }
     }
 
@@ -202,8 +204,11 @@ impl Loans {
     }
 
     pub fn revoke_all(&mut self) {
-        for (slot, _) in &self.table {
-            self.publish(slot, 0);
+        // A forked child shares the board, and must not end its parent's leases.
+        if self.process == std::process::id() {
+            for (slot, _) in &self.table {
+                self.publish(slot, 0);
+            }
         }
         self.table.clear();
     }

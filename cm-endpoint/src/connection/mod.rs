@@ -318,7 +318,10 @@ impl Connection {
     pub fn service(&mut self, now: Instant, mut handler: impl FnMut(Event<'_>)) -> Result<bool> {
         self.check_open()?;
         self.run_timers(now, &mut handler).map_err(|error| {
-            let error = self.last_words(&mut handler).unwrap_or(error);
+            let error = match error {
+                Error::Lost(_) => self.last_words(&mut handler).unwrap_or(error),
+                _ => error,
+            };
             self.fail(error)
         })
     }

@@ -140,7 +140,11 @@ async fn choose_link(session: &mut Session) -> Result<(Link, Option<Box<dyn Dire
             Err(Setback::Fatal(error)) => return Err(error),
         }
     }
-    Err(Error::NoLink(reasons.join("; ")))
+    // A link also fails when the peer has gone, and then that is the thing to report.
+    match session.pause().await {
+        Err(Setback::Fatal(error)) => Err(error),
+        _ => Err(Error::NoLink(reasons.join("; "))),
+    }
 }
 
 async fn try_link(

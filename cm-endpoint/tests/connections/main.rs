@@ -1,0 +1,11 @@
+//! `Endpoint` and `Connection`, as a user sees them. Most bodies run on every link.
+
+#[macro_use]
+mod support;
+
+mod endings;
+mod handshake;
+mod leases;
+mod messages;
+mod rdma;
+mod transfers;
