@@ -105,11 +105,20 @@ impl Exchange {
     /// Carries out `transfer` with frames.
     pub fn serve(&mut self, transfer: Transfer) {
         if transfer.direction == Direction::Write {
-            return self.streams.push_back(Stream::Write(transfer));
+            self.streams.push_back(Stream::Write(transfer));
+        } else {
+            self.ask(transfer);
         }
+    }
+
+    /// Asks the owner for a read's bytes, or to confirm that it has placed a write's.
+    fn ask(&mut self, transfer: Transfer) {
         self.reads_started = self.reads_started.wrapping_add(1);
         let id = u64::from(self.reads_started) << 32 | self.reads.vacant_key() as u64;
-        let all = transfer.plan.pieces();
+        let (all, missing) = match transfer.direction {
+            Direction::Read => (transfer.plan.pieces(), transfer.plan.bytes()),
+            Direction::Write => (&[][..], 0),
+        };
         // An empty read still asks, and so learns whether the lease stands.
         for pieces in all
             .chunks(PIECES_PER_REQUEST)
@@ -123,7 +132,7 @@ impl Exchange {
             self.backlog.push_back((header, body));
         }
         self.reads.insert(ServedRead {
-            missing: transfer.plan.bytes(),
+            missing,
             transfer,
             id,
         });
@@ -205,7 +214,12 @@ impl Exchange {
                     budget = budget.saturating_sub(len.max(4096));
                 }
             } else if let Some(Stream::Write(transfer)) = self.streams.pop_front() {
-                self.finish(transfer, Outcome::Done, handler);
+                if transfer.lease.is_direct() {
+                    // A later transfer may be direct, and must not overtake these frames.
+                    self.ask(transfer);
+                } else {
+                    self.finish(transfer, Outcome::Done, handler);
+                }
             }
             worked = true;
         }
@@ -313,7 +327,9 @@ impl Exchange {
         let span = match header.kind()? {
             Kind::ReadData => self
                 .read_slot(header.id())
-                .map(|slot| &self.reads[slot].transfer.local),
+                .map(|slot| &self.reads[slot].transfer)
+                .filter(|transfer| transfer.direction == Direction::Read)
+                .map(|transfer| &transfer.local),
             _ => match self.loans.live(header.id()) {
                 Some(loan) if !loan.writable => {
                     return Err(Error::Protocol("it wrote to a read-only lease"));

@@ -204,10 +204,12 @@ impl Connection {
         Ok(())
     }
 
-    /// Whether every message and release has been handed to the link.
+    /// Whether every message and release is on its way, and needs no more progress at this end.
     pub fn is_flushed(&self) -> bool {
+        let link = self.wires.link.as_ref();
         !self.exchange.has_backlog()
-            && (self.wires.link.is_some() || !self.wires.writer.is_blocked())
+            && link.is_none_or(|link| link.is_flushed())
+            && !(self.wires.uses_socket() && self.wires.writer.is_blocked())
     }
 
     /// Lets the peer at `span`. Send it the lease; `token` comes back in [`Event::Released`].
@@ -301,12 +303,7 @@ impl Connection {
     /// Why the connection has ended.
     pub fn progress(&mut self, mut handler: impl FnMut(Event<'_>)) -> Result<bool> {
         self.check_open()?;
-        let on_socket = self
-            .wires
-            .link
-            .as_ref()
-            .is_none_or(|link| link.is_tunnelling());
-        self.step(on_socket, &mut handler)
+        self.step(self.wires.uses_socket(), &mut handler)
             .map_err(|error| self.fail(error))
     }
 
@@ -337,7 +334,7 @@ impl Connection {
     }
 
     /// Prepares to sleep on the descriptor, and makes progress one last time. Sleep only if it
-    /// returns true.
+    /// returns true, and call it again after any call that sends, lends, maps or starts.
     ///
     /// # Errors
     /// Why the connection has ended.

@@ -12,6 +12,13 @@ pub(super) struct Wires {
     pub writer: Writer,
 }
 
+impl Wires {
+    /// Whether frames travel on the socket just now.
+    pub fn uses_socket(&self) -> bool {
+        self.link.as_ref().is_none_or(|link| link.is_tunnelling())
+    }
+}
+
 impl Outlet for Wires {
     fn max_bulk(&self) -> usize {
         self.link

@@ -159,6 +159,11 @@ pub(crate) trait DirectLink: Send {
         true
     }
 
+    /// Whether every frame that `try_send` took is on its way.
+    fn is_flushed(&self) -> bool {
+        true
+    }
+
     /// Whether frames travel on the socket just now.
     fn is_tunnelling(&self) -> bool {
         false

@@ -13,7 +13,12 @@ on_every_link!(
 
 /// More than any link moves before the test can step in.
 fn large(way: Way) -> usize {
-    if way == Way::Tcp { 48 << 20 } else { 6 << 20 }
+    match way {
+        Way::Tcp => 48 << 20,
+        Way::Shm => 6 << 20,
+        // Each rail takes 4 MiB at once.
+        _ => (4 * verbs_core::devices().unwrap().len() + 2) << 20,
+    }
 }
 
 /// Shows that the stream of frames is whole, and that all which was sent before has been handled.

@@ -7,5 +7,6 @@ mod endings;
 mod handshake;
 mod leases;
 mod messages;
+mod processes;
 mod rdma;
 mod transfers;

@@ -2,13 +2,15 @@
 
 use cm_endpoint::{Error, Link, Outcome, Piece, Rights, Transfer};
 
-use crate::support::{Kind, Memory, Way, pair, pattern, until};
+use crate::support::{Kind, Memory, Vast, Way, pair, pattern, until};
 
 on_every_link!(
     every_kind_of_memory_is_read_and_written,
     pool_memory_is_neither_copied_nor_registered,
     scattered_pieces_land_in_their_places,
     a_notice_follows_its_bytes,
+    a_finished_write_is_not_overtaken,
+    an_offset_beyond_four_gibibytes_is_reached,
     a_transfer_outside_its_lease_is_refused,
     new_memory_at_an_old_address_is_sent_afresh,
 );
@@ -169,6 +171,58 @@ fn a_notice_follows_its_bytes(way: Way) {
         }
     }
     assert_eq!(owner.seen.notices, expected);
+}
+
+/// On RDMA the first write is staged in frames, which the owner places, and the second is direct.
+fn a_finished_write_is_not_overtaken(way: Way) {
+    let [mut owner, mut holder] = pair(way);
+    let lent = Memory::blank(Kind::Pool, 100);
+    let lease = owner.lend(0, &lent, Rights::ReadWrite);
+    let sources = [(Kind::Foreign, 1), (Kind::Pool, 2)]
+        .map(|(kind, seed)| Memory::holding(kind, &pattern(seed, 100)));
+    for (done, source) in sources.iter().enumerate() {
+        holder.write_all(0, &lease, source);
+        while !holder.turn() {}
+        until([&mut owner, &mut holder], |[_, it]| {
+            it.seen.finished.len() > done
+        });
+    }
+    holder.release(&lease, true);
+    until([&mut owner, &mut holder], |[it, _]| {
+        !it.seen.released.is_empty()
+    });
+    assert_eq!(lent.bytes(), sources[1].bytes());
+}
+
+fn an_offset_beyond_four_gibibytes_is_reached(way: Way) {
+    const FAR: usize = 1 << 32;
+    const PAGE: usize = 4096;
+    let [mut owner, mut holder] = pair(way);
+    let vast = Vast::new(FAR + 16 * PAGE);
+    let far = || {
+        // SAFETY: the page is inside, and is looked at only while no transfer is under way.
+        unsafe { std::slice::from_raw_parts(vast.span().as_ptr().add(FAR), PAGE) }
+    };
+    // SAFETY: `vast` is dropped only after the last transfer has finished.
+    let lease = unsafe { owner.connection.lend(0, vast.span(), Rights::ReadWrite) };
+    assert_eq!(lease.is_direct(), way.link() == Link::Rdma);
+
+    let source = Memory::holding(Kind::Pool, &pattern(8, PAGE));
+    let local = Memory::blank(Kind::Pool, 2 * PAGE);
+    let there = Piece::new(0, FAR, PAGE);
+    let transfers = [
+        Transfer::write(0, &lease, source.span(), &[there]),
+        Transfer::read(0, &lease, local.span(), &[there, Piece::new(PAGE, 0, PAGE)]),
+    ];
+    for (done, transfer) in transfers.into_iter().enumerate() {
+        holder.start(transfer).unwrap();
+        until([&mut owner, &mut holder], |[_, it]| {
+            it.seen.finished.len() > done
+        });
+    }
+    assert!(far() == source.bytes());
+    assert!(local.bytes() == [source.bytes(), &[0; PAGE]].concat());
+    drop(owner);
 }
 
 fn a_transfer_outside_its_lease_is_refused(way: Way) {

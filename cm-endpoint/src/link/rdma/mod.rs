@@ -323,6 +323,10 @@ impl DirectLink for RdmaLink {
         matches!(self.carrier, Carrier::Rail(_)) && self.window.unsent().is_none()
     }
 
+    fn is_flushed(&self) -> bool {
+        self.window.unsent().is_none()
+    }
+
     fn is_tunnelling(&self) -> bool {
         !matches!(self.carrier, Carrier::Rail(_))
     }

@@ -121,6 +121,8 @@ impl Queue {
     /// `poll` or `into_unfinished`.
     pub unsafe fn push(&mut self, work: Work, request: impl FnOnce(u64) -> SendRequest<'static>) {
         let (id, signal) = self.slots.take(work, work.bulk_bytes());
+        // A chain of chunks is signalled at its end, which may be the READ that flushes them.
+        let signal = signal && !matches!(work, Work::Chunk { .. });
         self.chain.push(request(id).signalled(signal));
     }
 

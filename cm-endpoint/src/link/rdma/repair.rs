@@ -121,10 +121,11 @@ impl RdmaLink {
             step,
         }: Talk,
     ) {
-        if index >= self.rails.len() {
+        let is_offer = matches!(step, Step::Offer(_));
+        if index >= self.rails.len() || (is_offer && self.role == Role::Dialer) {
             return;
         }
-        if matches!(step, Step::Offer(_)) && epoch > self.rails[index].epoch {
+        if is_offer && epoch > self.rails[index].epoch {
             self.follow_peer_in_retiring(index);
             self.choose_carrier();
             self.rails[index].epoch = epoch;

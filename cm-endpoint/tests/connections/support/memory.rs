@@ -1,9 +1,13 @@
 //! Memory of either kind, with contents that vary by position.
 
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::sync::LazyLock;
 
 use cm_endpoint::Span;
+use memmap2::{MmapMut, MmapOptions};
 use mr_registry::{Buffer, Pool};
+use rustix::fs::MemfdFlags;
 
 static POOL: LazyLock<Pool> = LazyLock::new(Pool::new);
 
@@ -69,5 +73,30 @@ impl Drop for Memory {
             // SAFETY: it came from `Box::into_raw`.
             drop(unsafe { Box::from_raw(bytes) });
         }
+    }
+}
+
+/// Gibibytes of zeroed addresses that cost little memory, even when a NIC pins them: all but the
+/// last part show the same pages.
+pub struct Vast(MmapMut);
+
+impl Vast {
+    pub fn new(len: usize) -> Self {
+        const PART: usize = 16 << 20;
+        let mut all = MmapOptions::new().len(len).no_reserve_swap().map_anon();
+        let file = File::from(rustix::fs::memfd_create("part", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(PART as u64).unwrap();
+        for part in all.as_mut().unwrap().chunks_exact_mut(PART) {
+            let (start, access) = (part.as_mut_ptr().cast(), libc::PROT_READ | libc::PROT_WRITE);
+            let flags = libc::MAP_SHARED | libc::MAP_FIXED;
+            // SAFETY: it replaces zeroed pages of a mapping that is ours with other zeroed pages.
+            let mapped = unsafe { libc::mmap(start, PART, access, flags, file.as_raw_fd(), 0) };
+            assert_eq!(mapped, start);
+        }
+        Self(all.unwrap())
+    }
+
+    pub fn span(&self) -> Span {
+        Span::foreign(self.0.as_ptr(), self.0.len())
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use cm_endpoint::{Config, Connection, Endpoint, Key, Link, Listener, RdmaConfig, Result, Setup};
 pub use end::{End, sleep_on, until};
-pub use memory::{Kind, Memory, pattern};
+pub use memory::{Kind, Memory, Vast, pattern};
 
 /// Long enough for an emulated host on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(120);
