@@ -107,6 +107,12 @@ pub enum Error {
 
     #[error("the lease does not allow writing")]
     ReadOnly,
+
+    #[error("the buffer is read-only, so nothing can be put in it")]
+    ReadOnlyBuffer,
+
+    #[error("the lease has been released, or did not come in this connection's `Event::Lent`")]
+    NotLent,
 }
 
 impl Error {

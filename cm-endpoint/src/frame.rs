@@ -9,7 +9,7 @@ use crate::{Error, Result};
 pub(crate) enum Kind {
     /// The user's bytes.
     Message = 1,
-    /// The holder is done with lease `id`; `offset` is 1 if it succeeded.
+    /// The holder is done with lease `id`; `offset` holds flags.
     Release,
     /// Asks for pieces of lease `id`, for read `offset`. The body lists them.
     ReadRequest,
@@ -29,10 +29,12 @@ pub(crate) enum Kind {
     Tunnel,
     /// The RDMA link's own talk about its rails. With no body it only fills a sequence number.
     Rail,
+    /// A lease on a buffer that the sender's connection owns, and then the user's bytes.
+    Lent,
 }
 
 impl Kind {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 12] = [
         Self::Message,
         Self::Release,
         Self::ReadRequest,
@@ -44,6 +46,7 @@ impl Kind {
         Self::Heartbeat,
         Self::Tunnel,
         Self::Rail,
+        Self::Lent,
     ];
 
     /// Whether the body goes straight into a user's buffer.

@@ -16,7 +16,7 @@ mod standing;
 mod transfer;
 
 pub use config::{Config, RdmaConfig};
-pub use connection::{Connection, Counters, Event};
+pub use connection::{Connection, Counters, Event, Refused};
 pub use endpoint::{Endpoint, Incarnation, Listener, PeerInfo};
 pub use error::{Error, Result};
 pub use key::Key;

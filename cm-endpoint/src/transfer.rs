@@ -123,6 +123,8 @@ pub struct Transfer {
     pub(crate) local: Span,
     pub(crate) plan: Plan,
     pub(crate) notice: Option<u32>,
+    /// Where the connection keeps the local buffer, if it owns it.
+    pub(crate) held: Option<usize>,
 }
 
 impl Transfer {
@@ -139,6 +141,7 @@ impl Transfer {
             local,
             plan,
             notice: None,
+            held: None,
         }
     }
 

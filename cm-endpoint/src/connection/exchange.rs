@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use slab::Slab;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::custody::{Custody, SUCCEEDED};
 use super::{Counters, Event};
 use crate::frame::{Body, Header, Kind};
 use crate::lease::{Board, Loans};
@@ -54,6 +55,7 @@ enum Stream {
 
 pub(super) struct Exchange {
     pub loans: Loans,
+    pub custody: Custody,
     pub counters: Counters,
     reads: Slab<ServedRead>,
     reads_started: u32,
@@ -61,20 +63,21 @@ pub(super) struct Exchange {
     /// Frames that found no room. They go before any further bulk bytes.
     backlog: VecDeque<(Header, Vec<u8>)>,
     spares: Vec<Vec<u8>>,
-    cancelled: Vec<u64>,
+    cancelled: VecDeque<Transfer>,
 }
 
 impl Exchange {
     pub fn new(board: Option<Board>) -> Self {
         Self {
             loans: Loans::new(board),
+            custody: Custody::default(),
             counters: Counters::default(),
             reads: Slab::new(),
             reads_started: 0,
             streams: VecDeque::new(),
             backlog: VecDeque::new(),
             spares: Vec::new(),
-            cancelled: Vec::new(),
+            cancelled: VecDeque::new(),
         }
     }
 
@@ -140,12 +143,16 @@ impl Exchange {
 
     /// Stops served transfers with this token. The caller must detach the outlet.
     pub fn cancel(&mut self, token: u64) {
-        let before = self.reads.len() + self.streams.len();
-        self.reads.retain(|_, read| read.transfer.token != token);
-        self.streams
-            .retain(|stream| !matches!(stream, Stream::Write(t) if t.token == token));
-        let stopped = before - self.reads.len() - self.streams.len();
-        self.cancelled.extend(std::iter::repeat_n(token, stopped));
+        let reads = self.reads.iter().filter(|it| it.1.transfer.token == token);
+        for slot in Vec::from_iter(reads.map(|(slot, _)| slot)) {
+            self.cancelled.push_back(self.reads.remove(slot).transfer);
+        }
+        for _ in 0..self.streams.len() {
+            match self.streams.pop_front() {
+                Some(Stream::Write(it)) if it.token == token => self.cancelled.push_back(it),
+                other => self.streams.extend(other),
+            }
+        }
     }
 
     /// Stops serving a lease, and says whether the outlet must be detached.
@@ -168,20 +175,28 @@ impl Exchange {
         if let (Outcome::Done, Some(notice)) = (outcome, transfer.notice) {
             self.queue_signal(Kind::Notice, notice.into());
         }
-        let token = transfer.token;
+        let (token, lease, held) = (transfer.token, transfer.lease.id(), transfer.held);
         // A registration made for this transfer ends before its memory is handed back.
         drop(transfer);
-        handler(Event::Finished { token, outcome });
+        let Some(slot) = held else {
+            return handler(Event::Finished { token, outcome });
+        };
+        let (buffer, release) = self.custody.finish(slot, lease);
+        if let Some(header) = release {
+            self.queue(header, [&[], &[]]);
+        }
+        handler(Event::Transferred {
+            token,
+            outcome,
+            buffer,
+        });
     }
 
     /// Sends what there is room for, and says whether anything happened.
     pub fn pump(&mut self, outlet: &mut dyn Outlet, handler: Handler<'_>) -> bool {
         let mut worked = !self.cancelled.is_empty();
-        for token in self.cancelled.drain(..) {
-            handler(Event::Finished {
-                token,
-                outcome: Outcome::Cancelled,
-            });
+        while let Some(transfer) = self.cancelled.pop_front() {
+            self.finish(transfer, Outcome::Cancelled, handler);
         }
         let mut budget = SEND_BUDGET;
         loop {
@@ -254,7 +269,15 @@ impl Exchange {
                 self.counters.messages_received += 1;
                 handler(Event::Message(body));
             }
+            Kind::Lent => {
+                let (lease, message) = postcard::take_from_bytes(body)
+                    .map_err(|_| Error::Protocol("a lease is malformed"))?;
+                self.custody.borrow(lease)?;
+                self.counters.messages_received += 1;
+                handler(Event::Lent { lease, message });
+            }
             Kind::Release => {
+                let buffer = self.custody.take_back(header)?;
                 let loan = self.loans.remove(header.id());
                 let token = loan
                     .ok_or(Error::Protocol("it released a lease twice"))?
@@ -262,9 +285,14 @@ impl Exchange {
                 if self.stop_answering(header.id()) {
                     detach();
                 }
-                handler(Event::Released {
-                    token,
-                    succeeded: header.offset() == 1,
+                let succeeded = header.offset() & SUCCEEDED != 0;
+                handler(match buffer {
+                    None => Event::Released { token, succeeded },
+                    Some(buffer) => Event::Returned {
+                        token,
+                        succeeded,
+                        buffer,
+                    },
                 });
             }
             Kind::ReadRequest => self.answer(header.id(), header.offset(), body)?,
@@ -368,6 +396,7 @@ impl Exchange {
         self.loans.revoke_all();
         self.reads.clear();
         self.streams.clear();
+        self.cancelled.clear();
         self.backlog.clear();
     }
 }

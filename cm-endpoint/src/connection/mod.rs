@@ -1,5 +1,8 @@
 //! One interface over every link.
 
+mod by_value;
+mod custody;
+mod event;
 mod exchange;
 mod liveness;
 mod wiring;
@@ -10,6 +13,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+pub use self::by_value::Refused;
+pub use self::event::{Counters, Event};
 use self::exchange::{Exchange, Handler};
 use self::liveness::Liveness;
 use self::wiring::{FromSocket, Inbound, Wires};
@@ -18,58 +23,7 @@ use crate::lease::Route;
 use crate::link::DirectLink;
 use crate::link::socket::{self, Reader, Writer};
 use crate::standing::Claim;
-use crate::{
-    Error, Lease, Link, Mapping, Outcome, PeerInfo, Result, Rights, Span, Straggler, Transfer,
-};
-
-/// Something that happened on a connection.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Event<'a> {
-    /// The peer's next message. Messages arrive once each, in the order they were sent.
-    Message(&'a [u8]),
-    /// A transfer has ended, and its local memory is free again.
-    Finished {
-        /// As given to the [`Transfer`].
-        token: u64,
-        /// How it ended.
-        outcome: Outcome,
-    },
-    /// The peer is done with a lease, and the lent memory is free again.
-    Released {
-        /// As given to [`Connection::lend`].
-        token: u64,
-        /// As the peer gave to [`Connection::release`].
-        succeeded: bool,
-    },
-    /// A peer's transfer with this [`notice`](Transfer::notice) has moved its bytes.
-    Notice(u32),
-}
-
-/// What a connection has done so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Messages sent.
-    pub messages_sent: u64,
-    /// Messages received.
-    pub messages_received: u64,
-    /// Bytes in the messages sent.
-    pub message_bytes: u64,
-    /// Bytes that this end's transfers moved from buffer to buffer, with no copy on the way.
-    pub direct_bytes: u64,
-    /// Bytes of either end's transfers that travelled in frames. On TCP they go straight between
-    /// buffer and socket; on the other links each end copies them once.
-    pub served_bytes: u64,
-    /// Registrations made for one lease or transfer of foreign memory.
-    pub registrations: u64,
-    /// RDMA work requests posted to send queues, probes apart.
-    pub work_requests: u64,
-    /// Frames and chunks sent again after a rail failed.
-    pub retries: u64,
-    /// RDMA rails that are up now.
-    pub rails: u64,
-}
+use crate::{Error, Lease, Link, Mapping, PeerInfo, Result, Rights, Span, Straggler, Transfer};
 
 /// An authenticated connection to one peer, over shared memory, RDMA or TCP.
 ///
@@ -77,8 +31,12 @@ pub struct Counters {
 /// [`arm`](Self::arm), wait until the descriptor is readable or
 /// [`next_service`](Self::next_service) comes, and call [`service`](Self::service).
 ///
-/// Once any of those returns an error the connection is over: every transfer has stopped, every
-/// lease is revoked, and no further event comes.
+/// [`lend_buffer`](Self::lend_buffer), [`read_into`](Self::read_into) and
+/// [`write_from`](Self::write_from) take their memory by value and give it back in an [`Event`].
+/// [`lend`](Self::lend) and [`start`](Self::start) do the same work on any memory, and are `unsafe`.
+///
+/// Once `progress`, `arm` or `service` returns an error the connection is over: every transfer has
+/// stopped, every lease is revoked, and no further event comes.
 pub struct Connection {
     exchange: Exchange,
     wires: Wires,
@@ -118,6 +76,7 @@ impl Connection {
             timeouts: [own, peers],
             claim,
         } = parts;
+        custody::sweep();
         let (reader, writer) = socket.map(socket::split).unwrap_or_default();
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(Error::system("make an epoll set"))?;
@@ -189,11 +148,8 @@ impl Connection {
     /// # Errors
     /// [`Error::MessageTooLong`] above [`max_message`](Self::max_message).
     pub fn send(&mut self, head: &[u8], payload: &[u8]) -> Result<()> {
-        let (len, limit) = (head.len() + payload.len(), self.max_message());
-        self.check_open()?;
-        if len > limit {
-            return Err(Error::MessageTooLong { len, limit });
-        }
+        let len = head.len() + payload.len();
+        self.check_message(len, self.max_message())?;
         self.exchange.counters.messages_sent += 1;
         self.exchange.counters.message_bytes += len as u64;
         self.exchange.send(
@@ -242,9 +198,12 @@ impl Connection {
         }
     }
 
-    /// Gives a peer's lease back. Its transfers must have finished, and its mapping be out of use.
+    /// Gives a peer's lease back. Its mapping must be out of use, and the transfers that
+    /// [`start`](Self::start) began must have finished. Those that own their buffer are waited for.
     pub fn release(&mut self, lease: &Lease, succeeded: bool) {
-        self.signal(Kind::Release, lease.id(), succeeded.into());
+        if let Some(header) = self.exchange.custody.release(lease, succeeded) {
+            self.exchange.send(&mut self.wires, header, [&[], &[]]);
+        }
     }
 
     /// Maps a peer's lease into this process, if the link can.
@@ -263,6 +222,14 @@ impl Connection {
     pub unsafe fn start(&mut self, transfer: Transfer) -> Result<()> {
         self.check_open()?;
         transfer.check()?;
+        // SAFETY: the same contract.
+        unsafe { self.start_checked(transfer) };
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for `start`. The connection is open, and the transfer has passed its check.
+    unsafe fn start_checked(&mut self, transfer: Transfer) {
         let served = match &mut self.wires.link {
             Some(link) => link.start(transfer),
             None => Some(transfer),
@@ -271,7 +238,6 @@ impl Connection {
             self.exchange.serve(transfer);
             self.exchange.flush(&mut self.wires);
         }
-        Ok(())
     }
 
     /// Stops the transfers with this token. Each still ends with its [`Event::Finished`], which
@@ -287,7 +253,8 @@ impl Connection {
     /// Says goodbye after all that has been sent. Keep making progress until the peer's side ends,
     /// which shows that it has had everything.
     pub fn close(&mut self) {
-        self.signal(Kind::Goodbye, 0, 0);
+        let goodbye = Header::new(Kind::Goodbye, 0, 0, 0);
+        self.exchange.send(&mut self.wires, goodbye, [&[], &[]]);
     }
 
     /// Ends the connection now. Unless this returns a straggler, no lent memory is in use.
@@ -370,12 +337,12 @@ impl Connection {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    fn signal(&mut self, kind: Kind, id: u64, offset: u64) {
-        self.exchange.send(
-            &mut self.wires,
-            Header::new(kind, id, offset, 0),
-            [&[], &[]],
-        );
+    fn check_message(&self, len: usize, limit: usize) -> Result<()> {
+        self.check_open()?;
+        if len > limit {
+            return Err(Error::MessageTooLong { len, limit });
+        }
+        Ok(())
     }
 
     fn step(&mut self, on_socket: bool, handler: Handler<'_>) -> Result<bool> {
@@ -436,6 +403,7 @@ impl Connection {
             // The link goes first, so that no device is using a registration when it ends.
             self.straggler = self.wires.link.take().and_then(|link| link.retire());
             self.exchange.clear();
+            self.exchange.custody.end(self.straggler.as_ref());
             self.claim = None;
             (self.reader, self.wires.writer) = (Reader::default(), Writer::default());
         }

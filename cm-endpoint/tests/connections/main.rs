@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod by_value;
 mod endings;
 mod handshake;
 mod leases;

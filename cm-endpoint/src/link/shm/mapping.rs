@@ -67,4 +67,8 @@ impl Straggler {
     pub fn has_left(&self) -> bool {
         self.0.peer_has_finished()
     }
+
+    pub(crate) fn share(&self) -> Self {
+        Self(self.0.clone())
+    }
 }

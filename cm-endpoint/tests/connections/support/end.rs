@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use cm_endpoint::{Connection, Error, Event, Lease, Outcome, Piece, Rights, Transfer};
+use mr_registry::Buffer;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::{Memory, PATIENCE};
@@ -15,6 +16,9 @@ pub struct Seen {
     pub finished: Vec<(u64, Outcome)>,
     pub released: Vec<(u64, bool)>,
     pub notices: Vec<u32>,
+    pub lent: Vec<(Lease, Vec<u8>)>,
+    pub returned: Vec<(u64, bool, Buffer)>,
+    pub transferred: Vec<(u64, Outcome, Buffer)>,
 }
 
 impl Seen {
@@ -24,6 +28,17 @@ impl Seen {
             Event::Finished { token, outcome } => self.finished.push((token, outcome)),
             Event::Released { token, succeeded } => self.released.push((token, succeeded)),
             Event::Notice(number) => self.notices.push(number),
+            Event::Lent { lease, message } => self.lent.push((lease, message.to_vec())),
+            Event::Returned {
+                token,
+                succeeded,
+                buffer,
+            } => self.returned.push((token, succeeded, buffer)),
+            Event::Transferred {
+                token,
+                outcome,
+                buffer,
+            } => self.transferred.push((token, outcome, buffer)),
             other => panic!("{other:?}"),
         }
     }
