@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use crate::environment::{number, parsed, seconds, variable};
-use crate::{Key, LinkChoice, Result};
+use crate::{Error, Key, LinkChoice, Result};
 
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Longer timeouts are cut to this, so that no deadline overflows.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 30);
+const TOP_SERVICE_LEVEL: u8 = 15;
 
 /// Who may connect, and over what.
 #[derive(Clone, Debug)]
@@ -84,7 +85,7 @@ impl Config {
 }
 
 /// Settings for the RDMA link. By default every active port is used, with its best GID.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RdmaConfig {
     pub(crate) nics: Vec<String>,
     pub(crate) port: Option<u8>,
@@ -96,7 +97,11 @@ pub struct RdmaConfig {
 }
 
 impl RdmaConfig {
-    fn from_env() -> Result<Self> {
+    /// The defaults, changed by the `TENSORVERBS_` variables that are set.
+    ///
+    /// # Errors
+    /// [`Error::Setting`] if a variable has a bad value.
+    pub fn from_env() -> Result<Self> {
         let nics = variable("TENSORVERBS_NICS").unwrap_or_default();
         let switch = |text: &str| match text.to_ascii_lowercase().as_str() {
             "1" | "on" | "true" | "yes" => Some(true),
@@ -107,7 +112,8 @@ impl RdmaConfig {
             port: number("TENSORVERBS_NIC_PORT", 255)?,
             gid_index: number("TENSORVERBS_GID_INDEX", 255)?,
             pkey: number("TENSORVERBS_PKEY", 0xffff)?,
-            service_level: number("TENSORVERBS_SERVICE_LEVEL", 15)?.unwrap_or(0),
+            service_level: number("TENSORVERBS_SERVICE_LEVEL", TOP_SERVICE_LEVEL.into())?
+                .unwrap_or(0),
             traffic_class: number("TENSORVERBS_TRAFFIC_CLASS", 255)?.unwrap_or(0),
             by_hand: parsed("TENSORVERBS_RDMA_CM", "on or off", switch)? == Some(false),
             ..Self::default().nics(nics.split(',').map(str::trim).filter(|nic| !nic.is_empty()))
@@ -161,6 +167,27 @@ impl RdmaConfig {
     pub fn rdma_cm(mut self, enabled: bool) -> Self {
         self.by_hand = !enabled;
         self
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.service_level > TOP_SERVICE_LEVEL {
+            return Err(Error::Setting {
+                name: "the service level",
+                value: self.service_level.to_string(),
+                expected: format!("a number from 0 to {TOP_SERVICE_LEVEL}"),
+            });
+        }
+        let has_bad_port = |nic: &&String| {
+            (nic.split_once(':')).is_some_and(|(_, port)| port.parse::<u8>().is_err())
+        };
+        match self.nics.iter().find(has_bad_port) {
+            None => Ok(()),
+            Some(nic) => Err(Error::Setting {
+                name: "an entry of TENSORVERBS_NICS",
+                value: nic.clone(),
+                expected: "a device such as mlx5_0, or a port such as mlx5_0:2".into(),
+            }),
+        }
     }
 
     /// rdma_cm picks the GID, partition and service level itself, so it cannot honour those.

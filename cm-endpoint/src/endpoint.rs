@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -13,9 +13,9 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 
 use crate::link::rdma::Nics;
-use crate::setup::{self, Attempt, Wish};
+use crate::setup::{self, Attempt, Role, Wire, Wish};
 use crate::standing::Standings;
-use crate::{Config, Connection, Error, Link, LinkChoice, Result, Setup};
+use crate::{Channel, Config, Connection, Error, Link, LinkChoice, Offer, Result, Setup};
 
 pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -77,8 +77,9 @@ impl Endpoint {
     /// Makes an endpoint with a new incarnation. NICs are opened when first needed.
     ///
     /// # Errors
-    /// If the system gives no random numbers.
+    /// If a setting is out of range, or the system gives no random numbers.
     pub fn new(config: Config) -> Result<Self> {
+        config.rdma.check()?;
         let random = crate::key::random().map_err(Error::system("get random bytes"))?;
         let incarnation = Incarnation(u64::from_le_bytes(random));
         // Where the boot id is hidden every host looks alike, and trying shared memory settles it.
@@ -160,6 +161,31 @@ impl Endpoint {
         setup::dial(self.clone(), address, Wish::OnlyConnection(expected))
     }
 
+    /// Starts to connect over a channel of the caller's, whose other end goes to
+    /// [`accept_over`](Self::accept_over).
+    ///
+    /// # Errors
+    /// If the process is out of descriptors.
+    pub fn dial_over(&self, channel: Channel) -> Result<Setup> {
+        setup::over(self.clone(), channel.into_wire(), Role::Dialer)
+    }
+
+    /// The other side of [`dial_over`](Self::dial_over).
+    ///
+    /// # Errors
+    /// If the process is out of descriptors.
+    pub fn accept_over(&self, channel: Channel) -> Result<Setup> {
+        setup::over(self.clone(), channel.into_wire(), Role::Acceptor)
+    }
+
+    /// Opens a queue pair on the first active port, to connect with no socket and no rdma_cm.
+    ///
+    /// # Errors
+    /// [`Error::NoLink`] if no port can be used.
+    pub fn offer(&self) -> Result<Offer> {
+        Offer::new(self.clone())
+    }
+
     pub(crate) fn config(&self) -> &Config {
         &self.0.config
     }
@@ -226,7 +252,9 @@ impl Listener {
     /// If the process is out of descriptors.
     pub fn try_accept(&self) -> Result<Option<Setup>> {
         match rustix::net::accept_with(&self.socket, SOCKET_FLAGS) {
-            Ok(socket) => setup::accept(self.endpoint.clone(), TcpStream::from(socket)).map(Some),
+            Ok(socket) => {
+                setup::over(self.endpoint.clone(), Wire::Socket(socket), Role::Acceptor).map(Some)
+            }
             Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => Ok(None),
             Err(errno) => Err(Error::system("accept a connection")(errno)),
         }

@@ -23,6 +23,6 @@ pub use key::Key;
 pub use lease::{Lease, Rights};
 pub use link::shm::{Mapping, Straggler};
 pub use link::{Link, LinkChoice, MESSAGE_LIMIT};
-pub use setup::Setup;
+pub use setup::{Channel, Offer, Setup};
 pub use span::Span;
 pub use transfer::{Outcome, Piece, Transfer};

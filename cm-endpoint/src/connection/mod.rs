@@ -21,6 +21,7 @@ use self::wiring::{FromSocket, Inbound, Wires};
 use crate::frame::{Header, Kind};
 use crate::lease::Route;
 use crate::link::DirectLink;
+use crate::link::rdma::Bootstrap;
 use crate::link::socket::{self, Reader, Writer};
 use crate::standing::Claim;
 use crate::{Error, Lease, Link, Mapping, PeerInfo, Result, Rights, Span, Straggler, Transfer};
@@ -51,11 +52,14 @@ pub struct Connection {
     link: Link,
     reason: String,
     claim: Option<Claim>,
+    /// Kept so that it can still acknowledge the peer's last set-up message.
+    bootstrap: Option<Box<Bootstrap>>,
 }
 
 /// What set-up hands over.
 pub(crate) struct Parts {
     pub socket: Option<OwnedFd>,
+    pub bootstrap: Option<Box<Bootstrap>>,
     pub direct: Option<Box<dyn DirectLink>>,
     pub link: Link,
     pub reason: String,
@@ -69,6 +73,7 @@ impl Connection {
     pub(crate) fn new(parts: Parts) -> Result<Self> {
         let Parts {
             socket,
+            bootstrap,
             direct,
             link,
             reason,
@@ -105,6 +110,7 @@ impl Connection {
             link,
             reason,
             claim: Some(claim),
+            bootstrap,
         })
     }
 
@@ -404,7 +410,7 @@ impl Connection {
             self.straggler = self.wires.link.take().and_then(|link| link.retire());
             self.exchange.clear();
             self.exchange.custody.end(self.straggler.as_ref());
-            self.claim = None;
+            (self.claim, self.bootstrap) = (None, None);
             (self.reader, self.wires.writer) = (Reader::default(), Writer::default());
         }
         self.failure.get_or_insert(error).clone()

@@ -1,6 +1,6 @@
 //! The links under a connection.
 //!
-//! Every connection has a socket, which is the whole of the TCP link. Shared memory and RDMA are
+//! Most connections have a socket, which is the whole of the TCP link. Shared memory and RDMA are
 //! [`DirectLink`]s beside it: they take over the frames, and reach lent memory without its owner.
 
 pub(crate) mod rdma;

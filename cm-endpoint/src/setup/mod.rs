@@ -1,15 +1,17 @@
 //! Connections in the making.
 
+mod channel;
 mod handshake;
 mod negotiate;
+mod offer;
 mod proof;
 mod reactor;
 mod session;
 mod stream;
 
 use std::fmt;
-use std::net::{SocketAddr, TcpStream};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -19,11 +21,14 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::sockopt;
 
+pub use self::channel::Channel;
 pub(crate) use self::negotiate::Wish;
+pub use self::offer::Offer;
 pub(crate) use self::proof::prove;
 pub(crate) use self::reactor::{Reactor, sleep_until_readable};
 pub(crate) use self::session::{Attempt, Role, Session, Setback};
 use self::stream::Stream;
+pub(crate) use self::stream::Wire;
 use crate::endpoint::tcp_socket;
 use crate::{Connection, Endpoint, Error, Result};
 
@@ -79,25 +84,27 @@ impl Setup {
         self.remote
     }
 
+    /// With a `target`, the wire is a socket that has yet to be connected to it.
     fn start(
         endpoint: Endpoint,
-        socket: OwnedFd,
+        wire: Wire,
         role: Role,
-        remote: Option<SocketAddr>,
+        target: Option<SocketAddr>,
         wish: Wish,
     ) -> Result<Self> {
         let reactor = Arc::new(Reactor::new().map_err(Error::system("start a connection"))?);
         let authenticated = Arc::new(AtomicBool::new(false));
-        let stream = Stream::new(socket, reactor.clone(), endpoint.config().peer_timeout);
+        let stream = Stream::new(wire, reactor.clone(), endpoint.config().peer_timeout);
+        let remote = target.or_else(|| peer_address(stream.fd()));
+        if let (Wire::Socket(socket), Some(_)) = (&stream.wire, remote) {
+            sockopt::set_tcp_nodelay(socket, true).map_err(Error::system("set up a socket"))?;
+        }
         let flag = authenticated.clone();
         let steps = Box::pin(async move {
-            if let Some(address) = remote {
-                sockopt::set_tcp_nodelay(&stream.socket, true).map_err(Error::lost)?;
-                if role == Role::Dialer {
-                    connect(&stream, address).await?;
-                }
+            if let Some(address) = target {
+                connect(&stream, address).await?;
             }
-            negotiate::negotiate(endpoint, stream, role, wish, flag).await
+            negotiate::negotiate(endpoint, stream, role, target, wish, flag).await
         });
         Ok(Self {
             steps: Some(steps),
@@ -126,18 +133,23 @@ pub(crate) fn dial(endpoint: Endpoint, address: SocketAddr, wish: Wish) -> Resul
     let socket = tcp_socket(address).map_err(Error::system("make a socket"))?;
     // Lets a listener bind the port that this socket happens to get, once it has closed.
     sockopt::set_socket_reuseaddr(&socket, true).map_err(Error::system("make a socket"))?;
-    Setup::start(endpoint, socket, Role::Dialer, Some(address), wish)
-}
-
-pub(crate) fn accept(endpoint: Endpoint, socket: TcpStream) -> Result<Setup> {
-    let remote = socket.peer_addr().ok();
     Setup::start(
         endpoint,
-        socket.into(),
-        Role::Acceptor,
-        remote,
-        Wish::AnyConnection,
+        Wire::Socket(socket),
+        Role::Dialer,
+        Some(address),
+        wish,
     )
+}
+
+/// Starts a set-up over a wire that leads to the peer already.
+pub(crate) fn over(endpoint: Endpoint, wire: Wire, role: Role) -> Result<Setup> {
+    Setup::start(endpoint, wire, role, None, Wish::AnyConnection)
+}
+
+/// `None` unless `fd` is a connected IP socket.
+fn peer_address(fd: BorrowedFd<'_>) -> Option<SocketAddr> {
+    rustix::net::getpeername(fd).ok()??.try_into().ok()
 }
 
 async fn connect(stream: &Stream, address: SocketAddr) -> Result<()> {
@@ -146,7 +158,7 @@ async fn connect(stream: &Stream, address: SocketAddr) -> Result<()> {
         cause: Arc::new(errno.into()),
     };
     loop {
-        match rustix::net::connect(&stream.socket, &address) {
+        match rustix::net::connect(stream.fd(), &address) {
             Ok(()) | Err(Errno::ISCONN) => break,
             Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR) => {
                 stream
@@ -158,7 +170,7 @@ async fn connect(stream: &Stream, address: SocketAddr) -> Result<()> {
         }
     }
     // Dialling a local port on which nobody listens yet can connect the socket to itself.
-    let own = rustix::net::getsockname(&stream.socket).map_err(unreachable)?;
+    let own = rustix::net::getsockname(stream.fd()).map_err(unreachable)?;
     if SocketAddr::try_from(own) == Ok(address) {
         Err(unreachable(Errno::CONNREFUSED))
     } else {

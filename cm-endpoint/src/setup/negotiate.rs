@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::session::Introduction;
-use super::{Attempt, Role, Session, Setback, Stream, handshake, prove};
+use super::{Attempt, Role, Session, Setback, Stream, Wire, handshake, peer_address, prove};
 use crate::connection::Parts;
 use crate::link::{DirectLink, rdma, shm};
 use crate::standing::Claim;
@@ -22,6 +22,7 @@ pub(super) async fn negotiate(
     endpoint: Endpoint,
     stream: Stream,
     role: Role,
+    dialled: Option<SocketAddr>,
     wish: Wish,
     authenticated: Arc<AtomicBool>,
 ) -> Result<Connection> {
@@ -29,19 +30,18 @@ pub(super) async fn negotiate(
     authenticated.store(true, Ordering::Relaxed);
     let (peer, claim) = introduce(&endpoint, &stream, role, wish).await?;
 
-    let socket = &stream.socket;
-    let ip = |any| SocketAddr::try_from(any).ok().map(canonical);
-    let local_address = rustix::net::getsockname(socket).ok().and_then(ip);
-    let seen_from = rustix::net::getpeername(socket).ok().flatten().and_then(ip);
+    let local_address = rustix::net::getsockname(stream.fd()).ok();
+    let local_address = local_address.and_then(|any| any.try_into().ok().map(canonical));
+    let seen_from = peer_address(stream.fd()).map(canonical);
     let info = PeerInfo {
         incarnation: peer.incarnation,
-        address: match (role, peer.address, seen_from) {
-            (Role::Dialer, _, Some(dialled)) => Some(dialled),
-            (_, Some(any), Some(mut seen)) if any.ip().is_unspecified() => {
+        address: match (dialled, peer.address) {
+            (Some(_), _) => seen_from.or(dialled),
+            (None, Some(any)) if any.ip().is_unspecified() => seen_from.map(|mut seen| {
                 seen.set_port(any.port());
-                Some(seen)
-            }
-            (_, address, _) => address,
+                seen
+            }),
+            (None, address) => address,
         },
         route: local_address,
         same_host: peer.host == endpoint.host(),
@@ -61,9 +61,14 @@ pub(super) async fn negotiate(
         session.endpoint.config().peer_timeout,
         session.peer.peer_timeout,
     ];
-    let socket = Some(session.stream.socket);
+    let (socket, bootstrap) = match (session.keeps_socket(), session.stream.wire) {
+        (true, Wire::Socket(socket)) => (Some(socket), None),
+        (_, Wire::QueuePair(pair)) => (None, Some(pair)),
+        _ => (None, None),
+    };
     Connection::new(Parts {
         socket,
+        bootstrap,
         direct,
         link,
         reason,
@@ -92,6 +97,7 @@ async fn introduce(
         host: endpoint.host(),
         link: endpoint.config().link,
         peer_timeout: endpoint.config().peer_timeout,
+        keeps_socket: matches!(stream.wire, Wire::Socket(_)),
     };
     if role == Role::Acceptor {
         stream.send(&own).await?;
@@ -128,7 +134,7 @@ async fn choose_link(session: &mut Session) -> Result<(Link, Option<Box<dyn Dire
         }
         _ => (vec![Link::Shm, Link::Rdma, Link::Tcp], Vec::new()),
     };
-    let may_fall_back = candidates.len() > 1;
+    let may_fall_back = candidates.len() > 1 && session.keeps_socket();
     for link in candidates {
         session.stream.renew_deadline();
         match try_link(session, link, may_fall_back).await {
@@ -162,6 +168,7 @@ async fn try_link(
             let (direct, how) = rdma::setup::establish(session, may_fall_back).await?;
             Ok((Some(direct), how))
         }
-        Link::Tcp => Ok((None, "over the handshake's socket".into())),
+        Link::Tcp if session.keeps_socket() => Ok((None, "over the handshake's socket".into())),
+        Link::Tcp => Err("it needs a socket that both ends give for good".into()),
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Stream;
+use super::{Stream, Wire};
 use crate::{Endpoint, Error, Incarnation, Key, LinkChoice};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,7 @@ pub(crate) struct Introduction {
     pub host: [u8; 32],
     pub link: LinkChoice,
     pub peer_timeout: Duration,
+    pub keeps_socket: bool,
 }
 
 /// Why a link could not be made.
@@ -72,6 +73,11 @@ pub(crate) struct Session {
 }
 
 impl Session {
+    /// Whether the connection will have a socket.
+    pub fn keeps_socket(&self) -> bool {
+        self.peer.keeps_socket && matches!(self.stream.wire, Wire::Socket(_))
+    }
+
     /// A secret by which a further connection shows that it follows from this handshake.
     pub fn token(&self, purpose: &str, role: Role) -> blake3::Hash {
         self.key.mac(&[purpose.as_bytes(), &[role as u8]])

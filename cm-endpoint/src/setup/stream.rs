@@ -1,7 +1,7 @@
-//! The socket during set-up: whole messages, under one deadline.
+//! The way to the peer during set-up: whole messages, under one deadline.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,19 +12,29 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Reactor;
+use crate::link::rdma::Bootstrap;
 use crate::{Error, Result};
 
+/// What set-up talks over.
+pub(crate) enum Wire {
+    /// The connection keeps it.
+    Socket(OwnedFd),
+    /// The user has it back after set-up.
+    Borrowed(OwnedFd),
+    QueuePair(Box<Bootstrap>),
+}
+
 pub(crate) struct Stream {
-    pub socket: OwnedFd,
+    pub wire: Wire,
     pub reactor: Arc<Reactor>,
     timeout: Duration,
     deadline: Instant,
 }
 
 impl Stream {
-    pub fn new(socket: OwnedFd, reactor: Arc<Reactor>, timeout: Duration) -> Self {
+    pub fn new(wire: Wire, reactor: Arc<Reactor>, timeout: Duration) -> Self {
         Self {
-            socket,
+            wire,
             reactor,
             timeout,
             deadline: Instant::now() + timeout,
@@ -36,12 +46,16 @@ impl Stream {
         self.deadline = Instant::now() + self.timeout;
     }
 
+    /// The socket, or else what becomes readable when the queue pair has news.
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        match &self.wire {
+            Wire::Socket(socket) | Wire::Borrowed(socket) => socket.as_fd(),
+            Wire::QueuePair(pair) => pair.as_fd(),
+        }
+    }
+
     pub async fn wait(&self, flags: EventFlags) -> Result<()> {
-        match self
-            .reactor
-            .wait(self.socket.as_fd(), flags, self.deadline)
-            .await
-        {
+        match self.reactor.wait(self.fd(), flags, self.deadline).await {
             Err(error) if error.kind() == io::ErrorKind::TimedOut => {
                 Err(Error::SetupTimeout(self.timeout))
             }
@@ -50,8 +64,13 @@ impl Stream {
     }
 
     pub async fn write(&self, mut bytes: &[u8]) -> Result<()> {
+        if let Wire::QueuePair(pair) = &self.wire {
+            while !pair.write(&mut bytes).map_err(Error::lost)? {
+                self.wait(EventFlags::IN).await?;
+            }
+        }
         while !bytes.is_empty() {
-            match rustix::net::send(&self.socket, bytes, SendFlags::NOSIGNAL) {
+            match rustix::net::send(self.fd(), bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
                 Ok(count) => bytes = &bytes[count..],
                 Err(Errno::AGAIN | Errno::INTR) => self.wait(EventFlags::OUT).await?,
                 Err(errno) => return Err(Error::lost(errno)),
@@ -62,8 +81,14 @@ impl Stream {
 
     /// Reads no further than `room`, so that the connection's first frame stays in the socket.
     pub async fn read(&self, mut room: &mut [u8]) -> Result<()> {
+        if let Wire::QueuePair(pair) = &self.wire {
+            while !pair.read(room).map_err(Error::lost)? {
+                self.wait(EventFlags::IN).await?;
+            }
+            return Ok(());
+        }
         while !room.is_empty() {
-            match rustix::net::recv(&self.socket, &mut *room, RecvFlags::empty()) {
+            match rustix::net::recv(self.fd(), &mut *room, RecvFlags::DONTWAIT) {
                 Ok((0, _)) => return Err(Error::lost("it hung up during the handshake")),
                 Ok((count, _)) => room = &mut room[count..],
                 Err(Errno::AGAIN | Errno::INTR) => self.wait(EventFlags::IN).await?,

@@ -4,10 +4,12 @@
 mod support;
 
 mod by_value;
+mod channels;
 mod endings;
 mod handshake;
 mod leases;
 mod messages;
 mod processes;
 mod rdma;
+mod settings;
 mod transfers;

@@ -1,5 +1,7 @@
 //! The RDMA link: numbered frames on one rail, and READs and WRITEs striped over all of them.
 
+mod address;
+mod bootstrap;
 mod by_cm;
 mod jobs;
 mod memory;
@@ -21,6 +23,8 @@ use std::time::Instant;
 use mr_registry::{Access, Keys, Region};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+pub(crate) use self::address::Address;
+pub(crate) use self::bootstrap::Bootstrap;
 use self::jobs::{Job, Jobs};
 use self::memory::{Noticeboard, Outbox};
 pub(crate) use self::nic::Nics;

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use verbs_core::{
-    Access, ConnectParams, Context, Device, DeviceAttributes, Gid, LinkLayer, Mtu, PortState,
+    Access, ConnectParams, Context, Device, DeviceAttributes, Gid, LinkLayer, PortState,
     ProtectionDomain, QueuePair, QueuePairAddress, Transport,
 };
 
+use super::Address;
 use super::pairing::{PortInfo, best_gid};
 use super::window::SPARE_RECEIVES;
 use crate::RdmaConfig;
@@ -18,7 +18,7 @@ const WINDOW: u32 = 32;
 const SEND_DEPTH: u32 = 128;
 
 /// Why a port or a rail cannot be used. It ends up in a log line or a link's reason.
-pub(super) type Trouble = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type Trouble = Box<dyn std::error::Error + Send + Sync>;
 
 /// Every allowed port, up or not: one that is down now may come back.
 pub(crate) struct Nics(pub(super) Vec<Nic>);
@@ -64,16 +64,6 @@ impl Nics {
     }
 }
 
-/// A [`QueuePairAddress`] on the wire.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Address {
-    lid: u16,
-    gid: [u8; 16],
-    qp_number: u32,
-    psn: u32,
-    mtu: u32,
-}
-
 /// This end of a queue pair that is being connected by hand.
 #[derive(Clone, Copy)]
 pub(super) struct LocalEnd {
@@ -83,20 +73,7 @@ pub(super) struct LocalEnd {
 
 impl LocalEnd {
     pub fn address(&self) -> Address {
-        let QueuePairAddress {
-            lid,
-            gid,
-            qp_number,
-            psn,
-            mtu,
-        } = self.address;
-        Address {
-            lid,
-            gid: gid.to_bytes(),
-            qp_number,
-            psn,
-            mtu: mtu.bytes(),
-        }
+        self.address.into()
     }
 }
 
@@ -114,6 +91,17 @@ impl Terms {
     pub const RNR_RETRIES: u8 = 7;
     /// Not seven, which Soft-RoCE takes as for ever.
     pub const RETRIES: u8 = 6;
+
+    /// For a first message that is sent again until the peer timeout, as the peer may connect late.
+    pub fn for_bootstrap(peer_timeout: Duration) -> Self {
+        let one_try = peer_timeout / u32::from(Self::RETRIES);
+        Self {
+            window: 1,
+            reads: 1,
+            max_message: 0,
+            ack_timeout: ((one_try.as_nanos() / 4096).max(1).ilog2() + 1).clamp(14, 31) as u8,
+        }
+    }
 
     pub fn agree<'a>(ports: impl Iterator<Item = &'a PortInfo>, peer_timeout: Duration) -> Self {
         // A dead rail is given up in at most an eighth of the time that a dead peer is.
@@ -253,25 +241,11 @@ impl Nic {
         remote: Address,
         terms: Terms,
     ) -> Result<(), Trouble> {
-        let Address {
-            lid,
-            gid,
-            qp_number,
-            psn,
-            mtu,
-        } = remote;
-        let mtu = Mtu::from_bytes(mtu).ok_or("the peer's MTU is not a verbs MTU")?;
-        let remote = QueuePairAddress {
-            lid,
-            gid: Gid::from_bytes(gid),
-            qp_number,
-            psn,
-            mtu,
-        };
+        let remote = QueuePairAddress::try_from(remote)?;
         // Within one InfiniBand subnet a LID is enough.
-        let by_lid = lid != 0
+        let by_lid = remote.lid != 0
             && self.config.gid_index.is_none()
-            && gid[..8] == local.address.gid.to_bytes()[..8];
+            && remote.gid.to_bytes()[..8] == local.address.gid.to_bytes()[..8];
         let mut params = ConnectParams::new(
             self.port,
             (!by_lid).then_some(local.gid_index),

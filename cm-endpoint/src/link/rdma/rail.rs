@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use verbs_core::{CompletionChannel, RemoteAddress};
 
+use super::Address;
 use super::jobs::Work;
 use super::memory::{Noticeboard, Status};
-use super::nic::{Address, LocalEnd, Nic, Terms, Trouble};
+use super::nic::{LocalEnd, Nic, Terms, Trouble};
 use super::queue::Queue;
 use crate::cm;
 

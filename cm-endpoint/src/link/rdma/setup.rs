@@ -9,8 +9,9 @@ use super::nic::{Nic, Terms, Trouble};
 use super::pairing::{PortInfo, pair};
 use super::rail::State;
 use super::{RdmaLink, by_cm};
+use crate::Endpoint;
 use crate::link::DirectLink;
-use crate::setup::{Attempt, Role, Session, Setback, prove};
+use crate::setup::{Attempt, Role, Session, Setback, Wire, prove};
 
 /// Bounds the time spent on a fabric that drops everything.
 const MOST_TRIES: usize = 4;
@@ -26,12 +27,13 @@ pub(crate) async fn establish(
     session: &mut Session,
     may_tunnel: bool,
 ) -> Attempt<(Box<dyn DirectLink>, String)> {
-    let allows_cm = session.endpoint.config().rdma.allows_rdma_cm();
+    let allows_cm = session.endpoint.config().rdma.allows_rdma_cm()
+        && !matches!(session.stream.wire, Wire::QueuePair(_));
     let offer = |ports: &Vec<(Nic, PortInfo)>| {
         (ports.iter().map(|port| port.1.clone()).collect(), allows_cm)
     };
     let (own, (peers, peer_allows_cm)): (_, (Vec<PortInfo>, bool)) = session
-        .trade("use RDMA", active_ports(session), offer)
+        .trade("use RDMA", active_ports(&session.endpoint), offer)
         .await?;
     let (nics, own): (Vec<Nic>, Vec<PortInfo>) = own.into_iter().unzip();
     let pairs = match session.role {
@@ -94,14 +96,9 @@ pub(crate) async fn establish(
     Err(Setback::Unusable(story.join(", then ")))
 }
 
-fn active_ports(session: &Session) -> Result<Vec<(Nic, PortInfo)>, String> {
+pub(super) fn active_ports(endpoint: &Endpoint) -> Result<Vec<(Nic, PortInfo)>, String> {
     let (mut ports, mut problems) = (Vec::new(), Vec::new());
-    for nic in &session
-        .endpoint
-        .nics()
-        .map_err(|setback| setback.to_string())?
-        .0
-    {
+    for nic in &endpoint.nics().map_err(|setback| setback.to_string())?.0 {
         match nic.describe() {
             Ok(info) => ports.push((nic.clone(), info)),
             Err(trouble) => problems.push(format!("{nic}: {trouble}")),

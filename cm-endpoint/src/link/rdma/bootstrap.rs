@@ -1,0 +1,135 @@
+//! A queue pair that carries the set-up's bytes where there is no socket.
+
+use std::collections::VecDeque;
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use mr_registry::{Access, Region};
+use parking_lot::Mutex;
+use verbs_core::{CompletionChannel, Segment, SendRequest};
+
+use super::jobs::Work;
+use super::nic::{LocalEnd, Nic, Terms, Trouble};
+use super::queue::{Arrival, Queue};
+use super::setup::active_ports;
+use super::{Address, FRAME_BYTES};
+use crate::Endpoint;
+
+/// Set-up takes turns, so a member is never further ahead than this.
+const INBOX_LIMIT: usize = 256 * 1024;
+
+pub(crate) struct Bootstrap {
+    state: Mutex<State>,
+    channel: CompletionChannel,
+    nic: Nic,
+    local: LocalEnd,
+    terms: Terms,
+}
+
+struct State {
+    // Dropped before the outbox.
+    queue: Queue,
+    outbox: Region,
+    lkey: u32,
+    sending: usize,
+    has_heard: bool,
+    inbox: VecDeque<u8>,
+}
+
+impl Bootstrap {
+    pub fn open(endpoint: &Endpoint) -> Result<Self, Trouble> {
+        let (nic, _) = active_ports(endpoint)?.swap_remove(0);
+        let terms = Terms::for_bootstrap(endpoint.config().peer_timeout);
+        let channel = nic.context().create_completion_channel()?;
+        let mut queue = Queue::new(&nic, &channel, terms)?;
+        let local = nic.prepare(&queue.pair)?;
+        queue.fill()?;
+        let outbox = Region::private(FRAME_BYTES, Access::Local)?;
+        let state = State {
+            queue,
+            lkey: outbox.keys(&nic.domain)?.lkey(),
+            outbox,
+            sending: 0,
+            has_heard: false,
+            inbox: VecDeque::new(),
+        };
+        Ok(Self {
+            state: Mutex::new(state),
+            channel,
+            nic,
+            local,
+            terms,
+        })
+    }
+
+    pub fn address(&self) -> Address {
+        self.local.address()
+    }
+
+    pub fn connect(&self, remote: Address) -> Result<(), Trouble> {
+        let pair = &self.state.lock().queue.pair;
+        self.nic.connect(pair, self.local, remote, self.terms)
+    }
+
+    /// Sends from the front of `bytes`. Until it returns true, when the peer's NIC has them all,
+    /// wait on the descriptor and call again.
+    pub fn write(&self, bytes: &mut &[u8]) -> Result<bool, Trouble> {
+        let mut state = self.poll()?;
+        if state.sending == 0 && !bytes.is_empty() {
+            let (part, rest) = bytes.split_at(bytes.len().min(FRAME_BYTES));
+            let outbox = state.outbox.as_ptr();
+            // SAFETY: the outbox is this long, and no send is reading it.
+            unsafe { outbox.copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+            state.send(part.len())?;
+            *bytes = rest;
+        }
+        Ok(state.sending == 0)
+    }
+
+    /// Fills `room`, unless too few bytes have come. Then wait on the descriptor and call again.
+    pub fn read(&self, room: &mut [u8]) -> Result<bool, Trouble> {
+        let inbox = &mut self.poll()?.inbox;
+        Ok(inbox.len() >= room.len() && inbox.read_exact(room).is_ok())
+    }
+
+    fn poll(&self) -> Result<parking_lot::MutexGuard<'_, State>, Trouble> {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        while self.channel.try_next_event()?.is_some() {}
+        state.queue.arm()?;
+        state.queue.poll(|arrival| match arrival {
+            Arrival::Received(_, bytes) => state.inbox.extend(bytes),
+            Arrival::Completed(..) => state.sending -= 1,
+        })?;
+        if state.inbox.len() > INBOX_LIMIT {
+            return Err("the peer does not wait its turn".into());
+        }
+        if !state.inbox.is_empty() && !std::mem::replace(&mut state.has_heard, true) {
+            // If this end connected first, its opening was dropped. A packet out of sequence has
+            // the peer ask for it now, long before the timer would send it again.
+            state.send(0)?;
+        }
+        Ok(guard)
+    }
+}
+
+impl State {
+    fn send(&mut self, len: usize) -> Result<(), Trouble> {
+        let source = Segment::new(self.outbox.as_ptr() as u64, len as u32, self.lkey);
+        // SAFETY: the outbox outlives the queue, and is written only while nothing is being sent.
+        unsafe {
+            self.queue.push(Work::Frame, |id| {
+                SendRequest::send_with_immediate(id, source, 0)
+            });
+        }
+        self.sending += 1;
+        self.queue.signal();
+        self.queue.ring()
+    }
+}
+
+impl AsFd for Bootstrap {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}

@@ -1,0 +1,62 @@
+//! Connecting with nothing but one line of text from each end.
+
+use std::cmp::Ordering;
+use std::fmt;
+
+use super::{Role, Setup, Wire};
+use crate::link::rdma::{Address, Bootstrap};
+use crate::{Endpoint, Error, Result};
+
+/// A queue pair that waits for a peer's address, from [`Endpoint::offer`].
+///
+/// Each end gives its [`address`](Self::address) to the other by any means, and calls
+/// [`connect`](Self::connect), in either order. The handshake then runs over the two queue pairs.
+pub struct Offer {
+    endpoint: Endpoint,
+    pair: Bootstrap,
+}
+
+impl Offer {
+    pub(crate) fn new(endpoint: Endpoint) -> Result<Self> {
+        let pair = Bootstrap::open(&endpoint).map_err(unusable)?;
+        Ok(Self { endpoint, pair })
+    }
+
+    /// One word such as `lid=0,gid=192.0.2.1,qpn=17,psn=4170433,mtu=4096`. It holds no secret, and
+    /// opens no memory.
+    pub fn address(&self) -> String {
+        self.pair.address().to_string()
+    }
+
+    /// Starts the set-up. The peer must start its own within the peer timeout.
+    ///
+    /// # Errors
+    /// [`Error::Setting`] if `peer` is not another offer's address, and [`Error::NoLink`] if the
+    /// port has no path to it.
+    pub fn connect(self, peer: &str) -> Result<Setup> {
+        let wrong = |expected: String| Error::Setting {
+            name: "the peer's address",
+            value: peer.into(),
+            expected,
+        };
+        let own = self.pair.address();
+        let remote = Address::parse(peer).ok_or_else(|| wrong(format!("like {own}")))?;
+        let role = match own.cmp(&remote) {
+            Ordering::Less => Role::Dialer,
+            Ordering::Greater => Role::Acceptor,
+            Ordering::Equal => return Err(wrong("that of another offer".into())),
+        };
+        self.pair.connect(remote).map_err(unusable)?;
+        super::over(self.endpoint, Wire::QueuePair(Box::new(self.pair)), role)
+    }
+}
+
+fn unusable(cause: impl fmt::Display) -> Error {
+    Error::NoLink(format!("not rdma: {cause}"))
+}
+
+impl fmt::Debug for Offer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Offer").field(&self.address()).finish()
+    }
+}
