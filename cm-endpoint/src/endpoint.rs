@@ -205,6 +205,12 @@ impl Endpoint {
             .clone()
     }
 
+    #[cfg(test)]
+    pub(crate) fn with_nics(self, nics: Nics) -> Self {
+        assert!(self.0.nics.set(Ok(Arc::new(nics))).is_ok());
+        self
+    }
+
     pub(crate) fn standings(&self) -> &Standings {
         &self.0.standings
     }

@@ -1,5 +1,13 @@
 #![doc = include_str!("../README.md")]
 
+// The tests that reach inside a device share the helpers of those that do not.
+#[cfg(test)]
+extern crate self as cm_endpoint;
+#[cfg(test)]
+#[path = "../tests/connections/support/mod.rs"]
+#[allow(unused, reason = "each test binary uses a part")]
+mod support;
+
 pub mod cm;
 mod config;
 mod connection;

@@ -13,6 +13,8 @@ mod receive;
 mod repair;
 pub(crate) mod setup;
 mod slots;
+#[cfg(test)]
+mod strict_tests;
 mod transmit;
 mod window;
 

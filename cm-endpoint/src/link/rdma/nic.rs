@@ -128,7 +128,7 @@ pub(super) struct Nic {
     pub domain: ProtectionDomain,
     pub port: u8,
     pub config: RdmaConfig,
-    limits: DeviceAttributes,
+    pub limits: DeviceAttributes,
 }
 
 impl Nic {
@@ -241,28 +241,62 @@ impl Nic {
         remote: Address,
         terms: Terms,
     ) -> Result<(), Trouble> {
-        let remote = QueuePairAddress::try_from(remote)?;
-        // Within one InfiniBand subnet a LID is enough.
-        let by_lid = remote.lid != 0
-            && self.config.gid_index.is_none()
-            && remote.gid.to_bytes()[..8] == local.address.gid.to_bytes()[..8];
-        let mut params = ConnectParams::new(
-            self.port,
-            (!by_lid).then_some(local.gid_index),
-            local.address,
-            remote,
-        );
-        params.service_level = self.config.service_level;
-        params.traffic_class = self.config.traffic_class;
-        (params.outgoing_reads, params.incoming_reads) = (terms.reads, terms.reads);
-        (params.retry_count, params.rnr_retry_count) = (Terms::RETRIES, Terms::RNR_RETRIES);
-        params.ack_timeout = terms.ack_timeout;
+        let params = parameters(&self.config, self.port, local, remote.try_into()?, terms);
         Ok(queue_pair.connect(&params)?)
     }
+}
+
+fn parameters(
+    config: &RdmaConfig,
+    port: u8,
+    local: LocalEnd,
+    remote: QueuePairAddress,
+    terms: Terms,
+) -> ConnectParams {
+    // Within one InfiniBand subnet a LID is enough.
+    let by_lid = remote.lid != 0
+        && config.gid_index.is_none()
+        && remote.gid.to_bytes()[..8] == local.address.gid.to_bytes()[..8];
+    let gid_index = (!by_lid).then_some(local.gid_index);
+    let mut params = ConnectParams::new(port, gid_index, local.address, remote);
+    params.service_level = config.service_level;
+    params.traffic_class = config.traffic_class;
+    (params.outgoing_reads, params.incoming_reads) = (terms.reads, terms.reads);
+    (params.retry_count, params.rnr_retry_count) = (Terms::RETRIES, Terms::RNR_RETRIES);
+    params.ack_timeout = terms.ack_timeout;
+    params
 }
 
 impl fmt::Display for Nic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.context().device().name(), self.port)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn address(lid: u16, gid: &str) -> QueuePairAddress {
+        let text = format!("lid={lid},gid={gid},qpn=1,psn=2,mtu=4096");
+        Address::parse(&text).unwrap().try_into().unwrap()
+    }
+
+    /// Soft-RoCE has neither LIDs nor service levels, so no test on it can see these.
+    #[test]
+    fn an_infiniband_path_takes_its_settings() {
+        let local = LocalEnd {
+            address: address(1, "fe80::1"),
+            gid_index: 3,
+        };
+        let terms = Terms::agree([].into_iter(), Duration::from_secs(30));
+        let to = |config: &RdmaConfig, gid| parameters(config, 2, local, address(2, gid), terms);
+        let config = RdmaConfig::default().service_level(5).traffic_class(106);
+        let near = to(&config, "fe80::2");
+        assert_eq!((near.port, near.gid_index), (2, None));
+        assert_eq!((near.service_level, near.traffic_class), (5, 106));
+        assert_eq!(to(&config, "fec0::2").gid_index, Some(3));
+        assert!(!config.allows_rdma_cm());
+        assert_eq!(to(&config.gid_index(3), "fe80::2").gid_index, Some(3));
     }
 }
