@@ -19,6 +19,10 @@ for network in 192.0.2 198.51.100; do
   rdma link add "rxe$rail" type rxe netdev "eth$rail"
   rail=$((rail + 1))
 done
+if ((HOSTS == 2)); then
+  ip link set eth2 mtu 9000 up
+  ip address add "203.0.113.$HOST/24" dev eth2
+fi
 touch "$job/ready.$HOST"
 wait_for_every_host ready
 

@@ -114,7 +114,7 @@ impl Guests {
         let mut guests = Vec::new();
         for host in 1..=self.hosts {
             if let Some(listener) = guests.first_mut() {
-                wait_for_rails(listener, job, deadline)?;
+                wait_for_networks(listener, job, deadline)?;
             }
             let prefix = match self.hosts {
                 1 => String::new(),
@@ -176,9 +176,9 @@ fn write_job(job: &Path, command: &[OsString]) -> Result<()> {
     Ok(fs::write(job.join("command"), nul_terminated(command))?)
 }
 
-/// The second guest dials the rails only once, so the first must be listening by then.
-fn wait_for_rails(listener: &mut Process, job: &Path, deadline: Instant) -> Result<()> {
-    while !qemu::RAILS.iter().all(|rail| job.join(rail).exists()) {
+/// The second guest dials the networks only once, so the first must be listening by then.
+fn wait_for_networks(listener: &mut Process, job: &Path, deadline: Instant) -> Result<()> {
+    while !qemu::NETWORKS.iter().all(|name| job.join(name).exists()) {
         ensure!(
             !listener.has_ended()? && Instant::now() < deadline,
             "QEMU did not start; it must be version 7.2 or later"

@@ -7,10 +7,11 @@ use std::thread;
 use super::Guests;
 use super::image::Image;
 
-/// The Unix sockets, in the job's folder, that join two guests: one for each RDMA device.
-pub const RAILS: [&str; 2] = ["rail0", "rail1"];
+/// The Unix sockets, in the job's folder, that join two guests: one for each RDMA device, and one
+/// that stays up when those are cut.
+pub const NETWORKS: [&str; 3] = ["rail0", "rail1", "plain"];
 
-/// Boots guest number `host`. It has no network but the rails, and writes only to `job_folder`.
+/// Boots guest number `host`. It reaches only the other guest, and writes only to `job_folder`.
 pub fn command(guests: &Guests, host: usize, image: &Image, job_folder: &Path) -> Command {
     let hosts = guests.hosts;
     let cores = thread::available_parallelism().map_or(1, usize::from);
@@ -36,13 +37,13 @@ pub fn command(guests: &Guests, host: usize, image: &Image, job_folder: &Path) -
         .arg("local,path=.,mount_tag=job,security_model=none");
     if hosts == 2 {
         let server = if host == 1 { "on" } else { "off" };
-        for (index, rail) in RAILS.iter().enumerate() {
+        for (index, name) in NETWORKS.iter().enumerate() {
             let mac = format!("52:54:00:00:0{index}:0{host}");
             qemu.args([
                 "-netdev",
-                &format!("stream,id={rail},server={server},addr.type=unix,addr.path={rail}"),
+                &format!("stream,id={name},server={server},addr.type=unix,addr.path={name}"),
                 "-device",
-                &format!("virtio-net-pci,netdev={rail},romfile=,host_mtu=9000,mac={mac}"),
+                &format!("virtio-net-pci,netdev={name},romfile=,host_mtu=9000,mac={mac}"),
             ]);
         }
     }

@@ -18,6 +18,8 @@ use crate::soft_roce::{self, Guests};
 /// The command with which xtask runs the suite inside a guest.
 pub const GUEST_COMMAND: &str = "guest-suite";
 
+/// The name of the test targets that need two guests.
+const RAILS_TARGET: &str = "rails";
 const TEST_LIMIT: Duration = Duration::from_secs(240);
 const GUEST_LIMIT: Duration = Duration::from_secs(900);
 
@@ -45,7 +47,8 @@ impl Device {
 
     /// Runs each ignored test that has `rdma` and `filter` in its path.
     pub fn run_suite(&self, built: &[Executable], filter: &str) -> Result<String> {
-        let tests = list(built, filter)?;
+        let on_one_host = built.iter().filter(|binary| binary.name != RAILS_TARGET);
+        let tests = list(on_one_host, "rdma", filter)?;
         ensure!(!tests.is_empty(), "there is no RDMA test to run");
         match self {
             Self::Local(address) => Ok(format!("on {address}: {}", run_all(&tests, *address)?)),
@@ -58,9 +61,21 @@ impl Device {
     }
 }
 
+/// Runs each ignored test of the `rails` targets on two guests at once.
+pub fn run_on_two_guests(built: &[Executable], filter: &str) -> Result<String> {
+    let on_two_hosts = built.iter().filter(|binary| binary.name == RAILS_TARGET);
+    let tests = list(on_two_hosts, "", filter)?;
+    ensure!(!tests.is_empty(), "there is no test for two hosts to run");
+    println!("booting two Soft-RoCE guests for {} tests", tests.len());
+    let reports = Guests::new(2, GUEST_LIMIT).call(GUEST_COMMAND, &tests)?;
+    Ok(format!("on Soft-RoCE: {}", reports.join("; second host: ")))
+}
+
 /// Runs the tests that the host has listed.
 pub fn guest_main() -> Result<()> {
-    soft_roce::serve(|_, tests: Vec<Test>| run_all(&tests, soft_roce::FIRST_ADDRESS.parse()?))
+    soft_roce::serve(|_, tests: Vec<Test>| {
+        run_all(&tests, std::env::var(device::TEST_HOST)?.parse()?)
+    })
 }
 
 #[derive(Serialize, Deserialize)]
@@ -71,11 +86,15 @@ struct Test {
     package_folder: PathBuf,
 }
 
-fn list(built: &[Executable], filter: &str) -> Result<Vec<Test>> {
+fn list<'a>(
+    built: impl Iterator<Item = &'a Executable>,
+    marker: &str,
+    filter: &str,
+) -> Result<Vec<Test>> {
     let mut tests = Vec::new();
-    for binary in built.iter().filter(|executable| executable.is_test) {
+    for binary in built.filter(|executable| executable.is_test) {
         let mut command = Command::new(&binary.path);
-        command.args(["--ignored", "rdma", "--list", "--format", "terse"]);
+        command.args(["--ignored", marker, "--list", "--format", "terse"]);
         let listing = process::read(command.current_dir(&binary.package_folder))?;
         let names = libtest::listed(&listing).filter(|name| name.contains(filter));
         tests.extend(names.map(|name| Test {
@@ -156,5 +175,6 @@ mod tests {
     fn an_empty_suite_fails() {
         let error = Device::Emulated.run_suite(&[], "").unwrap_err();
         assert_eq!(error.to_string(), "there is no RDMA test to run");
+        assert!(run_on_two_guests(&[], "").is_err());
     }
 }

@@ -8,17 +8,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::device_suite::Device;
+use super::device_suite::{self, Device};
 use super::libtest;
 use crate::packages::{self, Unavailable};
 use crate::process::{self, Output, Process};
-use crate::{cargo, demo};
+use crate::{cargo, demo, soft_roce};
 
 /// A name, and the function that runs the stage and describes what passed.
 pub type Stage = (&'static str, fn(&Selection) -> Result<String>);
 
 /// Every stage, cheapest first.
-pub const STAGES: [Stage; 9] = [
+pub const STAGES: [Stage; 10] = [
     ("fmt", fmt),
     ("shellcheck", shellcheck),
     ("clippy", clippy),
@@ -27,6 +27,7 @@ pub const STAGES: [Stage; 9] = [
     ("demo", |_| demo::on_this_machine()),
     ("rdma", rdma),
     ("rdma-sys", rdma_sys),
+    ("rails", rails),
     ("demo-soft-roce", |_| demo::on_soft_roce()),
 ];
 
@@ -146,6 +147,13 @@ fn rdma_sys(selection: &Selection) -> Result<String> {
     let layouts = cargo_test(test, &["raw::layout_tests::".to_owned()])?;
     let suite = device.run_suite(&built, selection.filter())?;
     Ok(format!("{layouts} layout tests; {suite}"))
+}
+
+/// Always in guests, because these tests take networks down.
+fn rails(selection: &Selection) -> Result<String> {
+    soft_roce::prepare()?;
+    let built = cargo::build(&mut selection.cargo("test --no-run"))?;
+    device_suite::run_on_two_guests(&built, selection.filter())
 }
 
 /// Runs the tests that match any filter, or all, and returns their number, which must not be 0.

@@ -1,0 +1,146 @@
+//! Rails that die in the middle of a transfer, and come back.
+
+use std::thread;
+use std::time::Duration;
+
+use cm_endpoint::{Error, Link, Piece, Rights};
+use mr_registry::Pool;
+
+use crate::host::{Host, config, first_nic};
+use crate::network::{FIRST_RAIL, PLAIN};
+use crate::support::{End, endpoint, until};
+use crate::traffic::await_rails;
+
+/// More than both rails hold in flight, so that some is left when the cut comes.
+const LONG: [usize; 2] = [6 << 20; 2];
+
+#[test]
+#[ignore = "needs two Soft-RoCE guests"]
+fn transfers_are_striped_over_both_rails() {
+    let mut host = Host::meet();
+    let mut end = host.connect(config());
+    assert_eq!(end.link(), Link::Rdma);
+    assert!(
+        end.reason().ends_with("rxe0:1 by rdma_cm"),
+        "{}",
+        end.reason()
+    );
+    assert!(!end.peer().is_on_this_host());
+    host.carry_on_both_rails(&mut end);
+    let counters = end.counters();
+    assert_eq!((counters.served_bytes, counters.retries), (0, 0));
+    host.part(end);
+}
+
+/// Host 2's messages and WRITEs arrive, but it never learns that and sends them again. The
+/// handshake's socket is cut with the rail, so the other rail alone must show that the peer lives.
+#[test]
+#[ignore = "needs two Soft-RoCE guests"]
+fn a_rail_that_loses_its_acknowledgements_doubles_nothing() {
+    let mut host = Host::meet();
+    let made = host.try_connect(&endpoint(config().link(Link::Rdma)), FIRST_RAIL);
+    let mut end = End::new(made.unwrap());
+    await_rails(&mut end, 2);
+    let cut = host.carry(&mut end, LONG, || (host.number == 1).then(|| host.mute(0)));
+    let counters = end.counters();
+    assert!(counters.retries > 0 && counters.served_bytes == 0);
+    assert!(counters.rails == 1 || host.number == 2);
+    drop(cut);
+    host.carry_on_both_rails(&mut end);
+    host.part(end);
+}
+
+#[test]
+#[ignore = "needs two Soft-RoCE guests"]
+fn an_unplugged_rail_is_taken_back_with_its_gid_at_another_index() {
+    let mut host = Host::meet();
+    let old_index = host.gid_index(host.number);
+    let mut end = host.connect(config().link(Link::Rdma));
+    await_rails(&mut end, 2);
+    let cut = host.carry(&mut end, LONG, || (host.number == 2).then(|| host.unplug()));
+    if let Some(cut) = cut {
+        let counters = end.counters();
+        assert!(counters.retries > 0 && counters.rails == 1);
+        assert_eq!(counters.direct_bytes, 2 * LONG[0] as u64);
+        drop(cut);
+        assert_ne!(host.gid_index(2), old_index);
+    }
+    host.carry_on_both_rails(&mut end);
+    host.part(end);
+}
+
+#[test]
+#[ignore = "needs two Soft-RoCE guests"]
+fn auto_finishes_on_tcp_when_every_rail_dies_and_returns_later() {
+    let mut host = Host::meet();
+    let mut end = host.connect(config());
+    await_rails(&mut end, 2);
+    let cut_both = || (host.number == 2).then(|| [host.mute(0), host.mute(1)]);
+    let cuts = host.carry(&mut end, LONG, cut_both);
+    assert!(end.counters().served_bytes >= LONG[1] as u64);
+    assert!(end.counters().rails == 0 || host.number == 1);
+    drop(cuts);
+
+    let served = end.counters().served_bytes;
+    host.carry_on_both_rails(&mut end);
+    assert_eq!(end.counters().served_bytes, served);
+    host.part(end);
+}
+
+#[test]
+#[ignore = "needs two Soft-RoCE guests"]
+fn a_named_link_ends_with_its_last_rail_and_connects_anew() {
+    let mut host = Host::meet();
+    let old_index = host.gid_index(host.number);
+    let endpoint = endpoint(config().link(Link::Rdma).rdma(first_nic()));
+    let mut end = End::new(host.try_connect(&endpoint, PLAIN).unwrap());
+    let buffer = Pool::new().alloc(LONG[0]).unwrap();
+    let cut = if host.number == 1 {
+        end.lend_buffer(7, buffer, Rights::Read, b"").unwrap();
+        None
+    } else {
+        until([&mut end], |[it]| !it.seen.lent.is_empty());
+        let (lease, all) = (end.seen.lent[0].0, [Piece::new(0, 0, LONG[0])]);
+        end.read_into(7, &lease, buffer, &all).unwrap();
+        Some(host.unplug())
+    };
+    until([&mut end], |[it]| it.error.is_some());
+    assert!(matches!(end.error, Some(Error::Lost(_))), "{:?}", end.error);
+    assert!(matches!(end.reclaim()[..], [(7, _)]));
+    drop(cut);
+    assert_eq!(host.gid_index(host.number) != old_index, host.number == 2);
+
+    let mut end = End::new(host.try_connect(&endpoint, PLAIN).unwrap());
+    host.carry(&mut end, [1 << 20; 2], || ());
+    host.part(end);
+}
+
+/// Cuts come at any moment, also in the middle of a repair, at both hosts and on both rails.
+#[test]
+#[ignore = "needs two Soft-RoCE guests"]
+fn rails_that_keep_failing_lose_and_double_nothing() {
+    let mut host = Host::meet();
+    // A rail is then given up after half a second.
+    let mut end = host.connect(config().peer_timeout(Duration::from_secs(7)));
+    await_rails(&mut end, 2);
+    let flap = |rail: usize| {
+        for round in 0..6 {
+            let spread = (round * 7 + rail * 3 + usize::from(host.number) * 5) % 11;
+            thread::sleep(Duration::from_millis(300 + 250 * spread as u64));
+            let _cut = host.mute(rail);
+            thread::sleep(Duration::from_millis(1100 - 100 * spread as u64));
+        }
+    };
+    thread::scope(|scope| {
+        let flappers = [0, 1].map(|rail| scope.spawn(move || flap(rail)));
+        loop {
+            host.carry(&mut end, [3 << 20; 2], || ());
+            if host.agree(&mut end, flappers.iter().all(|it| it.is_finished())) {
+                break;
+            }
+        }
+    });
+    let counters = end.counters();
+    assert!(counters.retries > 0, "{counters:?}");
+    host.part(end);
+}
