@@ -155,8 +155,8 @@ impl Transfer {
     }
 
     /// Gives the peer an [`Event::Notice`](crate::Event::Notice) once the bytes have moved. A
-    /// write of one piece is then a single RDMA WRITE with immediate. If a rail fails at that
-    /// moment, the notice may arrive twice.
+    /// write of one piece is then a single RDMA WRITE with immediate. It arrives once, even if a
+    /// rail fails.
     #[must_use]
     pub fn notice(mut self, number: u32) -> Self {
         self.notice = Some(number & ((1 << Self::NOTICE_BITS) - 1));

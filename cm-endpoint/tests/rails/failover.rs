@@ -3,12 +3,12 @@
 use std::thread;
 use std::time::Duration;
 
-use cm_endpoint::{Error, Link, Piece, Rights};
+use cm_endpoint::{Error, Link, Outcome, Piece, Rights, Transfer};
 use mr_registry::Pool;
 
 use crate::host::{Host, config, first_nic};
 use crate::network::{FIRST_RAIL, PLAIN};
-use crate::support::{End, endpoint, until};
+use crate::support::{End, Kind, Memory, endpoint, pattern, until};
 use crate::traffic::await_rails;
 
 /// More than both rails hold in flight, so that some is left when the cut comes.
@@ -17,7 +17,7 @@ const LONG: [usize; 2] = [6 << 20; 2];
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
 fn transfers_are_striped_over_both_rails() {
-    let mut host = Host::meet();
+    let host = Host::meet();
     let mut end = host.connect(config());
     assert_eq!(end.link(), Link::Rdma);
     assert!(
@@ -37,11 +37,15 @@ fn transfers_are_striped_over_both_rails() {
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
 fn a_rail_that_loses_its_acknowledgements_doubles_nothing() {
-    let mut host = Host::meet();
+    let host = Host::meet();
     let made = host.try_connect(&endpoint(config().link(Link::Rdma)), FIRST_RAIL);
     let mut end = End::new(made.unwrap());
     await_rails(&mut end, 2);
-    let cut = host.carry(&mut end, LONG, || (host.number == 1).then(|| host.mute(0)));
+    let cut = host.carry(&mut end, LONG, || {
+        let cut = (host.number == 1).then(|| host.mute(0));
+        host.swap("it is cut");
+        cut
+    });
     let counters = end.counters();
     assert!(counters.retries > 0 && counters.served_bytes == 0);
     assert!(counters.rails == 1 || host.number == 2);
@@ -53,7 +57,7 @@ fn a_rail_that_loses_its_acknowledgements_doubles_nothing() {
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
 fn an_unplugged_rail_is_taken_back_with_its_gid_at_another_index() {
-    let mut host = Host::meet();
+    let host = Host::meet();
     let old_index = host.gid_index(host.number);
     let mut end = host.connect(config().link(Link::Rdma));
     await_rails(&mut end, 2);
@@ -72,7 +76,7 @@ fn an_unplugged_rail_is_taken_back_with_its_gid_at_another_index() {
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
 fn auto_finishes_on_tcp_when_every_rail_dies_and_returns_later() {
-    let mut host = Host::meet();
+    let host = Host::meet();
     let mut end = host.connect(config());
     await_rails(&mut end, 2);
     let cut_both = || (host.number == 2).then(|| [host.mute(0), host.mute(1)]);
@@ -90,7 +94,7 @@ fn auto_finishes_on_tcp_when_every_rail_dies_and_returns_later() {
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
 fn a_named_link_ends_with_its_last_rail_and_connects_anew() {
-    let mut host = Host::meet();
+    let host = Host::meet();
     let old_index = host.gid_index(host.number);
     let endpoint = endpoint(config().link(Link::Rdma).rdma(first_nic()));
     let mut end = End::new(host.try_connect(&endpoint, PLAIN).unwrap());
@@ -119,7 +123,7 @@ fn a_named_link_ends_with_its_last_rail_and_connects_anew() {
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
 fn rails_that_keep_failing_lose_and_double_nothing() {
-    let mut host = Host::meet();
+    let host = Host::meet();
     // A rail is then given up after half a second.
     let mut end = host.connect(config().peer_timeout(Duration::from_secs(7)));
     await_rails(&mut end, 2);
@@ -142,5 +146,52 @@ fn rails_that_keep_failing_lose_and_double_nothing() {
     });
     let counters = end.counters();
     assert!(counters.retries > 0, "{counters:?}");
+    host.part(end);
+}
+
+/// The owner acts on a notice at once, so a WRITE that has landed must not be done again.
+#[test]
+#[ignore = "needs two Soft-RoCE guests"]
+fn a_notice_comes_once_whichever_way_its_rail_is_cut() {
+    const LEN: usize = 1000;
+    let host = Host::meet();
+    let mut end = host.connect(config().link(Link::Rdma));
+    // Muting the owner loses the acknowledgement, and muting the writer loses the WRITE.
+    for (muted, rail) in [(1, 0), (2, 1)] {
+        await_rails(&mut end, 2);
+        let mut memory = Memory::holding(Kind::Pool, &pattern(host.number.into(), LEN));
+        let lease = if host.number == 1 {
+            let lease = end.lend(0, &memory, Rights::ReadWrite);
+            end.send(&postcard::to_stdvec(&lease).unwrap(), &[])
+                .unwrap();
+            lease
+        } else {
+            until([&mut end], |[it]| !it.seen.messages.is_empty());
+            postcard::from_bytes(&end.seen.messages.remove(0)).unwrap()
+        };
+        assert!(host.agree(&mut end, true));
+        host.swap("nothing is on its way");
+        let cut = (host.number == muted).then(|| host.mute(rail));
+        host.swap("it is cut");
+
+        if host.number == 1 {
+            until([&mut end], |[it]| !it.seen.notices.is_empty());
+            assert_eq!(memory.bytes(), pattern(2, LEN));
+            memory.fill(0xab);
+            until([&mut end], |[it]| !it.seen.released.is_empty());
+            assert_eq!(std::mem::take(&mut end.seen.notices), [9]);
+            assert_eq!(memory.bytes(), [0xab; LEN]);
+            end.seen.released.clear();
+        } else {
+            let write = Transfer::write(0, &lease, memory.span(), &[Piece::new(0, 0, LEN)]);
+            end.start(write.notice(9)).unwrap();
+            until([&mut end], |[it]| !it.seen.finished.is_empty());
+            assert_eq!(std::mem::take(&mut end.seen.finished), [(0, Outcome::Done)]);
+            assert_eq!(end.counters().rails, 1);
+            end.release(&lease, true);
+        }
+        assert!(host.agree(&mut end, true));
+        drop(cut);
+    }
     host.part(end);
 }

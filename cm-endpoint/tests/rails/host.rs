@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use cm_endpoint::{Config, Connection, Endpoint, RdmaConfig, Result};
+use parking_lot::Mutex;
 
 use crate::network::PLAIN;
 use crate::support::{self, End, PATIENCE, sleep_on, until};
@@ -27,7 +28,7 @@ pub fn first_nic() -> RdmaConfig {
 /// Host 1 listens and lends. Host 2 dials, reads and writes.
 pub struct Host {
     pub number: u8,
-    other: BufReader<TcpStream>,
+    other: Mutex<BufReader<TcpStream>>,
 }
 
 impl Host {
@@ -52,24 +53,25 @@ impl Host {
         };
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.set_nodelay(true).unwrap();
-        let other = BufReader::new(socket);
-        let mut host = Self { number, other };
+        let other = Mutex::new(BufReader::new(socket));
+        let host = Self { number, other };
         let test = thread::current().name().unwrap().to_owned();
         assert_eq!(host.swap(&test), test);
         host
     }
 
     /// Trades a line with the other host, and so waits for it.
-    pub fn swap(&mut self, line: &str) -> String {
-        writeln!(self.other.get_mut(), "{line}").unwrap();
+    pub fn swap(&self, line: &str) -> String {
+        let mut other = self.other.lock();
+        writeln!(other.get_mut(), "{line}").unwrap();
         let mut answer = String::new();
-        let count = self.other.read_line(&mut answer).unwrap();
+        let count = other.read_line(&mut answer).unwrap();
         assert!(count > 0, "the other host has failed");
         answer.trim_end().to_owned()
     }
 
     /// Connects with the handshake's socket on `network`.
-    pub fn try_connect(&mut self, endpoint: &Endpoint, network: &str) -> Result<Connection> {
+    pub fn try_connect(&self, endpoint: &Endpoint, network: &str) -> Result<Connection> {
         if self.number == 2 {
             return endpoint.dial(self.swap("").parse().unwrap())?.wait();
         }
@@ -78,7 +80,7 @@ impl Host {
         Ok(listener.accept(Instant::now() + PATIENCE)?.unwrap())
     }
 
-    pub fn connect(&mut self, config: Config) -> End {
+    pub fn connect(&self, config: Config) -> End {
         End::new(self.try_connect(&support::endpoint(config), PLAIN).unwrap())
     }
 

@@ -21,7 +21,7 @@ fn use_once(host: &Host, mut end: End) {
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
 fn a_path_that_connects_and_drops_all_data_is_caught_when_connecting() {
-    let mut host = Host::meet();
+    let host = Host::meet();
     let other = 3 - host.number;
     // With the neighbour known, queue pairs connect although nothing gets through.
     let neighbour = format!("{FIRST_RAIL}.{other} dev eth0");
@@ -57,7 +57,7 @@ fn a_path_that_connects_and_drops_all_data_is_caught_when_connecting() {
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
 fn hosts_with_unequal_mtus_connect() {
-    let mut host = Host::meet();
+    let host = Host::meet();
     let set = |mtu| format!("ip link set eth0 mtu {mtu}");
     let _narrow = (host.number == 1).then(|| host.change(&set(1500), &set(9000)));
     let config = config().peer_timeout(Duration::from_secs(12));
@@ -68,7 +68,7 @@ fn hosts_with_unequal_mtus_connect() {
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
 fn printed_addresses_join_two_hosts_on_both_rails() {
-    let mut host = Host::meet();
+    let host = Host::meet();
     let offer = endpoint(config()).offer().unwrap();
     let peer = host.swap(&offer.address());
     let mut end = End::new(offer.connect(&peer).unwrap().wait().unwrap());
@@ -98,7 +98,7 @@ fn arrivals(work: impl FnOnce()) -> BTreeSet<(String, u8)> {
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
 fn the_traffic_class_and_gid_show_on_the_wire() {
-    let mut host = Host::meet();
+    let host = Host::meet();
     let (alias, other) = (100 + host.number, 3 - host.number);
     let address = |verb| format!("ip address {verb} {FIRST_RAIL}.{alias}/24 dev eth0");
     let _alias = host.change(&address("add"), &address("del"));
@@ -134,7 +134,7 @@ fn give_up_privileges(locked_bytes: u64) {
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
 fn with_64_kib_of_locked_memory_both_ends_are_told_and_auto_takes_tcp() {
-    let mut host = Host::meet();
+    let host = Host::meet();
     if host.number == 1 {
         give_up_privileges(64 << 10);
     }
@@ -150,7 +150,7 @@ fn with_64_kib_of_locked_memory_both_ends_are_told_and_auto_takes_tcp() {
 }
 
 fn stages_64_mib_from(limited: u8) {
-    let mut host = Host::meet();
+    let host = Host::meet();
     if host.number == limited {
         give_up_privileges(8 << 20);
     }

@@ -147,14 +147,28 @@ impl Jobs {
         let Some(index) = work.job() else {
             return false;
         };
-        let job = &mut self.table[index];
-        job.notice_number = None;
-        if job.verdict.is_some() {
+        if self.table[index].verdict.is_some() {
             self.complete(work, 0);
             return false;
         }
         self.urgent.push_back(work);
         true
+    }
+
+    /// Once both ends have retired a rail, decides on the WRITEs with a notice that it left undone.
+    /// One whose number has arrived is done, and its receiver may be using the bytes already.
+    pub fn settle_notices(&mut self, has_arrived: impl Fn(u64) -> bool) {
+        for work in std::mem::take(&mut self.urgent) {
+            let number = work.job().and_then(|job| {
+                let number = &mut self.table[job].notice_number;
+                number.take_if(|number| !has_arrived(*number));
+                *number
+            });
+            match number {
+                Some(_) => self.complete(work, 0),
+                None => self.urgent.push_back(work),
+            }
+        }
     }
 
     fn settle(&mut self, index: usize) {

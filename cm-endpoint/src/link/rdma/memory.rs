@@ -53,6 +53,8 @@ pub(super) struct Status {
     pub beats: u32,
     /// For each rail, the latest epoch whose queue pair is destroyed.
     pub retired: [u32; MAX_RAILS],
+    /// The low bits of how many frames had arrived when a rail was last retired.
+    pub received: u32,
 }
 
 /// The lease board, and then the status.
@@ -84,12 +86,11 @@ impl Noticeboard {
     pub fn update(&mut self, change: impl FnOnce(&mut Status)) {
         change(&mut self.status);
         // SAFETY: the status follows the board, aligned, and is written only here.
-        let words: &[AtomicU32; 1 + MAX_RAILS] =
+        let words: &[AtomicU32; 2 + MAX_RAILS] =
             unsafe { &*self.region.as_ptr().add(Board::BYTES).cast() };
-        for (word, &value) in words
-            .iter()
-            .zip([self.status.beats].iter().chain(&self.status.retired))
-        {
+        let values: [u32; 2 + MAX_RAILS] = zerocopy::transmute!(self.status);
+        // Backwards, so that whoever reads a new `retired` then reads its `received`.
+        for (word, &value) in words.iter().zip(&values).rev() {
             word.store(value, Ordering::Release);
         }
     }

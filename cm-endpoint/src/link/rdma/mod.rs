@@ -62,6 +62,8 @@ struct RdmaLink {
     noticeboard: Noticeboard,
     window: Window,
     carrier: Carrier,
+    /// The rail that last carried frames.
+    last_carrier: usize,
     may_tunnel: bool,
     /// The rail that last took a chain.
     turn: usize,
@@ -97,6 +99,7 @@ impl RdmaLink {
             noticeboard: Noticeboard::new()?,
             window: Window::new(terms.window),
             carrier: Carrier::Nothing,
+            last_carrier: 0,
             may_tunnel: false,
             turn: 0,
             role,

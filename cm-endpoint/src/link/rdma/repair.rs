@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::memory::Status;
 use super::nic::Trouble;
-use super::rail::{State, Step, Talk};
+use super::rail::{Rail, State, Step, Talk};
 use super::{Carrier, RdmaLink};
 use crate::setup::Role;
 use crate::{Error, Result};
@@ -24,8 +24,10 @@ impl RdmaLink {
         for work in rail.retire() {
             self.counters.retries += u64::from(self.jobs.redo(work));
         }
-        self.noticeboard
-            .update(|status| status.retired[index] = rail.epoch);
+        self.noticeboard.update(|status| {
+            status.retired[index] = rail.epoch;
+            status.received = self.window.received() as u32;
+        });
         self.status_is_news = true;
         self.choose_carrier();
     }
@@ -33,6 +35,7 @@ impl RdmaLink {
     /// Takes the peer's status, from a probe or from the socket.
     pub(super) fn absorb(&mut self, status: Status) {
         self.heard |= std::mem::replace(&mut self.peers_beats, status.beats) != status.beats;
+        self.window.acknowledge_low_bits(status.received, u32::MAX);
         for index in 0..self.rails.len() {
             if status.retired[index] >= self.rails[index].epoch {
                 self.follow_peer_in_retiring(index);
@@ -51,26 +54,30 @@ impl RdmaLink {
     }
 
     pub(super) fn choose_carrier(&mut self) {
-        let up = self.rails.iter().position(|rail| rail.is_up());
-        let carrier = match (self.carrier, up) {
-            (_, None) if !self.may_tunnel => Carrier::Nothing,
-            _ if self
-                .rails
-                .iter()
-                .any(|rail| matches!(rail.state, State::Retiring)) =>
-            {
-                Carrier::Nothing
-            }
-            (Carrier::Rail(index), _) if self.rails[index].is_up() => self.carrier,
-            (_, Some(index)) => Carrier::Rail(index),
-            (_, None) => Carrier::Socket,
+        let is_retiring = |rail: &Rail| matches!(rail.state, State::Retiring);
+        // Frames never leave a rail that works: those still on it could be overtaken.
+        let up = Some(self.last_carrier)
+            .filter(|&index| self.rails[index].is_up())
+            .or_else(|| self.rails.iter().position(Rail::is_up));
+        let carrier = match up {
+            _ if self.rails.iter().any(is_retiring) => Carrier::Nothing,
+            Some(index) => Carrier::Rail(index),
+            None if self.may_tunnel => Carrier::Socket,
+            None => Carrier::Nothing,
         };
+        if let Carrier::Rail(index) = carrier {
+            self.last_carrier = index;
+        }
         if carrier != self.carrier {
             if carrier == Carrier::Socket {
                 tracing::warn!(
                     cause = self.last_trouble,
                     "no rail is up: using TCP until one is"
                 );
+            }
+            if carrier != Carrier::Nothing {
+                self.jobs
+                    .settle_notices(|number| !self.window.holds(number));
             }
             self.carrier = carrier;
             self.counters.retries += self.window.rewind();

@@ -131,6 +131,10 @@ impl Window {
         }
     }
 
+    pub fn acknowledge_low_bits(&mut self, bits: u32, mask: u32) {
+        self.acknowledge(self.acked + u64::from(bits.wrapping_sub(self.acked as u32) & mask));
+    }
+
     /// Whether a frame is the next one, rather than a repeat.
     pub fn accept(&mut self, number: u64) -> bool {
         let is_next = number == self.received;
@@ -142,9 +146,7 @@ impl Window {
     /// Short numbers are enough, as a rail is never more than two windows behind.
     pub fn accept_immediate(&mut self, immediate: Immediate) -> bool {
         if let Immediate::Frame { ack, .. } | Immediate::Ack { ack } = immediate {
-            self.acknowledge(
-                self.acked + u64::from(ack.wrapping_sub(self.acked as u32) & LOW_MASK),
-            );
+            self.acknowledge_low_bits(ack, LOW_MASK);
         }
         match immediate {
             Immediate::Frame { number, .. } | Immediate::Notice { number, .. } => {
