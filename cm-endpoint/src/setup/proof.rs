@@ -3,8 +3,6 @@
 use std::io;
 use std::time::Instant;
 
-use rustix::event::epoll::EventFlags;
-
 use super::{Attempt, Role, Session};
 use crate::frame::{Body, Header, Kind};
 use crate::link::{DirectLink, Sink};
@@ -69,11 +67,7 @@ async fn exchange(session: &Session, link: &mut dyn DirectLink) -> io::Result<()
             return Ok(());
         }
         if idle && !worked {
-            session
-                .stream
-                .reactor
-                .wait(link.fd(), EventFlags::IN, deadline)
-                .await?;
+            session.stream.wait_beside(link.fd(), deadline).await?;
         }
     }
 }

@@ -23,11 +23,10 @@ impl Reactor {
         Ok(Self { epoll, timer })
     }
 
-    /// Yields until `fd` may be ready or `until` comes. Fails with `TimedOut` if it has come.
+    /// Yields until one of `fds` may be ready or `until` comes. Fails with `TimedOut` if it has come.
     pub async fn wait(
         &self,
-        fd: BorrowedFd<'_>,
-        flags: EventFlags,
+        fds: &[(BorrowedFd<'_>, EventFlags)],
         until: Instant,
     ) -> io::Result<()> {
         let left = until.saturating_duration_since(Instant::now());
@@ -39,7 +38,9 @@ impl Reactor {
             it_value: timespec(left),
         };
         rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)?;
-        epoll::add(&self.epoll, fd, EventData::new_u64(0), flags)?;
+        for &(fd, flags) in fds {
+            epoll::add(&self.epoll, fd, EventData::new_u64(0), flags)?;
+        }
         let mut yielded = false;
         poll_fn(|_| {
             if std::mem::replace(&mut yielded, true) {
@@ -49,7 +50,9 @@ impl Reactor {
             }
         })
         .await;
-        Ok(epoll::delete(&self.epoll, fd)?)
+        Ok(fds
+            .iter()
+            .try_for_each(|(fd, _)| epoll::delete(&self.epoll, fd))?)
     }
 }
 

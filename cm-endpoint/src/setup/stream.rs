@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use serde::Serialize;
@@ -26,7 +27,7 @@ pub(crate) enum Wire {
 
 pub(crate) struct Stream {
     pub wire: Wire,
-    pub reactor: Arc<Reactor>,
+    reactor: Arc<Reactor>,
     timeout: Duration,
     deadline: Instant,
 }
@@ -55,12 +56,26 @@ impl Stream {
     }
 
     pub async fn wait(&self, flags: EventFlags) -> Result<()> {
-        match self.reactor.wait(self.fd(), flags, self.deadline).await {
+        match self
+            .reactor
+            .wait(&[(self.fd(), flags)], self.deadline)
+            .await
+        {
             Err(error) if error.kind() == io::ErrorKind::TimedOut => {
                 Err(Error::SetupTimeout(self.timeout))
             }
             other => other.map_err(Error::system("wait for a peer")),
         }
+    }
+
+    /// Waits on another descriptor, but not for a peer that has hung up.
+    pub async fn wait_beside(&self, fd: BorrowedFd<'_>, until: Instant) -> io::Result<()> {
+        let mut fds = [PollFd::from_borrowed_fd(self.fd(), PollFlags::RDHUP)];
+        if rustix::event::poll(&mut fds, Some(&Timespec::default())) == Ok(1) {
+            return Err(io::Error::other("the peer hung up"));
+        }
+        let either = [(fd, EventFlags::IN), (self.fd(), EventFlags::RDHUP)];
+        self.reactor.wait(&either, until).await
     }
 
     pub async fn write(&self, mut bytes: &[u8]) -> Result<()> {

@@ -13,7 +13,11 @@ use crate::support::{
     try_connect, until,
 };
 
-on_every_link!(crossing_dials_make_one_connection);
+on_every_link!(
+    crossing_dials_make_one_connection,
+    an_endpoint_can_dial_its_own_listener,
+    a_cut_at_any_byte_fails_both_ends,
+);
 
 fn errors(dialer: Config, acceptor: Config) -> [Error; 2] {
     try_connect(&endpoint(dialer), &endpoint(acceptor)).map(Result::unwrap_err)
@@ -148,6 +152,18 @@ fn crossing_dials_make_one_connection(way: Way) {
     }
 }
 
+fn an_endpoint_can_dial_its_own_listener(way: Way) {
+    let endpoint = endpoint(way.config());
+    let listener = endpoint.listen(loopback()).unwrap();
+    let mut dial = endpoint.dial_once(listener.address(), None).unwrap();
+    let accept = answer(&mut dial, &listener);
+    let [mut a, mut b] = finish([dial, accept]).map(|made| End::new(made.unwrap()));
+    assert_eq!(a.peer().incarnation(), endpoint.incarnation());
+    a.send(b"to myself", &[]).unwrap();
+    until([&mut a, &mut b], |[_, b]| !b.seen.messages.is_empty());
+    assert_eq!(b.seen.messages, [b"to myself"]);
+}
+
 fn accept(listener: &Listener) -> Result<Connection> {
     let accepted = listener.accept(Instant::now() + PATIENCE)?;
     Ok(accepted.expect("nobody dialled"))
@@ -189,13 +205,14 @@ fn talk(made: Result<Connection>) -> Vec<Vec<u8>> {
     messages
 }
 
-#[test]
-fn a_cut_at_any_byte_fails_both_ends() {
+fn a_cut_at_any_byte_fails_both_ends(way: Way) {
+    // Setting RDMA up is slow on an emulated host.
+    let stride = if way == Way::RdmaCm { 5 } else { 1 };
     let front = TcpListener::bind(loopback()).unwrap();
-    for (way, side) in [(Way::Tcp, 0), (Way::Tcp, 1), (Way::Shm, 0), (Way::Shm, 1)] {
+    for side in [0, 1] {
         let (dialer, acceptor) = (endpoint(way.config()), endpoint(way.config()));
         let listener = acceptor.listen(loopback()).unwrap();
-        let first_to_pass = (0..1000).find(|&cut| {
+        let first_to_pass = (0..1000).step_by(stride).find(|&cut| {
             let mut limits = [u64::MAX; 2];
             limits[side] = cut;
             let heard = thread::scope(|scope| {

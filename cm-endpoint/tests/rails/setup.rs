@@ -67,6 +67,24 @@ fn hosts_with_unequal_mtus_connect() {
 
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
+fn a_second_rail_that_drops_full_packets_is_never_used() {
+    let host = Host::meet();
+    let route = |verb| format!("ip route {verb} 198.51.100.{} dev eth1", 3 - host.number);
+    let narrow = host.change(&(route("add") + " mtu lock 1500"), &route("del"));
+    let mut end = host.connect(config().peer_timeout(Duration::from_secs(12)));
+    for _ in 0..3 {
+        host.carry(&mut end, [2 << 20; 2], || ());
+    }
+    let counters = end.counters();
+    assert_eq!((counters.rails, counters.retries), (1, 0));
+    assert!(host.agree(&mut end, true));
+    drop(narrow);
+    host.carry_on_both_rails(&mut end);
+    host.part(end);
+}
+
+#[test]
+#[ignore = "needs two Soft-RoCE guests"]
 fn printed_addresses_join_two_hosts_on_both_rails() {
     let host = Host::meet();
     let offer = endpoint(config()).offer().unwrap();

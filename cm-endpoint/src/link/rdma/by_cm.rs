@@ -4,8 +4,6 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use rustix::event::epoll::EventFlags;
-
 use super::nic::{Terms, Trouble};
 use super::pairing::PortInfo;
 use super::queue::Queue;
@@ -68,11 +66,7 @@ async fn next_event(session: &Session, id: &mut CmId, deadline: Instant) -> Resu
         if let Some(event) = id.try_next_event()? {
             return Ok(event);
         }
-        session
-            .stream
-            .reactor
-            .wait(id.as_fd(), EventFlags::IN, deadline)
-            .await?;
+        session.stream.wait_beside(id.as_fd(), deadline).await?;
     }
 }
 
@@ -149,8 +143,7 @@ async fn accept(
             _ => {
                 session
                     .stream
-                    .reactor
-                    .wait(listener.as_fd(), EventFlags::IN, deadline)
+                    .wait_beside(listener.as_fd(), deadline)
                     .await?
             }
         }

@@ -12,6 +12,7 @@ use crate::{Outcome, Piece, Transfer};
 /// What a posted request is for.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Work {
+    /// Needs nothing done when it completes.
     Frame,
     /// Reads the peer's status.
     Probe,

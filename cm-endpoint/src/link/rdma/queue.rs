@@ -31,7 +31,7 @@ pub(super) struct Queue {
     // Dropped first, which ends the device's use of `buffers`.
     pub pair: QueuePair,
     completions: CompletionQueue,
-    /// The receive buffers, and then the landings.
+    /// The receive buffers, a frame's room for `sound`, and then the landings.
     buffers: Region,
     lkey: u32,
     receives: usize,
@@ -57,7 +57,7 @@ impl Queue {
         let pair = create(220).or_else(|_| create(64)).or_else(|_| create(0))?;
         let (send_depth, receives) = (send_depth as usize, receives as usize);
         let buffers = Region::private(
-            receives * FRAME_BYTES + send_depth * LANDING_BYTES,
+            (receives + 1) * FRAME_BYTES + send_depth * LANDING_BYTES,
             Access::Local,
         )?;
         Ok(Self {
@@ -85,7 +85,9 @@ impl Queue {
     }
 
     fn landing(&self, id: u64) -> *mut u8 {
-        self.buffer(self.receives * FRAME_BYTES + id as usize % self.send_depth * LANDING_BYTES)
+        self.buffer(
+            (self.receives + 1) * FRAME_BYTES + id as usize % self.send_depth * LANDING_BYTES,
+        )
     }
 
     fn repost(&mut self, index: usize) {
@@ -132,6 +134,14 @@ impl Queue {
         let landing = Segment::new(landing, len.min(LANDING_BYTES) as u32, self.lkey);
         // SAFETY: the landing belongs to this slot, and is read only after its completion.
         unsafe { self.push(work, |id| SendRequest::read(id, landing, from)) };
+    }
+
+    /// Adds a READ of several full packets, whose bytes are thrown away. There must be a free slot.
+    pub fn sound(&mut self, from: RemoteAddress) {
+        let room = self.buffer(self.receives * FRAME_BYTES) as u64;
+        let room = Segment::new(room, FRAME_BYTES as u32, self.lkey);
+        // SAFETY: the room outlives the queue pair, and nothing reads it.
+        unsafe { self.push(Work::Frame, |id| SendRequest::read(id, room, from)) };
     }
 
     /// Makes sure that what has been added so far gives a completion.

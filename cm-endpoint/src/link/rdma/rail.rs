@@ -102,6 +102,11 @@ impl Rail {
     /// Both queue pairs are ready.
     pub fn start_probing(&mut self) {
         (self.state, self.wants_probe) = (State::Probing, true);
+        // A path with too small an MTU would pass the probe alone.
+        let board = self.at_peer(0);
+        if let Some(queue) = self.queue.as_mut().filter(|queue| queue.slots().free() > 1) {
+            queue.sound(board);
+        }
     }
 
     pub fn at_peer(&self, offset: u64) -> RemoteAddress {
