@@ -1,5 +1,29 @@
-//! Typed tensors between two peers, over RDMA, shared memory or TCP.
+#![doc = include_str!("../README.md")]
 
-mod dtype;
+pub mod channel;
+mod driver;
+mod engine;
+mod error;
+mod key;
+pub mod limits;
+mod node;
+mod one_sided;
+mod operation;
+mod peer;
+mod tensor;
 
-pub use dtype::{DType, Element};
+pub use cm_endpoint::{
+    Config, Error as ConnectionError, Incarnation, Key as Secret, Link, LinkChoice, Piece,
+    RdmaConfig,
+};
+pub use engine::LinkReport;
+pub use error::{Error, ErrorKind, Failure, Result};
+pub use key::Key;
+pub use mr_registry::{Buffer, Location, Pool};
+pub use node::{Health, Node, NodeBuilder, Notice};
+pub use one_sided::{
+    Arrival, Batch, Descriptor, Export, ExportOptions, PairedBuffer, Publication, Remote, Version,
+};
+pub use operation::Operation;
+pub use peer::Peer;
+pub use tensor::{DType, Element, Layout, Tensor, View};

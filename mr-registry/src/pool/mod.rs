@@ -116,6 +116,12 @@ impl Pool {
         Ok((unsafe { Buffer::leased(ptr, len, lease) }, contents))
     }
 
+    /// Whether this is a forked child's copy of its parent's pool. It makes no system call.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.0.is_inherited()
+    }
+
     /// The registry that lists this pool's slabs.
     pub fn registry(&self) -> &Registry {
         &self.0.settings.registry

@@ -1,0 +1,281 @@
+//! The raw means of building collectives: letters and leases among a fixed list of members.
+//!
+//! A collective is an `async` block over a [`Channel`], given to [`Channel::run`]. The futures of
+//! this module make progress only there. Programs that move tensors need none of this.
+
+mod leases;
+
+use std::future::poll_fn;
+use std::ops::Deref;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+pub use cm_endpoint::{Lease, Mapping, Span, environment};
+
+pub use self::leases::{Borrowed, Grant, Keeper, Loan, Moving};
+use crate::engine::{Engine, Id, Payload};
+use crate::{Error, ErrorKind, Node, Peer, Result, limits};
+
+/// How long a member that has only seen an effect of a failure waits to hear of its cause.
+const AWAIT_CAUSE: Duration = Duration::from_millis(500);
+
+/// The bytes of a letter, at no particular alignment. Reuse one, and letters cost no allocation.
+#[derive(Debug, Default)]
+pub struct Letter(Payload);
+
+impl Deref for Letter {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+/// One member's end of a channel. Dropping it tells the others that this member has left.
+#[derive(Debug)]
+pub struct Channel {
+    node: Node,
+    id: u64,
+    members: Arc<[Peer]>,
+    rank: usize,
+    /// The member that was last waited for, to name in a timeout.
+    awaited: AtomicUsize,
+}
+
+impl Node {
+    /// Opens a channel. Every member gives the same `id` and list, where its index is its rank.
+    ///
+    /// # Errors
+    /// If this node is not in the list, or has used the id before.
+    pub fn channel(&self, id: u64, members: Vec<Peer>) -> Result<Channel> {
+        let rank = members.iter().position(|&member| member == self.peer());
+        let rank = rank.ok_or_else(|| ErrorKind::NotFound {
+            what: "member",
+            name: self.peer().to_string(),
+        })?;
+        let members: Arc<[Peer]> = members.into();
+        self.driver().lock()?.open_channel(id, members.clone())?;
+        Ok(Channel {
+            node: self.clone(),
+            id,
+            members,
+            rank,
+            awaited: AtomicUsize::new(rank),
+        })
+    }
+}
+
+impl Channel {
+    /// The most bytes in a letter.
+    pub const LETTER_LIMIT: usize = 16000;
+
+    /// This member's index.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of members.
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The node under the channel.
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
+    /// The member of this rank.
+    ///
+    /// # Panics
+    /// If there is no such rank, as does every call here that takes one.
+    pub fn member(&self, rank: usize) -> Peer {
+        self.members[rank]
+    }
+
+    /// Runs `work` on this thread, and returns once what it posted has been handed to the links.
+    ///
+    /// # Errors
+    /// If `work` fails, outlasts the node's timeout, or cannot finish because another member has
+    /// failed. The channel is then poisoned for all members, and later calls fail at once.
+    pub fn run<T>(
+        &self,
+        operation: &'static str,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let driver = self.node.driver();
+        let engine = driver.lock()?;
+        let (mut epoch, poisoned) = (engine.signals.epoch, self.poison_in(&engine));
+        drop(engine);
+        if let Some(error) = poisoned {
+            return Err(self.fail(operation, error));
+        }
+        let deadline = Instant::now().checked_add(self.node.timeout());
+        let mut work = pin!(work);
+        let mut context = Context::from_waker(&driver.idle_waker);
+        // A failure is made known while `work` still has its loans, so that peers hear the cause
+        // before they see them revoked.
+        let value = loop {
+            if let Poll::Ready(result) = work.as_mut().poll(&mut context) {
+                break result.map_err(|error| self.fail(operation, error))?;
+            }
+            let news = driver.wait(deadline, |engine| match engine.signals.epoch {
+                latest if latest != epoch => Some(Ok(latest)),
+                _ => self.poison_in(engine).map(Err),
+            });
+            epoch = news
+                .unwrap_or_else(|| Err(self.timed_out()))
+                .map_err(|error| self.fail(operation, error))?;
+        };
+        let flushed = driver.wait(deadline, |engine| {
+            engine.is_flushed_to(&self.members).then_some(())
+        });
+        flushed
+            .map(|()| value)
+            .ok_or_else(|| self.fail(operation, self.timed_out()))
+    }
+
+    fn timed_out(&self) -> Error {
+        self.error(
+            self.awaited.load(Relaxed),
+            ErrorKind::Timeout(self.node.timeout()),
+        )
+    }
+
+    fn error(&self, rank: usize, kind: ErrorKind) -> Error {
+        Error::from(kind).with(Some(self.members[rank]), None)
+    }
+
+    fn poison_in(&self, engine: &Engine) -> Option<Error> {
+        let (culprit, reason) = engine.poison_of(self.id)?;
+        Some(Error::from(ErrorKind::Poisoned(reason)).blaming(culprit))
+    }
+
+    /// Poisons the channel, and returns the error that best names the cause.
+    fn fail(&self, operation: &'static str, error: Error) -> Error {
+        let driver = self.node.driver();
+        let patience = match error.kind() {
+            ErrorKind::LeaseEnded
+            | ErrorKind::Connection(cm_endpoint::Error::Unreachable { .. }) => AWAIT_CAUSE,
+            _ => Duration::ZERO,
+        };
+        let cause = driver.wait(Some(Instant::now() + patience), |engine| {
+            self.poison_in(engine)
+        });
+        let error = cause.unwrap_or_else(|| {
+            let culprit = self
+                .members
+                .iter()
+                .position(|&member| Some(member) == error.peer());
+            error.blaming(culprit)
+        });
+        let error = error.during(operation);
+        if let Ok(mut engine) = driver.lock() {
+            engine.poison(
+                self.id,
+                error.rank(),
+                &format!("on rank {}, {error}", self.rank),
+                true,
+            );
+            engine.shut_channel(self.id);
+        }
+        error
+    }
+
+    /// Poisons the channel for this member only: for a failure that all learn of by themselves.
+    pub fn seal(&self, reason: &str) {
+        if let Ok(mut engine) = self.node.driver().lock() {
+            engine.poison(self.id, None, reason, false);
+            engine.shut_channel(self.id);
+        }
+    }
+
+    /// Starts to connect to a member, so that several connections are made side by side.
+    pub fn dial(&self, rank: usize) {
+        if let Ok(mut engine) = self.node.driver().lock() {
+            // The first call that needs the member reports the failure.
+            let _ = engine.reach_member(self.id, self.members[rank]);
+        }
+    }
+
+    /// Makes one pass over the connections. Call it between the pieces of a long computation, since
+    /// peers may be waiting for this process to serve its leases.
+    pub fn progress(&self) {
+        let driver = self.node.driver();
+        if let Ok(mut engine) = driver.lock() {
+            driver.pass(&mut engine, Instant::now());
+        }
+    }
+
+    /// Waits until `attempt` gives a value.
+    async fn until<T>(
+        &self,
+        rank: usize,
+        mut attempt: impl FnMut(&mut Engine, Peer) -> Result<Option<T>, ErrorKind>,
+    ) -> Result<T> {
+        let member = self.members[rank];
+        poll_fn(|_| {
+            self.awaited.store(rank, Relaxed);
+            let result = attempt(&mut *self.node.driver().lock()?, member);
+            result
+                .map_err(|kind| self.error(rank, kind))?
+                .map_or(Poll::Pending, |value| Poll::Ready(Ok(value)))
+        })
+        .await
+    }
+
+    /// Waits for the connection to a member, and then calls `action` once.
+    async fn once_connected<T>(
+        &self,
+        rank: usize,
+        mut action: impl FnMut(&mut Engine, Id) -> T,
+    ) -> Result<T> {
+        self.until(rank, |engine, member| {
+            Ok(engine
+                .reach_member(self.id, member)?
+                .map(|via| action(engine, via)))
+        })
+        .await
+    }
+
+    /// Sends `head` and `payload` as one letter. It waits only for the connection, so the caller
+    /// bounds how many it sends ahead.
+    ///
+    /// # Errors
+    /// If the member is gone, or the letter is over [`LETTER_LIMIT`](Self::LETTER_LIMIT).
+    pub async fn post(&self, to: usize, lane: u64, head: &[u8], payload: &[u8]) -> Result<()> {
+        limits::check(
+            "a letter's length in bytes",
+            head.len() + payload.len(),
+            Self::LETTER_LIMIT,
+        )?;
+        self.once_connected(to, |engine, via| {
+            engine.post_letter(via, self.id, lane, [head, payload])
+        })
+        .await
+    }
+
+    /// Puts in `letter` the next one that the member posted on this lane.
+    ///
+    /// # Errors
+    /// If there is none, and the member is gone.
+    pub async fn take(&self, from: usize, lane: u64, letter: &mut Letter) -> Result<()> {
+        self.until(from, |engine, member| {
+            Ok(engine
+                .take_letter(self.id, member, lane, &mut letter.0)?
+                .then_some(()))
+        })
+        .await
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.node.driver().lock() {
+            engine.leave_channel(self.id);
+        }
+    }
+}

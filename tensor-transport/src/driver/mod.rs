@@ -1,0 +1,259 @@
+//! The threads that drive a node's engine: whichever of the user's are waiting, and otherwise one
+//! in the background.
+
+mod background;
+mod bell;
+mod setups;
+mod wait;
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::task::{Wake, Waker};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use cm_endpoint::{Endpoint, Listener};
+use mr_registry::Pool;
+use parking_lot::{Mutex, MutexGuard};
+
+use self::bell::Bell;
+use crate::engine::{Engine, Watch};
+use crate::{Error, Peer, Result};
+
+/// How long a node that is going away waits for its peers to have had everything.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Owns the background thread, and closes the node when dropped.
+pub(crate) struct Driver {
+    shared: Arc<Shared>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+pub(crate) struct Shared {
+    pub own: Peer,
+    pub pool: Pool,
+    pub last_refusal: Mutex<Option<Error>>,
+    /// For futures that a waiting thread polls itself, and that so need no waking.
+    pub idle_waker: Waker,
+    endpoint: Endpoint,
+    listener: Option<Listener>,
+    listening: AtomicBool,
+    state: Mutex<State>,
+    watch: Watch,
+    cores: usize,
+    background_bell: Bell,
+
+    // These let the background thread stay away from the lock while it is not needed.
+    waiters: AtomicUsize,
+    /// Counts the passes that waiters make.
+    passes: AtomicU64,
+    awaited: AtomicBool,
+}
+
+struct State {
+    engine: Engine,
+    /// Waiters that are asleep on the connections.
+    sleepers: Vec<Arc<Bell>>,
+    spare_bells: Vec<Arc<Bell>>,
+    background: Rest,
+    stopping: bool,
+}
+
+/// What the background thread is doing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rest {
+    /// It is driving.
+    Busy,
+    /// Waiters are driving. It looks again in a moment.
+    Nap,
+    /// It sleeps on the connections until then.
+    Watch(Option<Instant>),
+    /// A waiter sleeps on the connections, so it need not.
+    Parked,
+}
+
+struct Idle;
+
+impl Wake for Idle {
+    fn wake(self: Arc<Self>) {}
+}
+
+/// The locked engine. Unlocking it wakes whoever needs to know what was done.
+pub(crate) struct Locked<'a> {
+    shared: &'a Shared,
+    state: MutexGuard<'a, State>,
+    epoch: u64,
+    /// Whether a sleeping thread may have new work, or may no longer be armed.
+    stirred: bool,
+}
+
+impl Shared {
+    /// Locks the engine, except in a forked child, whose parent still uses the connections.
+    pub fn lock(&self) -> Result<Locked<'_>> {
+        if self.pool.is_inherited() {
+            return Err(mr_registry::Error::Forked.into());
+        }
+        let mut locked = self.lock_quietly();
+        locked.stirred = true;
+        Ok(locked)
+    }
+
+    fn listener(&self) -> Option<&Listener> {
+        self.listener
+            .as_ref()
+            .filter(|_| self.listening.load(Relaxed))
+    }
+
+    pub fn stop_listening(&self) {
+        if let Some(listener) = self.listener().filter(|_| !self.pool.is_inherited()) {
+            self.listening.store(false, Relaxed);
+            listener.close();
+        }
+    }
+
+    fn lock_quietly(&self) -> Locked<'_> {
+        let state = self.state.lock();
+        Locked {
+            shared: self,
+            epoch: state.engine.signals.epoch,
+            state,
+            stirred: false,
+        }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Engine;
+
+    fn deref(&self) -> &Engine {
+        &self.state.engine
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.state.engine
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        let State {
+            engine,
+            sleepers,
+            background,
+            ..
+        } = &mut *self.state;
+        let (signals, shared) = (&mut engine.signals, self.shared);
+        if self.stirred || signals.epoch != self.epoch {
+            sleepers.drain(..).for_each(|bell| bell.ring());
+        }
+        let awaited = signals.awaited > 0;
+        let newly_awaited = awaited != shared.awaited.load(Relaxed) && {
+            shared.awaited.store(awaited, Relaxed);
+            awaited
+        };
+        let needed = match background {
+            Rest::Busy => false,
+            Rest::Nap => newly_awaited || !signals.dials.is_empty(),
+            Rest::Watch(_) | Rest::Parked => self.stirred || !signals.dials.is_empty(),
+        };
+        if needed {
+            *background = Rest::Busy;
+            shared.background_bell.ring();
+        }
+        // A waker may poll its task on the spot.
+        while let Some(waker) = self.state.engine.signals.wakers.pop() {
+            MutexGuard::unlocked(&mut self.state, || waker.wake());
+        }
+    }
+}
+
+impl Driver {
+    pub fn start(
+        endpoint: Endpoint,
+        listener: Option<Listener>,
+        own: Peer,
+        pool: Pool,
+    ) -> Result<Self> {
+        let system = |cause: std::io::Error| cm_endpoint::Error::System {
+            action: "start a node",
+            cause: cause.into(),
+        };
+        let watch = Watch::new().map_err(|errno| system(errno.into()))?;
+        let shared = Arc::new(Shared {
+            own,
+            listener,
+            listening: AtomicBool::new(true),
+            last_refusal: Mutex::new(None),
+            idle_waker: Arc::new(Idle).into(),
+            endpoint,
+            state: Mutex::new(State {
+                engine: Engine::new(own, pool.clone(), watch.clone(), Instant::now()),
+                sleepers: Vec::new(),
+                spare_bells: Vec::new(),
+                background: Rest::Busy,
+                stopping: false,
+            }),
+            pool,
+            watch,
+            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            background_bell: Bell::new().map_err(|errno| system(errno.into()))?,
+            waiters: AtomicUsize::new(0),
+            passes: AtomicU64::new(0),
+            awaited: AtomicBool::new(false),
+        });
+        let for_thread = shared.clone();
+        let thread = std::thread::Builder::new().name("tensorverbs".into());
+        let thread = thread
+            .spawn(move || background::run(&for_thread))
+            .map_err(system)?;
+        Ok(Self {
+            shared,
+            thread: Mutex::new(Some(thread)),
+        })
+    }
+
+    /// Fails what is pending, says goodbye, and ends the thread.
+    pub fn stop(&self) {
+        let now = Instant::now();
+        let Ok(()) = self.lock().map(|mut engine| engine.close(now)) else {
+            return;
+        };
+        self.wait(Some(now + LINGER), |engine| {
+            (!engine.has_connections()).then_some(())
+        });
+        self.lock_quietly().state.stopping = true;
+        self.background_bell.ring();
+        let thread = self.thread.lock().take();
+        // The last handle can be dropped by a task that the thread itself has woken.
+        if let Some(thread) =
+            thread.filter(|thread| thread.thread().id() != std::thread::current().id())
+        {
+            let _ = thread.join();
+        }
+        self.stop_listening();
+        self.lock_quietly().disconnect();
+    }
+}
+
+impl Deref for Driver {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.shared
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        // In a forked child, the thread's handle to the shared state keeps that from being dropped.
+        if self.pool.is_inherited() {
+            std::mem::forget(self.thread.get_mut().take());
+        } else {
+            self.stop();
+        }
+    }
+}

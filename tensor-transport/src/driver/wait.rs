@@ -1,0 +1,126 @@
+//! Waiting: the thread drives the engine itself, spins briefly, and then sleeps.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::bell::{self, Bell};
+use super::{Locked, Shared};
+use crate::engine::Engine;
+
+/// How long to spin without giving up the core, if there are cores enough.
+const SPIN: Duration = Duration::from_micros(20);
+/// How long to go without work before sleeping. Waking costs both sides about a tenth of this.
+const STAY_AWAKE: Duration = Duration::from_micros(250);
+/// How often to look, if there is no descriptor left to be woken by.
+const LOOK_AGAIN: Duration = Duration::from_millis(1);
+
+struct Waiter<'a>(&'a Shared);
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.waiters.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Shared {
+    /// Drives the engine until `check` gives a value. Returns `None` at `until`, and in a forked
+    /// child.
+    pub fn wait<T>(
+        &self,
+        until: Option<Instant>,
+        mut check: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Option<T> {
+        let mut engine = self.lock().ok()?;
+        if let Some(value) = check(&mut engine) {
+            return Some(value);
+        }
+        self.waiters.fetch_add(1, Relaxed);
+        let _waiter = Waiter(self);
+        let mut last_work = Instant::now();
+        let mut now = last_work;
+        loop {
+            let worked = self.pass(&mut engine, now);
+            let asleep = (!worked && now - last_work > STAY_AWAKE).then(|| engine.arm(now));
+            let value = check(&mut engine);
+            if value.is_some() || until.is_some_and(|until| now >= until) {
+                engine.stirred = true;
+                return value;
+            }
+            match asleep {
+                Some(wake_at) if wake_at.is_none_or(|at| at > now) => {
+                    engine = self.sleep(engine, [wake_at, until].into_iter().flatten().min());
+                    now = Instant::now();
+                    if engine.stirred {
+                        last_work = now;
+                    }
+                    continue;
+                }
+                Some(_) => last_work = now,
+                None => {}
+            }
+            let crowded = engine.neighbours() + self.waiters.load(Relaxed) > self.cores;
+            drop(engine);
+            if !worked && (crowded || now - last_work > SPIN) {
+                std::thread::yield_now();
+            } else {
+                std::hint::spin_loop();
+            }
+            now = Instant::now();
+            if worked {
+                last_work = now;
+            }
+            engine = self.lock_quietly();
+        }
+    }
+
+    /// One pass, on behalf of a user's thread.
+    pub fn pass(&self, engine: &mut Locked<'_>, now: Instant) -> bool {
+        self.passes
+            .store(self.passes.load(Relaxed).wrapping_add(1), Relaxed);
+        let worked = engine.progress(now);
+        engine.stirred |= worked;
+        worked
+    }
+
+    /// The engine has been armed.
+    fn sleep<'a>(&'a self, mut engine: Locked<'a>, until: Option<Instant>) -> Locked<'a> {
+        let own = engine
+            .state
+            .spare_bells
+            .pop()
+            .or_else(|| Bell::new().ok().map(Arc::new));
+        if engine.stirred || engine.epoch != engine.signals.epoch {
+            // What this thread has done is news to the other sleepers, and not to itself.
+            engine.state.sleepers.drain(..).for_each(|bell| bell.ring());
+            (engine.stirred, engine.epoch) = (false, engine.signals.epoch);
+        }
+        engine.state.sleepers.extend(own.clone());
+        drop(engine);
+
+        let mut fds = [bell::readable(&self.watch), bell::readable(&self.watch)];
+        match &own {
+            Some(own) => {
+                fds[1] = bell::readable(&**own);
+                bell::sleep(&mut fds, until);
+            }
+            None => bell::sleep(&mut fds, Some(Instant::now() + LOOK_AGAIN)),
+        }
+        let only_rung = bell::is_ready(&fds[1]) && !bell::is_ready(&fds[0]);
+
+        let mut engine = self.lock_quietly();
+        if let Some(own) = own {
+            let sleepers = &mut engine.state.sleepers;
+            match sleepers.iter().position(|other| Arc::ptr_eq(other, &own)) {
+                Some(unrung) => drop(sleepers.swap_remove(unrung)),
+                None => own.silence(),
+            }
+            engine.state.spare_bells.push(own);
+        }
+        if !only_rung {
+            engine.service(Instant::now());
+            engine.stirred = true;
+        }
+        engine
+    }
+}

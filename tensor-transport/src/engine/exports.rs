@@ -1,0 +1,197 @@
+//! The owner's side of one-sided access: exported tensors and published versions.
+
+use std::sync::Arc;
+
+use cm_endpoint::Rights;
+
+use super::loans::Terms;
+use super::message::Message;
+use super::{Engine, Id, Kind, Target};
+use crate::{ErrorKind, Key, Peer, Tensor};
+
+pub(crate) struct Entry {
+    pub tensor: Tensor,
+    pub checksum: Option<u32>,
+}
+
+/// One version of a publication. Each loan keeps it whole, so a new one never waits for readers.
+pub(crate) struct Edition {
+    pub manifest: Entry,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Default)]
+pub(super) struct Shelf {
+    version: u64,
+    edition: Option<Arc<Edition>>,
+    askers: Vec<Asker>,
+}
+
+/// A reader that waits for a version after `after`.
+struct Asker {
+    via: Id,
+    op: Id,
+    after: u64,
+}
+
+impl Shelf {
+    fn is_unused(&self) -> bool {
+        self.version == 0 && self.askers.is_empty()
+    }
+}
+
+impl Engine {
+    pub fn admit_publication(&self, name: &Key) -> Result<(), ErrorKind> {
+        name.check().and(self.check_welcome(None, None))
+    }
+
+    /// Returns the new version's number, and the edition that it replaces.
+    pub fn publish(&mut self, name: Key, edition: Edition) -> (u64, Option<Arc<Edition>>) {
+        let (shelf, edition) = (self.shelves.entry(name).or_default(), Arc::new(edition));
+        shelf.version += 1;
+        let (version, old) = (shelf.version, shelf.edition.replace(edition.clone()));
+        let askers: Vec<_> = shelf
+            .askers
+            .extract_if(.., |asker| asker.after < version)
+            .collect();
+        for Asker { via, op, .. } in askers {
+            self.grant_entry(via, op, version, &edition, &edition.manifest);
+        }
+        (version, old)
+    }
+
+    pub fn unpublish(&mut self, name: &Key) -> Option<Arc<Edition>> {
+        self.shelves.get_mut(name)?.edition.take()
+    }
+
+    pub(super) fn asked(&mut self, via: Id, from: Peer, op: Id, target: Target, lasting: bool) {
+        let served = self
+            .check_welcome(Some(from), None)
+            .and_then(|()| match target {
+                Target::Export(export) => self.grant_export(via, from, op, export, lasting),
+                Target::Manifest { name, after } => {
+                    name.check()?;
+                    let shelf = self.shelves.entry(name).or_default();
+                    match (shelf.version, shelf.edition.clone()) {
+                        (version, Some(edition)) if version > after => {
+                            self.grant_entry(via, op, version, &edition, &edition.manifest)
+                        }
+                        _ => shelf.askers.push(Asker { via, op, after }),
+                    }
+                    Ok(())
+                }
+                Target::Published {
+                    name,
+                    version,
+                    index,
+                } => {
+                    let shelf = self
+                        .shelves
+                        .get(&name)
+                        .filter(|shelf| shelf.version == version);
+                    let edition = shelf
+                        .and_then(|shelf| shelf.edition.clone())
+                        .ok_or(ErrorKind::Superseded { version })?;
+                    let entry = edition.entries.get(index).ok_or(ErrorKind::LeaseEnded)?;
+                    self.grant_entry(via, op, version, &edition, entry);
+                    Ok(())
+                }
+            });
+        if served.is_err() {
+            self.links.answer(via, op, &served);
+        }
+    }
+
+    fn grant_entry(
+        &mut self,
+        via: Id,
+        op: Id,
+        version: u64,
+        edition: &Arc<Edition>,
+        entry: &Entry,
+    ) {
+        let terms = Terms {
+            op: None,
+            rights: Rights::Read,
+            keep: Some(edition.clone()),
+            lasting: false,
+        };
+        // SAFETY: `keep` holds the edition, which owns the entry's tensor and never writes it.
+        if let Some((grant, lease)) = unsafe { self.lend(via, entry.tensor.storage.span(), terms) }
+        {
+            let (layout, checksum) = (entry.tensor.layout.clone(), entry.checksum);
+            self.links.send(
+                via,
+                &Message::Grant {
+                    op,
+                    grant,
+                    version,
+                    layout,
+                    checksum,
+                    lease,
+                },
+                &[],
+            );
+        }
+    }
+
+    fn grant_export(
+        &mut self,
+        via: Id,
+        from: Peer,
+        op: Id,
+        id: Id,
+        lasting: bool,
+    ) -> Result<(), ErrorKind> {
+        let export = self.running(id).ok_or(ErrorKind::LeaseEnded)?;
+        let Kind::Export { writable, shared } = export.kind else {
+            return Err(ErrorKind::LeaseEnded);
+        };
+        if !shared && export.peer.is_some() {
+            return Err(ErrorKind::LeaseEnded);
+        }
+        export.peer = (!shared).then_some(from);
+        let checksum = export.checksum;
+        let tensor = export.memory.tensor().ok_or(ErrorKind::LeaseEnded)?;
+        let terms = match writable && lasting {
+            true => Terms::write(id, tensor.storage.keeper()),
+            false => Terms::read(id),
+        };
+        let (span, layout) = (tensor.storage.span(), tensor.layout.clone());
+        // SAFETY: the span is the operation's memory, which `keep` holds if the peer may write.
+        if let Some((grant, lease)) = unsafe { self.lend(via, span, Terms { lasting, ..terms }) } {
+            self.links.send(
+                via,
+                &Message::Grant {
+                    op,
+                    grant,
+                    version: 0,
+                    layout,
+                    checksum,
+                    lease,
+                },
+                &[],
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn unasked(&mut self, via: Id, op: Id, name: Key) {
+        let Some(shelf) = self.shelves.get_mut(&name) else {
+            return;
+        };
+        shelf
+            .askers
+            .retain(|asker| (asker.via, asker.op) != (via, op));
+        if shelf.is_unused() {
+            self.shelves.remove(&name);
+        }
+    }
+
+    pub(super) fn forget_askers(&mut self, via: Id) {
+        self.shelves.retain(|_, shelf| {
+            shelf.askers.retain(|asker| asker.via != via);
+            !shelf.is_unused()
+        });
+    }
+}

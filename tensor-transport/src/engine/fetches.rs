@@ -1,0 +1,93 @@
+//! The holder's side of one-sided access: from the owner's grant to the bytes.
+
+use cm_endpoint::{Lease, Piece, Transfer};
+
+use super::message::Message;
+use super::{Engine, Id, Kind, Target, Value};
+use crate::{DType, ErrorKind, Layout};
+
+pub(super) struct Granted {
+    pub grant: Id,
+    pub version: u64,
+    pub layout: Layout,
+    pub checksum: Option<u32>,
+    pub lease: Lease,
+}
+
+impl Engine {
+    pub(super) fn granted(&mut self, via: Id, id: Id, granted: Granted) {
+        let lease = granted.lease;
+        let op = self
+            .ops
+            .get_mut(id)
+            .filter(|op| op.verdict.is_none() && op.via == Some(via) && op.lease.is_none());
+        match op {
+            Some(op) if matches!(op.kind, Kind::Open(_)) => {
+                let window = self.windows.open(via, Some(granted.grant), lease);
+                op.value = Value::Window {
+                    id: window,
+                    layout: granted.layout,
+                    writable: lease.is_writable(),
+                };
+                self.end(id, Ok(()));
+            }
+            Some(op) if matches!(op.kind, Kind::Fetch { .. }) => {
+                (op.lease, op.value) = (Some(lease), Value::Version(granted.version));
+                if let Err(kind) = self.read_granted(id, granted) {
+                    self.end(id, Err(kind));
+                }
+            }
+            _ => self.links.release(Some(via), Some(lease), false),
+        }
+    }
+
+    fn read_granted(&mut self, id: Id, granted: Granted) -> Result<(), ErrorKind> {
+        let Granted {
+            mut layout,
+            checksum,
+            lease,
+            ..
+        } = granted;
+        let op = self.ops.get_mut(id).ok_or(ErrorKind::Cancelled)?;
+        let mut start = 0;
+        match &op.kind {
+            Kind::Fetch {
+                range: Some(range), ..
+            } => {
+                start = range.start;
+                layout = op
+                    .memory
+                    .layout()
+                    .cloned()
+                    .unwrap_or_else(|| Layout::flat(DType::U8, range.len()));
+            }
+            _ => op.checksum = checksum,
+        }
+        let piece = Piece::new(0, start, layout.byte_len());
+        self.prepare_destination(id, layout)?;
+        let span = self.ops.get(id).ok_or(ErrorKind::Cancelled)?.memory.span();
+        self.start_transfer(id, Transfer::read(id.token(), &lease, span, &[piece]));
+        Ok(())
+    }
+
+    pub(super) fn fetch_failed(&mut self, id: Id) {
+        if let Some(op) = self.ops.get(id)
+            && let (
+                Kind::Fetch {
+                    target: Target::Manifest { name, .. },
+                    ..
+                },
+                Some(via),
+            ) = (&op.kind, op.via)
+        {
+            self.links.send(
+                via,
+                &Message::Unask {
+                    op: id,
+                    name: name.clone(),
+                },
+                &[],
+            );
+        }
+    }
+}

@@ -1,0 +1,387 @@
+//! An operation from its start, through its verdict, until its memory is free and it is collected.
+
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use cm_endpoint::{Outcome, Transfer};
+
+use super::message::Message;
+use super::{Engine, Id, Kind, Memory, Op, Value};
+use crate::{Error, ErrorKind, limits};
+
+/// How long an operation that has ended waits for peers to stop writing its tensor.
+const GRACE: Duration = Duration::from_secs(1);
+
+impl Engine {
+    /// Starts `op`. If it is refused, it is done at once with the reason.
+    pub fn start(&mut self, op: Op) -> Id {
+        let refusal = self.admit(&op).err();
+        let id = self.enrol(op);
+        match (refusal, self.ops.get_mut(id)) {
+            (Some(kind), Some(op)) => {
+                op.verdict = Some(Err(kind));
+                self.settle(id);
+            }
+            _ => self.begin(id),
+        }
+        id
+    }
+
+    fn admit(&mut self, op: &Op) -> Result<(), ErrorKind> {
+        limits::check(
+            "the number of pending operations",
+            self.ops.len() + 1,
+            limits::PENDING_OPERATIONS,
+        )?;
+        op.key.as_ref().map_or(Ok(()), |key| key.check())?;
+        if op.fills_memory() && matches!(&op.memory, Memory::Owned(tensor) if !tensor.is_writable())
+        {
+            return Err(ErrorKind::ReadOnly);
+        }
+        self.check_welcome(op.peer, op.step())?;
+        match op.kind {
+            Kind::Pair { .. } => self.claim_pair_name(op),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn enrol(&mut self, mut op: Op) -> Id {
+        self.now = self.now.max(op.started);
+        op.span = tracing::debug_span!(
+            "operation",
+            name = op.name,
+            peer = op.peer.map(display),
+            key = op.key.as_ref().map(display),
+        );
+        self.outgoing += usize::from(op.is_outgoing());
+        self.note_deadline(op.deadline);
+        if let Some(window) = op.window {
+            self.windows.enter(window);
+        }
+        self.ops.insert(op)
+    }
+
+    /// Launches the operation, once its peer is connected.
+    pub(super) fn begin(&mut self, id: Id) {
+        let Some(op) = self.running(id) else { return };
+        if let (Some(peer), None) = (op.peer, op.window) {
+            let via = match self.link_to(peer) {
+                Ok(via) => via,
+                Err(kind) => return self.end(id, Err(kind)),
+            };
+            if let Some(op) = self.running(id) {
+                op.via = Some(via);
+            }
+            if self.links.park(via, id) {
+                return;
+            }
+        }
+        self.launch(id);
+    }
+
+    pub(super) fn launch(&mut self, id: Id) {
+        let Some(op) = self.ops.get_mut(id).filter(|op| op.verdict.is_none()) else {
+            return;
+        };
+        match (&op.kind, op.via) {
+            (Kind::Connect(_), _) => self.dial_next_address(id, None),
+            (Kind::Reach, _) => self.end(id, Ok(())),
+            (&Kind::Take(topic), _) => self.take(topic, id),
+            (Kind::Move { .. }, _) => self.move_pieces(id),
+            (Kind::Export { .. } | Kind::Lend, _) | (_, None) => {}
+            (Kind::Ping { .. }, Some(via)) => self.links.send(via, &Message::Ping { op: id }, &[]),
+            (Kind::Notify(bytes), Some(via)) => {
+                self.links.send(via, &Message::Notice { op: id }, bytes)
+            }
+            (Kind::Send { .. }, Some(via)) => self.offer(id, via),
+            (Kind::Recv { .. }, _) => self.post_recv(id),
+            (Kind::Fetch { target, .. } | Kind::Open(target), Some(via)) => {
+                let lasting = matches!(op.kind, Kind::Open(_));
+                self.links.send(
+                    via,
+                    &Message::Ask {
+                        op: id,
+                        target: target.clone(),
+                        lasting,
+                    },
+                    &[],
+                );
+            }
+            (Kind::Pair { .. }, Some(via)) => self.open_pair(id, via),
+            (Kind::PairWrite, _) => self.queue_pair_write(id),
+        }
+    }
+
+    /// The operation, unless it has its verdict.
+    pub(super) fn running(&mut self, id: Id) -> Option<&mut Op> {
+        self.ops.get_mut(id).filter(|op| op.verdict.is_none())
+    }
+
+    pub(super) fn is_running_on(&mut self, id: Id, via: Id) -> bool {
+        self.running(id).is_some_and(|op| op.via == Some(via))
+    }
+
+    /// Starts a transfer over the operation's memory, with its id as the token.
+    pub(super) fn start_transfer(&mut self, id: Id, transfer: Transfer) {
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
+        let started = match op.via.and_then(|via| self.links.connection(via)) {
+            // SAFETY: the operation has the sole use of its memory, and is not done, nor is its
+            // lease or window released, while `moving` is set.
+            Some(connection) => unsafe { connection.start(transfer) },
+            None => Err(cm_endpoint::Error::Closed),
+        };
+        match started {
+            Ok(()) => op.moving = true,
+            Err(error) => self.end(id, Err(error.into())),
+        }
+    }
+
+    pub(super) fn transfer_finished(&mut self, id: Id, outcome: Outcome) {
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
+        op.moving = false;
+        match (outcome, &op.kind) {
+            // It helped its receiver, who has the last word.
+            (Outcome::Done, Kind::Send { .. }) => self.links.release(op.via, op.lease.take(), true),
+            (Outcome::Done, Kind::Recv { .. }) if !op.loans.is_empty() => {}
+            // The peer's answer ends it.
+            (
+                Outcome::Done,
+                Kind::Move {
+                    notice: Some(bytes),
+                    ..
+                },
+            ) if op.verdict.is_none() => {
+                if let Some(via) = op.via {
+                    self.links.send(via, &Message::Notice { op: id }, bytes);
+                }
+            }
+            (Outcome::Done, _) => self.end(id, Ok(())),
+            (Outcome::Revoked, _) => self.end(id, Err(ErrorKind::LeaseEnded)),
+            (Outcome::Cancelled, _) => self.end(id, Err(ErrorKind::Cancelled)),
+        }
+        self.settle(id);
+    }
+
+    /// Gives the operation its verdict, unless it has one, and stops all that it is doing.
+    pub fn end(&mut self, id: Id, mut verdict: Result<(), ErrorKind>) {
+        let Some(op) = self.ops.get_mut(id).filter(|op| op.verdict.is_none()) else {
+            return;
+        };
+        match (&op.kind, &verdict) {
+            (Kind::Ping { .. }, Err(kind @ (ErrorKind::Timeout(_) | ErrorKind::Connection(_)))) => {
+                op.value = Value::Unanswered(kind.clone());
+                verdict = Ok(());
+            }
+            (Kind::Pair { .. }, Err(kind))
+                if !matches!(kind, ErrorKind::Cancelled | ErrorKind::Closed) =>
+            {
+                return self.break_pair(id, kind.clone());
+            }
+            _ => {}
+        }
+        op.verdict = Some(verdict.clone());
+        op.deadline = self.now.checked_add(GRACE);
+        if op.moving
+            && let Some(connection) = op.via.and_then(|via| self.links.connection(via))
+        {
+            connection.cancel(id.token());
+        }
+        match op.kind {
+            Kind::Send { .. } => self.send_ended(id, &verdict),
+            Kind::Recv { .. } => self.recv_ended(id, &verdict),
+            Kind::Fetch { .. } if verdict.is_err() => self.fetch_failed(id),
+            Kind::Take(topic) => self.queues.stop_waiting(topic, id),
+            Kind::Pair { .. } => self.pair_ended(id),
+            Kind::PairWrite if verdict.is_err() => self.pair_write_failed(id),
+            _ => {}
+        }
+        self.recall_loans(id);
+        self.settle(id);
+    }
+
+    /// Makes the operation done if it has its verdict and nothing uses its memory.
+    pub(super) fn settle(&mut self, id: Id) {
+        let Some(op) = self.ops.get_mut(id).filter(|op| !op.done && !op.moving) else {
+            return;
+        };
+        let Some(verdict) = &op.verdict else { return };
+        self.links.release(op.via, op.lease.take(), verdict.is_ok());
+        if !op.loans.is_empty() || op.viewed {
+            let deadline = op.deadline;
+            return self.note_deadline(deadline);
+        }
+        op.done = true;
+        self.outgoing -= usize::from(op.is_outgoing());
+        match verdict {
+            Ok(()) => {
+                tracing::debug!(parent: &op.span, bytes = op.memory.len(), "done");
+                self.links.count_bytes(op);
+            }
+            Err(kind) => tracing::debug!(parent: &op.span, error = %kind, "failed"),
+        }
+        op.span = tracing::Span::none();
+        if let Some(waker) = op.waker.take() {
+            self.signals.awaited -= 1;
+            self.signals.wakers.push(waker);
+        }
+        let (window, detached) = (op.window, op.detached);
+        if let Some(window) = window {
+            self.leave_window(window);
+        }
+        if detached {
+            self.discard(id);
+        }
+        self.changed();
+    }
+
+    fn discard(&mut self, id: Id) {
+        let Some(op) = self.ops.remove(id) else {
+            return;
+        };
+        if let (true, Some(Err(kind))) = (op.is_outgoing(), &op.verdict) {
+            let error = op.error(kind.clone());
+            tracing::warn!(%error, "an operation failed after its handle was dropped");
+            self.unreported.get_or_insert(error);
+        }
+    }
+
+    fn note_deadline(&mut self, deadline: Option<Instant>) {
+        self.next_deadline = [self.next_deadline, deadline].into_iter().flatten().min();
+    }
+
+    pub fn set_deadline(&mut self, id: Id, deadline: Option<Instant>) {
+        if let Some(op) = self.running(id) {
+            op.deadline = deadline;
+            self.note_deadline(deadline);
+        }
+    }
+
+    pub(super) fn expire(&mut self) {
+        let now = self.now;
+        if self.next_deadline.is_none_or(|deadline| now < deadline) {
+            return;
+        }
+        let deadline = |op: &Op| op.deadline.filter(|_| !op.done);
+        for id in self
+            .ops
+            .select(|op| deadline(op).is_some_and(|at| at <= now))
+        {
+            let Some(op) = self.ops.get_mut(id) else {
+                continue;
+            };
+            let allowed = op
+                .deadline
+                .unwrap_or(now)
+                .saturating_duration_since(op.started);
+            match op.verdict {
+                None => self.end(id, Err(ErrorKind::Timeout(allowed))),
+                Some(_) => self.forfeit(id),
+            }
+        }
+        self.next_deadline = self.ops.iter().filter_map(|(_, op)| deadline(op)).min();
+    }
+
+    /// Gives up the tensor of an operation that has ended, since something else still uses it.
+    pub(super) fn forfeit(&mut self, id: Id) {
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
+        if op.moving {
+            op.deadline = self.now.checked_add(GRACE);
+            return;
+        }
+        (op.memory, op.viewed) = (Memory::None, false);
+        if let Some(verdict @ Ok(())) = &mut op.verdict {
+            *verdict = Err(ErrorKind::Shared);
+        }
+        op.loans.clear();
+        self.settle(id);
+    }
+
+    pub fn cancel(&mut self, id: Id, now: Instant) {
+        self.now = now;
+        self.end(id, Err(ErrorKind::Cancelled));
+    }
+
+    /// Ends an export or a pair at its owner's wish.
+    pub fn conclude(&mut self, id: Id, now: Instant) {
+        self.now = now;
+        self.end(id, Ok(()));
+    }
+
+    pub fn is_done(&self, id: Id) -> bool {
+        self.ops.get(id).is_none_or(|op| op.done)
+    }
+
+    /// Like `is_done`, for a thread that will drive the engine until it is.
+    pub fn attend(&mut self, id: Id) -> bool {
+        self.ops.get_mut(id).is_none_or(|op| {
+            op.waited |= !op.done;
+            op.done
+        })
+    }
+
+    /// Wakes `waker` when the operation, which is not done, becomes so.
+    pub fn wake_when_done(&mut self, id: Id, waker: &Waker) {
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
+        if op.waker.as_ref().is_some_and(|old| old.will_wake(waker)) {
+            return;
+        }
+        match op.waker.replace(waker.clone()) {
+            // Dropping it here could run a task's destructor with the engine locked.
+            Some(old) => self.signals.wakers.push(old),
+            None => self.signals.awaited += 1,
+        }
+    }
+
+    /// Takes out an operation that is done.
+    pub fn collect(&mut self, id: Id) -> Option<Op> {
+        let op = self.ops.remove(id)?;
+        if matches!(op.kind, Kind::Send { charged: 0 }) {
+            self.sender_waited = op.waited;
+        }
+        Some(op)
+    }
+
+    /// For an operation whose handle is dropped. Returns false if the caller must cancel it and
+    /// collect it, because it borrows memory or has a value that needs releasing.
+    pub fn detach(&mut self, id: Id, now: Instant) -> bool {
+        let Some(op) = self.ops.get_mut(id) else {
+            return true;
+        };
+        if matches!(op.memory, Memory::Borrowed(..))
+            || matches!(op.value, Value::Arrival(_) | Value::Window { .. })
+        {
+            return false;
+        }
+        op.detached = true;
+        if op.done {
+            self.discard(id);
+        } else if !op.is_outgoing() && !matches!(op.kind, Kind::Export { .. }) {
+            self.cancel(id, now);
+        }
+        true
+    }
+
+    pub fn has_outgoing(&self) -> bool {
+        self.outgoing > 0
+    }
+
+    pub fn take_unreported(&mut self) -> Option<Error> {
+        self.unreported.take()
+    }
+
+    /// The memory of an operation that has not been collected, unless it was forfeited.
+    pub fn memory_of(&self, id: Id) -> Option<&Memory> {
+        self.ops
+            .get(id)
+            .map(|op| &op.memory)
+            .filter(|memory| memory.layout().is_some())
+    }
+}

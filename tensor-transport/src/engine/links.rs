@@ -1,0 +1,313 @@
+//! The table of connections, and of those that are being made.
+
+use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use cm_endpoint::{Connection, Incarnation, Lease};
+use rustix::event::{Timespec, epoll};
+use smallvec::SmallVec;
+
+use super::message::{Message, Refusal};
+use super::{Id, Kind, Map, Op, Table};
+use crate::{ErrorKind, Peer};
+
+/// How many past connections' causes of death are kept, to explain later failures.
+const REMEMBERED_ENDS: usize = 4096;
+
+/// What is known about the connection to a peer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LinkReport {
+    /// The link in use.
+    pub link: cm_endpoint::Link,
+    /// Why it was chosen, with the reason for each one passed over.
+    pub reason: String,
+    /// This end of the socket to the peer: an address at which the peer can reach this host.
+    pub local_address: Option<SocketAddr>,
+    /// Whether the peer runs on this host.
+    pub same_host: bool,
+    /// Bytes in this node's finished sends and writes.
+    pub bytes_sent: u64,
+    /// Bytes in this node's finished receives, fetches and reads, and in paired arrivals.
+    pub bytes_received: u64,
+    /// Tensor bytes, either way, that went through a ring or a socket and not from buffer to buffer.
+    pub copied_bytes: u64,
+    /// Registrations made for one transfer of memory that no registry knows.
+    pub registrations: u64,
+    /// RDMA work requests posted to send queues.
+    pub work_requests: u64,
+    /// Frames and chunks sent again after a rail failed.
+    pub retries: u64,
+    /// RDMA rails that are up.
+    pub rails: u64,
+}
+
+/// One descriptor that is readable when any connection's is.
+#[derive(Clone)]
+pub(crate) struct Watch(Arc<OwnedFd>);
+
+impl Watch {
+    pub fn new() -> rustix::io::Result<Self> {
+        epoll::create(epoll::CreateFlags::CLOEXEC).map(|fd| Self(Arc::new(fd)))
+    }
+}
+
+impl AsFd for Watch {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub(super) struct Link {
+    pub peer: Peer,
+    pub connection: Option<Connection>,
+    /// Operations to launch once it is connected.
+    pub parked: Vec<Id>,
+    pub redial_at: Option<Instant>,
+    /// What the peer is storing of this node's small sends.
+    pub stored_there: usize,
+    pub sent: u64,
+    pub received: u64,
+    pub inlined: u64,
+}
+
+impl Link {
+    pub fn new(peer: Peer) -> Self {
+        Self {
+            peer,
+            connection: None,
+            parked: Vec::new(),
+            redial_at: None,
+            stored_there: 0,
+            sent: 0,
+            received: 0,
+            inlined: 0,
+        }
+    }
+}
+
+pub(super) struct Links {
+    pub table: Table<Link>,
+    /// The link on which operations with each peer start. A node that dials itself has a second
+    /// one, on which it only answers.
+    pub primary: Map<Incarnation, Id>,
+    pub connected: Vec<Id>,
+    pub neighbours: usize,
+    pub ends: Map<Incarnation, cm_endpoint::Error>,
+    oldest_ends: VecDeque<Incarnation>,
+    watch: Watch,
+    head: Vec<u8>,
+}
+
+impl Links {
+    pub fn new(watch: Watch) -> Self {
+        Self {
+            table: Table::default(),
+            primary: Map::default(),
+            connected: Vec::new(),
+            neighbours: 0,
+            ends: Map::default(),
+            oldest_ends: VecDeque::new(),
+            watch,
+            head: Vec::new(),
+        }
+    }
+
+    pub fn peer(&self, via: Id) -> Option<Peer> {
+        self.table.get(via).map(|link| link.peer)
+    }
+
+    pub fn connection(&mut self, via: Id) -> Option<&mut Connection> {
+        self.table.get_mut(via)?.connection.as_mut()
+    }
+
+    pub fn is_connected(&self, via: Id) -> bool {
+        self.table
+            .get(via)
+            .is_some_and(|link| link.connection.is_some())
+    }
+
+    /// The connected link to `peer`, if there is one.
+    pub fn established(&self, peer: Peer) -> Option<Id> {
+        self.primary
+            .get(&peer.incarnation)
+            .copied()
+            .filter(|&via| self.is_connected(via))
+    }
+
+    /// Makes `op` wait for the connection, unless that is there already.
+    pub fn park(&mut self, via: Id, op: Id) -> bool {
+        let link = self
+            .table
+            .get_mut(via)
+            .filter(|link| link.connection.is_none());
+        link.map(|link| link.parked.push(op)).is_some()
+    }
+
+    /// Returns the operations that were waiting for it.
+    pub fn attach(&mut self, via: Id, connection: Connection) -> rustix::io::Result<Vec<Id>> {
+        let Some(link) = self.table.get_mut(via) else {
+            return Ok(Vec::new());
+        };
+        epoll::add(
+            &self.watch,
+            &connection,
+            epoll::EventData::new_u64(via.token()),
+            epoll::EventFlags::IN,
+        )?;
+        self.neighbours += usize::from(connection.peer().is_on_this_host());
+        self.connected.push(via);
+        self.ends.remove(&link.peer.incarnation);
+        link.peer.address = link.peer.address.or(connection.peer().address());
+        (link.connection, link.redial_at) = (Some(connection), None);
+        Ok(std::mem::take(&mut link.parked))
+    }
+
+    /// Returns the link, and whether it was its peer's primary one.
+    pub fn remove(&mut self, via: Id, cause: &cm_endpoint::Error) -> Option<(Link, bool)> {
+        let link = self.table.remove(via)?;
+        let incarnation = link.peer.incarnation;
+        let primary = self.primary.get(&incarnation) == Some(&via);
+        if primary {
+            self.primary.remove(&incarnation);
+        }
+        if let Some(connection) = &link.connection {
+            // Closing is not enough if a forked child holds the descriptor too.
+            let _ = epoll::delete(&self.watch, connection);
+            self.neighbours -= usize::from(connection.peer().is_on_this_host());
+            self.connected.retain(|&other| other != via);
+            self.ends.insert(incarnation, cause.clone());
+            self.oldest_ends.push_back(incarnation);
+            if self.oldest_ends.len() > REMEMBERED_ENDS
+                && let Some(oldest) = self.oldest_ends.pop_front()
+            {
+                self.ends.remove(&oldest);
+            }
+        }
+        Some((link, primary))
+    }
+
+    fn connections(&self) -> impl Iterator<Item = (Id, &Connection)> {
+        self.connected
+            .iter()
+            .filter_map(|&via| Some((via, self.table.get(via)?.connection.as_ref()?)))
+    }
+
+    pub fn needing_service(&self, now: Instant) -> SmallVec<[Id; 32]> {
+        let mut room = [const { MaybeUninit::uninit() }; 32];
+        let ready = epoll::wait(&self.watch, &mut room, Some(&Timespec::default()))
+            .map(|(ready, _)| &*ready);
+        let ready = ready
+            .unwrap_or_default()
+            .iter()
+            .map(|event: &epoll::Event| Id::from_token({ event.data }.u64()));
+        let due = self
+            .connections()
+            .filter(|(_, connection)| connection.next_service() <= now);
+        ready.chain(due.map(|(via, _)| via)).collect()
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        let timer = |link: &Link| {
+            link.connection
+                .as_ref()
+                .map(Connection::next_service)
+                .or(link.redial_at)
+        };
+        self.table.iter().filter_map(|(_, link)| timer(link)).min()
+    }
+
+    /// Whether all that was sent to the peers that pass `test` has been handed to their links.
+    pub fn is_flushed(&self, test: impl Fn(Incarnation) -> bool) -> bool {
+        self.connections().all(|(_, connection)| {
+            connection.is_flushed() || !test(connection.peer().incarnation())
+        })
+    }
+
+    /// Sends a message if the link is connected and can take its size. A connection that has
+    /// failed says so in its next pass.
+    pub fn try_send(&mut self, via: Id, message: &Message<'_>, payload: &[u8]) -> bool {
+        self.send_parts(via, message, [&[], payload])
+    }
+
+    /// Like `try_send`, with a payload in two parts. The first is short.
+    pub fn send_parts(
+        &mut self,
+        via: Id,
+        message: &Message<'_>,
+        [first, payload]: [&[u8]; 2],
+    ) -> bool {
+        let Some(connection) = self
+            .table
+            .get_mut(via)
+            .and_then(|link| link.connection.as_mut())
+        else {
+            return false;
+        };
+        self.head.clear();
+        self.head =
+            postcard::to_extend(message, std::mem::take(&mut self.head)).unwrap_or_default();
+        self.head.extend_from_slice(first);
+        connection.send(&self.head, payload).is_ok()
+    }
+
+    /// For messages that fit every link.
+    pub fn send(&mut self, via: Id, message: &Message<'_>, payload: &[u8]) {
+        self.try_send(via, message, payload);
+    }
+
+    pub fn answer(&mut self, via: Id, op: Id, verdict: &Result<(), ErrorKind>) {
+        let refusal = verdict.as_ref().err().map(Refusal::from);
+        self.send(via, &Message::Answer { op, refusal }, &[]);
+    }
+
+    pub fn release(&mut self, via: Option<Id>, lease: Option<Lease>, succeeded: bool) {
+        if let Some(lease) = lease
+            && let Some(connection) = via.and_then(|via| self.connection(via))
+        {
+            connection.release(&lease, succeeded);
+        }
+    }
+
+    /// Counts an operation that has succeeded.
+    pub fn count_bytes(&mut self, op: &Op) {
+        let Some(link) = op.via.and_then(|via| self.table.get_mut(via)) else {
+            return;
+        };
+        let bytes = match &op.kind {
+            Kind::Move { pieces, .. } => 0 * pieces.len(),
+            Kind::Send { .. } | Kind::Recv { .. } | Kind::Fetch { .. } | Kind::PairWrite => {
+                op.memory.len()
+            }
+            _ => return,
+        };
+        *(if op.is_outgoing() {
+            &mut link.sent
+        } else {
+            &mut link.received
+        }) += bytes as u64;
+    }
+
+    pub fn report(&self, peer: Peer) -> Option<LinkReport> {
+        let link = self.table.get(self.established(peer)?)?;
+        let connection = link.connection.as_ref()?;
+        let counters = connection.counters();
+        Some(LinkReport {
+            link: connection.link(),
+            reason: connection.reason().into(),
+            local_address: connection.peer().local_address(),
+            same_host: connection.peer().is_on_this_host(),
+            bytes_sent: link.sent,
+            bytes_received: link.received,
+            copied_bytes: link.inlined + counters.served_bytes,
+            registrations: counters.registrations,
+            work_requests: counters.work_requests,
+            retries: counters.retries,
+            rails: counters.rails,
+        })
+    }
+}

@@ -1,0 +1,360 @@
+//! The state of one node, as a machine that never blocks, has no thread, and is handed the time.
+//!
+//! Every call that a user makes is an [`Op`]. Memory that this node has opened to a peer is a
+//! loan, and a peer's memory that this node holds for longer than one operation is a window.
+
+mod aborts;
+mod exports;
+mod fetches;
+mod letters;
+mod lifecycle;
+mod lines;
+mod links;
+mod loans;
+mod message;
+mod op;
+mod pairs;
+mod peers;
+mod queues;
+mod rendezvous;
+mod spares;
+mod table;
+mod windows;
+
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use cm_endpoint::{Event, Incarnation, Outcome};
+use mr_registry::Pool;
+
+use self::aborts::Aborts;
+use self::exports::Shelf;
+pub(crate) use self::exports::{Edition, Entry};
+use self::letters::Mailbox;
+use self::lines::Lines;
+pub use self::links::LinkReport;
+use self::links::Links;
+pub(crate) use self::links::Watch;
+use self::loans::Loan;
+use self::message::Message;
+pub(crate) use self::message::Target;
+pub(crate) use self::op::{Direction, Ending, Kind, Memory, Op, Value};
+use self::pairs::PairedPeer;
+pub(crate) use self::peers::Dial;
+use self::queues::Queues;
+pub(crate) use self::queues::Topic;
+use self::rendezvous::Offered;
+pub(crate) use self::spares::Payload;
+use self::spares::Spares;
+pub(crate) use self::table::Id;
+use self::table::Table;
+use self::windows::Windows;
+use crate::{Error, Key, Peer};
+
+/// How often a busy node looks at its descriptors, where a peer's death shows.
+const SERVICE_INTERVAL: Duration = Duration::from_millis(5);
+
+type Map<K, V> = foldhash::HashMap<K, V>;
+/// A key between this node and one peer.
+type Route = (Incarnation, Key);
+
+pub(crate) struct Engine {
+    own: Peer,
+    pool: Pool,
+    now: Instant,
+    last_service: Instant,
+    /// No operation expires before this.
+    next_deadline: Option<Instant>,
+    closed: bool,
+
+    links: Links,
+    ops: Table<Op>,
+    loans: Table<Loan>,
+    /// Loans whose connection has ended, and whose holder may still be writing.
+    stragglers: Vec<(Id, std::sync::Arc<cm_endpoint::Straggler>)>,
+    windows: Windows,
+
+    recvs: Lines<Route, Id>,
+    offers: Lines<Route, Offered>,
+    /// Whether the last large send had a thread waiting for it, which could have shared the copy.
+    sender_waited: bool,
+    shelves: Map<Key, Shelf>,
+    /// The readers' ends of pairs that are here, and the writers'.
+    pair_names: foldhash::HashSet<Route>,
+    paired: Map<Route, PairedPeer>,
+    mailboxes: Map<u64, Mailbox>,
+    queues: Queues,
+    aborts: Aborts,
+
+    /// Sends, writes and notices that have not ended.
+    outgoing: usize,
+    /// The first of those to fail with nobody holding its handle.
+    unreported: Option<Error>,
+
+    events: Vec<Stored>,
+    spares: Spares,
+    pub signals: Signals,
+}
+
+/// What the engine asks of the threads that drive it.
+#[derive(Default)]
+pub(crate) struct Signals {
+    /// Changes whenever something happens that a thread might be waiting for.
+    pub epoch: u64,
+    /// To be woken once the engine is unlocked.
+    pub wakers: Vec<Waker>,
+    /// Operations that a task awaits, so that no thread of the user's drives them.
+    pub awaited: usize,
+    pub dials: Vec<Dial>,
+}
+
+/// An [`Event`], kept until the connection that reported it can be used to answer.
+enum Stored {
+    Message(Vec<u8>),
+    Finished(Id, Outcome),
+    Released(Id, bool),
+    Notice(u32),
+}
+
+#[derive(Clone, Copy)]
+enum Pass {
+    Progress,
+    Service,
+    Arm,
+}
+
+impl Engine {
+    pub fn new(own: Peer, pool: Pool, watch: Watch, now: Instant) -> Self {
+        Self {
+            own,
+            pool,
+            now,
+            last_service: now,
+            next_deadline: None,
+            closed: false,
+            links: Links::new(watch),
+            ops: Table::default(),
+            loans: Table::default(),
+            stragglers: Vec::new(),
+            windows: Windows::default(),
+            recvs: Lines::default(),
+            offers: Lines::default(),
+            sender_waited: false,
+            shelves: Map::default(),
+            pair_names: Default::default(),
+            paired: Map::default(),
+            mailboxes: Map::default(),
+            queues: Queues::default(),
+            aborts: Aborts::default(),
+            outgoing: 0,
+            unreported: None,
+            events: Vec::new(),
+            spares: Spares::default(),
+            signals: Signals::default(),
+        }
+    }
+
+    /// Does a bounded piece of work on every connection, and says whether there was any.
+    pub fn progress(&mut self, now: Instant) -> bool {
+        self.now = now;
+        let expired = self.next_deadline.is_some_and(|deadline| now >= deadline);
+        if expired || now >= self.last_service + SERVICE_INTERVAL {
+            self.service(now);
+            return true;
+        }
+        self.drive_all(Pass::Progress)
+    }
+
+    /// Attends to readable descriptors and to timers.
+    pub fn service(&mut self, now: Instant) {
+        (self.now, self.last_service) = (now, now);
+        for via in self.links.needing_service(now) {
+            self.drive(via, Pass::Service);
+        }
+        self.drive_all(Pass::Progress);
+        self.redial();
+        self.collect_stragglers();
+        self.expire();
+    }
+
+    /// Prepares to sleep on the [`Watch`], and says until when. That is now if there is work.
+    pub fn arm(&mut self, now: Instant) -> Option<Instant> {
+        self.now = now;
+        if self.drive_all(Pass::Arm) {
+            return Some(now);
+        }
+        let look_again = (!self.stragglers.is_empty()).then(|| now + 10 * SERVICE_INTERVAL);
+        [self.links.next_timer(), self.next_deadline, look_again]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// How many peers compete for this host's cores.
+    pub fn neighbours(&self) -> usize {
+        self.links.neighbours
+    }
+
+    fn changed(&mut self) {
+        self.signals.epoch += 1;
+    }
+
+    fn drive_all(&mut self, pass: Pass) -> bool {
+        let (mut index, mut worked) = (0, false);
+        while let Some(&via) = self.links.connected.get(index) {
+            worked |= self.drive(via, pass);
+            index += 1;
+        }
+        worked
+    }
+
+    fn drive(&mut self, via: Id, pass: Pass) -> bool {
+        let Some(connection) = self.links.connection(via) else {
+            return false;
+        };
+        let (events, spares) = (&mut self.events, &mut self.spares);
+        let store = |event: Event<'_>| {
+            events.push(match event {
+                Event::Message(bytes) => Stored::Message(spares.copy_of(bytes)),
+                Event::Finished { token, outcome } => {
+                    Stored::Finished(Id::from_token(token), outcome)
+                }
+                Event::Released { token, succeeded } => {
+                    Stored::Released(Id::from_token(token), succeeded)
+                }
+                Event::Notice(number) => Stored::Notice(number),
+                _ => return,
+            });
+        };
+        let mut result = match pass {
+            Pass::Progress => connection.progress(store),
+            Pass::Service => connection.service(self.now, store),
+            Pass::Arm => connection.arm(store).map(|idle| !idle),
+        };
+        if !self.events.is_empty() {
+            let mut events = std::mem::take(&mut self.events);
+            let handled = events
+                .drain(..)
+                .try_for_each(|event| self.handle(via, event));
+            self.events = events;
+            result = handled.and(result).map(|_| true);
+        }
+        result.unwrap_or_else(|cause| {
+            self.link_ended(via, cause);
+            true
+        })
+    }
+
+    fn handle(&mut self, via: Id, event: Stored) -> cm_endpoint::Result<()> {
+        match event {
+            Stored::Message(message) => return self.receive(via, message),
+            Stored::Finished(op, outcome) => self.transfer_finished(op, outcome),
+            Stored::Released(loan, succeeded) => self.loan_released(loan, succeeded),
+            Stored::Notice(number) => self.pair_written(via, number),
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, via: Id, message: Vec<u8>) -> cm_endpoint::Result<()> {
+        let malformed = cm_endpoint::Error::Protocol("a message is malformed");
+        let (Ok((head, payload)), Some(from)) = (
+            postcard::take_from_bytes::<Message<'_>>(&message),
+            self.links.peer(via),
+        ) else {
+            return Err(malformed);
+        };
+        let start = message.len() - payload.len();
+        match head {
+            Message::Offer {
+                op,
+                key,
+                layout,
+                checksum,
+                lease,
+                can_help,
+            } => {
+                if lease.map_or(payload.len(), |lease| lease.len()) != layout.byte_len() {
+                    return Err(malformed);
+                }
+                let payload = Payload { message, start };
+                let offer = Offered {
+                    via,
+                    op,
+                    layout,
+                    checksum,
+                    lease,
+                    can_help,
+                    payload,
+                };
+                self.offered(from, key, offer);
+                return Ok(());
+            }
+            Message::Letter {
+                channel,
+                lane,
+                lease,
+            } => {
+                self.letter_arrived(via, from, channel, lane, lease, Payload { message, start });
+                return Ok(());
+            }
+            Message::Grant { layout, lease, .. } | Message::Pair { layout, lease, .. }
+                if lease.len() != layout.byte_len() =>
+            {
+                return Err(malformed);
+            }
+
+            Message::Withdraw { op, key } => self.withdrawn(from, key, op),
+            Message::Help { op, lease } => self.help(via, op, lease),
+            Message::Answer { op, refusal } => {
+                if self.is_running_on(op, via) {
+                    self.end(op, refusal.map_or(Ok(()), |refusal| Err(refusal.into())));
+                }
+            }
+            Message::Ask {
+                op,
+                target,
+                lasting,
+            } => self.asked(via, from, op, target, lasting),
+            Message::Unask { op, name } => self.unasked(via, op, name),
+            Message::Grant {
+                op,
+                grant,
+                version,
+                layout,
+                checksum,
+                lease,
+            } => {
+                self.granted(
+                    via,
+                    op,
+                    fetches::Granted {
+                        grant,
+                        version,
+                        layout,
+                        checksum,
+                        lease,
+                    },
+                );
+            }
+            Message::Recall { grant } => self.recalled(via, grant),
+            Message::Pair {
+                name,
+                grant,
+                layout,
+                lease,
+            } => self.pair_opened(via, (from.incarnation, name), grant, layout, lease),
+            Message::Free { name, grant } => self.pair_freed((from.incarnation, name), grant),
+            Message::Ping { op } => self.links.answer(via, op, &Ok(())),
+            Message::Notice { op } => self.notified(via, from, op, payload),
+            Message::Abort { step, reason } => self.peer_aborted(from, step, reason),
+            Message::Poison {
+                channel,
+                culprit,
+                reason,
+            } => self.poison(channel, culprit, reason, true),
+            Message::Leave { channel } => self.member_left(from, channel),
+        }
+        self.spares.put(message);
+        Ok(())
+    }
+}

@@ -1,0 +1,292 @@
+//! One operation: what it is to do, and what it holds meanwhile.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use cm_endpoint::{Lease, Piece, Span};
+use smallvec::SmallVec;
+
+use super::{Id, Target, Topic};
+use crate::{Error, ErrorKind, Key, Layout, Peer, Tensor};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Read,
+    Write,
+}
+
+pub(crate) enum Kind {
+    /// Dials each address in turn, from the last.
+    Connect(Vec<SocketAddr>),
+    /// Ends when there is a connection to the peer.
+    Reach,
+    Ping {
+        retried: bool,
+    },
+    Notify(Vec<u8>),
+    Take(Topic),
+
+    /// `charged` is what it counts towards the peer's store of small tensors.
+    Send {
+        charged: usize,
+    },
+    /// `sender` is the send that it has met.
+    Recv {
+        sender: Option<Id>,
+    },
+
+    Export {
+        writable: bool,
+        shared: bool,
+    },
+    Fetch {
+        target: Target,
+        range: Option<Range<usize>>,
+    },
+    Open(Target),
+    /// Moves pieces of a window, and then gives its owner the notice.
+    Move {
+        direction: Direction,
+        pieces: SmallVec<[Piece; 1]>,
+        notice: Option<Vec<u8>>,
+    },
+
+    /// The reader's end of a paired buffer. `parity` is that of the next write.
+    Pair {
+        parity: bool,
+        broken: bool,
+    },
+    PairWrite,
+
+    /// A loan to a member of a channel.
+    Lend,
+}
+
+/// The bytes that an operation reads or fills.
+pub(crate) enum Memory {
+    None,
+    Owned(Tensor),
+    /// The starter keeps it valid until the operation is done.
+    Borrowed(Span, Layout),
+}
+
+impl Memory {
+    pub fn layout(&self) -> Option<&Layout> {
+        match self {
+            Self::None => None,
+            Self::Owned(tensor) => Some(&tensor.layout),
+            Self::Borrowed(_, layout) => Some(layout),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.layout().map_or(0, Layout::byte_len)
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        match self {
+            Self::None => std::ptr::dangling_mut(),
+            Self::Owned(tensor) => tensor.as_ptr(),
+            Self::Borrowed(span, _) => span.as_ptr(),
+        }
+    }
+
+    pub fn span(&self) -> Span {
+        match self {
+            Self::None => Span::foreign(self.as_ptr(), 0),
+            Self::Owned(tensor) => tensor.storage.span(),
+            Self::Borrowed(span, _) => span.clone(),
+        }
+    }
+
+    pub fn tensor(&mut self) -> Option<&mut Tensor> {
+        match self {
+            Self::Owned(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    pub fn into_tensor(self) -> Option<Tensor> {
+        match self {
+            Self::Owned(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+}
+
+/// What an operation gives besides its memory.
+#[derive(Default)]
+pub(crate) enum Value {
+    #[default]
+    None,
+    /// Why a ping got no answer.
+    Unanswered(ErrorKind),
+    Notice(Vec<u8>),
+    /// The pair whose buffer the operation's tensor shows.
+    Arrival(Id),
+    Version(u64),
+    Window {
+        id: Id,
+        layout: Layout,
+        writable: bool,
+    },
+}
+
+pub(crate) struct Op {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub peer: Option<Peer>,
+    pub key: Option<Key>,
+    pub memory: Memory,
+    /// Of the bytes to send, or of those expected.
+    pub checksum: Option<u32>,
+    pub started: Instant,
+    pub deadline: Option<Instant>,
+    pub window: Option<Id>,
+    pub(super) value: Value,
+    pub(super) span: tracing::Span,
+
+    /// The link that it uses or waits for.
+    pub(super) via: Option<Id>,
+    /// Whether a transfer is using its memory.
+    pub(super) moving: bool,
+    /// A peer's lease that is this operation's to release.
+    pub(super) lease: Option<Lease>,
+    /// Loans of its memory. Once it has a verdict, only those that a peer may still write.
+    pub(super) loans: SmallVec<[Id; 1]>,
+    /// Whether an arrival shows its memory to the user.
+    pub(super) viewed: bool,
+
+    /// Fixed as soon as it is known. The operation is done when nothing uses its memory either.
+    pub(super) verdict: Option<Result<(), ErrorKind>>,
+    pub(super) done: bool,
+    pub(super) waker: Option<Waker>,
+    pub(super) waited: bool,
+    /// Its handle has been dropped.
+    pub(super) detached: bool,
+}
+
+impl Op {
+    /// An operation that starts now and may take `timeout`.
+    pub fn new(name: &'static str, kind: Kind, timeout: Option<Duration>) -> Self {
+        let started = Instant::now();
+        Self {
+            name,
+            kind,
+            peer: None,
+            key: None,
+            memory: Memory::None,
+            checksum: None,
+            started,
+            deadline: timeout.and_then(|timeout| started.checked_add(timeout)),
+            window: None,
+            value: Value::None,
+            span: tracing::Span::none(),
+            via: None,
+            moving: false,
+            lease: None,
+            loans: SmallVec::new(),
+            viewed: false,
+            verdict: None,
+            done: false,
+            waker: None,
+            waited: false,
+            detached: false,
+        }
+    }
+
+    pub fn with(self, peer: Peer) -> Self {
+        Self {
+            peer: Some(peer),
+            ..self
+        }
+    }
+
+    pub fn keyed(self, key: Key) -> Self {
+        Self {
+            key: Some(key),
+            ..self
+        }
+    }
+
+    pub fn over(self, memory: Memory) -> Self {
+        Self { memory, ..self }
+    }
+
+    pub(super) fn step(&self) -> Option<u64> {
+        self.key.as_ref()?.step
+    }
+
+    pub(super) fn route(&self) -> Option<super::Route> {
+        Some((self.peer?.incarnation, self.key.clone()?))
+    }
+
+    /// Whether it takes data to a peer, and so goes on without its handle and holds up `close`.
+    pub(super) fn is_outgoing(&self) -> bool {
+        matches!(
+            self.kind,
+            Kind::Send { .. }
+                | Kind::Notify(_)
+                | Kind::PairWrite
+                | Kind::Move {
+                    direction: Direction::Write,
+                    ..
+                }
+        )
+    }
+
+    /// Whether it writes its memory, or lets a peer do so.
+    pub(super) fn fills_memory(&self) -> bool {
+        matches!(
+            self.kind,
+            Kind::Recv { .. }
+                | Kind::Fetch { .. }
+                | Kind::Pair { .. }
+                | Kind::Export { writable: true, .. }
+                | Kind::Move {
+                    direction: Direction::Read,
+                    ..
+                }
+        )
+    }
+
+    pub fn error(&self, kind: ErrorKind) -> Error {
+        Error::from(kind)
+            .during(self.name)
+            .with(self.peer, self.key.clone())
+    }
+}
+
+/// What is left of an operation that is done.
+pub(crate) struct Ending {
+    pub result: Result<(), Error>,
+    pub peer: Option<Peer>,
+    pub key: Option<Key>,
+    pub tensor: Option<Tensor>,
+    pub value: Value,
+}
+
+impl From<Op> for Ending {
+    /// Checks what arrived against its checksum, which takes too long to do with the engine locked.
+    fn from(mut op: Op) -> Self {
+        let mut result = op.verdict.take().unwrap_or(Err(ErrorKind::Cancelled));
+        if let (Ok(()), true, Some(sent)) = (&result, op.fills_memory(), op.checksum) {
+            // SAFETY: the operation is done, so nothing else uses its memory, and the starter of
+            // a borrowing one has not returned yet.
+            let bytes = unsafe { std::slice::from_raw_parts(op.memory.as_ptr(), op.memory.len()) };
+            let arrived = crc32fast::hash(bytes);
+            if arrived != sent {
+                result = Err(ErrorKind::Checksum { sent, arrived });
+            }
+        }
+        Self {
+            result: result.map_err(|kind| op.error(kind)),
+            peer: op.peer,
+            key: op.key,
+            tensor: op.memory.into_tensor(),
+            value: op.value,
+        }
+    }
+}

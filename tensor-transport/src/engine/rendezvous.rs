@@ -1,0 +1,242 @@
+//! Keyed sends and receives.
+//!
+//! A send offers its tensor: a small one in the message, a large one as a lease. The receiver
+//! keeps offers until their key is asked for, and its answer or its release ends the send.
+
+use cm_endpoint::{Lease, Piece, Transfer};
+
+use super::loans::Terms;
+use super::message::Message;
+use super::{Engine, Id, Kind, Memory, Payload};
+use crate::{ErrorKind, Key, Layout, Peer, Tensor};
+
+/// How much of one sender's small tensors a receiver stores. Further ones wait at the sender.
+const STORE_BYTES: usize = 4 << 20;
+/// What a stored offer costs besides its tensor.
+const OFFER_BYTES: usize = 256;
+/// From this size, a second core saves more time than asking for it costs.
+const SHARED_COPY_BYTES: usize = 32 << 10;
+const CACHE_LINE: usize = 64;
+
+pub(super) struct Offered {
+    pub via: Id,
+    pub op: Id,
+    pub layout: Layout,
+    pub checksum: Option<u32>,
+    pub lease: Option<Lease>,
+    pub can_help: bool,
+    pub payload: Payload,
+}
+
+impl Engine {
+    pub(super) fn offer(&mut self, id: Id, via: Id) {
+        let (Some(op), Some(link)) = (self.ops.get_mut(id), self.links.table.get(via)) else {
+            return;
+        };
+        let (Some(key), Some(layout)) = (op.key.clone(), op.memory.layout().cloned()) else {
+            return;
+        };
+        let (len, stored) = (layout.byte_len(), link.stored_there);
+        let can_help = self.sender_waited || matches!(op.memory, Memory::Borrowed(..));
+        let mut message = Message::Offer {
+            op: id,
+            key,
+            layout,
+            checksum: op.checksum,
+            lease: None,
+            can_help,
+        };
+
+        let charged = len + OFFER_BYTES;
+        // SAFETY: nothing writes a send's memory until it is done.
+        let bytes = unsafe { std::slice::from_raw_parts(op.memory.as_ptr(), len) };
+        if stored + charged <= STORE_BYTES && self.links.try_send(via, &message, bytes) {
+            op.kind = Kind::Send { charged };
+            if let Some(link) = self.links.table.get_mut(via) {
+                link.stored_there += charged;
+                link.inlined += len as u64;
+            }
+            return;
+        }
+        let span = op.memory.span();
+        // SAFETY: the span is the operation's memory.
+        let lent = unsafe { self.lend(via, span, Terms::read(id)) };
+        if let Message::Offer { lease, .. } = &mut message {
+            *lease = lent.map(|(_, lease)| lease);
+        }
+        self.links.send(via, &message, &[]);
+    }
+
+    pub(super) fn send_ended(&mut self, id: Id, verdict: &Result<(), ErrorKind>) {
+        let Some(op) = self.ops.get(id) else { return };
+        let (&Kind::Send { charged }, Some(via), Some(key)) = (&op.kind, op.via, &op.key) else {
+            return;
+        };
+        if let Some(link) = self.links.table.get_mut(via) {
+            link.stored_there -= charged;
+        }
+        if verdict.is_err() {
+            self.links.send(
+                via,
+                &Message::Withdraw {
+                    op: id,
+                    key: key.clone(),
+                },
+                &[],
+            );
+        }
+    }
+
+    pub(super) fn offered(&mut self, from: Peer, key: Key, offer: Offered) {
+        if let Err(kind) = key
+            .check()
+            .and_then(|()| self.check_welcome(Some(from), key.step))
+        {
+            return self.refuse(offer, kind);
+        }
+        let route = (from.incarnation, key);
+        match self.recvs.pop(&route) {
+            Some(recv) => self.meet(recv, offer),
+            None => self.offers.push(route, offer),
+        }
+    }
+
+    pub(super) fn withdrawn(&mut self, from: Peer, key: Key, op: Id) {
+        if let Some(offer) = self
+            .offers
+            .remove(&(from.incarnation, key), |offer| offer.op == op)
+        {
+            self.links.release(Some(offer.via), offer.lease, false);
+        }
+    }
+
+    pub(super) fn refuse(&mut self, offer: Offered, kind: ErrorKind) {
+        self.links.answer(offer.via, offer.op, &Err(kind));
+        self.links.release(Some(offer.via), offer.lease, false);
+    }
+
+    pub(super) fn post_recv(&mut self, id: Id) {
+        let Some(route) = self.ops.get(id).and_then(|op| op.route()) else {
+            return;
+        };
+        match self.offers.pop(&route) {
+            Some(offer) => self.meet(id, offer),
+            None => self.recvs.push(route, id),
+        }
+    }
+
+    /// Makes the operation's memory ready to take a tensor of `layout`.
+    pub(super) fn prepare_destination(&mut self, id: Id, layout: Layout) -> Result<(), ErrorKind> {
+        match &mut self.ops.get_mut(id).ok_or(ErrorKind::Cancelled)?.memory {
+            memory @ Memory::None => *memory = Memory::Owned(Tensor::allocate(&self.pool, layout)?),
+            Memory::Borrowed(_, expected) => layout.check_fits(expected)?,
+            Memory::Owned(tensor) => {
+                layout.check_fits(&tensor.layout)?;
+                tensor.layout = layout;
+            }
+        }
+        Ok(())
+    }
+
+    fn meet(&mut self, id: Id, offer: Offered) {
+        let Offered {
+            via,
+            op: sender,
+            layout,
+            checksum,
+            lease,
+            can_help,
+            payload,
+        } = offer;
+        let prepared = self.prepare_destination(id, layout);
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
+        op.kind = Kind::Recv {
+            sender: Some(sender),
+        };
+        (op.via, op.lease, op.checksum) = (Some(via), lease, checksum);
+        match (prepared, lease) {
+            (Err(kind), _) => self.end(id, Err(kind)),
+            (Ok(()), None) => {
+                let bytes = payload.bytes();
+                // SAFETY: the payload has the size of the layout, as the destination now has, and
+                // nothing else uses a receive's memory until it is done.
+                unsafe {
+                    op.memory
+                        .as_ptr()
+                        .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+                };
+                if let Some(link) = self.links.table.get_mut(via) {
+                    link.inlined += bytes.len() as u64;
+                }
+                self.end(id, Ok(()));
+            }
+            (Ok(()), Some(lease)) => {
+                let span = op.memory.span();
+                let helped = can_help
+                    .then(|| self.ask_for_help(id, via, sender, &lease))
+                    .flatten();
+                let own_part = Piece::new(0, 0, lease.len() - helped.unwrap_or(0));
+                self.start_transfer(id, Transfer::read(id.token(), &lease, span, &[own_part]));
+            }
+        }
+        self.spares.put(payload.message);
+    }
+
+    /// Where a core does the copying, has the sender's do half. Returns the size of that half.
+    fn ask_for_help(&mut self, id: Id, via: Id, sender: Id, source: &Lease) -> Option<usize> {
+        if source.len() < SHARED_COPY_BYTES {
+            return None;
+        }
+        let tensor = self.ops.get_mut(id)?.memory.tensor()?;
+        let keep = tensor.storage.keeper();
+        keep.region().shared_file()?;
+        self.links.connection(via)?.map(source)?;
+        let start = (source.len() / 2).next_multiple_of(CACHE_LINE);
+        let half = tensor.storage.span().part(start, source.len() - start)?;
+        // SAFETY: `keep` holds the tensor's memory, and the receiver's own transfer stops at `start`.
+        let (_, lease) = unsafe { self.lend(via, half, Terms::write(id, keep)) }?;
+        self.links
+            .send(via, &Message::Help { op: sender, lease }, &[]);
+        Some(lease.len())
+    }
+
+    pub(super) fn help(&mut self, via: Id, id: Id, lease: Lease) {
+        let op = self.running(id).filter(|op| {
+            matches!(op.kind, Kind::Send { .. }) && op.via == Some(via) && op.lease.is_none()
+        });
+        let Some((start, op)) =
+            op.and_then(|op| Some((op.memory.len().checked_sub(lease.len())?, op)))
+        else {
+            return self.links.release(Some(via), Some(lease), false);
+        };
+        op.lease = Some(lease);
+        let transfer = Transfer::write(
+            id.token(),
+            &lease,
+            op.memory.span(),
+            &[Piece::new(start, 0, lease.len())],
+        );
+        self.start_transfer(id, transfer);
+    }
+
+    pub(super) fn recv_ended(&mut self, id: Id, verdict: &Result<(), ErrorKind>) {
+        let Some(op) = self.ops.get(id) else { return };
+        match (&op.kind, op.via) {
+            // After a lent tensor has arrived, the release says so.
+            (Kind::Recv { sender: Some(_) }, _) if verdict.is_ok() && op.lease.is_some() => {}
+            (
+                &Kind::Recv {
+                    sender: Some(sender),
+                },
+                Some(via),
+            ) => self.links.answer(via, sender, verdict),
+            _ => {
+                if let Some(route) = op.route() {
+                    self.recvs.remove(&route, |&other| other == id);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Peers' memory that this node holds for longer than one operation.
+
+use cm_endpoint::{Lease, Mapping, Transfer};
+
+use super::{Direction, Engine, Id, Kind, Map, Table};
+use crate::ErrorKind;
+
+struct Window {
+    via: Id,
+    /// The owner's name for it, if the owner may recall it.
+    grant: Option<Id>,
+    /// Or why it has ended.
+    lease: Result<Lease, ErrorKind>,
+    unreleased: Option<Lease>,
+    /// Operations on it that are not done.
+    users: usize,
+    /// Set when its handle is dropped: whether to tell the owner that all went well.
+    closed: Option<bool>,
+}
+
+#[derive(Default)]
+pub(super) struct Windows {
+    table: Table<Window>,
+    by_grant: Map<(Id, Id), Id>,
+}
+
+impl Windows {
+    pub fn open(&mut self, via: Id, grant: Option<Id>, lease: Lease) -> Id {
+        let id = self.table.insert(Window {
+            via,
+            grant,
+            lease: Ok(lease),
+            unreleased: Some(lease),
+            users: 0,
+            closed: None,
+        });
+        self.by_grant.extend(grant.map(|grant| ((via, grant), id)));
+        id
+    }
+
+    /// The link and the lease, if the window still stands.
+    pub fn get(&self, id: Id) -> Result<(Id, Lease), ErrorKind> {
+        let window = self.table.get(id).ok_or(ErrorKind::LeaseEnded)?;
+        Ok((window.via, window.lease.clone()?))
+    }
+
+    pub fn enter(&mut self, id: Id) {
+        if let Some(window) = self.table.get_mut(id) {
+            window.users += 1;
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn move_pieces(&mut self, id: Id) {
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
+        let (
+            Kind::Move {
+                direction, pieces, ..
+            },
+            Some(window),
+        ) = (&op.kind, op.window)
+        else {
+            return;
+        };
+        match self.windows.get(window) {
+            Ok((via, lease)) => {
+                op.via = Some(via);
+                let transfer = match direction {
+                    Direction::Read => Transfer::read(id.token(), &lease, op.memory.span(), pieces),
+                    Direction::Write => {
+                        Transfer::write(id.token(), &lease, op.memory.span(), pieces)
+                    }
+                };
+                self.start_transfer(id, transfer);
+            }
+            Err(kind) => self.end(id, Err(kind)),
+        }
+    }
+
+    pub fn map_window(&mut self, id: Id) -> Option<Mapping> {
+        let (via, lease) = self.windows.get(id).ok()?;
+        self.links.connection(via)?.map(&lease)
+    }
+
+    pub(super) fn leave_window(&mut self, id: Id) {
+        if let Some(window) = self.windows.table.get_mut(id) {
+            window.users -= 1;
+        }
+        self.tidy_window(id);
+    }
+
+    /// Its handle has gone. Operations on it go on, and then it is released.
+    pub fn close_window(&mut self, id: Id, succeeded: bool) {
+        if let Some(window) = self.windows.table.get_mut(id) {
+            window.closed = Some(succeeded);
+        }
+        self.tidy_window(id);
+    }
+
+    pub(super) fn end_window(&mut self, id: Id, kind: &ErrorKind) {
+        let Some(window) = self
+            .windows
+            .table
+            .get_mut(id)
+            .filter(|window| window.lease.is_ok())
+        else {
+            return;
+        };
+        window.lease = Err(kind.clone());
+        if window.users > 0 {
+            for op in self.ops.select(|op| op.window == Some(id)) {
+                self.end(op, Err(kind.clone()));
+            }
+        }
+        self.tidy_window(id);
+    }
+
+    fn tidy_window(&mut self, id: Id) {
+        let Some(window) = self
+            .windows
+            .table
+            .get_mut(id)
+            .filter(|window| window.users == 0)
+        else {
+            return;
+        };
+        let stands = window.lease.is_ok();
+        if !stands || window.closed.is_some() {
+            let succeeded = stands && window.closed == Some(true);
+            self.links
+                .release(Some(window.via), window.unreleased.take(), succeeded);
+        }
+        if window.closed.is_some() {
+            if let Some(grant) = window.grant {
+                self.windows.by_grant.remove(&(window.via, grant));
+            }
+            self.windows.table.remove(id);
+        }
+    }
+
+    pub(super) fn recalled(&mut self, via: Id, grant: Id) {
+        if let Some(&id) = self.windows.by_grant.get(&(via, grant)) {
+            self.end_window(id, &ErrorKind::LeaseEnded);
+            self.forget_pairs();
+        }
+    }
+
+    pub(super) fn windows_lost(&mut self, via: Id, kind: &ErrorKind) {
+        for id in self.windows.table.select(|window| window.via == via) {
+            self.end_window(id, kind);
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! What can go wrong, with whom, and during what.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use crate::{DType, Key, Layout, Peer, Tensor};
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The cause of an [`Error`].
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its fields")]
+pub enum ErrorKind {
+    /// The connection could not be made or has ended, or a setting is wrong.
+    #[error(transparent)]
+    Connection(#[from] cm_endpoint::Error),
+
+    #[error(transparent)]
+    Memory(Arc<mr_registry::Error>),
+
+    #[error("cannot resolve the address: {0}; write it as HOST:PORT")]
+    Resolve(Arc<io::Error>),
+
+    #[error(
+        "timed out after {0:.1?}; check that the other side makes the matching call, or raise TENSORVERBS_TIMEOUT"
+    )]
+    Timeout(Duration),
+
+    #[error("it was cancelled")]
+    Cancelled,
+
+    #[error("aborted: {0}")]
+    Aborted(Arc<str>),
+
+    #[error("what was left of step {0} was dropped")]
+    StepDropped(u64),
+
+    #[error("this node has been closed")]
+    Closed,
+
+    #[error(
+        "{source_layout} does not go into {destination}; the dtype and the number of elements must agree"
+    )]
+    Mismatch {
+        source_layout: Box<Layout>,
+        destination: Box<Layout>,
+    },
+
+    #[error("the tensor holds {actual}, not {asked}")]
+    WrongType { asked: DType, actual: DType },
+
+    #[error("{layout} takes {} bytes, not {bytes}", layout.byte_len())]
+    Size { layout: Box<Layout>, bytes: usize },
+
+    #[error(
+        "{layout} with strides {strides:?} from element {first} does not lie in {stored} elements"
+    )]
+    Strides {
+        layout: Box<Layout>,
+        strides: Vec<isize>,
+        first: usize,
+        stored: usize,
+    },
+
+    #[error("the tensor's memory is not aligned for {0}; access it as bytes")]
+    Misaligned(DType),
+
+    #[error("the tensor is read-only; use a writable one")]
+    ReadOnly,
+
+    #[error("the tensor shares its buffer with another")]
+    Shared,
+
+    #[error("the host cannot address the tensor's memory")]
+    NotOnHost,
+
+    #[error("{what} is {value}, over the limit of {limit}")]
+    Limit {
+        what: &'static str,
+        value: usize,
+        limit: usize,
+    },
+
+    #[error(
+        "the bytes arrived with checksum {arrived:08x} but left with {sent:08x}; something wrote to the source while it travelled, or the hardware is at fault"
+    )]
+    Checksum { sent: u32, arrived: u32 },
+
+    #[error(
+        "the lease on the memory has ended: it was released, withdrawn or cancelled, or it expired"
+    )]
+    LeaseEnded,
+
+    #[error("version {version} has been superseded or withdrawn; ask for the newest")]
+    Superseded { version: u64 },
+
+    #[error("there is no {what} {name:?}")]
+    NotFound { what: &'static str, name: String },
+
+    #[error("there already is a {what} {name:?}")]
+    Duplicate { what: &'static str, name: String },
+
+    #[error(
+        "the tensor cannot be mapped: that needs the shared-memory link and a publication marked mappable; fetch it instead"
+    )]
+    NotMappable,
+
+    #[error("the bytes are not a {0}")]
+    Malformed(&'static str),
+
+    /// The peer's own error, in its words.
+    #[error("the peer failed: {0}")]
+    Refused(Arc<str>),
+
+    #[error("it has left the group")]
+    Left,
+
+    /// An earlier failure, here or on another member, has ended a group.
+    #[error("the group has failed, and must be made anew: {0}")]
+    Poisoned(Arc<str>),
+}
+
+impl From<mr_registry::Error> for ErrorKind {
+    fn from(error: mr_registry::Error) -> Self {
+        Self::Memory(Arc::new(error))
+    }
+}
+
+/// An [`ErrorKind`] with the operation and the peer that it concerns.
+#[derive(Clone)]
+pub struct Error(Box<Context>);
+
+#[derive(Clone)]
+struct Context {
+    kind: ErrorKind,
+    operation: Option<&'static str>,
+    key: Option<Key>,
+    peer: Option<Peer>,
+    rank: Option<usize>,
+}
+
+impl Error {
+    /// The cause.
+    pub fn kind(&self) -> &ErrorKind {
+        &self.0.kind
+    }
+
+    /// The name of the call that failed, if it involved a peer.
+    pub fn operation(&self) -> Option<&'static str> {
+        self.0.operation
+    }
+
+    /// The other side.
+    pub fn peer(&self) -> Option<Peer> {
+        self.0.peer
+    }
+
+    /// In a group, the rank at fault.
+    pub fn rank(&self) -> Option<usize> {
+        self.0.rank
+    }
+
+    pub(crate) fn during(mut self, operation: &'static str) -> Self {
+        self.0.operation = Some(operation);
+        self
+    }
+
+    pub(crate) fn with(mut self, peer: Option<Peer>, key: Option<Key>) -> Self {
+        (self.0.peer, self.0.key) = (peer, key.filter(|key| key.check().is_ok()));
+        self
+    }
+
+    pub(crate) fn blaming(mut self, rank: Option<usize>) -> Self {
+        self.0.rank = rank;
+        self
+    }
+}
+
+impl From<ErrorKind> for Error {
+    fn from(kind: ErrorKind) -> Self {
+        Self(Box::new(Context {
+            kind,
+            operation: None,
+            key: None,
+            peer: None,
+            rank: None,
+        }))
+    }
+}
+
+impl From<cm_endpoint::Error> for Error {
+    fn from(error: cm_endpoint::Error) -> Self {
+        ErrorKind::from(error).into()
+    }
+}
+
+impl From<mr_registry::Error> for Error {
+    fn from(error: mr_registry::Error) -> Self {
+        ErrorKind::from(error).into()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Context {
+            kind,
+            operation,
+            key,
+            peer,
+            rank,
+        } = &*self.0;
+        if let Some(operation) = operation {
+            f.write_str(operation)?;
+            if let Some(key) = key {
+                write!(f, " of {key}")?;
+            }
+            match (peer, rank) {
+                (Some(peer), Some(rank)) => write!(f, " with rank {rank} ({peer})")?,
+                (Some(peer), None) => write!(f, " with {peer}")?,
+                (None, _) => {}
+            }
+            f.write_str(": ")?;
+        }
+        kind.fmt(f)
+    }
+}
+
+/// The message, so that returning an error from `main` prints something readable.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// An [`Error`] from a call that took tensors by value, with those tensors.
+///
+/// A tensor is missing only if a peer that may still write to it has not answered within a second.
+/// The node frees it once that peer lets go. A failed destination holds unspecified bytes.
+pub struct Failure {
+    error: Error,
+    tensors: Vec<Tensor>,
+}
+
+impl Failure {
+    pub(crate) fn new(error: Error, tensors: impl IntoIterator<Item = Tensor>) -> Self {
+        Self {
+            error,
+            tensors: tensors.into_iter().collect(),
+        }
+    }
+
+    /// What went wrong.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The cause.
+    pub fn kind(&self) -> &ErrorKind {
+        self.error.kind()
+    }
+
+    /// The tensor that the call was given.
+    pub fn into_tensor(self) -> Option<Tensor> {
+        self.tensors.into_iter().next()
+    }
+
+    /// The tensors of a call that was given several.
+    pub fn into_tensors(self) -> Vec<Tensor> {
+        self.tensors
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.error
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl fmt::Debug for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl std::error::Error for Failure {}

@@ -1,0 +1,38 @@
+//! Asking whether a peer is there.
+
+use std::time::Duration;
+
+use crate::engine::{Kind, Op, Value};
+use crate::{Error, ErrorKind, Node, Operation, Peer};
+
+/// The answer to [`Node::check`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Health {
+    /// The peer answered. Its background thread does that, whatever its program is doing.
+    Alive,
+    /// It is dead, frozen or cut off.
+    Unreachable(Error),
+    /// Another life of it answers at its address. [`Node::connect`] gives a handle to that one.
+    Restarted,
+}
+
+impl Node {
+    /// Asks `peer` for a sign of life, over its link, and waits at most `timeout` for it.
+    pub fn check(&self, peer: Peer, timeout: Duration) -> Operation<Health> {
+        let op = Op::new("check", Kind::Ping { retried: false }, Some(timeout)).with(peer);
+        Operation::start(self, op, |_, endings| {
+            Ok(match std::mem::take(&mut endings[0].value) {
+                Value::Unanswered(ErrorKind::Connection(cm_endpoint::Error::Restarted)) => {
+                    Health::Restarted
+                }
+                Value::Unanswered(kind) => Health::Unreachable(
+                    Error::from(kind)
+                        .during("check")
+                        .with(endings[0].peer, None),
+                ),
+                _ => Health::Alive,
+            })
+        })
+    }
+}

@@ -1,0 +1,150 @@
+//! Two-sided traffic: keyed tensors, and notices.
+
+use zerocopy::IntoBytes;
+
+use super::its_peer;
+use crate::engine::{Kind, Memory, Op, Topic, Value};
+use crate::operation::{its_tensor, nothing};
+use crate::{Element, Error, Key, Layout, Node, Operation, Peer, Result, Tensor, View, limits};
+
+/// A few bytes from a peer, such as "these pages have been written".
+#[derive(Clone, Debug)]
+pub struct Notice {
+    peer: Peer,
+    bytes: Vec<u8>,
+}
+
+impl Notice {
+    /// Who sent it.
+    pub fn peer(&self) -> Peer {
+        self.peer
+    }
+
+    /// What it says.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Node {
+    /// Sends `tensor`, and gives it back once `peer` has accepted it, whatever its size.
+    pub fn send(&self, peer: Peer, key: impl Into<Key>, tensor: Tensor) -> Operation<Tensor> {
+        let mut op = self.send_op(peer, key.into());
+        op.checksum = self.checksum(tensor.as_bytes());
+        Operation::start(self, op.over(Memory::Owned(tensor)), its_tensor)
+    }
+
+    /// Sends borrowed elements, and blocks until `peer` has accepted them.
+    ///
+    /// # Errors
+    /// If the peer refuses them or dies, or the node's timeout passes.
+    pub fn send_from<'a>(
+        &self,
+        peer: Peer,
+        key: impl Into<Key>,
+        view: impl Into<View<'a>>,
+    ) -> Result<()> {
+        let view = view.into();
+        let Some(bytes) = view.dense_bytes() else {
+            return Ok(self
+                .send(peer, key, self.copy_of(&view)?)
+                .wait()
+                .map(drop)?);
+        };
+        let mut op = self.send_op(peer, key.into());
+        op.checksum = self.checksum(Ok(bytes));
+        let memory = Memory::Borrowed(self.span(bytes.as_ptr(), bytes.len()), view.layout);
+        Ok(Operation::start(self, op.over(memory), nothing).wait()?)
+    }
+
+    /// Receives the next tensor that `peer` sends under `key`, into pool memory.
+    pub fn recv(&self, peer: Peer, key: impl Into<Key>) -> Operation<Tensor> {
+        Operation::start(self, self.recv_op(peer, key.into()), its_tensor)
+    }
+
+    /// Receives into `tensor`, which comes back in the sender's shape. Both sides fail if the dtype
+    /// or the number of elements differs.
+    pub fn recv_into(&self, peer: Peer, key: impl Into<Key>, tensor: Tensor) -> Operation<Tensor> {
+        Operation::start(
+            self,
+            self.recv_op(peer, key.into()).over(Memory::Owned(tensor)),
+            its_tensor,
+        )
+    }
+
+    /// Like [`recv_into`](Self::recv_into) for borrowed elements, and blocks. Nothing writes to
+    /// them after it returns.
+    ///
+    /// # Errors
+    /// If the tensor does not fit, the peer dies, or the node's timeout passes.
+    pub fn recv_slice<T: Element>(
+        &self,
+        peer: Peer,
+        key: impl Into<Key>,
+        elements: &mut [T],
+    ) -> Result<()> {
+        let op = self.recv_op(peer, key.into()).over(self.borrowed(elements));
+        Ok(Operation::start(self, op, nothing).wait()?)
+    }
+
+    /// For an operation that is waited for before the borrow ends.
+    pub(crate) fn borrowed<T: Element>(&self, elements: &mut [T]) -> Memory {
+        let layout = Layout::flat(T::DTYPE, elements.len());
+        Memory::Borrowed(
+            self.span(elements.as_mut_bytes().as_mut_ptr(), layout.byte_len()),
+            layout,
+        )
+    }
+
+    fn send_op(&self, peer: Peer, key: Key) -> Op {
+        self.op("send", Kind::Send { charged: 0 })
+            .with(peer)
+            .keyed(key)
+    }
+
+    fn recv_op(&self, peer: Peer, key: Key) -> Op {
+        self.op("recv", Kind::Recv { sender: None })
+            .with(peer)
+            .keyed(key)
+    }
+
+    /// Puts up to [`limits::NOTICE_BYTES`] in `peer`'s queue of notices, and ends once they are
+    /// there. Notices to one peer arrive in order, and after every write that had ended.
+    pub fn notify(&self, peer: Peer, bytes: &[u8]) -> Operation<()> {
+        match check_notice(bytes) {
+            Ok(()) => Operation::start(
+                self,
+                self.op("notify", Kind::Notify(bytes.to_vec())).with(peer),
+                nothing,
+            ),
+            Err(error) => Operation::refused(self, error, None),
+        }
+    }
+
+    /// The next notice from any peer.
+    pub fn next_notice(&self) -> Operation<Notice> {
+        Operation::start(
+            self,
+            self.op("next_notice", Kind::Take(Topic::Notices)),
+            |node, endings| {
+                let bytes = match std::mem::take(&mut endings[0].value) {
+                    Value::Notice(bytes) => bytes,
+                    _ => Vec::new(),
+                };
+                Ok(Notice {
+                    peer: its_peer(node, endings)?,
+                    bytes,
+                })
+            },
+        )
+    }
+}
+
+pub(crate) fn check_notice(bytes: &[u8]) -> Result<()> {
+    limits::check(
+        "a notice's length in bytes",
+        bytes.len(),
+        limits::NOTICE_BYTES,
+    )
+    .map_err(Error::from)
+}

@@ -1,0 +1,238 @@
+//! The node: one process's place among its peers.
+
+mod address;
+mod builder;
+mod health;
+mod messages;
+
+use std::net::ToSocketAddrs;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use cm_endpoint::{Config, Span};
+use mr_registry::Pool;
+
+pub use self::builder::NodeBuilder;
+pub use self::health::Health;
+pub use self::messages::Notice;
+pub(crate) use self::messages::check_notice;
+use crate::driver::Driver;
+use crate::engine::{Kind, Op, Topic};
+use crate::operation::Endings;
+use crate::{Element, Error, ErrorKind, Layout, LinkReport, Operation, Peer, Result, Tensor, View};
+
+/// Moves tensors to and from peers. Clones are cheap, share everything but their
+/// [timeout](Self::with_timeout), and may be used from any thread.
+///
+/// A connection is made on first use, and kept. When the last clone and the last [`Operation`] have
+/// gone, the node says goodbye to its peers, which takes at most a second. In a forked child every
+/// call fails, and dropping the node leaves the parent's connections alone.
+#[derive(Clone)]
+pub struct Node {
+    driver: Arc<Driver>,
+    timeout: Duration,
+    checksums: bool,
+    address_chosen: bool,
+}
+
+impl Node {
+    /// Starts on the settings of a node that has this key, job id and choice of link.
+    pub fn builder(config: Config) -> NodeBuilder {
+        NodeBuilder::new(config)
+    }
+
+    /// This node, as a handle to give to others or to send to.
+    pub fn peer(&self) -> Peer {
+        self.driver.own
+    }
+
+    /// Whether the address in [`peer`](Self::peer) comes from a setting, and is not a guess.
+    pub fn is_address_chosen(&self) -> bool {
+        self.address_chosen
+    }
+
+    /// How long an operation may take.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// The same node with another timeout. This is how a blocking call gets a deadline.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self {
+            timeout,
+            ..self.clone()
+        }
+    }
+
+    /// Where new tensors come from.
+    pub fn pool(&self) -> &Pool {
+        &self.driver.pool
+    }
+
+    /// A tensor of zeros in pool memory, which travels with no copy and no registration.
+    ///
+    /// # Errors
+    /// If the shape is too large, or the memory cannot be had.
+    pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor> {
+        self.zeros_of(Layout::new(T::DTYPE, shape)?)
+    }
+
+    /// Like [`zeros`](Self::zeros), with a dtype chosen at run time.
+    ///
+    /// # Errors
+    /// If the memory cannot be had.
+    pub fn zeros_of(&self, layout: Layout) -> Result<Tensor> {
+        Tensor::from_buffer(self.pool().alloc_zeroed(layout.byte_len())?, layout)
+    }
+
+    /// A copy of `elements` in pool memory.
+    ///
+    /// # Errors
+    /// If the shape has another number of elements, or the memory cannot be had.
+    pub fn tensor_from<T: Element>(
+        &self,
+        elements: &[T],
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Tensor> {
+        self.copy_of(&View::new(elements, shape)?)
+    }
+
+    /// A dense copy of `view` in pool memory.
+    ///
+    /// # Errors
+    /// If the memory cannot be had.
+    pub fn copy_of(&self, view: &View<'_>) -> Result<Tensor> {
+        let mut tensor = Tensor::allocate(self.pool(), view.layout.clone())?;
+        view.pack(tensor.as_bytes_mut()?);
+        Ok(tensor)
+    }
+
+    /// Describes `len` bytes at `start`, with the region that holds them if the pool's registry
+    /// knows one.
+    pub fn span(&self, start: *const u8, len: usize) -> Span {
+        Span::find(start, len, self.pool().registry())
+    }
+
+    /// Connects to whoever listens at `address`, trying each address that a name has. Looking the
+    /// name up blocks.
+    pub fn connect(&self, address: impl ToSocketAddrs) -> Operation<Peer> {
+        let found = address.to_socket_addrs().map(Vec::from_iter);
+        match found.and_then(|all| {
+            if all.is_empty() {
+                Err(io::ErrorKind::NotFound.into())
+            } else {
+                Ok(all)
+            }
+        }) {
+            Ok(mut addresses) => {
+                addresses.reverse();
+                Operation::start(self, self.op("connect", Kind::Connect(addresses)), its_peer)
+            }
+            Err(cause) => Operation::refused(
+                self,
+                Error::from(ErrorKind::Resolve(cause.into())).during("connect"),
+                None,
+            ),
+        }
+    }
+
+    /// The next peer that has dialled this node and is still connected. Peers are let in whether or
+    /// not this is called.
+    pub fn accept(&self) -> Operation<Peer> {
+        Operation::start(self, self.op("accept", Kind::Take(Topic::Peers)), its_peer)
+    }
+
+    /// Refuses callers from now on, and frees the port.
+    pub fn stop_listening(&self) {
+        self.driver.stop_listening();
+    }
+
+    /// Why a caller was last turned away: another key or version, or no link in common.
+    pub fn last_refusal(&self) -> Option<Error> {
+        self.driver.last_refusal.lock().clone()
+    }
+
+    /// The peers that are connected now.
+    pub fn peers(&self) -> Vec<Peer> {
+        self.driver
+            .lock()
+            .map(|engine| engine.peers())
+            .unwrap_or_default()
+    }
+
+    /// The link to `peer` and its counters, if it is connected.
+    pub fn report(&self, peer: Peer) -> Option<LinkReport> {
+        self.driver.lock().ok()?.report(peer)
+    }
+
+    /// Fails all pending and later operations with `reason`, here and in the peers' operations with
+    /// this node.
+    pub fn abort(&self, reason: &str) {
+        self.abort_where(None, None, reason);
+    }
+
+    /// Like [`abort`](Self::abort), for the operations with one peer.
+    pub fn abort_peer(&self, peer: Peer, reason: &str) {
+        self.abort_where(Some(peer), None, reason);
+    }
+
+    /// Like [`abort`](Self::abort), for the sends and receives of one step, until it is
+    /// [dropped](Self::drop_step).
+    pub fn abort_step(&self, step: u64, reason: &str) {
+        self.abort_where(None, Some(step), reason);
+    }
+
+    fn abort_where(&self, peer: Option<Peer>, step: Option<u64>, reason: &str) {
+        if let Ok(mut engine) = self.driver.lock() {
+            engine.abort(peer, step, reason, Instant::now());
+        }
+    }
+
+    /// Drops all that is left of a step: its pending sends and receives fail, and so do the sends
+    /// of tensors that have arrived and were never asked for. The number can then be used again.
+    pub fn drop_step(&self, step: u64) {
+        if let Ok(mut engine) = self.driver.lock() {
+            engine.drop_step(step, Instant::now());
+        }
+    }
+
+    /// Waits for every send, write and notice to end, fails all other operations, and says goodbye
+    /// to the peers. It closes the node for all its clones.
+    ///
+    /// # Errors
+    /// The first failure of a send, write or notice whose handle had been dropped.
+    pub fn close(&self) -> Result<()> {
+        self.driver
+            .wait(None, |engine| (!engine.has_outgoing()).then_some(()));
+        let unreported = self.driver.lock()?.take_unreported();
+        self.driver.stop();
+        unreported.map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn driver(&self) -> &Driver {
+        &self.driver
+    }
+
+    pub(crate) fn op(&self, name: &'static str, kind: Kind) -> Op {
+        Op::new(name, kind, Some(self.timeout))
+    }
+
+    /// `None` if checksums are off.
+    pub(crate) fn checksum(&self, bytes: Result<&[u8]>) -> Option<u32> {
+        bytes.ok().filter(|_| self.checksums).map(crc32fast::hash)
+    }
+}
+
+pub(crate) fn its_peer(_: &Node, endings: Endings<'_>) -> Result<Peer> {
+    endings[0].peer.ok_or_else(|| ErrorKind::Cancelled.into())
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node")
+            .field("peer", &self.peer())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,13 @@
+//! Moving a tensor without a matching call by the program that owns it.
+
+mod export;
+mod paired;
+mod publication;
+mod remote;
+mod version;
+
+pub use export::{Descriptor, Export, ExportOptions};
+pub use paired::{Arrival, PairedBuffer};
+pub use publication::Publication;
+pub use remote::{Batch, Remote};
+pub use version::Version;

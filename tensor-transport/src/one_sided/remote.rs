@@ -1,0 +1,194 @@
+//! The holder's side of an exported tensor.
+
+use cm_endpoint::Piece;
+use smallvec::SmallVec;
+
+use crate::engine::{Direction, Id, Kind, Memory, Op, Target, Value};
+use crate::node::{check_notice, its_peer};
+use crate::operation::{its_tensor, nothing};
+use crate::{Descriptor, Element, ErrorKind, Layout, Node, Operation, Peer, Result, Tensor, View};
+
+/// Scattered pieces, such as the pages of a KV cache, that move in one call.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pieces: SmallVec<[Piece; 1]>,
+    notice: Option<Vec<u8>>,
+}
+
+impl Batch {
+    /// A batch of `pieces`, whose offsets and lengths count bytes. They move in no fixed order.
+    pub fn new(pieces: impl IntoIterator<Item = Piece>) -> Self {
+        Self {
+            pieces: pieces.into_iter().collect(),
+            notice: None,
+        }
+    }
+
+    /// Once every piece has moved, gives the owner this [`Notice`](crate::Notice).
+    #[must_use]
+    pub fn notify(self, bytes: &[u8]) -> Self {
+        Self {
+            notice: Some(bytes.to_vec()),
+            ..self
+        }
+    }
+}
+
+/// A peer's exported tensor, held open. Dropping it releases the lease, once the operations that
+/// have started are over.
+///
+/// On RDMA, and on shared memory if the tensor is in a pool, the owner's CPU takes no part in a
+/// read or a write.
+#[derive(Debug)]
+pub struct Remote {
+    node: Node,
+    owner: Peer,
+    window: Id,
+    layout: Layout,
+    writable: bool,
+}
+
+impl Node {
+    /// Reads an exported tensor into pool memory, and releases it.
+    pub fn fetch(&self, descriptor: &Descriptor) -> Operation<Tensor> {
+        Operation::start(self, self.fetch_op(descriptor), its_tensor)
+    }
+
+    /// Like [`fetch`](Self::fetch), into `tensor`, which comes back in the exported one's shape.
+    pub fn fetch_into(&self, descriptor: &Descriptor, tensor: Tensor) -> Operation<Tensor> {
+        Operation::start(
+            self,
+            self.fetch_op(descriptor).over(Memory::Owned(tensor)),
+            its_tensor,
+        )
+    }
+
+    fn fetch_op(&self, descriptor: &Descriptor) -> Op {
+        let kind = Kind::Fetch {
+            target: Target::Export(descriptor.lease),
+            range: None,
+        };
+        self.op("fetch", kind).with(descriptor.owner())
+    }
+
+    /// Takes hold of an exported tensor, to read and write parts of it for as long as needed.
+    pub fn open(&self, descriptor: &Descriptor) -> Operation<Remote> {
+        let op = self
+            .op("open", Kind::Open(Target::Export(descriptor.lease)))
+            .with(descriptor.owner());
+        Operation::start(self, op, |node, endings| {
+            match std::mem::take(&mut endings[0].value) {
+                Value::Window {
+                    id,
+                    layout,
+                    writable,
+                } => Ok(Remote {
+                    node: node.clone(),
+                    owner: its_peer(node, endings)?,
+                    window: id,
+                    layout,
+                    writable,
+                }),
+                _ => Err(ErrorKind::LeaseEnded.into()),
+            }
+        })
+    }
+}
+
+impl Remote {
+    /// The node that exported it.
+    pub fn owner(&self) -> Peer {
+        self.owner
+    }
+
+    /// Its dtype and shape.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Whether it may be written.
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Reads the batch into `local`, which comes back when all of it has arrived. If a piece lies
+    /// outside either tensor, none moves.
+    pub fn read(&self, batch: Batch, local: Tensor) -> Operation<Tensor> {
+        self.start(Direction::Read, batch, local)
+    }
+
+    /// Writes the batch from `local`, which comes back when all of it has left. The owner learns
+    /// that it has arrived from the batch's notice, or from anything sent to it afterwards.
+    pub fn write(&self, batch: Batch, local: Tensor) -> Operation<Tensor> {
+        self.start(Direction::Write, batch, local)
+    }
+
+    /// Like [`read`](Self::read) into borrowed elements, and blocks.
+    ///
+    /// # Errors
+    /// If a piece is out of range, the lease has ended, or the node's timeout passes.
+    pub fn read_slice<T: Element>(&self, batch: Batch, local: &mut [T]) -> Result<()> {
+        let op = self
+            .op(Direction::Read, batch)?
+            .over(self.node.borrowed(local));
+        Ok(Operation::start(&self.node, op, nothing).wait()?)
+    }
+
+    /// Like [`write`](Self::write) from borrowed elements in their logical order, and blocks.
+    ///
+    /// # Errors
+    /// As [`read_slice`](Self::read_slice), and if the tensor may not be written.
+    pub fn write_from<'a>(&self, batch: Batch, local: impl Into<View<'a>>) -> Result<()> {
+        let view = local.into();
+        let Some(bytes) = view.dense_bytes() else {
+            return Ok(self
+                .write(batch, self.node.copy_of(&view)?)
+                .wait()
+                .map(drop)?);
+        };
+        let memory = Memory::Borrowed(self.node.span(bytes.as_ptr(), bytes.len()), view.layout);
+        Ok(Operation::start(
+            &self.node,
+            self.op(Direction::Write, batch)?.over(memory),
+            nothing,
+        )
+        .wait()?)
+    }
+
+    fn start(&self, direction: Direction, batch: Batch, local: Tensor) -> Operation<Tensor> {
+        match self.op(direction, batch) {
+            Ok(op) => Operation::start(&self.node, op.over(Memory::Owned(local)), its_tensor),
+            Err(error) => Operation::refused(&self.node, error, Some(local)),
+        }
+    }
+
+    fn op(&self, direction: Direction, Batch { pieces, notice }: Batch) -> Result<Op> {
+        notice.as_deref().map_or(Ok(()), check_notice)?;
+        let name = if direction == Direction::Read {
+            "read"
+        } else {
+            "write"
+        };
+        let mut op = self
+            .node
+            .op(
+                name,
+                Kind::Move {
+                    direction,
+                    pieces,
+                    notice,
+                },
+            )
+            .with(self.owner);
+        op.window = Some(self.window);
+        Ok(op)
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.node.driver().lock() {
+            engine.close_window(self.window, true);
+        }
+    }
+}

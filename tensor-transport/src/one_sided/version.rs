@@ -1,0 +1,211 @@
+//! The reader's side of a published set of tensors.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use super::publication::Manifest;
+use crate::engine::{Kind, Memory, Op, Target, Value};
+use crate::node::its_peer;
+use crate::operation::{Endings, its_tensor, nothing};
+use crate::{Element, Error, ErrorKind, Key, Layout, Node, Operation, Peer, Result, Tensor};
+
+/// One version of a publication: its list of tensors, and the means to fetch them.
+///
+/// Whatever is fetched through it belongs to this version. A read that the publisher has granted
+/// finishes; one that it hears of after a newer version is out fails with
+/// [`ErrorKind::Superseded`].
+#[derive(Debug)]
+pub struct Version {
+    node: Node,
+    publisher: Peer,
+    name: Key,
+    number: u64,
+    manifest: Manifest,
+    index: HashMap<String, usize>,
+}
+
+impl Node {
+    /// The newest version that `publisher` has under `name`. It waits for the first.
+    pub fn latest(&self, publisher: Peer, name: &str) -> Operation<Version> {
+        self.version_after(publisher, name.into(), 0)
+    }
+
+    fn version_after(&self, publisher: Peer, name: Key, after: u64) -> Operation<Version> {
+        let kind = Kind::Fetch {
+            target: Target::Manifest {
+                name: name.clone(),
+                after,
+            },
+            range: None,
+        };
+        Operation::start(
+            self,
+            self.op("wait for a version", kind)
+                .with(publisher)
+                .keyed(name),
+            Version::from_endings,
+        )
+    }
+}
+
+impl Version {
+    fn from_endings(node: &Node, endings: Endings<'_>) -> Result<Self> {
+        let (publisher, bytes) = (its_peer(node, endings)?, its_tensor(node, endings)?);
+        let manifest = postcard::from_bytes::<Manifest>(bytes.as_bytes()?);
+        let (Ok(manifest), &Value::Version(number), Some(name)) =
+            (manifest, &endings[0].value, endings[0].key.clone())
+        else {
+            return Err(ErrorKind::Malformed("list of tensors").into());
+        };
+        let index = manifest
+            .tensors
+            .iter()
+            .map(|(name, _)| name.clone())
+            .zip(0..)
+            .collect();
+        Ok(Self {
+            node: node.clone(),
+            publisher,
+            name,
+            number,
+            manifest,
+            index,
+        })
+    }
+
+    /// Its number.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    /// The names and layouts of its tensors, in the publisher's order.
+    pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &Layout)> {
+        self.manifest
+            .tensors
+            .iter()
+            .map(|(name, layout)| (name.as_str(), layout))
+    }
+
+    /// The publisher's metadata.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.manifest.metadata
+    }
+
+    /// The newest version, once there is one after this.
+    pub fn next(&self) -> Operation<Version> {
+        self.node
+            .version_after(self.publisher, self.name.clone(), self.number)
+    }
+
+    /// Reads one tensor into pool memory.
+    pub fn fetch(&self, name: &str) -> Operation<Tensor> {
+        self.start(self.op(name, None), None)
+    }
+
+    /// Reads one tensor into `tensor`, which comes back in the published one's shape.
+    pub fn fetch_into(&self, name: &str, tensor: Tensor) -> Operation<Tensor> {
+        self.start(self.op(name, None), Some(tensor))
+    }
+
+    /// Reads one tensor into borrowed elements, and blocks.
+    ///
+    /// # Errors
+    /// If there is no such tensor, it does not fit, or the version has been superseded.
+    pub fn fetch_slice<T: Element>(&self, name: &str, elements: &mut [T]) -> Result<()> {
+        let op = self.op(name, None)?.over(self.node.borrowed(elements));
+        Ok(Operation::start(&self.node, op, nothing).wait()?)
+    }
+
+    /// Reads a range of one tensor's bytes into a new `u8` tensor.
+    pub fn fetch_bytes(&self, name: &str, range: Range<usize>) -> Operation<Tensor> {
+        self.start(self.op(name, Some(range)), None)
+    }
+
+    /// Fills `tensor`, whatever its dtype, with one tensor's bytes from `offset` on.
+    pub fn fetch_bytes_into(&self, name: &str, offset: usize, tensor: Tensor) -> Operation<Tensor> {
+        self.start(
+            self.op(name, Some(offset..offset.saturating_add(tensor.byte_len()))),
+            Some(tensor),
+        )
+    }
+
+    /// Reads these tensors side by side, and gives them in the same order.
+    pub fn fetch_many(
+        &self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Operation<Vec<Tensor>> {
+        let all = |_: &Node, endings: Endings<'_>| {
+            Ok(endings
+                .iter_mut()
+                .filter_map(|ending| ending.tensor.take())
+                .collect())
+        };
+        match names
+            .into_iter()
+            .map(|name| self.op(name.as_ref(), None))
+            .collect::<Result<Vec<_>>>()
+        {
+            Ok(ops) => Operation::start_all(&self.node, ops, all),
+            Err(error) => Operation::refused(&self.node, error, None),
+        }
+    }
+
+    /// Reads every tensor, in the order of [`tensors`](Self::tensors).
+    pub fn fetch_all(&self) -> Operation<Vec<Tensor>> {
+        self.fetch_many(self.tensors().map(|(name, _)| name))
+    }
+
+    fn start(&self, op: Result<Op>, into: Option<Tensor>) -> Operation<Tensor> {
+        match op {
+            Ok(op) => Operation::start(
+                &self.node,
+                op.over(into.map_or(Memory::None, Memory::Owned)),
+                its_tensor,
+            ),
+            Err(error) => Operation::refused(&self.node, error, into),
+        }
+    }
+
+    fn op(&self, name: &str, range: Option<Range<usize>>) -> Result<Op> {
+        // The key only names the tensor in errors, and a name may be longer than a key.
+        let key = Some(Key::from(name)).filter(|key| key.check().is_ok());
+        let refuse = |kind: ErrorKind| {
+            Error::from(kind)
+                .during("fetch")
+                .with(Some(self.publisher), key.clone())
+        };
+        let &index = self.index.get(name).ok_or_else(|| {
+            refuse(ErrorKind::NotFound {
+                what: "tensor",
+                name: name.into(),
+            })
+        })?;
+        let size = self.manifest.tensors[index].1.byte_len();
+        if let Some(Range { start, end }) = range
+            .clone()
+            .filter(|range| range.start > range.end || range.end > size)
+        {
+            let (offset, len) = (start as u64, end.saturating_sub(start) as u64);
+            return Err(refuse(
+                cm_endpoint::Error::OutOfRange {
+                    side: "published",
+                    offset,
+                    len,
+                    size: size as u64,
+                }
+                .into(),
+            ));
+        }
+        let target = Target::Published {
+            name: self.name.clone(),
+            version: self.number,
+            index,
+        };
+        let mut op = self
+            .node
+            .op("fetch", Kind::Fetch { target, range })
+            .with(self.publisher);
+        op.key = key;
+        Ok(op)
+    }
+}

@@ -1,0 +1,275 @@
+//! The handle to work that has started.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use crate::engine::{Ending, Engine, Id, Op, Value};
+use crate::{Error, ErrorKind, Failure, Node, Result, Tensor};
+
+/// The endings of an operation's parts, all of which succeeded.
+pub(crate) type Endings<'a> = &'a mut [Ending];
+pub(crate) type Finish<T> = fn(&Node, Endings<'_>) -> Result<T>;
+
+/// Work that has started, and goes on whether or not anyone waits for it.
+///
+/// [`wait`](Self::wait) for it, or `.await` it on any executor. It fails after the node's
+/// [timeout](Node::timeout) unless it is given another [deadline](Self::deadline).
+///
+/// Dropping the handle cancels it and discards its result, except that sends, writes and notices
+/// go on. [`Node::close`] waits for those, and reports one that failed.
+#[must_use = "an operation's result says whether it worked"]
+pub struct Operation<T> {
+    node: Node,
+    /// Empty once the result has been taken.
+    parts: SmallVec<[Id; 1]>,
+    /// So many parts are known to be done.
+    done: usize,
+    refusal: Option<Error>,
+    /// Handed back at the end, in place of the parts' own tensors.
+    kept: Option<Box<Tensor>>,
+    finish: Finish<T>,
+}
+
+impl<T> Operation<T> {
+    pub(crate) fn start(node: &Node, op: Op, finish: Finish<T>) -> Self {
+        Self::start_all(node, [op], finish)
+    }
+
+    pub(crate) fn start_all(
+        node: &Node,
+        ops: impl IntoIterator<Item = Op>,
+        finish: Finish<T>,
+    ) -> Self {
+        let mut operation = Self::new(node, finish);
+        for op in ops {
+            match node.driver().lock() {
+                Ok(mut engine) => operation.parts.push(engine.start(op)),
+                Err(error) => operation.refusal = Some(error),
+            }
+        }
+        operation
+    }
+
+    pub(crate) fn adopt(node: &Node, id: Id, finish: Finish<T>) -> Self {
+        let mut operation = Self::new(node, finish);
+        operation.parts.push(id);
+        operation
+    }
+
+    /// An operation that could not start.
+    pub(crate) fn refused(node: &Node, error: Error, tensor: Option<Tensor>) -> Self {
+        let mut operation = Self::new(node, |_, _| Err(ErrorKind::Cancelled.into()));
+        (operation.refusal, operation.kept) = (Some(error), tensor.map(Box::new));
+        operation
+    }
+
+    fn new(node: &Node, finish: Finish<T>) -> Self {
+        Self {
+            node: node.clone(),
+            parts: SmallVec::new(),
+            done: 0,
+            refusal: None,
+            kept: None,
+            finish,
+        }
+    }
+
+    pub(crate) fn keeping(mut self, tensor: Tensor) -> Self {
+        self.kept = Some(Box::new(tensor));
+        self
+    }
+
+    pub(crate) fn node(&self) -> &Node {
+        &self.node
+    }
+
+    /// For a lasting operation of one part: its id, or why it was refused.
+    pub(crate) fn admitted(mut self) -> Result<(Id, Self), Failure> {
+        let mut running = None;
+        self.each_part(|engine, id| running = Some(id).filter(|_| !engine.is_done(id)));
+        match running {
+            Some(id) => Ok((id, self)),
+            None => Err(self
+                .wait_in_place()
+                .err()
+                .unwrap_or_else(|| Failure::new(ErrorKind::LeaseEnded.into(), []))),
+        }
+    }
+
+    /// Ends a lasting operation at its owner's wish.
+    pub(crate) fn conclude(&self) {
+        self.each_part(|engine, id| engine.conclude(id, Instant::now()));
+    }
+
+    /// Calls `action` on each part, with the engine locked.
+    fn each_part(&self, mut action: impl FnMut(&mut Engine, Id)) {
+        if let Ok(mut engine) = self.node.driver().lock() {
+            self.parts.iter().for_each(|&id| action(&mut engine, id));
+        }
+    }
+
+    /// Makes the operation fail with [`ErrorKind::Timeout`] if it has not ended by `at`.
+    pub fn deadline(self, at: Instant) -> Self {
+        self.each_part(|engine, id| engine.set_deadline(id, Some(at)));
+        self
+    }
+
+    /// Like [`deadline`](Self::deadline), counted from now. `Duration::MAX` means never.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        let at = Instant::now().checked_add(timeout);
+        self.each_part(|engine, id| engine.set_deadline(id, at));
+        self
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_finished(&self) -> bool {
+        let mut finished = true;
+        self.each_part(|engine, id| finished &= engine.is_done(id));
+        finished
+    }
+
+    /// Blocks until the operation ends. This thread does the work meanwhile.
+    ///
+    /// # Errors
+    /// Why it failed, with any tensor that it was given.
+    pub fn wait(mut self) -> Result<T, Failure> {
+        self.wait_in_place()
+    }
+
+    /// Stops the operation, and waits until its memory is free: at most a second, whatever the
+    /// peer does. The peer may have had a cancelled send or write all the same.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Cancelled`], unless it had ended already and so keeps its own result.
+    pub fn cancel(self) -> Result<T, Failure> {
+        self.interrupt();
+        self.wait()
+    }
+
+    fn interrupt(&self) {
+        self.each_part(|engine, id| engine.cancel(id, Instant::now()));
+    }
+
+    fn wait_in_place(&mut self) -> Result<T, Failure> {
+        let (parts, done) = (&mut self.parts, &mut self.done);
+        let mut ops = Ops::new();
+        self.node.driver().wait(None, |engine| {
+            collect(engine, parts, done, &mut ops).then_some(())
+        });
+        self.result(ops)
+    }
+
+    fn result(&mut self, ops: Ops) -> Result<T, Failure> {
+        if !std::mem::take(&mut self.parts).is_empty() {
+            // Only a forked child gets here with parts that it could not collect.
+            self.refusal = self.node.driver().lock().err();
+        }
+        let mut endings: SmallVec<[Ending; 1]> = ops.into_iter().map(Ending::from).collect();
+        let mut kept = self.kept.take().map(|tensor| *tensor);
+        if kept.is_some() {
+            if endings.is_empty() {
+                endings.push(Ending {
+                    result: Ok(()),
+                    peer: None,
+                    key: None,
+                    tensor: None,
+                    value: Value::None,
+                });
+            }
+            endings
+                .iter_mut()
+                .for_each(|ending| ending.tensor = kept.take());
+        }
+        let failed = self.refusal.take().or_else(|| {
+            endings
+                .iter()
+                .find_map(|ending| ending.result.clone().err())
+        });
+        let result = failed.map_or_else(|| (self.finish)(&self.node, &mut endings), Err);
+        self.finish = |_, _| Err(ErrorKind::Cancelled.into());
+        result.map_err(|error| {
+            Failure::new(
+                error,
+                endings.into_iter().filter_map(|ending| ending.tensor),
+            )
+        })
+    }
+}
+
+type Ops = SmallVec<[Op; 1]>;
+
+/// Moves the parts to `ops` if all are done.
+fn collect(
+    engine: &mut Engine,
+    parts: &mut SmallVec<[Id; 1]>,
+    done: &mut usize,
+    ops: &mut Ops,
+) -> bool {
+    *done += parts
+        .iter()
+        .skip(*done)
+        .take_while(|&&id| engine.attend(id))
+        .count();
+    let all_done = *done >= parts.len();
+    if all_done {
+        ops.extend(parts.drain(..).filter_map(|id| engine.collect(id)));
+    }
+    all_done
+}
+
+impl<T> Future for Operation<T> {
+    type Output = Result<T, Failure>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        let (driver, mut ops) = (this.node.driver(), Ops::new());
+        if let Ok(mut engine) = driver.lock()
+            && !collect(&mut engine, &mut this.parts, &mut this.done, &mut ops)
+        {
+            if !context.waker().will_wake(&driver.idle_waker) {
+                engine.wake_when_done(this.parts[this.done], context.waker());
+            }
+            return Poll::Pending;
+        }
+        Poll::Ready(this.result(ops))
+    }
+}
+
+impl<T> Drop for Operation<T> {
+    fn drop(&mut self) {
+        if self.parts.is_empty() {
+            return;
+        }
+        let Ok(mut engine) = self.node.driver().lock() else {
+            return;
+        };
+        let now = Instant::now();
+        self.parts.retain(|&mut id| !engine.detach(id, now));
+        drop(engine);
+        // What is left borrows memory, or has a result with a destructor of its own.
+        if !self.parts.is_empty() {
+            self.done = 0;
+            self.interrupt();
+            drop(self.wait_in_place());
+        }
+    }
+}
+
+impl<T> fmt::Debug for Operation<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn nothing(_: &Node, _: Endings<'_>) -> Result<()> {
+    Ok(())
+}
+
+pub(crate) fn its_tensor(_: &Node, endings: Endings<'_>) -> Result<Tensor> {
+    let tensor = endings.first_mut().and_then(|ending| ending.tensor.take());
+    tensor.ok_or_else(|| ErrorKind::Cancelled.into())
+}

@@ -1,0 +1,217 @@
+//! Tensors: typed, shaped, and owned or borrowed.
+
+mod dtype;
+mod layout;
+mod storage;
+mod view;
+
+use std::fmt;
+
+use mr_registry::{Buffer, Location, Pool};
+use zerocopy::FromBytes;
+
+pub use self::dtype::{DType, Element};
+pub use self::layout::Layout;
+use self::storage::Storage;
+pub use self::view::View;
+use crate::{ErrorKind, Failure, Result};
+
+/// A dense, row-major tensor in registrable memory.
+///
+/// Get one from a [`Node`](crate::Node), or put one [over a buffer](Self::from_buffer).
+pub struct Tensor {
+    pub(crate) layout: Layout,
+    pub(crate) storage: Storage,
+}
+
+impl Tensor {
+    /// A tensor over `buffer`: pool memory, an adopted `Vec`, or a view of a mapped file.
+    ///
+    /// # Errors
+    /// If `layout` has another size than the buffer.
+    pub fn from_buffer(buffer: Buffer, layout: Layout) -> Result<Self> {
+        layout.check_bytes(buffer.len())?;
+        Ok(Self {
+            layout,
+            storage: Storage::new(buffer),
+        })
+    }
+
+    /// Its bytes are whatever the pool last held there.
+    pub(crate) fn allocate(pool: &Pool, layout: Layout) -> Result<Self, ErrorKind> {
+        let storage = Storage::new(pool.alloc(layout.byte_len())?);
+        Ok(Self { layout, storage })
+    }
+
+    /// The buffer under the tensor.
+    ///
+    /// # Errors
+    /// Gives the tensor back if it shares the buffer or covers only a part of it.
+    pub fn into_buffer(self) -> Result<Buffer, Failure> {
+        let layout = self.layout;
+        let refuse = |storage| Failure::new(ErrorKind::Shared.into(), [Self { layout, storage }]);
+        self.storage.into_buffer().map_err(refuse)
+    }
+
+    /// The dtype and the shape.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype()
+    }
+
+    /// The length of each dimension, outermost first.
+    pub fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    /// The number of elements.
+    pub fn element_count(&self) -> usize {
+        self.layout.element_count()
+    }
+
+    /// The size in bytes.
+    pub fn byte_len(&self) -> usize {
+        self.layout.byte_len()
+    }
+
+    /// Where the memory is.
+    pub fn location(&self) -> Location {
+        self.storage.location()
+    }
+
+    /// Whether the elements may be written.
+    pub fn is_writable(&self) -> bool {
+        self.storage.is_writable()
+    }
+
+    /// The first byte's address, which does not change when the tensor moves. Write through it
+    /// only if the tensor [is writable](Self::is_writable).
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.storage.as_ptr()
+    }
+
+    /// The bytes, whatever the dtype.
+    ///
+    /// # Errors
+    /// If the host cannot address the tensor's [`location`](Self::location).
+    pub fn as_bytes(&self) -> Result<&[u8]> {
+        self.storage.bytes()
+    }
+
+    /// The bytes, for writing.
+    ///
+    /// # Errors
+    /// As [`as_bytes`](Self::as_bytes), and if the tensor is read-only.
+    pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
+        self.storage.bytes_mut()
+    }
+
+    /// The elements.
+    ///
+    /// # Errors
+    /// As [`as_bytes`](Self::as_bytes), and if the dtype is not `T` or the memory is misaligned.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.check_dtype::<T>()?;
+        match self.as_bytes()? {
+            [] => Ok(&[]),
+            bytes => {
+                <[T]>::ref_from_bytes(bytes).map_err(|_| ErrorKind::Misaligned(T::DTYPE).into())
+            }
+        }
+    }
+
+    /// The elements, for writing.
+    ///
+    /// # Errors
+    /// As [`as_slice`](Self::as_slice), and if the tensor is read-only.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.check_dtype::<T>()?;
+        match self.as_bytes_mut()? {
+            [] => Ok(&mut []),
+            bytes => {
+                <[T]>::mut_from_bytes(bytes).map_err(|_| ErrorKind::Misaligned(T::DTYPE).into())
+            }
+        }
+    }
+
+    fn check_dtype<T: Element>(&self) -> Result<(), ErrorKind> {
+        let (asked, actual) = (T::DTYPE, self.dtype());
+        (asked == actual)
+            .then_some(())
+            .ok_or(ErrorKind::WrongType { asked, actual })
+    }
+
+    /// The same elements in another shape.
+    ///
+    /// # Errors
+    /// If the shape has another number of elements.
+    pub fn reshape(mut self, shape: impl AsRef<[usize]>) -> Result<Self, Failure> {
+        let checked = Layout::new(self.dtype(), shape).and_then(|layout| {
+            self.layout.check_fits(&layout)?;
+            Ok(layout)
+        });
+        match checked {
+            Ok(layout) => self.layout = layout,
+            Err(error) => return Err(Failure::new(error, [self])),
+        }
+        Ok(self)
+    }
+
+    /// Cuts the tensor into flat ones with these numbers of elements, with no copy. Each part can
+    /// be written, sent or paired on its own.
+    ///
+    /// # Errors
+    /// If the counts do not add up to the tensor's.
+    pub fn split(mut self, counts: &[usize]) -> Result<Vec<Self>, Failure> {
+        let total = counts
+            .iter()
+            .fold(0usize, |sum, &count| sum.saturating_add(count));
+        self = self.reshape([total])?;
+        let part = |&count| {
+            let layout = Layout::flat(self.dtype(), count);
+            Self {
+                storage: self.storage.take_front(layout.byte_len()),
+                layout,
+            }
+        };
+        Ok(counts.iter().map(part).collect())
+    }
+
+    /// A second tensor over the same memory, for sending to several peers at once. Both are
+    /// read-only from now on, until one is left and [reclaims](Self::reclaim) the memory.
+    #[must_use]
+    pub fn share(&mut self) -> Self {
+        Self {
+            layout: self.layout.clone(),
+            storage: self.storage.share(),
+        }
+    }
+
+    /// Makes a shared tensor writable again if nothing else uses its buffer, and says whether it
+    /// is writable now.
+    pub fn reclaim(&mut self) -> bool {
+        self.storage.reclaim()
+    }
+
+    /// A read-only tensor over the same memory, which leaves this one as it is.
+    ///
+    /// # Safety
+    /// Nothing writes the memory while the alias is read.
+    pub(crate) unsafe fn alias(&mut self) -> Self {
+        // SAFETY: passed on to the caller.
+        Self {
+            layout: self.layout.clone(),
+            storage: unsafe { self.storage.alias() },
+        }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({})", self.layout)
+    }
+}

@@ -1,0 +1,143 @@
+//! The bytes under a tensor: a buffer, or a part of one.
+
+use std::slice;
+use std::sync::Arc;
+
+use cm_endpoint::Span;
+use mr_registry::{Buffer, Location};
+
+use crate::{ErrorKind, Result};
+
+/// Writable storage is the only way to its bytes. Parts of one buffer overlap only if none of
+/// them is writable.
+pub(crate) struct Storage {
+    /// Until something else needs to keep the buffer alive, which costs an allocation.
+    own: Option<Buffer>,
+    shared: Option<Arc<Buffer>>,
+    offset: usize,
+    len: usize,
+    writable: bool,
+}
+
+impl Storage {
+    pub fn new(buffer: Buffer) -> Self {
+        let (len, writable) = (buffer.len(), buffer.is_writable());
+        Self {
+            own: Some(buffer),
+            shared: None,
+            offset: 0,
+            len,
+            writable,
+        }
+    }
+
+    fn buffer(&self) -> &Buffer {
+        self.own
+            .as_ref()
+            .or(self.shared.as_deref())
+            .expect("storage has a buffer")
+    }
+
+    /// Keeps the memory from being reused, and gives no access to it.
+    pub fn keeper(&mut self) -> Arc<Buffer> {
+        let own = &mut self.own;
+        let share = || Arc::new(own.take().expect("storage has a buffer"));
+        self.shared.get_or_insert_with(share).clone()
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.buffer().as_ptr().cast_mut().wrapping_add(self.offset)
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub fn location(&self) -> Location {
+        self.buffer().location()
+    }
+
+    pub fn span(&self) -> Span {
+        Span::of(self.buffer())
+            .part(self.offset, self.len)
+            .expect("storage lies in its buffer")
+    }
+
+    fn check_host(&self) -> Result<()> {
+        match self.location() {
+            Location::Host => Ok(()),
+            _ => Err(ErrorKind::NotOnHost.into()),
+        }
+    }
+
+    pub fn bytes(&self) -> Result<&[u8]> {
+        self.check_host()?;
+        // SAFETY: initialised host memory, written only through `&mut self`.
+        Ok(unsafe { slice::from_raw_parts(self.as_ptr(), self.len) })
+    }
+
+    pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        self.check_host()?;
+        if !self.writable {
+            return Err(ErrorKind::ReadOnly.into());
+        }
+        // SAFETY: writable storage is the only way to these bytes, and is borrowed exclusively.
+        Ok(unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.len) })
+    }
+
+    /// Cuts off the first `len` bytes.
+    pub fn take_front(&mut self, len: usize) -> Self {
+        let rest = self
+            .len
+            .checked_sub(len)
+            .expect("the caller checked the length");
+        let front = Self {
+            own: None,
+            shared: Some(self.keeper()),
+            len,
+            ..*self
+        };
+        (self.offset, self.len) = (self.offset + len, rest);
+        front
+    }
+
+    pub fn share(&mut self) -> Self {
+        self.writable = false;
+        // SAFETY: neither is writable, and `reclaim` waits until the other has gone.
+        unsafe { self.alias() }
+    }
+
+    /// # Safety
+    /// Nothing writes these bytes while the alias is read.
+    pub unsafe fn alias(&mut self) -> Self {
+        Self {
+            own: None,
+            shared: Some(self.keeper()),
+            writable: false,
+            ..*self
+        }
+    }
+
+    pub fn reclaim(&mut self) -> bool {
+        if self
+            .shared
+            .as_mut()
+            .is_none_or(|shared| Arc::get_mut(shared).is_some())
+        {
+            self.writable = self.buffer().is_writable();
+        }
+        self.writable
+    }
+
+    pub fn into_buffer(mut self) -> Result<Buffer, Self> {
+        if self.len != self.buffer().len() {
+            return Err(self);
+        }
+        match self.shared.take().map(Arc::try_unwrap) {
+            Some(Ok(buffer)) => return Ok(buffer),
+            Some(Err(shared)) => self.shared = Some(shared),
+            None => {}
+        }
+        self.own.take().ok_or(self)
+    }
+}
