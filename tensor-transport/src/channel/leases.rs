@@ -40,7 +40,10 @@ pub enum Grant {
 /// Memory that a member holds. It is ready when the member has released it; dropping it revokes.
 #[derive(Debug)]
 #[must_use = "dropping a loan revokes it"]
-pub struct Loan<'a>(Awaited<'a>);
+pub struct Loan<'a> {
+    released: Awaited<'a>,
+    writable: bool,
+}
 
 /// A read or write that has started. Dropping it cancels, and blocks until the memory is free.
 #[derive(Debug)]
@@ -63,11 +66,18 @@ impl Awaited<'_> {
     }
 }
 
+impl Loan<'_> {
+    /// Whether the member may write: what [`Grant::WriteIfRevocable`] became on this link.
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+}
+
 impl Future for Loan<'_> {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.get_mut().0.poll(context)
+        self.get_mut().released.poll(context)
     }
 }
 
@@ -117,12 +127,15 @@ impl Channel {
             // SAFETY: passed on to the caller. Dropping the operation's handle ends it.
             unsafe { engine.post_lease(via, self.id, lane, span.clone(), rights, keep.take()) }
         };
-        let id = self.once_connected(to, lend).await?;
-        Ok(Loan(Awaited {
-            channel: self,
-            rank: to,
-            operation: Operation::adopt(&self.node, id, nothing),
-        }))
+        let (id, lease) = self.once_connected(to, lend).await?;
+        Ok(Loan {
+            released: Awaited {
+                channel: self,
+                rank: to,
+                operation: Operation::adopt(&self.node, id, nothing),
+            },
+            writable: lease.is_some_and(|lease| lease.is_writable()),
+        })
     }
 
     /// The next memory that the member lends on this lane.

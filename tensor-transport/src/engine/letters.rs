@@ -225,7 +225,7 @@ impl Engine {
         span: Span,
         rights: Rights,
         keep: Option<Keep>,
-    ) -> Id {
+    ) -> (Id, Option<Lease>) {
         let mut op = Op::new("lend", Kind::Lend, None);
         (op.peer, op.via) = (self.links.peer(via), Some(via));
         let id = self.enrol(op);
@@ -251,7 +251,7 @@ impl Engine {
             },
             &[],
         );
-        id
+        (id, lent.map(|(_, lease)| lease))
     }
 
     fn next_letter(
