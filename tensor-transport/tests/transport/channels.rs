@@ -1,0 +1,97 @@
+//! Letters and leases among the members of a channel.
+
+use tensor_transport::channel::{Channel, Grant, Letter};
+use tensor_transport::{ErrorKind, Link, Node, Piece};
+
+use crate::support::*;
+
+on_every_link!(letters_and_leases_go_round_a_ring);
+
+fn members<const N: usize>(nodes: [Node; N]) -> [Channel; N] {
+    let peers = Vec::from_iter(nodes.iter().map(Node::peer));
+    nodes.map(|node| node.channel(7, peers.clone()).unwrap())
+}
+
+fn letters_and_leases_go_round_a_ring(link: Link) {
+    let member = |channel: &Channel| {
+        let (rank, node) = (channel.rank(), channel.node());
+        let (next, previous) = ((rank + 1) % 3, (rank + 2) % 3);
+        let (own, mut copy, mut letter) =
+            (pattern(LARGE, rank), vec![0u8; LARGE], Letter::default());
+        let work = async {
+            channel.post(next, 1, &[rank as u8], b"one").await?;
+            channel.post(next, 2, &[], b"two").await?;
+            channel.take(previous, 2, &mut letter).await?;
+            assert_eq!(&*letter, b"two");
+            channel.take(previous, 1, &mut letter).await?;
+            assert_eq!(&*letter, [&[previous as u8][..], b"one"].concat());
+
+            // SAFETY: both vectors outlive the loan and the read, and nothing else uses them.
+            let loan =
+                unsafe { channel.lend(next, 1, node.span(own.as_ptr(), LARGE), Grant::Read) }
+                    .await?;
+            let borrowed = channel.borrow(previous, 1).await?;
+            // SAFETY: as above.
+            unsafe {
+                borrowed.read(
+                    node.span(copy.as_mut_ptr(), LARGE),
+                    &[Piece::new(0, 0, LARGE)],
+                )
+            }
+            .await?;
+            borrowed.release()?;
+            loan.await
+        };
+        channel.run("ring", work).unwrap();
+        assert_bytes(&copy, LARGE, previous);
+    };
+    let channels = members([(); 3].map(|()| node(link)));
+    std::thread::scope(|scope| {
+        channels
+            .iter()
+            .for_each(|channel| drop(scope.spawn(|| member(channel))))
+    });
+}
+
+#[test]
+fn a_timeout_names_the_rank_and_poisons_every_member() {
+    let [first, second, _silent] = members([
+        node(Link::Shm).with_timeout(BRIEF),
+        node(Link::Shm),
+        node(Link::Shm),
+    ]);
+    let await_letter = |channel: &Channel, from| {
+        channel.run("gather", channel.take(from, 0, &mut Letter::default()))
+    };
+    assert_eq!(
+        assert_fails!(await_letter(&first, 2), ErrorKind::Timeout(_)).rank(),
+        Some(2)
+    );
+    for channel in [&second, &first] {
+        let error = assert_fails!(await_letter(channel, 0), ErrorKind::Poisoned(_));
+        assert_eq!(error.rank(), Some(2));
+        assert!(
+            error.to_string().contains("on rank 0, gather with rank 2"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_member_that_leaves_is_missed_after_its_last_letter() {
+    let [stays, leaves] = members([node(Link::Tcp), node(Link::Tcp)]);
+    let alive = leaves.node().clone();
+    leaves.run("post", leaves.post(0, 0, &[], b"last")).unwrap();
+    drop(leaves);
+    let mut letter = Letter::default();
+    stays.run("take", stays.take(1, 0, &mut letter)).unwrap();
+    assert_eq!(&*letter, b"last");
+    assert_fails!(
+        stays.run("take", stays.take(1, 0, &mut letter)),
+        ErrorKind::Left
+    );
+    assert_fails!(
+        alive.channel(7, vec![alive.peer()]),
+        ErrorKind::Duplicate { .. }
+    );
+}

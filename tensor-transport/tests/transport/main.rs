@@ -1,0 +1,17 @@
+//! The transport as a user sees it. Most bodies run on every link.
+
+#[macro_use]
+mod support;
+
+mod awaiting;
+mod batches;
+mod channels;
+mod connections;
+mod endings;
+mod exports;
+mod keyed;
+mod observing;
+mod paired;
+mod processes;
+mod publishing;
+mod tensors;
