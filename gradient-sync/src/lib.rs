@@ -1,9 +1,20 @@
-//! Collectives and a sharded parameter server.
+#![doc = include_str!("../README.md")]
 
+mod collective;
+mod error;
+mod group;
+mod join;
 mod kernels;
 mod optimizer;
 mod reduce_op;
+mod server;
 mod tree;
 
+pub use collective::Call;
+pub use error::{Error, JoinError, Result};
+pub use group::Group;
+pub use join::GroupBuilder;
+pub use kernels::instruction_set;
 pub use optimizer::{AdamW, Optimizer, Sgd};
 pub use reduce_op::ReduceOp;
+pub use server::{Gradients, ParameterServer, ServerBuilder, Weights};

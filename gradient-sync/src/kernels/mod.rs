@@ -19,6 +19,6 @@ pub(crate) use formats::Canonical;
 pub(crate) use reduction::Reduction;
 
 /// The name of the instruction set that the kernels use on this CPU.
-pub(crate) fn instruction_set() -> &'static str {
+pub fn instruction_set() -> &'static str {
     InstructionSet::best().name()
 }

@@ -63,6 +63,11 @@ impl Reduction {
         unsafe { (self.kernels.reduce)(self.set, &pass) };
     }
 
+    /// Bytes per element of a source or a target.
+    pub(crate) fn element_size(&self) -> usize {
+        self.kernels.stored_size * self.lanes_per_element
+    }
+
     /// Bytes per element of a partial result.
     pub(crate) fn accumulator_size(&self) -> usize {
         self.kernels.accumulator_size * self.lanes_per_element

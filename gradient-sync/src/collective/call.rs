@@ -1,0 +1,204 @@
+//! The arguments of a collective that every rank must agree on.
+
+use std::fmt;
+
+use tensor_transport::DType;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::ReduceOp;
+
+/// What a rank asked for. [`Error::Mismatch`](crate::Error::Mismatch) shows two that differ.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Call {
+    operation: u8,
+    dtype: u8,
+    op: u8,
+    count: u64,
+    /// The root of a broadcast, or the number of the parameter server that steps.
+    subject: u64,
+}
+
+const BARRIER: u8 = 1;
+const BROADCAST: u8 = 2;
+const ALL_REDUCE: u8 = 3;
+const STEP: u8 = 4;
+
+impl Call {
+    pub(crate) const BARRIER: Self = Self {
+        operation: BARRIER,
+        dtype: 0,
+        op: 0,
+        count: 0,
+        subject: 0,
+    };
+
+    pub(crate) fn broadcast(dtype: DType, count: usize, root: usize) -> Self {
+        Self {
+            operation: BROADCAST,
+            dtype: dtype.code(),
+            op: 0,
+            count: count as u64,
+            subject: root as u64,
+        }
+    }
+
+    pub(crate) fn all_reduce(dtype: DType, count: usize, op: ReduceOp) -> Self {
+        Self {
+            operation: ALL_REDUCE,
+            dtype: dtype.code(),
+            op: op.code(),
+            count: count as u64,
+            subject: 0,
+        }
+    }
+
+    pub(crate) fn step(server: u64, count: usize, op: ReduceOp) -> Self {
+        Self {
+            operation: STEP,
+            subject: server,
+            ..Self::all_reduce(DType::F32, count, op)
+        }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self.operation {
+            BARRIER => "barrier",
+            BROADCAST => "broadcast",
+            ALL_REDUCE => "all_reduce",
+            STEP => "step",
+            _ => "an unknown collective",
+        }
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())?;
+        let Some(dtype) = DType::from_code(self.dtype) else {
+            return Ok(());
+        };
+        write!(f, "({dtype}[{}]", self.count)?;
+        if let Some(op) = ReduceOp::from_code(self.op) {
+            write!(f, ", {op}")?;
+        }
+        match self.operation {
+            BROADCAST => write!(f, ", root {})", self.subject),
+            STEP => write!(f, ", server {})", self.subject),
+            _ => f.write_str(")"),
+        }
+    }
+}
+
+impl fmt::Debug for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A call and the rank that made it, as they travel.
+#[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub(super) struct Claim {
+    codes: [u8; 4],
+    rank: U32,
+    count: U64,
+    subject: U64,
+}
+
+impl Claim {
+    fn call(&self) -> Call {
+        let [operation, dtype, op, _] = self.codes;
+        Call {
+            operation,
+            dtype,
+            op,
+            count: self.count.get(),
+            subject: self.subject.get(),
+        }
+    }
+
+    fn rank(&self) -> usize {
+        self.rank.get() as usize
+    }
+}
+
+/// The least and the greatest call among some ranks, each with the lowest rank that made it.
+///
+/// They are equal exactly if all those ranks agree, and the order of merging does not matter.
+#[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub(super) struct Extremes {
+    least: Claim,
+    greatest: Claim,
+}
+
+impl Extremes {
+    pub fn of(call: Call, rank: usize) -> Self {
+        let claim = Claim {
+            codes: [call.operation, call.dtype, call.op, 0],
+            rank: U32::new(rank as u32),
+            count: call.count.into(),
+            subject: call.subject.into(),
+        };
+        Self {
+            least: claim,
+            greatest: claim,
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        if (other.least.call(), other.least.rank()) < (self.least.call(), self.least.rank()) {
+            self.least = other.least;
+        }
+        let (theirs, ours) = (other.greatest, self.greatest);
+        if (theirs.call(), ours.rank()) > (ours.call(), theirs.rank()) {
+            self.greatest = theirs;
+        }
+    }
+
+    /// Two ranks that disagree, the lower first, with their calls.
+    pub fn conflict(&self) -> Option<[(usize, Call); 2]> {
+        (self.least.call() != self.greatest.call()).then(|| {
+            let mut sides = [self.least, self.greatest].map(|claim| (claim.rank(), claim.call()));
+            sides.sort();
+            sides
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_order_of_merging_names_the_same_two_ranks() {
+        let sum = |count| Call::all_reduce(DType::F32, count, ReduceOp::Sum);
+        let calls = [sum(8), sum(6), sum(8), sum(6), sum(7)];
+        for first in 0..calls.len() {
+            let mut extremes = Extremes::of(calls[first], first);
+            assert_eq!(extremes.conflict(), None);
+            for rank in (0..calls.len()).map(|offset| (first + offset) % calls.len()) {
+                extremes.merge(&Extremes::of(calls[rank], rank));
+            }
+            assert_eq!(extremes.conflict(), Some([(0, sum(8)), (1, sum(6))]));
+        }
+    }
+
+    #[test]
+    fn a_call_shows_all_its_arguments() {
+        let shown = [
+            Call::BARRIER,
+            Call::broadcast(DType::U8, 0, 3),
+            Call::all_reduce(DType::BF16, 7, ReduceOp::Max),
+            Call::step(1, 32, ReduceOp::Avg),
+        ];
+        let expected = [
+            "barrier",
+            "broadcast(u8[0], root 3)",
+            "all_reduce(bf16[7], max)",
+            "step(f32[32], avg, server 1)",
+        ];
+        assert_eq!(shown.map(|call| call.to_string()), expected);
+    }
+}

@@ -1,0 +1,46 @@
+//! The buffer of a collective, and what peers may do with it.
+
+use tensor_transport::channel::{Grant, Keeper, Span};
+use tensor_transport::{Node, Result, Tensor};
+
+pub(crate) enum Operand<'a> {
+    /// The caller has it back whatever happens, so no peer may write to it directly.
+    Borrowed(&'a mut [u8]),
+    /// Whoever passes this drops the tensor if the collective fails.
+    Owned(&'a mut Tensor),
+}
+
+impl Operand<'_> {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Borrowed(bytes) => bytes.len(),
+            Self::Owned(tensor) => tensor.byte_len(),
+        }
+    }
+
+    pub fn bytes(&self) -> Result<&[u8]> {
+        match self {
+            Self::Borrowed(bytes) => Ok(bytes),
+            Self::Owned(tensor) => tensor.as_bytes(),
+        }
+    }
+
+    pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        match self {
+            Self::Borrowed(bytes) => Ok(bytes),
+            Self::Owned(tensor) => tensor.as_bytes_mut(),
+        }
+    }
+
+    /// The memory, and the most that a peer may be allowed to do with it.
+    pub(super) fn offer(&mut self, node: &Node, is_written: bool) -> Result<(Span, Grant)> {
+        if !is_written {
+            return Ok((node.span(self.bytes()?.as_ptr(), self.len()), Grant::Read));
+        }
+        let span = node.span(self.bytes_mut()?.as_mut_ptr(), self.len());
+        Ok(match self {
+            Self::Borrowed(_) => (span, Grant::WriteIfRevocable),
+            Self::Owned(tensor) => (span, Grant::Write(Keeper::of(tensor))),
+        })
+    }
+}

@@ -1,0 +1,326 @@
+//! Works through this rank's shard a chunk at a time: fetch, compute, hand out.
+//!
+//! Every rank lends its whole operand to every other. What keeps them apart is the order of events
+//! for each chunk: only its owner reads the inputs, and only after that does anyone write the
+//! result, be it the owner or a rank that the owner has told to pull it.
+
+use std::future::poll_fn;
+use std::mem;
+use std::ops::Range;
+use std::pin::pin;
+use std::task::{Context, Poll};
+
+use tensor_transport::channel::{Channel, Letter, Span};
+use tensor_transport::{Piece, Tensor};
+
+use super::tables::{Delivery, Input, Partner, Pointers, Tables};
+use super::{Job, Operand, Shards, Source, Stage, chunks, lane};
+use crate::{Error, Result};
+
+/// The bytes of one chunk from all other ranks together. It stays in the second-level cache.
+const ROUND_BYTES: usize = 256 * 1024;
+/// Below this, a transfer costs more than its bytes.
+const SMALLEST_CHUNK: usize = 32 * 1024;
+/// Chunks in flight in each direction: 1 MiB, which covers 400 Gb/s for 20 µs.
+const DEPTH: usize = 4;
+
+/// A collective whose operand is lent. Dropping it ends every transfer and lease.
+pub(super) struct Pipeline<'a, S> {
+    channel: &'a Channel,
+    job: Job<S>,
+    tables: Tables<'a>,
+    spares: &'a mut Spares,
+    /// The operand.
+    span: Span,
+    shards: Shards,
+    chunk_len: usize,
+    /// The scratch memory, as [`DEPTH`] chunks for each staged input.
+    staging: Span,
+}
+
+/// What one pipeline leaves for the next.
+#[derive(Default)]
+pub(super) struct Spares {
+    tables: Tables<'static>,
+    scratch: Option<Tensor>,
+}
+
+impl<S> Drop for Pipeline<'_, S> {
+    fn drop(&mut self) {
+        self.spares.tables = mem::take(&mut self.tables).emptied();
+    }
+}
+
+fn others(channel: &Channel) -> impl Iterator<Item = usize> + use<> {
+    (channel.rank() + 1..channel.size()).chain(0..channel.rank())
+}
+
+impl<'a, S: Stage> Pipeline<'a, S> {
+    /// Lends `operand` to every other rank.
+    pub async fn lend(
+        channel: &'a Channel,
+        spares: &'a mut Spares,
+        mut operand: Operand<'a>,
+        job: Job<S>,
+    ) -> Result<Self> {
+        let (rank, size) = (channel.rank(), channel.size());
+        assert_eq!(
+            operand.len(),
+            job.input_at + job.len,
+            "a job covers its operand"
+        );
+        let (span, grant) = operand.offer(channel.node(), job.delivers_to(rank))?;
+        let mut pipeline = Self {
+            channel,
+            tables: mem::take(&mut spares.tables),
+            spares,
+            span,
+            shards: Shards::new(job.len, size),
+            chunk_len: SMALLEST_CHUNK.max(ROUND_BYTES / (size - 1).next_power_of_two()),
+            staging: Span::foreign(std::ptr::null(), 0),
+            job,
+        };
+        others(channel).for_each(|other| channel.dial(other));
+        for other in others(channel) {
+            let (span, grant) = (pipeline.span.clone(), grant.clone());
+            // SAFETY: the operand is borrowed for as long as the pipeline lives, whose drop ends
+            // the loans. A peer can write after that only to a tensor, which is then dropped.
+            let loan = unsafe { channel.lend(other, lane::LEASES, span, grant) }.await?;
+            pipeline.tables.loans.push(loan);
+        }
+        Ok(pipeline)
+    }
+
+    /// Does the job. Every rank must have agreed to the same.
+    pub async fn work(mut self, letter: &mut Letter) -> Result<()> {
+        self.meet_partners().await?;
+        let own = chunks(self.shards.of(self.channel.rank()), self.chunk_len).enumerate();
+        let mut ahead = own.clone();
+        for (index, chunk) in ahead.by_ref().take(DEPTH) {
+            self.fetch(index, chunk);
+        }
+        for (index, chunk) in own {
+            self.await_inputs().await?;
+            self.compute(index, chunk.clone())?;
+            if let Some((index, chunk)) = ahead.next() {
+                self.fetch(index, chunk);
+            }
+            self.hand_out(chunk).await?;
+            // Peers may be waiting for this process to serve their transfers.
+            self.channel.progress();
+            poll_fn(|context| match self.poll_pulls(letter, context) {
+                Poll::Pending => Poll::Ready(Ok(())),
+                ready => ready,
+            })
+            .await?;
+            self.await_deliveries(DEPTH * self.tables.partners.len())
+                .await?;
+        }
+        poll_fn(|context| self.poll_pulls(letter, context)).await?;
+        self.await_deliveries(0).await?;
+        for partner in self.tables.partners.drain(..) {
+            partner.operand.release()?;
+        }
+        for loan in &mut self.tables.loans {
+            loan.await?;
+        }
+        Ok(())
+    }
+
+    /// Takes every other rank's lease, and decides how to use it from what it allows.
+    async fn meet_partners(&mut self) -> Result<()> {
+        let Self {
+            tables,
+            channel,
+            job,
+            ..
+        } = self;
+        let mut rows = 0..;
+        for (index, rank) in others(channel).enumerate() {
+            let operand = channel.borrow(rank, lane::LEASES).await?;
+            if operand.lease().len() != self.span.len() {
+                return Err(Error::Garbled { rank });
+            }
+            let is_mapped = operand.mapping().is_some();
+            let input = match job.source {
+                _ if !job.reads_from(rank) => Input::Unused,
+                Source::Root(_) => Input::Adopted,
+                Source::Everyone(_) if is_mapped => Input::Mapped,
+                Source::Everyone(_) => Input::Staged(rows.next().unwrap_or_default()),
+            };
+            let delivery = match input {
+                _ if !job.delivers_to(rank) => Delivery::Unused,
+                _ if !operand.lease().is_writable() => Delivery::Announced,
+                Input::Mapped => Delivery::Stored,
+                _ => Delivery::Written,
+            };
+            let pulls = job.delivers_to(channel.rank()) && !tables.loans[index].is_writable();
+            tables.partners.push(Partner {
+                unpulled: if pulls { self.shards.of(rank) } else { 0..0 },
+                rank,
+                operand,
+                input,
+                delivery,
+            });
+        }
+
+        // Memory that is lent for reading can be taken back while it is read, so whatever is made
+        // from it must be checked before it goes anywhere. Memory lent for writing cannot.
+        let is_revocable = |partner: &Partner| {
+            matches!(partner.input, Input::Mapped) && partner.delivery == Delivery::Announced
+        };
+        if tables.partners.iter().any(is_revocable) {
+            let stored = tables
+                .partners
+                .iter_mut()
+                .filter(|p| p.delivery == Delivery::Stored);
+            stored.for_each(|partner| partner.delivery = Delivery::Written);
+        }
+        self.reserve_staging(rows.start * DEPTH * self.chunk_len)
+    }
+
+    fn reserve_staging(&mut self, len: usize) -> Result<()> {
+        if len > 0 {
+            let (node, scratch) = (self.channel.node(), &mut self.spares.scratch);
+            let tensor = match scratch.take().filter(|tensor| tensor.byte_len() >= len) {
+                Some(tensor) => tensor,
+                None => node.zeros::<u8>([len])?,
+            };
+            self.staging = node.span(scratch.insert(tensor).as_ptr(), len);
+        }
+        Ok(())
+    }
+
+    fn staged_at(&self, row: usize, index: usize) -> usize {
+        (row * DEPTH + index % DEPTH) * self.chunk_len
+    }
+
+    /// Starts to read the inputs of a chunk that are not mapped.
+    fn fetch(&mut self, index: usize, chunk: Range<usize>) {
+        for partner in &self.tables.partners {
+            let (span, at) = match partner.input {
+                Input::Unused | Input::Mapped => continue,
+                Input::Staged(row) => (&self.staging, self.staged_at(row, index)),
+                Input::Adopted => (&self.span, chunk.start),
+            };
+            let piece = Piece::new(at, self.job.input_at + chunk.start, chunk.len());
+            // SAFETY: the chunk that last used this part of the scratch memory has been computed,
+            // and a chunk of the result is its owner's alone until it is handed out.
+            let fetch = unsafe { partner.operand.read(span.clone(), &[piece]) };
+            self.tables.fetches.push_back(fetch);
+        }
+    }
+
+    /// Waits for the oldest chunk's fetches.
+    async fn await_inputs(&mut self) -> Result<()> {
+        for partner in &self.tables.partners {
+            if matches!(partner.input, Input::Staged(_) | Input::Adopted)
+                && let Some(fetch) = self.tables.fetches.pop_front()
+            {
+                fetch.await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a chunk of the result, and checks that its inputs stood throughout.
+    fn compute(&mut self, index: usize, chunk: Range<usize>) -> Result<()> {
+        let Pointers {
+            mut sources,
+            mut targets,
+        } = mem::take(&mut self.tables.pointers);
+        let (own, input_at) = (self.span.as_ptr(), self.job.input_at + chunk.start);
+        sources.clear();
+        sources.resize(self.channel.size(), own.wrapping_add(input_at));
+        targets.clear();
+        targets.push(own.wrapping_add(chunk.start));
+        for partner in &self.tables.partners {
+            sources[partner.rank] = match partner.input {
+                Input::Mapped => partner.address(input_at),
+                Input::Staged(row) => self
+                    .staging
+                    .as_ptr()
+                    .wrapping_add(self.staged_at(row, index)),
+                Input::Unused | Input::Adopted => continue,
+            };
+            if partner.delivery == Delivery::Stored {
+                targets.push(partner.address(chunk.start));
+            }
+        }
+        if let Source::Everyone(stage) = &mut self.job.source {
+            // SAFETY: every operand is as long as the job says, staged inputs have arrived, stores
+            // go only to writable leases, and the chunk is its owner's alone for now.
+            unsafe { stage.process(chunk, &mut sources, &targets) };
+        }
+        self.tables.pointers = Pointers { sources, targets };
+
+        for partner in &self.tables.partners {
+            if matches!(partner.input, Input::Mapped) {
+                partner.operand.check()?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn hand_out(&mut self, chunk: Range<usize>) -> Result<()> {
+        for partner in &self.tables.partners {
+            match partner.delivery {
+                Delivery::Unused | Delivery::Stored => {}
+                Delivery::Written => {
+                    let piece = Piece::new(chunk.start, chunk.start, chunk.len());
+                    // SAFETY: the chunk is final, so nothing writes it again.
+                    let write = unsafe { partner.operand.write(self.span.clone(), &[piece]) };
+                    self.tables.deliveries.push_back(write);
+                }
+                Delivery::Announced => {
+                    let end = (chunk.end as u64).to_le_bytes();
+                    self.channel
+                        .post(partner.rank, lane::READY, &end, &[])
+                        .await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts to read what the owners have announced. Ready once that is all there will be.
+    fn poll_pulls(&mut self, letter: &mut Letter, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let mut progress = Poll::Ready(Ok(()));
+        for partner in &mut self.tables.partners {
+            let start = partner.unpulled.start;
+            while !partner.unpulled.is_empty() {
+                let taken =
+                    pin!(self.channel.take(partner.rank, lane::READY, letter)).poll(context)?;
+                if taken.is_pending() {
+                    progress = Poll::Pending;
+                    break;
+                }
+                let end = <[u8; 8]>::try_from(&letter[..])
+                    .map(u64::from_le_bytes)
+                    .ok();
+                let allowed = partner.unpulled.start..=partner.unpulled.end;
+                let end = end
+                    .map(|end| end as usize)
+                    .filter(|end| allowed.contains(end));
+                partner.unpulled.start = end.ok_or(Error::Garbled { rank: partner.rank })?;
+            }
+            if partner.unpulled.start > start {
+                let piece = Piece::new(start, start, partner.unpulled.start - start);
+                // SAFETY: the owner has finished reading these bytes here, and writes none.
+                let pull = unsafe { partner.operand.read(self.span.clone(), &[piece]) };
+                self.tables.deliveries.push_back(pull);
+            }
+        }
+        progress
+    }
+
+    /// Waits until at most `left` writes and pulls are in flight.
+    async fn await_deliveries(&mut self, left: usize) -> Result<()> {
+        while self.tables.deliveries.len() > left
+            && let Some(delivery) = self.tables.deliveries.pop_front()
+        {
+            delivery.await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! What a pipeline keeps track of.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use tensor_transport::channel::{Borrowed, Loan, Moving};
+
+#[derive(Default)]
+pub(super) struct Tables<'a> {
+    /// Reads of inputs, oldest first.
+    pub fetches: VecDeque<Moving<'a>>,
+    /// Writes and pulls of results, oldest first.
+    pub deliveries: VecDeque<Moving<'a>>,
+    /// Starting with the next rank, so that the ranks do not all turn to the same one at once.
+    pub partners: Vec<Partner<'a>>,
+    /// In the same order.
+    pub loans: Vec<Loan<'a>>,
+    pub pointers: Pointers,
+}
+
+impl Tables<'_> {
+    /// Ends the transfers and then the leases, and keeps the tables' capacity.
+    pub fn emptied(self) -> Tables<'static> {
+        Tables {
+            fetches: emptied(self.fetches.into()).into(),
+            deliveries: emptied(self.deliveries.into()).into(),
+            partners: emptied(self.partners),
+            loans: emptied(self.loans),
+            pointers: self.pointers,
+        }
+    }
+}
+
+/// Changes the lifetime in an element type. Collecting reuses the allocation, as the layouts match.
+fn emptied<T, U>(items: Vec<T>) -> Vec<U> {
+    items.into_iter().filter_map(|_| None).collect()
+}
+
+#[derive(Default)]
+pub(super) struct Pointers {
+    pub sources: Vec<*const u8>,
+    pub targets: Vec<*mut u8>,
+}
+
+// SAFETY: the lists are filled anew before each use, so they carry no pointer between threads.
+unsafe impl Send for Pointers {}
+
+/// Another rank, and its operand.
+pub(super) struct Partner<'a> {
+    pub rank: usize,
+    pub operand: Borrowed<'a>,
+    pub input: Input,
+    pub delivery: Delivery,
+    /// The part of its shard that this rank has yet to pull.
+    pub unpulled: Range<usize>,
+}
+
+/// How this rank gets at a partner's input.
+#[derive(Clone, Copy)]
+pub(super) enum Input {
+    Unused,
+    Mapped,
+    /// By transfers into this row of the scratch memory.
+    Staged(usize),
+    /// By transfers into the result, which it is.
+    Adopted,
+}
+
+/// How a partner gets this rank's shard of the result.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Delivery {
+    Unused,
+    /// The stage stores it there, in the same pass.
+    Stored,
+    Written,
+    /// It is told, and reads for itself.
+    Announced,
+}
+
+impl Partner<'_> {
+    pub fn address(&self, offset: usize) -> *mut u8 {
+        let mapping = self
+            .operand
+            .mapping()
+            .expect("only a mapped operand is addressed");
+        mapping.as_ptr().wrapping_add(offset)
+    }
+}

@@ -1,0 +1,160 @@
+//! What can go wrong in a group.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tensor_transport::DType;
+
+use crate::{Call, ReduceOp};
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a join, a collective or a parameter server failed.
+#[derive(Clone, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its fields")]
+pub enum Error {
+    /// A rank died, left or timed out, memory ran out, or an earlier call had failed.
+    #[error(transparent)]
+    Transport(#[from] tensor_transport::Error),
+
+    #[error(
+        "{name} is not set; start the ranks with `tensorverbs launch --ranks N -- COMMAND`, or give \
+         each RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
+    )]
+    Unset { name: &'static str },
+
+    #[error("{name} is {value:?}, but must be {expected}")]
+    Setting {
+        name: &'static str,
+        value: String,
+        expected: String,
+    },
+
+    #[error("cannot join the group: {0}")]
+    Join(#[from] JoinError),
+
+    #[error(
+        "the ranks disagree: rank {} called {}, but rank {} called {}; every rank must make the same \
+         calls in the same order",
+        .first.0, .first.1, .second.0, .second.1
+    )]
+    Mismatch {
+        first: (usize, Call),
+        second: (usize, Call),
+    },
+
+    #[error("{op} is not defined for {dtype}")]
+    Unsupported { dtype: DType, op: ReduceOp },
+
+    #[error("there is no rank {rank} in a group of {size}")]
+    NoSuchRank { rank: usize, size: usize },
+
+    #[error(
+        "the group is in another collective; calls from several threads would have no common order \
+         across ranks, so make them one at a time"
+    )]
+    Busy,
+
+    #[error("rank {rank} sent a message that makes no sense; run the same release on every rank")]
+    Garbled { rank: usize },
+
+    #[error("cannot build the parameter server: on rank {rank}, {problem}")]
+    Build { rank: usize, problem: String },
+
+    #[error("there is no parameter named {name:?}")]
+    NoSuchParameter { name: String },
+
+    #[error("the gradient of {name:?} cannot be borrowed twice")]
+    BorrowedTwice { name: String },
+
+    #[error(
+        "a step of this parameter server failed, so its weights are part old and part new; restart \
+         the job from saved weights"
+    )]
+    StepFailed,
+}
+
+impl Error {
+    /// The rank at fault, where the error points to one.
+    pub fn rank(&self) -> Option<usize> {
+        match self {
+            Self::Transport(error) => error.rank(),
+            Self::Garbled { rank } | Self::Build { rank, .. } => Some(*rank),
+            _ => None,
+        }
+    }
+}
+
+/// The message, so that returning an error from `main` prints something readable.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl From<tensor_transport::Failure> for Error {
+    fn from(failure: tensor_transport::Failure) -> Self {
+        Self::Transport(failure.into())
+    }
+}
+
+/// Why the ranks did not come together. Rank 0 tells every rank that has reached it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its fields")]
+pub enum JoinError {
+    #[error(
+        "{} did not arrive in time{}; if that is only slowness, raise TENSORVERBS_TIMEOUT",
+        list(.ranks),
+        .refusal.as_ref().map(|why| format!(", and a caller was refused ({why})")).unwrap_or_default()
+    )]
+    Missing {
+        ranks: Vec<usize>,
+        refusal: Option<String>,
+    },
+
+    #[error("two processes claim rank {rank}; give each its own RANK")]
+    Duplicate { rank: usize },
+
+    #[error(
+        "rank {rank} has a world size of {size}, but rank 0 has {expected}; give every process the \
+         same WORLD_SIZE"
+    )]
+    WorldSize {
+        rank: usize,
+        size: usize,
+        expected: usize,
+    },
+
+    #[error(
+        "rank {rank} was told to use a loopback address, which rank {other} cannot reach from its \
+         host; choose another address or interface"
+    )]
+    Loopback { rank: usize, other: usize },
+
+    #[error(
+        "rank 0 did not answer at {address} within {timeout:?} ({cause}); check MASTER_ADDR and \
+         MASTER_PORT, or raise TENSORVERBS_TIMEOUT"
+    )]
+    NoAnswer {
+        address: String,
+        timeout: Duration,
+        cause: String,
+    },
+
+    #[error("rank 0 gave up or died before every rank had arrived ({cause})")]
+    Abandoned { cause: String },
+}
+
+fn list(ranks: &[usize]) -> String {
+    const SHOWN: usize = 16;
+    let names = Vec::from_iter(ranks.iter().take(SHOWN).map(usize::to_string)).join(", ");
+    match ranks.len() {
+        1 => format!("rank {names}"),
+        ..=SHOWN => format!("ranks {names}"),
+        count => format!("ranks {names} and {} more", count - SHOWN),
+    }
+}

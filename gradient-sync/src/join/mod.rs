@@ -1,0 +1,124 @@
+//! How processes become a group.
+
+mod environment;
+mod master;
+mod rendezvous;
+mod roster;
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use tensor_transport::{LinkChoice, NodeBuilder};
+
+use self::environment::{MAX_SIZE, Placement};
+use self::master::Master;
+use crate::{Error, Group, Result};
+
+/// The channel of the group that a join makes. Its node is new, so no other has this id.
+const WORLD_CHANNEL: u64 = 0;
+
+/// The settings for joining a group. Start with [`Group::builder`] or [`from_env`](Self::from_env).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct GroupBuilder {
+    placement: Placement,
+    node: Option<NodeBuilder>,
+    link: Option<LinkChoice>,
+    timeout: Option<Duration>,
+}
+
+impl GroupBuilder {
+    pub(crate) fn new(rank: usize, size: usize) -> Self {
+        Self {
+            placement: Placement {
+                rank,
+                size,
+                master: None,
+            },
+            node: None,
+            link: None,
+            timeout: None,
+        }
+    }
+
+    /// Reads `RANK` and `WORLD_SIZE`, or else Open MPI's or Slurm's names for them, and unless the
+    /// size is 1, `MASTER_ADDR` and `MASTER_PORT`.
+    ///
+    /// # Errors
+    /// [`Error::Unset`] or [`Error::Setting`], which name the variable.
+    pub fn from_env() -> Result<Self> {
+        Ok(Self {
+            placement: Placement::from_env()?,
+            ..Self::new(0, 1)
+        })
+    }
+
+    /// The name or IP address of rank 0's host, and the port on which it waits for the others. A
+    /// group of one needs neither.
+    pub fn master(mut self, host: impl Into<String>, port: u16) -> Self {
+        self.placement.master = Some((host.into(), port));
+        self
+    }
+
+    /// The key, addresses, pool and other settings of the group's node. The default is
+    /// [`NodeBuilder::from_env`].
+    pub fn node(mut self, node: NodeBuilder) -> Self {
+        self.node = Some(node);
+        self
+    }
+
+    /// Which link to use, whatever the node's settings say.
+    pub fn link(mut self, link: impl Into<LinkChoice>) -> Self {
+        self.link = Some(link.into());
+        self
+    }
+
+    /// How long the join, and each later call, may take, whatever the node's settings say.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Waits for every rank, in whatever order they start, and ends with a barrier.
+    ///
+    /// # Errors
+    /// [`Error::Join`] if a rank is missing at the timeout, comes twice or expects another size.
+    /// [`Error::Transport`] if rank 0 holds another key, or if a link cannot be made.
+    pub fn join(self) -> Result<Group> {
+        let Placement { rank, size, master } = self.placement;
+        if !(1..=MAX_SIZE).contains(&size) {
+            return Err(Error::Setting {
+                name: "the group's size",
+                value: size.to_string(),
+                expected: format!("a number from 1 to {MAX_SIZE}"),
+            });
+        }
+        if rank >= size {
+            return Err(Error::NoSuchRank { rank, size });
+        }
+        let mut node = self.node.map_or_else(NodeBuilder::from_env, Ok)?;
+        if let Some(link) = self.link {
+            node = node.link(link);
+        }
+        if let Some(timeout) = self.timeout {
+            node = node.timeout(timeout);
+        }
+
+        let (node, members) = if size == 1 {
+            let node = node.default_bind(Ipv4Addr::LOCALHOST.into()).build()?;
+            let members = vec![node.peer()];
+            (node, members)
+        } else {
+            let name = "the master's address";
+            let (host, port) = master.ok_or(Error::Unset { name })?;
+            let master = Master::new(&host, port)?;
+            match rank {
+                0 => rendezvous::host(node, &master, size)?,
+                _ => rendezvous::attend(node, &master, rank, size)?,
+            }
+        };
+        let group = Group::over(node.channel(WORLD_CHANNEL, members)?);
+        group.barrier()?;
+        Ok(group)
+    }
+}

@@ -1,0 +1,219 @@
+//! The meeting at rank 0's port, over connections that last only until the roster is out.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tensor_transport::{ConnectionError, ErrorKind, Link, Node, NodeBuilder, Peer, Tensor};
+
+use super::master::Master;
+use super::roster::{Entry, Hello, Roster, Verdict};
+use crate::{Error, JoinError, Result};
+
+const HELLO: &str = "hello";
+const ROSTER: &str = "roster";
+/// How long a join that cannot succeed stays open, so that latecomers hear why.
+const LAST_CALL: Duration = Duration::from_secs(2);
+/// How long the verdict may take to arrive after a deadline.
+const GRACE: Duration = Duration::from_secs(5);
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+/// Rank 0's part. Returns its node and every rank's peer.
+pub(super) fn host(
+    builder: NodeBuilder,
+    master: &Master,
+    size: usize,
+) -> Result<(Node, Vec<Peer>)> {
+    let address = master.bind_address();
+    // The known port first, so that the node's random one cannot take it.
+    let desk = builder.clone().link(Link::Tcp).listen(address).build()?;
+    let node = builder.default_bind(address.ip()).build()?;
+    let mut roster = Roster::new(size, entry_of(&node, address.ip())?);
+    let callers = collect(&desk, &mut roster)?;
+    // A rank that has the roster may leave and join anew, and must not find this desk.
+    desk.stop_listening();
+
+    let verdict = roster.verdict(desk.last_refusal().map(|error| error.to_string()));
+    let mut sends = Vec::new();
+    for caller in callers {
+        sends.push(desk.send(caller, ROSTER, encode(&desk, &verdict)?));
+    }
+    let deadline = Instant::now()
+        + if verdict.is_ok() {
+            timeout_of(&desk)
+        } else {
+            GRACE
+        };
+    for send in sends {
+        // The barrier that follows names a rank that has gone.
+        if let Err(failure) = send.deadline(deadline).wait() {
+            tracing::debug!(error = %failure.error(), "a rank did not take the roster");
+        }
+    }
+    let here = match address.ip() {
+        ip if ip.is_loopback() => ip,
+        _ => Ipv4Addr::LOCALHOST.into(),
+    };
+    Ok((node, members(verdict?, here)))
+}
+
+/// Takes greetings from all callers at once, so that a silent one holds up no other.
+fn collect(desk: &Node, roster: &mut Roster<Peer>) -> Result<Vec<Peer>> {
+    let mut deadline = Instant::now() + timeout_of(desk);
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let context = &mut Context::from_waker(&waker);
+    let (mut callers, mut greetings) = (Vec::new(), Vec::new());
+    let mut accepting = desk.accept();
+    loop {
+        while let Poll::Ready(accepted) = Pin::new(&mut accepting).poll(context) {
+            match accepted {
+                Ok(caller) => greetings.push((caller, desk.recv(caller, HELLO))),
+                Err(_) if Instant::now() >= deadline => break,
+                Err(failure) => return Err(failure.into()),
+            }
+            accepting = desk.accept();
+        }
+        greetings.retain_mut(|(caller, greeting)| {
+            let Poll::Ready(received) = Pin::new(greeting).poll(context) else {
+                return true;
+            };
+            if let Some(hello) = received.ok().as_ref().and_then(decode::<Hello<Peer>>) {
+                roster.add(hello);
+                callers.push(*caller);
+                let limit = if roster.is_doomed() {
+                    LAST_CALL
+                } else {
+                    timeout_of(desk)
+                };
+                deadline = deadline.min(Instant::now() + hello.patience.min(limit));
+            }
+            false
+        });
+        let left = deadline.saturating_duration_since(Instant::now());
+        if roster.is_full() || left.is_zero() {
+            return Ok(callers);
+        }
+        thread::park_timeout(left);
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// The part of every other rank.
+pub(super) fn attend(
+    builder: NodeBuilder,
+    master: &Master,
+    rank: usize,
+    size: usize,
+) -> Result<(Node, Vec<Peer>)> {
+    let caller = builder.clone().link(Link::Tcp).no_listener().build()?;
+    let deadline = Instant::now() + timeout_of(&caller);
+    let (desk, dialled) = reach(&caller, master, deadline)?;
+    let abandoned = |cause: String| JoinError::Abandoned { cause };
+    let route = caller.report(desk).and_then(|report| report.local_address);
+    let route = route.ok_or_else(|| abandoned("it hung up".into()))?;
+    let own_ip = match route.ip().to_canonical() {
+        // Other hosts may be in the job, and will look for this rank where they find rank 0.
+        ip if ip.is_loopback() => master.bind_ip(),
+        ip => ip,
+    };
+    let node = builder.default_bind(own_ip).build()?;
+    let hello = Hello {
+        rank,
+        size,
+        entry: entry_of(&node, own_ip)?,
+        is_local: route.ip().is_loopback() || route.ip() == dialled.ip(),
+        patience: deadline.saturating_duration_since(Instant::now()),
+    };
+
+    let reply = caller.recv(desk, ROSTER).deadline(deadline + GRACE);
+    let greeting = caller.send(desk, HELLO, encode(&caller, &hello)?);
+    let reply = (greeting.wait().and_then(|_| reply.wait()))
+        .map_err(|failure| abandoned(failure.error().to_string()))?;
+    let roster = decode::<Verdict<Peer>>(&reply).ok_or(Error::Garbled { rank: 0 })??;
+    if roster.len() != size {
+        return Err(Error::Garbled { rank: 0 });
+    }
+    Ok((node, members(roster, dialled.ip())))
+}
+
+/// Dials until rank 0 answers, and returns the address at which it did.
+fn reach(caller: &Node, master: &Master, deadline: Instant) -> Result<(Peer, SocketAddr)> {
+    let mut pause = FIRST_PAUSE;
+    let mut cause = String::from("the name has no address");
+    loop {
+        let addresses = master.resolve().unwrap_or_else(|error| {
+            cause = error.to_string();
+            Vec::new()
+        });
+        for address in addresses {
+            match caller.connect(address).deadline(deadline).wait() {
+                Ok(desk) => return Ok((desk, address)),
+                Err(failure) if is_final(failure.error()) => return Err(failure.into()),
+                Err(failure) => cause = failure.error().to_string(),
+            }
+        }
+        thread::sleep(pause.min(deadline.saturating_duration_since(Instant::now())));
+        pause = LONGEST_PAUSE.min(pause * 3 / 2);
+        if Instant::now() >= deadline {
+            return Err(Error::Join(JoinError::NoAnswer {
+                address: master.to_string(),
+                timeout: caller.timeout(),
+                cause,
+            }));
+        }
+    }
+}
+
+/// Cut to a length that no deadline overflows with.
+fn timeout_of(node: &Node) -> Duration {
+    node.timeout().min(Duration::from_secs(1 << 30))
+}
+
+/// Whether trying again would get the same refusal.
+fn is_final(error: &tensor_transport::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::Connection(ConnectionError::NotAMember | ConnectionError::Version { .. })
+    )
+}
+
+/// `ip` is the node's address, unless the user has chosen one.
+fn entry_of(node: &Node, ip: IpAddr) -> Result<Entry<Peer>> {
+    let peer = node.peer();
+    let mut address = peer.address().ok_or_else(|| Error::Setting {
+        name: "the group's node",
+        value: "without a listener".into(),
+        expected: "one that accepts connections".into(),
+    })?;
+    if !node.is_address_chosen() {
+        address.set_ip(ip);
+    }
+    Ok(Entry { peer, address })
+}
+
+fn members(roster: Vec<Entry<Peer>>, master: IpAddr) -> Vec<Peer> {
+    let member = |entry: Entry<Peer>| entry.peer.with_address(entry.address_from(master));
+    roster.into_iter().map(member).collect()
+}
+
+fn encode(node: &Node, message: &impl Serialize) -> Result<Tensor> {
+    let bytes = postcard::to_stdvec(message).expect("these messages always serialize");
+    Ok(node.tensor_from(&bytes, [bytes.len()])?)
+}
+
+fn decode<T: DeserializeOwned>(tensor: &Tensor) -> Option<T> {
+    postcard::from_bytes(tensor.as_bytes().ok()?).ok()
+}

@@ -1,0 +1,181 @@
+//! What rank 0 makes of the ranks that have arrived. It does no I/O.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::JoinError;
+
+/// How a rank introduces itself. `P` is its identity, which the roster only passes on.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Hello<P> {
+    pub rank: usize,
+    pub size: usize,
+    pub entry: Entry<P>,
+    /// Whether it runs on rank 0's host.
+    pub is_local: bool,
+    /// How much longer it waits.
+    pub patience: Duration,
+}
+
+/// A rank in the roster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Entry<P> {
+    pub peer: P,
+    /// An unspecified IP address means "wherever you reached rank 0".
+    pub address: SocketAddr,
+}
+
+impl<P> Entry<P> {
+    /// Where a rank that reached rank 0 at `master` finds this one.
+    pub fn address_from(&self, master: IpAddr) -> SocketAddr {
+        if self.address.ip().is_unspecified() {
+            (master, self.address.port()).into()
+        } else {
+            self.address
+        }
+    }
+}
+
+pub(super) type Verdict<P> = Result<Vec<Entry<P>>, JoinError>;
+
+pub(super) struct Roster<P> {
+    places: Vec<Option<Hello<P>>>,
+    arrivals: usize,
+    problem: Option<JoinError>,
+}
+
+impl<P: Copy> Roster<P> {
+    pub fn new(size: usize, own: Entry<P>) -> Self {
+        let mut places = vec![None; size];
+        places[0] = Some(Hello {
+            rank: 0,
+            size,
+            entry: own,
+            is_local: true,
+            patience: Duration::MAX,
+        });
+        Self {
+            places,
+            arrivals: 1,
+            problem: None,
+        }
+    }
+
+    pub fn add(&mut self, hello: Hello<P>) {
+        self.arrivals += 1;
+        let (rank, size, expected) = (hello.rank, hello.size, self.places.len());
+        let problem = match self.places.get_mut(rank).filter(|_| size == expected) {
+            Some(place @ None) => return *place = Some(hello),
+            Some(Some(_)) => JoinError::Duplicate { rank },
+            None => JoinError::WorldSize {
+                rank,
+                size,
+                expected,
+            },
+        };
+        self.problem.get_or_insert(problem);
+    }
+
+    /// Whether as many processes have come as there are ranks, rightly or not.
+    pub fn is_full(&self) -> bool {
+        self.arrivals >= self.places.len()
+    }
+
+    pub fn is_doomed(&self) -> bool {
+        self.problem.is_some()
+    }
+
+    /// `refusal` says why the last caller that was turned away could not connect.
+    pub fn verdict(self, refusal: Option<String>) -> Verdict<P> {
+        if let Some(problem) = self.problem {
+            return Err(problem);
+        }
+        let is_missing = |&rank: &usize| self.places[rank].is_none();
+        let ranks = Vec::from_iter((0..self.places.len()).filter(is_missing));
+        if !ranks.is_empty() {
+            return Err(JoinError::Missing { ranks, refusal });
+        }
+        let hellos = || self.places.iter().flatten();
+        let hidden = hellos().find(|hello| hello.entry.address.ip().is_loopback());
+        if let (Some(hidden), Some(remote)) = (hidden, hellos().find(|hello| !hello.is_local)) {
+            return Err(JoinError::Loopback {
+                rank: hidden.rank,
+                other: if hidden.is_local { remote.rank } else { 0 },
+            });
+        }
+        Ok(hellos().map(|hello| hello.entry).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(address: &str) -> Entry<()> {
+        Entry {
+            peer: (),
+            address: address.parse().unwrap(),
+        }
+    }
+
+    /// Each arrival is a rank, a size, an address, and whether it is on rank 0's host.
+    fn verdict(size: usize, arrivals: &[(usize, usize, &str, bool)]) -> Verdict<()> {
+        let mut roster = Roster::new(size, entry("0.0.0.0:10"));
+        for &(rank, size, address, is_local) in arrivals {
+            roster.add(Hello {
+                rank,
+                size,
+                entry: entry(address),
+                is_local,
+                patience: Duration::ZERO,
+            });
+        }
+        roster.verdict(None)
+    }
+
+    #[test]
+    fn ranks_beside_rank_0_are_found_where_rank_0_was() {
+        let roster = verdict(3, &[(2, 3, "192.0.2.2:12", false), (1, 3, "[::]:11", true)]).unwrap();
+        let seen_from = |master: [u8; 4]| {
+            let address = |entry: &Entry<()>| entry.address_from(master.into()).to_string();
+            Vec::from_iter(roster.iter().map(address)).join(" ")
+        };
+        assert_eq!(
+            seen_from([192, 0, 2, 1]),
+            "192.0.2.1:10 192.0.2.1:11 192.0.2.2:12"
+        );
+        assert_eq!(
+            seen_from([127, 0, 1, 1]),
+            "127.0.1.1:10 127.0.1.1:11 192.0.2.2:12"
+        );
+    }
+
+    #[test]
+    fn a_loopback_address_is_never_given_to_another_host() {
+        let hidden = (1, 3, "127.0.0.1:11", true);
+        assert!(verdict(3, &[hidden, (2, 3, "192.0.2.1:12", true)]).is_ok());
+        assert_eq!(
+            verdict(3, &[hidden, (2, 3, "192.0.2.2:12", false)]),
+            Err(JoinError::Loopback { rank: 1, other: 2 })
+        );
+    }
+
+    #[test]
+    fn what_is_wrong_is_named() {
+        let at = |rank, size| (rank, size, "192.0.2.2:11", false);
+        for (arrivals, start) in [
+            (&[at(2, 4)][..], "ranks 1, 3 did not arrive"),
+            (&[at(1, 4), at(1, 4)], "two processes claim rank 1"),
+            (
+                &[at(1, 2)],
+                "rank 1 has a world size of 2, but rank 0 has 4",
+            ),
+            (&[at(7, 8)], "rank 7 has a world size of 8"),
+        ] {
+            let message = verdict(4, arrivals).unwrap_err().to_string();
+            assert!(message.starts_with(start), "{message}");
+        }
+    }
+}
