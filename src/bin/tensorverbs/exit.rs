@@ -1,0 +1,45 @@
+//! The exit status: 0, 1 for a failure, and 2 for wrong usage.
+
+use std::fmt;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use tensorverbs::Error;
+use tensorverbs::cm_endpoint::Error as ConnectionError;
+use tensorverbs::tensor_transport::{self, ErrorKind};
+
+/// Arguments that parse, but make no sense together.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+/// Prints a command's error, if it has one.
+pub fn report(outcome: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    // One write, so that ranks do not mix their lines. If it fails there is nobody to tell.
+    let _ = io::stderr().write_all(format!("tensorverbs: {error:#}\n").as_bytes());
+    ExitCode::from(if is_wrong_usage(&error) { 2 } else { 1 })
+}
+
+fn is_wrong_usage(error: &anyhow::Error) -> bool {
+    let is_setting = |error: &tensor_transport::Error| {
+        matches!(
+            error.kind(),
+            ErrorKind::Connection(ConnectionError::Setting { .. })
+        )
+    };
+    match error.downcast_ref() {
+        Some(Error::Unset { .. } | Error::Setting { .. }) => true,
+        Some(Error::Transport(error)) => is_setting(error),
+        _ => error.is::<Usage>() || error.downcast_ref().is_some_and(is_setting),
+    }
+}

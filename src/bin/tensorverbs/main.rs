@@ -1,0 +1,25 @@
+//! The command line.
+
+mod bench;
+mod exit;
+mod launch;
+mod ranks;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Move tensors between processes, over RDMA, shared memory or TCP.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    Bench(bench::Arguments),
+    Launch(launch::Arguments),
+}
+
+fn main() -> ExitCode {
+    exit::report(match Command::parse() {
+        Command::Bench(arguments) => bench::run(&arguments),
+        Command::Launch(arguments) => launch::run(&arguments),
+    })
+}
