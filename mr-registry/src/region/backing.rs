@@ -1,14 +1,21 @@
 //! What keeps a region's memory allocated.
 
 use std::any::Any;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
+
+use memmap2::Mmap;
 
 use crate::os::Pages;
 use crate::util::lock;
 
 pub(crate) enum Backing {
     Pages(Pages),
+    /// A memfd that nobody can write, and its mapping.
+    Sealed(
+        OwnedFd,
+        #[expect(dead_code, reason = "it is only kept")] Mmap,
+    ),
     /// A caller's value.
     Owner(Owner),
     /// Someone else, who may leave a callback to hear when the region has ended.
@@ -25,6 +32,7 @@ impl Backing {
     pub(super) fn file(&self) -> Option<BorrowedFd<'_>> {
         match self {
             Self::Pages(pages) => pages.file(),
+            Self::Sealed(file, _) => Some(file.as_fd()),
             _ => None,
         }
     }

@@ -44,6 +44,18 @@ unsafe impl Send for Inner {}
 // SAFETY: as above.
 unsafe impl Sync for Inner {}
 
+/// Refuses a request that would otherwise call in the out-of-memory killer.
+pub(crate) fn check_available(requested: usize) -> Result<()> {
+    // The check reads several files, which would dwarf the cost of a small mapping.
+    match (requested > os::HUGE_PAGE).then(os::available_memory) {
+        Some(available) if requested > available => Err(Error::OutOfMemory {
+            requested,
+            available,
+        }),
+        _ => Ok(()),
+    }
+}
+
 impl Region {
     /// Allocates zeroed, page-aligned memory that only this process can map.
     pub fn private(len: usize, access: Access) -> Result<Self> {
@@ -56,16 +68,7 @@ impl Region {
     }
 
     fn allocate(len: usize, access: Access, sharing: Sharing) -> Result<Self> {
-        // The check reads several files, which would dwarf the cost of a small mapping.
-        if len > os::HUGE_PAGE {
-            let available = os::available_memory();
-            if len > available {
-                return Err(Error::OutOfMemory {
-                    requested: len,
-                    available,
-                });
-            }
-        }
+        check_available(len)?;
         let (pages, _) = Pages::new(len, sharing, Placement::default())?;
         Ok(Self::new(
             pages.as_ptr(),

@@ -5,6 +5,7 @@ mod hooks;
 mod index;
 mod intervals;
 mod names;
+mod seal;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;

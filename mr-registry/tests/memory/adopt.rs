@@ -131,3 +131,27 @@ fn a_pool_block_is_shared_only_when_read_only_and_freed_by_its_last_view() {
     drop(view);
     assert_eq!(pool.stats().buffers, 1);
 }
+
+#[test]
+fn a_sealed_copy_is_aligned_listed_and_beyond_anyones_writing() {
+    let registry = Registry::new();
+    let parts: [&[u8]; 3] = [b"one", b"", &[7; 5000]];
+    let mut buffers = registry.seal(&parts).unwrap();
+    for (buffer, part) in buffers.iter().zip(parts) {
+        assert_eq!(
+            (buffer.as_slice().unwrap(), buffer.as_ptr().addr() % 64),
+            (part, 0)
+        );
+    }
+    assert!(matches!(
+        buffers[0].as_mut_slice(),
+        Err(Error::ReadOnly { .. })
+    ));
+    let region = registry.find(buffers[2].as_ptr(), 5000).unwrap();
+    let mut file = std::fs::File::from(region.shared_file().unwrap().try_clone_to_owned().unwrap());
+    assert_eq!(
+        file.write(b"x").unwrap_err().kind(),
+        std::io::ErrorKind::PermissionDenied
+    );
+    assert!(registry.seal(&[]).unwrap().is_empty());
+}

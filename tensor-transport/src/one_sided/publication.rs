@@ -5,13 +5,20 @@ use std::collections::{BTreeMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::{Edition, Entry};
-use crate::{Error, ErrorKind, Failure, Key, Layout, Node, Result, Tensor, View};
+use crate::{ErrorKind, Failure, Key, Layout, Node, Result, Tensor, View};
 
 /// What a version holds.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Manifest {
-    pub tensors: Vec<(String, Layout)>,
+    pub tensors: Vec<Listed>,
     pub metadata: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Listed {
+    pub name: String,
+    pub layout: Layout,
+    pub checksum: Option<u32>,
 }
 
 /// Named tensors that are to be [published](Node::publish) as one version.
@@ -20,6 +27,7 @@ pub(super) struct Manifest {
 pub struct Publication {
     tensors: Vec<(String, Tensor)>,
     metadata: BTreeMap<String, String>,
+    mappable: bool,
 }
 
 impl Publication {
@@ -40,7 +48,16 @@ impl Publication {
         self
     }
 
-    fn manifest(&self, node: &Node) -> Result<Tensor> {
+    /// Lets readers on this host map the tensors. Publishing then copies
+    /// them, once, into memory that nobody can change, and drops the originals.
+    pub fn mappable(self) -> Self {
+        Self {
+            mappable: true,
+            ..self
+        }
+    }
+
+    fn manifest(&mut self, node: &Node) -> Result<Manifest> {
         let mut names = HashSet::new();
         if let Some((name, _)) = self.tensors.iter().find(|(name, _)| !names.insert(name)) {
             return Err(ErrorKind::Duplicate {
@@ -49,17 +66,33 @@ impl Publication {
             }
             .into());
         }
-        let tensors = self
-            .tensors
-            .iter()
-            .map(|(name, tensor)| (name.clone(), tensor.layout.clone()));
-        let manifest = Manifest {
-            tensors: tensors.collect(),
-            metadata: self.metadata.clone(),
+        let list = |(name, tensor): &(String, Tensor)| Listed {
+            name: name.clone(),
+            layout: tensor.layout.clone(),
+            checksum: node.checksum(tensor.as_bytes()),
         };
-        node.copy_of(&View::from(
-            &postcard::to_stdvec(&manifest).unwrap_or_default(),
-        ))
+        Ok(Manifest {
+            tensors: self.tensors.iter().map(list).collect(),
+            metadata: std::mem::take(&mut self.metadata),
+        })
+    }
+
+    fn sealed_copies(&self, node: &Node) -> Result<Vec<Tensor>> {
+        let tensors = || self.tensors.iter().map(|(_, tensor)| tensor);
+        let sealed = node.pool().registry().seal(
+            &tensors()
+                .map(Tensor::as_bytes)
+                .collect::<Result<Vec<_>>>()?,
+        )?;
+        sealed
+            .into_iter()
+            .zip(tensors())
+            .map(|(buffer, tensor)| Tensor::from_buffer(buffer, tensor.layout.clone()))
+            .collect()
+    }
+
+    fn take_tensors(&mut self) -> Vec<Tensor> {
+        self.tensors.drain(..).map(|(_, tensor)| tensor).collect()
     }
 }
 
@@ -71,46 +104,53 @@ impl Node {
     ///
     /// # Errors
     /// If two tensors have one name, or the node has been closed or aborted.
-    pub fn publish(&self, name: &str, publication: Publication) -> Result<u64, Failure> {
-        let name = Key::from(name);
-        let refuse = |error: Error, tensors: Vec<Tensor>| {
-            Failure::new(
-                error.during("publish").with(None, Some(name.clone())),
-                tensors,
-            )
-        };
-        let manifest = publication.manifest(self);
-        let tensors = publication.tensors.into_iter().map(|(_, tensor)| tensor);
-        let manifest = match manifest {
-            Ok(manifest) => manifest,
-            Err(error) => return Err(refuse(error, tensors.collect())),
-        };
-        let entry = |tensor: Tensor| Entry {
-            checksum: self.checksum(tensor.as_bytes()),
-            tensor,
-        };
-        let edition = Edition {
-            manifest: entry(manifest),
-            entries: tensors.map(entry).collect(),
-        };
+    pub fn publish(&self, name: &str, mut publication: Publication) -> Result<u64, Failure> {
+        self.try_publish(name.into(), &mut publication)
+            .map_err(|error| {
+                Failure::new(
+                    error.during("publish").with(None, Some(name.into())),
+                    publication.take_tensors(),
+                )
+            })
+    }
 
-        let published = match self
-            .driver()
-            .lock()
-            .and_then(|engine| Ok(engine.admit_publication(&name).map(|()| engine)?))
-        {
-            Ok(mut engine) => Ok(engine.publish(name.clone(), edition)),
-            Err(error) => Err(refuse(
-                error,
-                edition
-                    .entries
-                    .into_iter()
-                    .map(|entry| entry.tensor)
-                    .collect(),
-            )),
+    fn try_publish(&self, name: Key, publication: &mut Publication) -> Result<u64> {
+        let manifest = publication.manifest(self)?;
+        let list = self.copy_of(&View::from(
+            &postcard::to_stdvec(&manifest).unwrap_or_default(),
+        ))?;
+        let list = Entry {
+            checksum: self.checksum(list.as_bytes()),
+            tensor: list,
         };
-        // The old version is dropped here, with the engine unlocked.
-        published.map(|(version, _old)| version)
+        let sealed = publication
+            .mappable
+            .then(|| publication.sealed_copies(self))
+            .transpose()?;
+
+        let mut engine = self.driver().lock()?;
+        engine.admit_publication(&name)?;
+        let tensors = sealed
+            .unwrap_or_else(|| publication.take_tensors())
+            .into_iter()
+            .zip(&manifest.tensors);
+        let entries = tensors
+            .map(|(tensor, listed)| Entry {
+                tensor,
+                checksum: listed.checksum,
+            })
+            .collect();
+        let (version, old) = engine.publish(
+            name,
+            Edition {
+                manifest: list,
+                entries,
+            },
+        );
+        // The old tensors may have owners with destructors of their own.
+        drop(engine);
+        drop(old);
+        Ok(version)
     }
 
     /// Withdraws the newest version under `name`. Readers wait for the next, whose number follows on.

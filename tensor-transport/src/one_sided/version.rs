@@ -60,7 +60,7 @@ impl Version {
         let index = manifest
             .tensors
             .iter()
-            .map(|(name, _)| name.clone())
+            .map(|listed| listed.name.clone())
             .zip(0..)
             .collect();
         Ok(Self {
@@ -83,7 +83,13 @@ impl Version {
         self.manifest
             .tensors
             .iter()
-            .map(|(name, layout)| (name.as_str(), layout))
+            .map(|listed| (listed.name.as_str(), &listed.layout))
+    }
+
+    /// A tensor's CRC-32, if the publisher has [checksums](crate::NodeBuilder::checksums) on. Only a
+    /// reader that fetches the tensor in ranges needs to check it itself.
+    pub fn checksum(&self, name: &str) -> Option<u32> {
+        self.manifest.tensors[*self.index.get(name)?].checksum
     }
 
     /// The publisher's metadata.
@@ -180,7 +186,7 @@ impl Version {
                 name: name.into(),
             })
         })?;
-        let size = self.manifest.tensors[index].1.byte_len();
+        let size = self.manifest.tensors[index].layout.byte_len();
         if let Some(Range { start, end }) = range
             .clone()
             .filter(|range| range.start > range.end || range.end > size)

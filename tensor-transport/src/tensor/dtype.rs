@@ -58,6 +58,8 @@ dtypes! {
     F8E5M2 = 15, "f8_e5m2", 1, "8-bit float with 5 exponent bits. Accessed as bytes.";
     F8E8M0 = 16, "f8_e8m0", 1, "8-bit power-of-two scale. Accessed as bytes.";
     C64 = 17, "c64", 8, "A complex number of two `f32`. Accessed as bytes.";
+    F8E4M3Fnuz = 18, "f8_e4m3fnuz", 1, "Like `F8E4M3`, with no negative zero. Accessed as bytes.";
+    F8E5M2Fnuz = 19, "f8_e5m2fnuz", 1, "Like `F8E5M2`, finite and with no negative zero. Accessed as bytes.";
 }
 
 impl fmt::Display for DType {
