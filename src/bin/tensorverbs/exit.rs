@@ -1,6 +1,5 @@
 //! The exit status: 0, 1 for a failure, and 2 for wrong usage.
 
-use std::fmt;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -9,16 +8,9 @@ use tensorverbs::cm_endpoint::Error as ConnectionError;
 use tensorverbs::tensor_transport::{self, ErrorKind};
 
 /// Arguments that parse, but make no sense together.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Usage(pub String);
-
-impl fmt::Display for Usage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
 
 /// Prints a command's error, if it has one.
 pub fn report(outcome: anyhow::Result<()>) -> ExitCode {

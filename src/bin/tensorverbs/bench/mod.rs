@@ -17,7 +17,7 @@ use tensorverbs::{Group, GroupBuilder, LinkChoice, ReduceOp};
 use self::report::Report;
 use self::workloads::{AdamWStep, AllReduce, Transfer, Workload};
 use crate::exit::Usage;
-use crate::ranks::{self, Output};
+use crate::ranks::{self, Ending, Failed, Output};
 
 const SIZES: [usize; 5] = [4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20];
 /// ResNet-50's parameters, in bytes.
@@ -143,12 +143,19 @@ fn start_ranks(arguments: &Arguments, count: usize) -> Result<()> {
     let mut key = [0; 32];
     getrandom::fill(&mut key).context("cannot get random bytes")?;
     let key = key.map(|byte| format!("{byte:02x}")).concat();
-    ranks::run(count, Output::Inherited, || {
+    let outcome = ranks::run(count, Output::Inherited, || {
         let mut command = Command::new(&program);
         command
             .args(arguments.for_a_rank())
             .env("TENSORVERBS_KEY", &key);
         command
+    });
+    outcome.map_err(|error| match error.downcast_ref() {
+        Some(Failed {
+            how: Ending::Status(2),
+            ..
+        }) => Usage(error.to_string()).into(),
+        _ => error,
     })
 }
 
@@ -180,10 +187,12 @@ fn measure_all(group: &Group, arguments: &Arguments) -> Result<()> {
             Operation::AdamwStep => Box::new(AdamWStep::new(group, count)?),
         };
         let seconds = median(group, &mut *workload, runs)?;
+        // Once the barrier has let the other ranks go, their links may be gone.
+        let link = report.links();
         // No figure is printed unless every rank's last check has passed.
         group.barrier()?;
         if group.rank() == 0 {
-            report.row(bytes, seconds).context("cannot print")?;
+            report.row(&link, bytes, seconds).context("cannot print")?;
         }
     }
     Ok(())

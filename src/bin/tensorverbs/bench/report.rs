@@ -23,9 +23,9 @@ impl<'a> Report<'a> {
         }
     }
 
-    pub fn row(&mut self, bytes: usize, seconds: f64) -> io::Result<()> {
+    pub fn row(&mut self, link: &str, bytes: usize, seconds: f64) -> io::Result<()> {
         let (operation, memory) = (name(self.arguments.operation), name(self.arguments.memory));
-        let (link, microseconds) = (self.links(), seconds * 1e6);
+        let microseconds = seconds * 1e6;
         let mut out = io::stdout().lock();
         if self.arguments.csv {
             return writeln!(
@@ -54,7 +54,7 @@ impl<'a> Report<'a> {
     }
 
     /// The links that rank 0 has used, such as `shm` or `rdma+shm`.
-    fn links(&self) -> String {
+    pub fn links(&self) -> String {
         let is_measured = |rank| rank == 1 || self.arguments.operation != Operation::Transfer;
         let links = self.group.links().filter(|&(rank, _)| is_measured(rank));
         let names = BTreeSet::from_iter(links.map(|(_, link)| link.to_string()));

@@ -11,7 +11,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::Signal;
@@ -19,6 +19,7 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SI
 use signal_hook::iterator::Signals;
 
 use self::process::Rank;
+pub use self::process::{Ending, Failed};
 
 const MAX_RANKS: u64 = 4096;
 
@@ -101,8 +102,8 @@ fn supervise(mut ranks: Vec<Rank>, mut streams: usize, inbox: &Receiver<Event>) 
                 signal.inspect(|&signal| rank.signal(signal));
                 return true;
             };
-            if let (Err(how), None) = (outcome, &failure) {
-                failure = Some(anyhow!("rank {} {how}", rank.number()));
+            if let (Err(failed), None) = (outcome, &failure) {
+                failure = Some(failed.into());
                 let now = Instant::now();
                 escalation.extend(ESCALATION.map(|(pause, signal)| (now + pause, signal)));
             }

@@ -5,10 +5,29 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::Sender;
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 use signal_hook::low_level::signal_name;
 
 use super::{Event, Output, relay};
+
+/// A rank that did not exit with status 0.
+#[derive(Debug, thiserror::Error)]
+#[error("rank {rank} {how}")]
+pub struct Failed {
+    pub rank: usize,
+    pub how: Ending,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Ending {
+    #[error("exited with status {0}")]
+    Status(i32),
+    #[error("was ended by {}", .0.unwrap_or("a signal"))]
+    Signal(Option<&'static str>),
+    #[error("cannot be waited for: {0}")]
+    Unknown(Errno),
+}
 
 /// The leader of a process group of its own, which is killed when this is dropped.
 pub struct Rank {
@@ -43,31 +62,24 @@ impl Rank {
         Ok(rank)
     }
 
-    pub fn number(&self) -> usize {
-        self.number
-    }
-
     pub fn signal(&self, signal: Signal) {
         // It fails only if the whole group has ended.
         let _ = rustix::process::kill_process_group(Pid::from_child(&self.child), signal);
     }
 
     /// How the rank ended, if it has. It is not reaped, so that its id stays its own.
-    pub fn outcome(&self) -> Option<Result<(), String>> {
+    pub fn outcome(&self) -> Option<Result<(), Failed>> {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let status =
-            match rustix::process::waitid(WaitId::Pid(Pid::from_child(&self.child)), options) {
-                Ok(status) => status?,
-                Err(errno) => return Some(Err(format!("cannot be waited for: {errno}"))),
-            };
-        Some(match status.exit_status() {
-            Some(0) => Ok(()),
-            Some(code) => Err(format!("exited with status {code}")),
-            None => {
-                let name = status.terminating_signal().and_then(signal_name);
-                Err(format!("was ended by {}", name.unwrap_or("a signal")))
-            }
-        })
+        let how = match waitid(WaitId::Pid(Pid::from_child(&self.child)), options).transpose()? {
+            Ok(status) => match status.exit_status() {
+                Some(0) => return Some(Ok(())),
+                Some(code) => Ending::Status(code),
+                None => Ending::Signal(status.terminating_signal().and_then(signal_name)),
+            },
+            Err(errno) => Ending::Unknown(errno),
+        };
+        let rank = self.number;
+        Some(Err(Failed { rank, how }))
     }
 }
 
