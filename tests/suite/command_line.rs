@@ -1,0 +1,182 @@
+//! The `tensorverbs` program.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tensorverbs::Link;
+
+use crate::support::assert_mentions;
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_tensorverbs");
+
+on_every_link!(bench_prints_only_rows_that_name_the_link);
+
+fn tensorverbs(arguments: &str) -> Command {
+    let mut command = Command::new(PROGRAM);
+    command.args(arguments.split_whitespace()).env_clear();
+    command.env("PATH", std::env::var_os("PATH").unwrap());
+    command.env(
+        "TENSORVERBS_KEY",
+        format!("{arguments} {}", std::process::id()),
+    );
+    command
+}
+
+/// Checks the exit status, and returns the standard output and the standard error.
+#[track_caller]
+fn finish(command: &mut Command, status: i32) -> (String, String) {
+    let output = command.output().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert_eq!(
+        output.status.code(),
+        Some(status),
+        "{command:?}\n{out}{err}"
+    );
+    (out, err)
+}
+
+fn bench_prints_only_rows_that_name_the_link(link: Link) {
+    for (operation, memory, ranks) in [
+        ("transfer", "pool", 2),
+        ("transfer", "heap", 3),
+        ("allreduce", "pool", 3),
+        ("allreduce", "heap", 2),
+        ("adamw-step", "pool", 2),
+    ] {
+        let arguments = format!(
+            "bench {operation} --ranks {ranks} --link {link} --memory {memory} \
+             --bytes 0,4KiB,300000 --runs 2 --csv"
+        );
+        let (out, err) = finish(&mut tensorverbs(&arguments), 0);
+        assert_eq!(err, "");
+        let rows = Vec::from_iter(out.lines().map(|row| row.rsplit_once(',').unwrap()));
+        let expected = [0, 4096, 300_000]
+            .map(|bytes| format!("tensorverbs-{link}-{memory},{operation},{bytes}"));
+        assert_eq!(Vec::from_iter(rows.iter().map(|row| row.0)), expected);
+        assert!(rows.iter().all(|row| row.1.parse::<f64>().unwrap() > 0.0));
+    }
+}
+
+#[test]
+fn bench_joins_a_launched_job_and_reports_the_link_that_auto_chose() {
+    let mut launch = tensorverbs("launch --ranks 2 --");
+    launch.args([
+        PROGRAM,
+        "bench",
+        "allreduce",
+        "--bytes",
+        "64KiB",
+        "--runs",
+        "1",
+    ]);
+    let (out, _) = finish(&mut launch, 0);
+    assert_mentions(
+        &out,
+        &[
+            "[rank 0] allreduce: ranks 2, link shm, memory pool",
+            "64.0 KiB",
+        ],
+    );
+    assert!(!out.contains("[rank 1]"), "{out}");
+}
+
+#[test]
+fn wrong_usage_has_status_2_and_says_what_is_wrong() {
+    for (arguments, problem) in [
+        ("", "Usage"),
+        ("bench gather --ranks 2", "gather"),
+        ("bench allreduce --ranks 0", "--ranks"),
+        ("bench allreduce --ranks 2 --runs 0", "--runs"),
+        (
+            "bench allreduce --ranks 2 --link nvlink",
+            "auto, rdma, shm, tcp",
+        ),
+        ("bench allreduce --ranks 2 --bytes 4KiB,lots", "64KiB"),
+        ("bench allreduce --ranks 2 --bytes 6", "multiple of 4"),
+        (
+            "bench allreduce --ranks 2 --bytes 99EiB",
+            "no memory is that large",
+        ),
+        ("bench transfer --ranks 1", "at least 2 ranks"),
+        ("bench adamw-step --ranks 2 --memory heap", "pool"),
+        ("bench allreduce", "--ranks N"),
+        ("launch --ranks 2", "COMMAND"),
+    ] {
+        let (out, err) = finish(&mut tensorverbs(arguments), 2);
+        assert_eq!(out, "");
+        assert_mentions(err, &[problem]);
+    }
+    let mut bench = tensorverbs("bench allreduce --ranks 2");
+    let (_, err) = finish(bench.env("TENSORVERBS_TIMEOUT", "soon"), 2);
+    assert_mentions(err, &["TENSORVERBS_TIMEOUT", "soon"]);
+}
+
+#[test]
+fn a_failure_has_status_1_and_prints_no_figure() {
+    for memory in ["pool", "heap"] {
+        let arguments = format!("bench allreduce --ranks 2 --memory {memory} --bytes 1EiB --csv");
+        let (out, err) = finish(&mut tensorverbs(&arguments), 1);
+        assert_eq!(out, "");
+        assert!(
+            err.contains("exited with status 1") && !err.contains("panicked"),
+            "{err}"
+        );
+    }
+    let (_, err) = finish(&mut tensorverbs("launch --ranks 2 -- /no/such/program"), 1);
+    assert_mentions(err, &["cannot start \"/no/such/program\""]);
+}
+
+fn launch_script(ranks: usize, script: &str) -> Command {
+    let mut command = tensorverbs(&format!("launch --ranks {ranks} -- sh -c"));
+    command.arg(script);
+    command
+}
+
+fn sorted_lines(text: &str) -> Vec<&str> {
+    let mut lines = Vec::from_iter(text.lines());
+    lines.sort_unstable();
+    lines
+}
+
+#[test]
+fn launch_prefixes_each_stream_by_rank() {
+    let script = "echo $RANK/$WORLD_SIZE at $MASTER_ADDR; printf unfinished >&2";
+    let (out, err) = finish(&mut launch_script(2, script), 0);
+    assert_eq!(
+        sorted_lines(&out),
+        ["[rank 0] 0/2 at 127.0.0.1", "[rank 1] 1/2 at 127.0.0.1"]
+    );
+    assert_eq!(
+        sorted_lines(&err),
+        ["[rank 0] unfinished", "[rank 1] unfinished"]
+    );
+}
+
+#[test]
+fn launch_stops_the_rest_when_one_fails_even_if_they_resist() {
+    let script = "[ $RANK = 1 ] && exit 7; [ $RANK = 2 ] && trap '' TERM; sleep 60; echo survived";
+    let (out, err) = finish(&mut launch_script(3, script), 1);
+    assert_eq!(
+        (&*out, &*err),
+        ("", "tensorverbs: rank 1 exited with status 7\n")
+    );
+}
+
+#[test]
+fn launch_passes_signals_on() {
+    let script = "trap 'echo caught; exit 0' TERM; echo ready; sleep 60 & wait";
+    let mut launcher = launch_script(2, script)
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut output = BufReader::new(launcher.stdout.take().unwrap());
+    for line in output.by_ref().lines().take(2) {
+        assert_mentions(line.unwrap(), &["ready"]);
+    }
+    kill_process(Pid::from_child(&launcher), Signal::TERM).unwrap();
+    let mut rest = String::new();
+    output.read_to_string(&mut rest).unwrap();
+    assert_eq!(sorted_lines(&rest), ["[rank 0] caught", "[rank 1] caught"]);
+    assert!(launcher.wait().unwrap().success());
+}

@@ -1,0 +1,172 @@
+//! Coming together, and the ways in which that fails.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::time::Duration;
+use std::{env, thread};
+
+use tensorverbs::gradient_sync::JoinError;
+use tensorverbs::{Config, Error, Group, GroupBuilder, Link, Node, NodeBuilder, ReduceOp, Secret};
+
+use crate::support::{Job, assert_mentions};
+
+on_every_link!(
+    one_port_serves_round_after_round,
+    ranks_can_send_to_each_other_outside_the_group
+);
+
+fn one_port_serves_round_after_round(link: Link) {
+    // An emulated device takes about a second to connect.
+    let rounds = if link == Link::Rdma { 6 } else { 50 };
+    Job::new(link, 3).run_unjoined(|rank| {
+        for round in 0..rounds {
+            if round % 3 == rank {
+                thread::sleep(Duration::from_millis(200));
+            }
+            let group = tensorverbs::join_from_env().unwrap();
+            assert_eq!((group.rank(), group.size()), (rank, 3));
+            let mut sum = [(round * (rank + 1)) as u64];
+            group.all_reduce(&mut sum, ReduceOp::Sum).unwrap();
+            assert_eq!(sum, [6 * round as u64]);
+        }
+    });
+}
+
+fn ranks_can_send_to_each_other_outside_the_group(link: Link) {
+    Job::new(link, 4).run(|group| {
+        let (node, rank) = (group.transport(), group.rank());
+        // The barrier has not connected these two.
+        let opposite = group.peer(3 - rank).unwrap();
+        let sending = node.send(opposite, "x", node.tensor_from(&[rank as u8], [1]).unwrap());
+        let received = node.recv(opposite, "x").wait().unwrap();
+        sending.wait().unwrap();
+        assert_eq!(received.as_bytes().unwrap(), [3 - rank as u8]);
+        assert!(group.links().any(|used| used == (3 - rank, link)));
+        group.barrier().unwrap();
+    });
+}
+
+fn join_error() -> JoinError {
+    match tensorverbs::join_from_env().unwrap_err() {
+        Error::Join(error) => error,
+        other => panic!("not a join error: {other}"),
+    }
+}
+
+#[test]
+fn a_wrong_key_fails_its_rank_at_once_and_is_mentioned_to_the_others() {
+    Job::new(Link::Tcp, 3)
+        .env_of(0, "TENSORVERBS_TIMEOUT", "4")
+        .env_of(2, "TENSORVERBS_KEY", "another")
+        .run_unjoined(|rank| match rank {
+            2 => {
+                let error = tensorverbs::join_from_env().unwrap_err();
+                assert!(matches!(error, Error::Transport(_)), "it waited: {error}");
+                assert_mentions(error, &["different key", "TENSORVERBS_KEY"]);
+            }
+            _ => assert_mentions(join_error(), &["rank 2 did not arrive", "different key"]),
+        });
+}
+
+#[test]
+fn missing_ranks_are_named_by_the_earliest_deadline() {
+    Job::new(Link::Tcp, 2)
+        .env("WORLD_SIZE", "4")
+        .env_of(1, "TENSORVERBS_TIMEOUT", "3")
+        .run_unjoined(|_| assert_mentions(join_error(), &["ranks 2, 3 did not arrive"]));
+}
+
+#[test]
+fn a_missing_rank_0_is_named() {
+    Job::new(Link::Tcp, 1)
+        .env("RANK", "1")
+        .env("WORLD_SIZE", "2")
+        .env("TENSORVERBS_TIMEOUT", "0.3")
+        .run_unjoined(|_| assert_mentions(join_error(), &["rank 0 did not answer at 127.0.0.1:"]));
+}
+
+#[test]
+fn a_duplicate_rank_is_named() {
+    Job::new(Link::Tcp, 3)
+        .env_of(2, "RANK", "1")
+        .run_unjoined(|_| assert_eq!(join_error(), JoinError::Duplicate { rank: 1 }));
+}
+
+#[test]
+fn a_disagreement_on_the_size_is_named() {
+    Job::new(Link::Tcp, 2)
+        .env_of(0, "WORLD_SIZE", "3")
+        .run_unjoined(|_| {
+            assert_mentions(
+                join_error(),
+                &["rank 1 has a world size of 2", "rank 0 has 3"],
+            )
+        });
+}
+
+#[test]
+fn strangers_and_silent_members_do_not_fail_the_join() {
+    Job::new(Link::Shm, 2).run_unjoined(|rank| {
+        let master = format!("127.0.0.1:{}", env::var("MASTER_PORT").unwrap());
+        let _callers = (rank == 1).then(|| {
+            let silent = (0..9000).find_map(|_| {
+                thread::sleep(Duration::from_millis(10));
+                TcpStream::connect(&master).ok()
+            });
+            let mut babbling = TcpStream::connect(&master).unwrap();
+            babbling
+                .write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                .unwrap();
+            let call = |node: NodeBuilder| {
+                let node = node.link(Link::Tcp).no_listener().build().unwrap();
+                (node.connect(&master).wait().is_ok(), node)
+            };
+            let outsider = call(Node::builder(Config::new(Secret::from_secret("another"))));
+            let member = call(NodeBuilder::from_env().unwrap());
+            assert_eq!((outsider.0, member.0), (false, true));
+            (silent, babbling, member)
+        });
+        let mut sum = [rank as u8 + 1];
+        tensorverbs::join_from_env()
+            .unwrap()
+            .all_reduce(&mut sum, ReduceOp::Sum)
+            .unwrap();
+        assert_eq!(sum, [3]);
+    });
+}
+
+#[test]
+fn auto_picks_shared_memory_and_a_loopback_job_stays_on_loopback() {
+    Job::new(Link::Shm, 2)
+        .env("TENSORVERBS_LINK", "auto")
+        .env("MASTER_ADDR", "localhost")
+        .run(|group| {
+            let address = group.transport().peer().address().unwrap();
+            assert!(address.ip().is_loopback(), "{address}");
+        });
+}
+
+#[test]
+fn bad_settings_are_refused_before_any_wait() {
+    let refusal = |builder: GroupBuilder| {
+        let node = Node::builder(Config::new(Secret::from_secret("key")));
+        builder.node(node).join().unwrap_err()
+    };
+    assert_mentions(refusal(Group::builder(0, 0)), &["size is \"0\""]);
+    assert_mentions(
+        refusal(Group::builder(0, usize::MAX)),
+        &["a number from 1 to"],
+    );
+    assert_mentions(
+        refusal(Group::builder(2, 2)),
+        &["no rank 2 in a group of 2"],
+    );
+    assert_mentions(
+        refusal(Group::builder(1, 2)),
+        &["master's address is not set"],
+    );
+    assert_mentions(
+        refusal(Group::builder(1, 2).master("localhost", 0)),
+        &["MASTER_PORT"],
+    );
+}

@@ -1,0 +1,13 @@
+//! Groups, collectives and the parameter server between real processes, on every link.
+
+#[macro_use]
+mod support;
+
+mod agreement;
+mod collectives;
+#[cfg(feature = "cli")]
+mod command_line;
+mod faults;
+mod join;
+mod server;
+mod steady_state;
