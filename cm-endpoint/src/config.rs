@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::environment::{number, parsed, seconds, variable};
+use crate::environment::{number, parsed, seconds, switch, variable};
 use crate::{Error, Key, LinkChoice, Result};
 
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -103,11 +103,6 @@ impl RdmaConfig {
     /// [`Error::Setting`] if a variable has a bad value.
     pub fn from_env() -> Result<Self> {
         let nics = variable("TENSORVERBS_NICS").unwrap_or_default();
-        let switch = |text: &str| match text.to_ascii_lowercase().as_str() {
-            "1" | "on" | "true" | "yes" => Some(true),
-            "0" | "off" | "false" | "no" => Some(false),
-            _ => None,
-        };
         Ok(Self {
             port: number("TENSORVERBS_NIC_PORT", 255)?,
             gid_index: number("TENSORVERBS_GID_INDEX", 255)?,
@@ -115,7 +110,7 @@ impl RdmaConfig {
             service_level: number("TENSORVERBS_SERVICE_LEVEL", TOP_SERVICE_LEVEL.into())?
                 .unwrap_or(0),
             traffic_class: number("TENSORVERBS_TRAFFIC_CLASS", 255)?.unwrap_or(0),
-            by_hand: parsed("TENSORVERBS_RDMA_CM", "on or off", switch)? == Some(false),
+            by_hand: switch("TENSORVERBS_RDMA_CM")? == Some(false),
             ..Self::default().nics(nics.split(',').map(str::trim).filter(|nic| !nic.is_empty()))
         })
     }

@@ -44,6 +44,20 @@ pub fn seconds(name: &'static str) -> Result<Option<Duration>> {
     })
 }
 
+/// A variable that is on or off, in any of the usual spellings.
+///
+/// # Errors
+/// [`Error::Setting`] if it holds anything else.
+pub fn switch(name: &'static str) -> Result<Option<bool>> {
+    parsed(name, "on or off", |text| {
+        match text.to_ascii_lowercase().as_str() {
+            "1" | "on" | "true" | "yes" => Some(true),
+            "0" | "off" | "false" | "no" => Some(false),
+            _ => None,
+        }
+    })
+}
+
 /// A variable that holds a whole number, in decimal or with `0x`.
 pub(crate) fn number<T: TryFrom<u64>>(name: &'static str, max: u64) -> Result<Option<T>> {
     parsed(name, &format!("a number from 0 to {max}"), |text| {

@@ -29,7 +29,7 @@ pub use endpoint::{Endpoint, Incarnation, Listener, PeerInfo};
 pub use error::{Error, Result};
 pub use key::Key;
 pub use lease::{Lease, Rights};
-pub use link::shm::{Mapping, Straggler};
+pub use link::shm::{Mapping, SealedBytes, Straggler};
 pub use link::{Link, LinkChoice, MESSAGE_LIMIT};
 pub use setup::{Channel, Offer, Setup};
 pub use span::Span;

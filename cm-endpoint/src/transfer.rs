@@ -23,6 +23,11 @@ impl Piece {
             len: len as u64,
         }
     }
+
+    /// Its length.
+    pub fn bytes(&self) -> u64 {
+        self.len
+    }
 }
 
 /// A [`Piece`] in a read request, from the point of view of the process that serves it.

@@ -1,10 +1,10 @@
 //! The holder's side of one-sided access: from the owner's grant to the bytes.
 
-use cm_endpoint::{Lease, Piece, Transfer};
+use cm_endpoint::{Lease, Mapping, Piece, Transfer};
 
 use super::message::Message;
-use super::{Engine, Id, Kind, Target, Value};
-use crate::{DType, ErrorKind, Layout};
+use super::{Engine, Id, Kind, Memory, Target, Value};
+use crate::{DType, ErrorKind, Layout, Tensor};
 
 pub(super) struct Granted {
     pub grant: Id,
@@ -36,6 +36,18 @@ impl Engine {
                 if let Err(kind) = self.read_granted(id, granted) {
                     self.end(id, Err(kind));
                 }
+            }
+            Some(op) if matches!(op.kind, Kind::Map(_)) => {
+                op.lease = Some(lease);
+                let mapping = self
+                    .links
+                    .connection(via)
+                    .and_then(|connection| connection.map(&lease));
+                let verdict = mapping.and_then(Mapping::into_sealed).map(|bytes| {
+                    let buffer = self.pool.registry().adopt_read_only(bytes);
+                    op.memory = Memory::Owned(Tensor::over(buffer, granted.layout));
+                });
+                self.end(id, verdict.ok_or(ErrorKind::NotMappable));
             }
             _ => self.links.release(Some(via), Some(lease), false),
         }

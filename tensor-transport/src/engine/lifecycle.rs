@@ -95,7 +95,7 @@ impl Engine {
             }
             (Kind::Send { .. }, Some(via)) => self.offer(id, via),
             (Kind::Recv { .. }, _) => self.post_recv(id),
-            (Kind::Fetch { target, .. } | Kind::Open(target), Some(via)) => {
+            (Kind::Fetch { target, .. } | Kind::Open(target) | Kind::Map(target), Some(via)) => {
                 let lasting = matches!(op.kind, Kind::Open(_));
                 self.links.send(
                     via,

@@ -279,9 +279,9 @@ impl Links {
             return;
         };
         let bytes = match &op.kind {
-            Kind::Move { pieces, .. } => 0 * pieces.len(),
+            Kind::Move { pieces, .. } => pieces.iter().map(|piece| piece.bytes()).sum(),
             Kind::Send { .. } | Kind::Recv { .. } | Kind::Fetch { .. } | Kind::PairWrite => {
-                op.memory.len()
+                op.memory.len() as u64
             }
             _ => return,
         };
@@ -289,7 +289,7 @@ impl Links {
             &mut link.sent
         } else {
             &mut link.received
-        }) += bytes as u64;
+        }) += bytes;
     }
 
     pub fn report(&self, peer: Peer) -> Option<LinkReport> {

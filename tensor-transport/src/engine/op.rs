@@ -46,6 +46,7 @@ pub(crate) enum Kind {
         range: Option<Range<usize>>,
     },
     Open(Target),
+    Map(Target),
     /// Moves pieces of a window, and then gives its owner the notice.
     Move {
         direction: Direction,
@@ -53,9 +54,8 @@ pub(crate) enum Kind {
         notice: Option<Vec<u8>>,
     },
 
-    /// The reader's end of a paired buffer. `parity` is that of the next write.
+    /// The reader's end of a paired buffer.
     Pair {
-        parity: bool,
         broken: bool,
     },
     PairWrite,

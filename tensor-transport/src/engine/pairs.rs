@@ -1,8 +1,7 @@
 //! Paired buffers: a reader's memory, lent once, that one writer fills again and again.
 //!
 //! A write is one transfer with a notice. The writer then waits for the reader's `Free` before it
-//! writes again. A notice is the slot of the reader's loan and a bit that alternates, by which a
-//! notice that a failed rail repeats is told from the next.
+//! writes again. A notice is the slot of the reader's loan.
 
 use std::collections::VecDeque;
 
@@ -27,7 +26,6 @@ struct RemoteBuffer {
     grant: Id,
     layout: Layout,
     free: bool,
-    parity: bool,
 }
 
 impl Engine {
@@ -42,7 +40,7 @@ impl Engine {
     }
 
     pub(super) fn open_pair(&mut self, id: Id, via: Id) {
-        let slots = 1 << (Transfer::NOTICE_BITS - 1);
+        let slots = 1 << Transfer::NOTICE_BITS;
         if let Err(kind) = limits::check(
             "the number of leases",
             self.loans.next_id().slot() as usize + 1,
@@ -78,25 +76,15 @@ impl Engine {
     }
 
     pub(super) fn pair_written(&mut self, via: Id, notice: u32) {
-        let loan = self
-            .loans
-            .in_slot(notice >> 1)
-            .filter(|loan| loan.via == via);
+        let loan = self.loans.in_slot(notice).filter(|loan| loan.via == via);
         let Some((id, op)) = loan.and_then(|loan| Some((loan.op?, self.ops.get_mut(loan.op?)?)))
         else {
             return;
         };
-        let Kind::Pair {
-            parity,
-            broken: false,
-        } = &mut op.kind
-        else {
-            return;
-        };
-        if *parity != (notice & 1 == 1) || op.viewed || op.verdict.is_some() {
+        if !matches!(op.kind, Kind::Pair { broken: false }) || op.viewed || op.verdict.is_some() {
             return;
         }
-        (*parity, op.viewed) = (!*parity, true);
+        op.viewed = true;
         if let Some(link) = self.links.table.get_mut(via) {
             link.received += op.memory.len() as u64;
         }
@@ -172,7 +160,6 @@ impl Engine {
             grant,
             layout,
             free: true,
-            parity: false,
         };
         if let Some(replaced) = self
             .paired
@@ -225,8 +212,8 @@ impl Engine {
                 self.end(id, Err(kind));
                 continue;
             }
-            let notice = buffer.grant.slot() << 1 | u32::from(buffer.parity);
-            (buffer.free, buffer.parity) = (false, !buffer.parity);
+            let notice = buffer.grant.slot();
+            buffer.free = false;
             (op.via, op.window) = (Some(via), Some(buffer.window));
             self.windows.enter(buffer.window);
             let transfer = Transfer::write(

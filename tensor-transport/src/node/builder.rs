@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cm_endpoint::environment::{parsed, seconds, variable};
+use cm_endpoint::environment::{parsed, seconds, switch, variable};
 use cm_endpoint::{Config, Endpoint, LinkChoice};
 use mr_registry::Pool;
 
@@ -47,11 +47,6 @@ impl NodeBuilder {
     /// # Errors
     /// If a variable has a bad value, or no key can be had.
     pub fn from_env() -> Result<Self> {
-        let switch = |text: &str| match text.to_ascii_lowercase().as_str() {
-            "1" | "on" | "true" | "yes" => Some(true),
-            "0" | "off" | "false" | "no" => Some(false),
-            _ => None,
-        };
         let listening = Listening {
             bind: parsed("TENSORVERBS_BIND", "an IP address", |text| {
                 text.parse().ok()
@@ -72,7 +67,7 @@ impl NodeBuilder {
         Ok(Self {
             listening,
             timeout: seconds("TENSORVERBS_TIMEOUT")?.unwrap_or(DEFAULT_TIMEOUT),
-            checksums: parsed("TENSORVERBS_CHECKSUMS", "on or off", switch)?.unwrap_or(false),
+            checksums: switch("TENSORVERBS_CHECKSUMS")?.unwrap_or(false),
             ..Self::new(Config::from_env()?)
         })
     }

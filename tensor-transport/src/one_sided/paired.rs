@@ -71,14 +71,7 @@ impl Node {
     /// # Errors
     /// If the tensor is read-only, or this writer has a buffer of this name here already.
     pub fn pair(&self, writer: Peer, name: &str, tensor: Tensor) -> Result<PairedBuffer, Failure> {
-        let op = Op::new(
-            "pair",
-            Kind::Pair {
-                parity: false,
-                broken: false,
-            },
-            None,
-        );
+        let op = Op::new("pair", Kind::Pair { broken: false }, None);
         let op = op
             .with(writer)
             .keyed(name.into())

@@ -48,7 +48,7 @@ impl Publication {
         self
     }
 
-    /// Lets readers on this host map the tensors. Publishing then copies
+    /// Lets readers on this host [map](crate::Version::map) the tensors. Publishing then copies
     /// them, once, into memory that nobody can change, and drops the originals.
     pub fn mappable(self) -> Self {
         Self {

@@ -161,6 +161,21 @@ impl Version {
         self.fetch_many(self.tensors().map(|(name, _)| name))
     }
 
+    /// One tensor, read-only, in the publisher's own memory. It never changes, and outlives the
+    /// version and the publisher.
+    ///
+    /// It fails with [`ErrorKind::NotMappable`] unless the link is shared memory and the publication
+    /// is [mappable](crate::Publication::mappable).
+    pub fn map(&self, name: &str) -> Operation<Tensor> {
+        let op = self.op(name, None).map(|mut op| {
+            if let Kind::Fetch { target, .. } = op.kind {
+                (op.name, op.kind) = ("map", Kind::Map(target));
+            }
+            op
+        });
+        self.start(op, None)
+    }
+
     fn start(&self, op: Result<Op>, into: Option<Tensor>) -> Operation<Tensor> {
         match op {
             Ok(op) => Operation::start(

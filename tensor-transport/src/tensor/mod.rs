@@ -31,16 +31,21 @@ impl Tensor {
     /// If `layout` has another size than the buffer.
     pub fn from_buffer(buffer: Buffer, layout: Layout) -> Result<Self> {
         layout.check_bytes(buffer.len())?;
-        Ok(Self {
+        Ok(Self::over(buffer, layout))
+    }
+
+    /// `buffer` has the size of `layout`.
+    pub(crate) fn over(buffer: Buffer, layout: Layout) -> Self {
+        assert_eq!(buffer.len(), layout.byte_len());
+        Self {
             layout,
             storage: Storage::new(buffer),
-        })
+        }
     }
 
     /// Its bytes are whatever the pool last held there.
     pub(crate) fn allocate(pool: &Pool, layout: Layout) -> Result<Self, ErrorKind> {
-        let storage = Storage::new(pool.alloc(layout.byte_len())?);
-        Ok(Self { layout, storage })
+        Ok(Self::over(pool.alloc(layout.byte_len())?, layout))
     }
 
     /// The buffer under the tensor.
@@ -202,9 +207,9 @@ impl Tensor {
     /// # Safety
     /// Nothing writes the memory while the alias is read.
     pub(crate) unsafe fn alias(&mut self) -> Self {
-        // SAFETY: passed on to the caller.
         Self {
             layout: self.layout.clone(),
+            // SAFETY: passed on to the caller.
             storage: unsafe { self.storage.alias() },
         }
     }

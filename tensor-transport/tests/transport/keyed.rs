@@ -197,19 +197,17 @@ fn memory_mapped_again_at_one_address_is_read_afresh(link: Link) {
             libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
         );
         // SAFETY: it replaces this test's own mapping by another like it.
-        assert_eq!(
-            unsafe {
-                libc::mmap(
-                    start,
-                    memory.len(),
-                    libc::PROT_READ | libc::PROT_WRITE,
-                    flags,
-                    -1,
-                    0,
-                )
-            },
-            start
-        );
+        let again = unsafe {
+            libc::mmap(
+                start,
+                memory.len(),
+                libc::PROT_READ | libc::PROT_WRITE,
+                flags,
+                -1,
+                0,
+            )
+        };
+        assert_eq!(again, start);
         memory.fill(value);
         let receiving = b.recv(a.peer(), "x");
         a.send_from(b.peer(), "x", &memory[..]).unwrap();

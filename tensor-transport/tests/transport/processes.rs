@@ -190,10 +190,8 @@ fn a_forked_child_leaves_its_parents_links_alone(link: Link) {
         });
         let mut status = 1;
         // SAFETY: `status` is valid, and the id is that of this process's child.
-        assert_eq!(
-            (unsafe { libc::waitpid(forked, &mut status, 0) }, status),
-            (forked, 0)
-        );
+        let ended = unsafe { libc::waitpid(forked, &mut status, 0) };
+        assert_eq!((ended, status), (forked, 0));
         let (pending, tensor, node) = state.unwrap();
         echo(&node, parent);
         pending.wait().unwrap();
@@ -226,9 +224,9 @@ fn a_forked_child_does_not_hide_its_parents_death(link: Link) {
     child.kill();
     let result = node.recv(child.peer, "x").wait();
     // SAFETY: the id is that of the sleeping process that this test's child made.
+    let killed = unsafe { libc::kill(forked[0], libc::SIGKILL) };
     assert_eq!(
-        unsafe { libc::kill(forked[0], libc::SIGKILL) },
-        0,
+        killed, 0,
         "the forked process should have outlived the wait"
     );
     assert_fails!(

@@ -9,7 +9,8 @@ use crate::support::*;
 on_every_link!(
     readers_list_and_fetch_all_some_or_a_range,
     a_reader_waits_for_a_newer_version,
-    a_reader_never_sees_two_versions
+    a_reader_never_sees_two_versions,
+    only_sealed_memory_on_this_host_is_mapped,
 );
 
 const TENSORS: [(&str, usize); 3] = [("small", SMALL), ("large", LARGE), ("empty", 0)];
@@ -145,6 +146,38 @@ fn a_reader_never_sees_two_versions(link: Link) {
         done.store(true, Ordering::Relaxed);
         assert!(results.iter().all(Result::is_ok));
     });
+}
+
+fn only_sealed_memory_on_this_host_is_mapped(link: Link) {
+    let (publisher, reader) = pair(link);
+    publisher.publish("model", model(&publisher, 1)).unwrap();
+    let version = reader.latest(publisher.peer(), "model").wait().unwrap();
+    assert_fails!(version.map("large").wait(), ErrorKind::NotMappable);
+
+    publisher
+        .publish("model", model(&publisher, 2).mappable())
+        .unwrap();
+    let version = version.next().wait().unwrap();
+    assert_pattern(&version.fetch("large").wait().unwrap(), LARGE, 2 + LARGE);
+    if link != Link::Shm {
+        assert_fails!(version.map("large").wait(), ErrorKind::NotMappable);
+        return;
+    }
+    let received = || reader.report(publisher.peer()).unwrap().bytes_received;
+    let before = received();
+    let mapped = TENSORS.map(|(name, _)| version.map(name).wait().unwrap());
+    assert_eq!(
+        (received(), reader.pool().stats().allocated_bytes),
+        (before, 0)
+    );
+    publisher
+        .publish("model", model(&publisher, 3).mappable())
+        .unwrap();
+    drop(publisher);
+    for (mut tensor, (_, len)) in mapped.into_iter().zip(TENSORS) {
+        assert_pattern(&tensor, len, 2 + len);
+        assert!(!tensor.reclaim());
+    }
 }
 
 #[test]

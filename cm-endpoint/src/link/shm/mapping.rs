@@ -1,11 +1,14 @@
 //! A peer's memory in this address space, and the knowledge of when a peer has left ours.
 
-use std::fmt;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
+use std::{fmt, io, slice};
 
-use memmap2::MmapRaw;
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::SealFlags;
 
 use super::post::Post;
+use super::segment;
 use crate::Lease;
 use crate::lease::Board;
 
@@ -25,12 +28,41 @@ impl Drop for Presence {
     }
 }
 
+/// One of the peer's regions.
+pub(super) struct Imported {
+    pages: MmapRaw,
+    /// The kernel lets nobody write it.
+    sealed: bool,
+}
+
+impl Imported {
+    pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        let sealed = segment::seals(file, len)?.contains(SealFlags::WRITE);
+        let mut options = MmapOptions::new();
+        let pages = if sealed {
+            // SAFETY: the seals keep the file from changing. The mapping is private because Linux
+            // before 6.7 refuses a shared one of such a file.
+            unsafe { options.len(len).map_copy_read_only(file.as_raw_fd()) }?.into()
+        } else {
+            options.len(len).map_raw(file.as_raw_fd())?
+        };
+        Ok(Self { pages, sealed })
+    }
+
+    pub fn can_serve(&self, offset: usize, lease: &Lease) -> bool {
+        let inside = offset
+            .checked_add(lease.len())
+            .is_some_and(|end| end <= self.pages.len());
+        inside && !(self.sealed && lease.is_writable())
+    }
+}
+
 /// A peer's lent memory, mapped into this process.
 ///
 /// The peer may change it at any time, so reach it through the raw pointer and never through a
 /// slice. Stop before releasing the lease.
 pub struct Mapping {
-    pub(super) memory: Arc<MmapRaw>,
+    pub(super) memory: Arc<Imported>,
     pub(super) offset: usize,
     pub(super) lease: Lease,
     pub(super) presence: Arc<Presence>,
@@ -39,12 +71,44 @@ pub struct Mapping {
 impl Mapping {
     /// The first of the lease's [`len`](Lease::len) bytes. Write only if the lease allows it.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.memory.as_mut_ptr().wrapping_add(self.offset)
+        self.memory.pages.as_mut_ptr().wrapping_add(self.offset)
     }
 
     /// Whether the lease still stands. Ask after the last read and before trusting the data.
     pub fn is_live(&self) -> bool {
         self.presence.board.is_live(&self.lease)
+    }
+
+    /// The bytes for keeps, if the peer has [sealed](mr_registry::Registry::seal) them.
+    pub fn into_sealed(self) -> Option<SealedBytes> {
+        let (offset, len) = (self.offset, self.lease.len());
+        self.memory.sealed.then_some(SealedBytes {
+            memory: self.memory,
+            offset,
+            len,
+        })
+    }
+}
+
+/// A peer's memory that nobody can change. It outlives the lease, the connection and the peer.
+pub struct SealedBytes {
+    memory: Arc<Imported>,
+    offset: usize,
+    len: usize,
+}
+
+impl AsRef<[u8]> for SealedBytes {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the range was checked against the mapping, whose file cannot change or shrink.
+        unsafe { slice::from_raw_parts(self.memory.pages.as_ptr().add(self.offset), self.len) }
+    }
+}
+
+impl fmt::Debug for SealedBytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SealedBytes")
+            .field("len", &self.len)
+            .finish_non_exhaustive()
     }
 }
 

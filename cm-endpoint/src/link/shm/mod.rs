@@ -10,11 +10,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use memmap2::MmapRaw;
 use mr_registry::WeakRegion;
 
-use self::mapping::Presence;
-pub use self::mapping::{Mapping, Straggler};
+use self::mapping::{Imported, Presence};
+pub use self::mapping::{Mapping, SealedBytes, Straggler};
 use self::post::{Letter, Post};
 use self::segment::Segment;
 use super::{DirectLink, Sink};
@@ -37,7 +36,7 @@ struct ShmLink {
     presence: Arc<Presence>,
     /// This process's regions that the peer has been sent, by id.
     exported: HashMap<u64, WeakRegion>,
-    imported: HashMap<u64, Arc<MmapRaw>>,
+    imported: HashMap<u64, Arc<Imported>>,
     copies: VecDeque<Copying>,
     peers_beats: u64,
 }
@@ -69,7 +68,7 @@ impl ShmLink {
             match letter {
                 Letter::Region { id, len } => {
                     let file = file.ok_or(rustix::io::Errno::MFILE.into());
-                    match file.and_then(|file| segment::map(file.as_fd(), len as usize)) {
+                    match file.and_then(|file| Imported::map(file.as_fd(), len as usize)) {
                         Ok(memory) => drop(self.imported.insert(id, Arc::new(memory))),
                         Err(error) => {
                             tracing::warn!(%error, "cannot map a peer's memory; it will be staged");
@@ -223,7 +222,7 @@ impl DirectLink for ShmLink {
             let _ = self.read_post();
         }
         let (memory, offset) = (self.imported.get(&region)?, offset as usize);
-        (offset.checked_add(lease.len())? <= memory.len()).then(|| Mapping {
+        memory.can_serve(offset, lease).then(|| Mapping {
             memory: memory.clone(),
             offset,
             lease: *lease,

@@ -40,14 +40,20 @@ struct Control {
     beats: Padded<AtomicU64>,
 }
 
-/// Maps a peer's memfd, which must be sealed so that it cannot shrink under the mapping.
-pub(super) fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<MmapRaw> {
-    let sealed = rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
-    if !sealed || (rustix::fs::fstat(file)?.st_size as u64) < len as u64 {
+/// The seals of a peer's memfd, which must not be able to shrink under a mapping of `len` bytes.
+pub(super) fn seals(file: BorrowedFd<'_>, len: usize) -> io::Result<SealFlags> {
+    let seals = rustix::fs::fcntl_get_seals(file)?;
+    if !seals.contains(SealFlags::SHRINK) || (rustix::fs::fstat(file)?.st_size as u64) < len as u64
+    {
         return Err(io::Error::other(
             "the peer's memory is not sealed at its stated size",
         ));
     }
+    Ok(seals)
+}
+
+fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<MmapRaw> {
+    seals(file, len)?;
     MmapOptions::new().len(len).map_raw(file.as_raw_fd())
 }
 
