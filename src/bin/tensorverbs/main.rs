@@ -3,6 +3,8 @@
 mod bench;
 mod exit;
 mod launch;
+mod model;
+mod options;
 mod ranks;
 
 use std::process::ExitCode;
@@ -14,12 +16,16 @@ use clap::Parser;
 #[command(version)]
 enum Command {
     Bench(bench::Arguments),
+    Serve(model::serve::Arguments),
+    Fetch(model::fetch::Arguments),
     Launch(launch::Arguments),
 }
 
 fn main() -> ExitCode {
     exit::report(match Command::parse() {
         Command::Bench(arguments) => bench::run(&arguments),
+        Command::Serve(arguments) => model::serve::run(&arguments),
+        Command::Fetch(arguments) => model::fetch::run(&arguments),
         Command::Launch(arguments) => launch::run(&arguments),
     })
 }

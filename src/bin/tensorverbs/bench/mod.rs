@@ -10,7 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::ValueEnum;
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::RangedU64ValueParser;
 use tensorverbs::cm_endpoint::environment::variable;
 use tensorverbs::{Group, GroupBuilder, LinkChoice, ReduceOp};
 
@@ -38,7 +38,7 @@ pub struct Arguments {
     ranks: Option<usize>,
 
     /// The link to use [default: TENSORVERBS_LINK, or auto].
-    #[arg(long, ignore_case = true, value_parser = links())]
+    #[arg(long, ignore_case = true, value_parser = crate::options::links())]
     link: Option<LinkChoice>,
 
     /// Where the tensors are.
@@ -81,10 +81,6 @@ enum Memory {
 fn name(value: impl ValueEnum) -> String {
     let value = value.to_possible_value().expect("no value is hidden");
     value.get_name().to_owned()
-}
-
-fn links() -> impl TypedValueParser<Value = LinkChoice> {
-    PossibleValuesParser::new(["auto", "rdma", "shm", "tcp"]).try_map(|text| text.parse())
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {

@@ -1,0 +1,119 @@
+//! `tensorverbs serve`.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use safetensors::{SafeTensorError, SafeTensors};
+use tensorverbs::tensor_transport::{Buffer, Layout, Publication};
+use tensorverbs::{LinkChoice, Pool, Tensor};
+
+use super::{PUBLICATION, dtypes, node_builder};
+
+/// Serve a safetensors model to any number of readers, until stopped.
+///
+/// The file is read once, at the start. Readers need the same key: see TENSORVERBS_KEY.
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[arg(value_name = "FILE.safetensors")]
+    file: PathBuf,
+
+    /// Where to listen, such as 0.0.0.0:29700. Port 0 picks a free port.
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    listen: SocketAddr,
+
+    /// The link to use [default: TENSORVERBS_LINK, or auto].
+    #[arg(long, ignore_case = true, value_parser = crate::options::links())]
+    link: Option<LinkChoice>,
+}
+
+fn address(text: &str) -> io::Result<SocketAddr> {
+    text.trim()
+        .to_socket_addrs()?
+        .next()
+        .ok_or_else(|| io::Error::other("the name has no address"))
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let node = node_builder(arguments.link)?
+        .listen(arguments.listen)
+        .checksums(true)
+        .build()?;
+    let path = &arguments.file;
+    let file = read(path, node.pool()).with_context(|| format!("cannot read {path:?}"))?;
+    let (model, count) = parse(&file).with_context(|| format!("cannot serve {path:?}"))?;
+    node.publish(PUBLICATION, model)?;
+
+    // Readers are served whether or not anyone still reads these lines.
+    let say = |line: String| drop(writeln!(io::stdout(), "{line}"));
+    say(format!(
+        "serving {count} tensors ({}) at {}",
+        ByteSize(file.len() as u64),
+        node.peer()
+    ));
+    loop {
+        let reader = node.accept().timeout(Duration::MAX).wait()?;
+        if let Some(report) = node.report(reader) {
+            say(format!("{reader} has connected over {}", report.link));
+        }
+    }
+}
+
+/// Pool memory, unlike a mapping of the file, reaches readers on this host with no staging, and
+/// is safe from the file being changed.
+fn read(path: &Path, pool: &Pool) -> Result<Buffer> {
+    let mut file = File::open(path)?;
+    let metadata = file.metadata()?;
+    ensure!(metadata.is_file(), "it is not a regular file");
+    let mut buffer = pool.alloc(metadata.len().try_into()?)?;
+    file.read_exact(buffer.as_mut_slice()?)?;
+    Ok(buffer.into_read_only())
+}
+
+fn parse(file: &Buffer) -> Result<(Publication, usize)> {
+    let bytes = file.as_slice()?;
+    let header = match SafeTensors::read_metadata(bytes) {
+        Ok((_, header)) => header,
+        Err(_) if bytes.starts_with(b"version https://git-lfs") => {
+            bail!("it is a Git LFS pointer; get the model itself with `git lfs pull`")
+        }
+        Err(SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength) => {
+            bail!(
+                "its {} bytes are not as many as its header says; it may be truncated",
+                bytes.len()
+            )
+        }
+        Err(error) => bail!("it is not a safetensors file ({error})"),
+    };
+    let data = bytes.len() - header.data_len();
+    let mut tensors = Vec::from_iter(header.tensors());
+    tensors.sort_by(|(one, info), (other, others)| {
+        (info.data_offsets, one).cmp(&(others.data_offsets, other))
+    });
+
+    let (mut model, count) = (Publication::new(), tensors.len());
+    for (name, info) in tensors {
+        let dtype = dtypes::from_file(info.dtype).with_context(|| {
+            format!(
+                "{name:?} holds {}, which is smaller than a byte",
+                info.dtype
+            )
+        })?;
+        let layout =
+            Layout::new(dtype, &info.shape).with_context(|| format!("the shape of {name:?}"))?;
+        let (start, end) = info.data_offsets;
+        model = model.tensor(
+            name,
+            Tensor::from_buffer(file.view(data + start..data + end)?, layout)?,
+        );
+    }
+    let metadata = header.metadata().iter().flatten();
+    Ok((
+        metadata.fold(model, |model, (name, value)| model.metadata(name, value)),
+        count,
+    ))
+}
