@@ -42,7 +42,7 @@ pub enum Grant {
 #[must_use = "dropping a loan revokes it"]
 pub struct Loan<'a> {
     released: Awaited<'a>,
-    writable: bool,
+    lease: Option<Lease>,
 }
 
 /// A read or write that has started. Dropping it cancels, and blocks until the memory is free.
@@ -69,7 +69,12 @@ impl Awaited<'_> {
 impl Loan<'_> {
     /// Whether the member may write: what [`Grant::WriteIfRevocable`] became on this link.
     pub fn is_writable(&self) -> bool {
-        self.writable
+        self.lease.is_some_and(|lease| lease.is_writable())
+    }
+
+    /// Whether the member reaches the memory with no copy by this process.
+    pub fn is_direct(&self) -> bool {
+        self.lease.is_some_and(|lease| lease.is_direct())
     }
 }
 
@@ -134,7 +139,7 @@ impl Channel {
                 rank: to,
                 operation: Operation::adopt(&self.node, id, nothing),
             },
-            writable: lease.is_some_and(|lease| lease.is_writable()),
+            lease,
         })
     }
 

@@ -70,7 +70,7 @@ impl Node {
 }
 
 impl Channel {
-    /// The most bytes in a letter.
+    /// The most bytes in a letter that every link takes.
     pub const LETTER_LIMIT: usize = 16000;
 
     /// This member's index.
@@ -245,17 +245,24 @@ impl Channel {
     /// bounds how many it sends ahead.
     ///
     /// # Errors
-    /// If the member is gone, or the letter is over [`LETTER_LIMIT`](Self::LETTER_LIMIT).
+    /// If the member is gone, or the letter is over its [limit](Self::letter_limit).
     pub async fn post(&self, to: usize, lane: u64, head: &[u8], payload: &[u8]) -> Result<()> {
-        limits::check(
-            "a letter's length in bytes",
-            head.len() + payload.len(),
-            Self::LETTER_LIMIT,
-        )?;
+        let len = head.len() + payload.len();
+        if len > Self::LETTER_LIMIT {
+            limits::check("a letter's length in bytes", len, self.letter_limit(to))?;
+        }
         self.once_connected(to, |engine, via| {
             engine.post_letter(via, self.id, lane, [head, payload])
         })
         .await
+    }
+
+    /// The most bytes in a letter to this member. Once it is connected, that is more than
+    /// [`LETTER_LIMIT`](Self::LETTER_LIMIT) on a link where a long letter costs less than a lease.
+    pub fn letter_limit(&self, rank: usize) -> usize {
+        let engine = self.node.driver().lock().ok();
+        let longest = engine.and_then(|mut engine| engine.max_message(self.members[rank]));
+        Self::LETTER_LIMIT + longest.map_or(0, |longest| longest - cm_endpoint::MESSAGE_LIMIT)
     }
 
     /// Puts in `letter` the next one that the member posted on this lane.

@@ -201,6 +201,12 @@ impl Engine {
         Ok(self.links.is_connected(via).then_some(via))
     }
 
+    /// The longest message that the link to `member` takes, if it is connected.
+    pub fn max_message(&mut self, member: Peer) -> Option<usize> {
+        let via = self.links.established(member)?;
+        Some(self.links.connection(via)?.max_message())
+    }
+
     pub fn post_letter(&mut self, via: Id, channel: u64, lane: u64, parts: [&[u8]; 2]) {
         self.links.send_parts(
             via,
