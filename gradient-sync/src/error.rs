@@ -34,7 +34,7 @@ pub enum Error {
     },
 
     #[error("cannot join the group: {0}")]
-    Join(#[from] JoinError),
+    Join(JoinError),
 
     #[error(
         "the ranks disagree: rank {} called {}, but rank {} called {}; every rank must make the same \
@@ -92,6 +92,12 @@ impl Error {
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+impl From<JoinError> for Error {
+    fn from(error: JoinError) -> Self {
+        Self::Join(error)
     }
 }
 

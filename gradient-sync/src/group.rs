@@ -9,7 +9,7 @@ use tensor_transport::channel::Channel;
 use tensor_transport::{DType, Element, ErrorKind, Link, Node, Peer, Tensor};
 use zerocopy::IntoBytes;
 
-use crate::collective::{Call, Operand, Workspace};
+use crate::collective::{Call, Operand, Workspace, letter_limit};
 use crate::{Error, GroupBuilder, ReduceOp, Result};
 
 /// One process's membership of a group. Clones share it, and the last to be dropped leaves.
@@ -40,12 +40,19 @@ impl Group {
         GroupBuilder::from_env()?.join()
     }
 
-    pub(crate) fn over(channel: Channel) -> Self {
-        Self(Arc::new(Membership {
-            workspace: Mutex::default(),
+    /// Makes a group of the channel's members, and ends once all of them have.
+    pub(crate) fn over(channel: Channel) -> Result<Self> {
+        let group = Self(Arc::new(Membership {
+            workspace: Mutex::new(Workspace::new()),
             channel,
             servers_built: AtomicU64::new(0),
-        }))
+        }));
+        // This makes the connections, and only they can tell how long a letter may be.
+        group.barrier()?;
+        let mut limit = [letter_limit(&group.0.channel) as u32];
+        group.all_reduce(&mut limit, ReduceOp::Min)?;
+        group.0.workspace.lock().allow_letters_of(limit[0] as usize);
+        Ok(group)
     }
 
     /// This process's number.
@@ -107,7 +114,7 @@ impl Group {
     /// # Errors
     /// As `broadcast`. The tensor is then lost, because a frozen peer might still write to it.
     pub fn broadcast_tensor(&self, mut tensor: Tensor, root: usize) -> Result<Tensor> {
-        self.broadcast_operand(tensor.dtype(), Operand::Owned(&mut tensor), root)?;
+        self.broadcast_operand(tensor.dtype(), Operand::all_of(&mut tensor), root)?;
         Ok(tensor)
     }
 
@@ -127,7 +134,7 @@ impl Group {
     /// # Errors
     /// As `all_reduce`. The tensor is then lost, because a frozen peer might still write to it.
     pub fn all_reduce_tensor(&self, mut tensor: Tensor, op: ReduceOp) -> Result<Tensor> {
-        self.all_reduce_operand(tensor.dtype(), Operand::Owned(&mut tensor), op)?;
+        self.all_reduce_operand(tensor.dtype(), Operand::all_of(&mut tensor), op)?;
         Ok(tensor)
     }
 

@@ -64,11 +64,11 @@ fn different_calls_are_named_on_every_rank(link: Link) {
         _ => group.all_reduce(&mut [1i32; 4], ReduceOp::Avg),
     });
     let shown = [
-        "broadcast(u8[50000], root 0)",
-        "broadcast(u8[50000], root 1)",
+        "broadcast(u8[70000], root 0)",
+        "broadcast(u8[70000], root 1)",
     ];
     assert_all_refuse(link, 1, shown, |group, root| {
-        group.broadcast(&mut vec![1u8; 50000], root)
+        group.broadcast(&mut vec![1u8; 70000], root)
     });
     let shown = ["all_reduce(u8[0], sum)", "barrier"];
     assert_all_refuse(link, 0, shown, |group, side| match side {

@@ -9,8 +9,13 @@ use tensorverbs::{DType, Element, Group, Link, ReduceOp, bf16, f16};
 use crate::support::model::{self, noise, noises};
 use crate::support::{Job, Memory, assert_same_bits};
 
-/// Elements that are lent, whatever the dtype, and leave a tail after the last SIMD block.
-const LENT: usize = 8300 + 3;
+/// The most bytes that ride along.
+fn ride_limit(link: Link) -> usize {
+    if link == Link::Tcp { 64 << 10 } else { 8 << 10 }
+}
+
+/// Elements that are lent on every link, and leave a tail after the last SIMD block.
+const LENT: usize = 16_500 + 3;
 
 on_every_link!(
     sums_of_a_few_elements_are_right_for_any_number_of_ranks,
@@ -44,7 +49,7 @@ fn every_path_gives_the_bits_of_the_tree(link: Link) {
     for size in [2, 3, 4, 6] {
         Job::new(link, size).run(|group| {
             // On both sides of the size that still rides along.
-            for count in [77, 2048, 2049, LENT] {
+            for count in [77, ride_limit(link) / 4, ride_limit(link) / 4 + 1, LENT] {
                 let (input, sums) = (
                     noises(count, group.rank(), count),
                     model::sums(count, size, count),
@@ -170,7 +175,7 @@ fn nan_bits_and_booleans_follow_their_rules(link: Link) {
         for (op, expected) in [(ReduceOp::And, 2), (ReduceOp::Or, 7), (ReduceOp::Xor, 5)] {
             assert_reduces(&group, [6i64, 3][group.rank()], op, expected);
         }
-        for count in [3, LENT] {
+        for count in [3, 4 * LENT] {
             let mut flags = group
                 .transport()
                 .zeros_of(Layout::new(DType::Bool, [count]).unwrap())
@@ -187,7 +192,7 @@ fn a_broadcast_from_any_root_reaches_everyone(link: Link) {
     for size in [1, 2, 5] {
         Job::new(link, size).run(|group| {
             for root in 0..size {
-                for count in [0, 1, 2048, 2049] {
+                for count in [0, 1, ride_limit(link) / 4, ride_limit(link) / 4 + 1] {
                     let (input, roots) =
                         (noises(root, group.rank(), count), noises(root, root, count));
                     for memory in Memory::ALL {

@@ -25,7 +25,7 @@ fn kind(error: &Error) -> &ErrorKind {
 fn every_survivor_names_a_killed_rank(link: Link) {
     let cases = [
         (Memory::Tensor, 200_000),
-        (Memory::Heap, 200_000),
+        (Memory::Heap, 300_000),
         (Memory::PoolSlice, 200_000),
         (Memory::Heap, 10),
     ];

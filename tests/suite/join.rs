@@ -105,6 +105,18 @@ fn a_disagreement_on_the_size_is_named() {
 }
 
 #[test]
+fn ranks_that_ask_for_different_links_both_say_so() {
+    Job::new(Link::Tcp, 2)
+        .env_of(1, "TENSORVERBS_LINK", "shm")
+        .run_unjoined(|_| {
+            assert_mentions(
+                tensorverbs::join_from_env().unwrap_err(),
+                &["no link to the peer works"],
+            );
+        });
+}
+
+#[test]
 fn strangers_and_silent_members_do_not_fail_the_join() {
     Job::new(Link::Shm, 2).run_unjoined(|rank| {
         let master = format!("127.0.0.1:{}", env::var("MASTER_PORT").unwrap());

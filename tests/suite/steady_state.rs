@@ -1,4 +1,4 @@
-//! Once warm, a collective costs no heap allocation, and on pool memory no registration.
+//! Once warm, a collective costs no heap allocation, and no registration.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -31,19 +31,13 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 fn warm_collectives_neither_allocate_nor_register(link: Link) {
-    const COUNT: usize = 20_000;
+    const COUNT: usize = 17_000;
     Job::new(link, 3).run(|group| {
         let node = group.transport();
         let mut tensor = node.zeros::<f32>([COUNT]).unwrap();
         let builder = ParameterServer::builder(&group).optimizer(AdamW::new(0.1));
         let mut server = builder.parameter("w", vec![0.0; COUNT]).build().unwrap();
         let mut heap = vec![0f32; COUNT];
-        // Heap memory is registered for each call on RDMA, which allocates.
-        let heap = if link == Link::Rdma {
-            &mut heap[..100]
-        } else {
-            &mut heap[..]
-        };
 
         // Queues grow whenever timing makes them longer than before, so some rounds do allocate.
         let mut fewest = u64::MAX;
@@ -51,7 +45,7 @@ fn warm_collectives_neither_allocate_nor_register(link: Link) {
             let before = ALLOCATIONS.load(Ordering::Relaxed);
             for _ in 0..3 {
                 group.barrier().unwrap();
-                group.all_reduce(heap, ReduceOp::Sum).unwrap();
+                group.all_reduce(&mut heap, ReduceOp::Sum).unwrap();
                 group.all_reduce(&mut heap[..10], ReduceOp::Sum).unwrap();
                 group
                     .all_reduce(tensor.as_mut_slice::<f32>().unwrap(), ReduceOp::Sum)

@@ -9,8 +9,19 @@ use super::lane;
 use crate::kernels::Reduction;
 use crate::{Error, Result};
 
-/// The most bytes that ride along. Above it, leases cost less than the copies.
-pub(super) const RIDE_LIMIT: usize = 8 * 1024;
+/// The most bytes that ride along in letters of this length. Above it, leases cost less.
+pub(super) fn ride_limit(letter_limit: usize) -> usize {
+    1 << (letter_limit - size_of::<Extremes>()).ilog2()
+}
+
+/// The longest letter that this rank can send in every step.
+pub(crate) fn letter_limit(channel: &Channel) -> usize {
+    let limits = butterfly::steps(channel.rank(), channel.size()).filter_map(|step| match step {
+        Step::Tell(to) => Some(channel.letter_limit(to)),
+        _ => None,
+    });
+    limits.min().unwrap_or(Channel::LETTER_LIMIT)
+}
 
 /// The data that travels with an agreement.
 pub(super) enum Cargo<'a> {

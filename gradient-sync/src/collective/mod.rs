@@ -12,10 +12,11 @@ mod pipeline;
 mod shards;
 mod tables;
 
-use tensor_transport::DType;
 use tensor_transport::channel::{Channel, Letter};
+use tensor_transport::{DType, Tensor};
 
-use self::agreement::{Cargo, RIDE_LIMIT, agree};
+pub(crate) use self::agreement::letter_limit;
+use self::agreement::{Cargo, agree, ride_limit};
 pub use self::call::Call;
 pub(crate) use self::job::{Job, Source, Stage};
 pub(crate) use self::operand::Operand;
@@ -32,15 +33,39 @@ mod lane {
     pub const READY: u64 = 2;
 }
 
+/// Foreign memory up to this size is copied through the pool. While that stays in cache, it costs
+/// less than registering the memory or serving it to each peer.
+const BOUNCE_LIMIT: usize = 1 << 20;
+
 /// What the collectives of a group reuse, so that none of them allocates.
-#[derive(Default)]
 pub(crate) struct Workspace {
     letter: Letter,
+    /// The same on every rank.
+    ride_limit: usize,
     partial: Vec<u8>,
     spares: Spares,
+    bounce: Option<Tensor>,
+    /// Until a lease shows otherwise, peers are taken to reach the pool directly.
+    pool_is_direct: bool,
 }
 
 impl Workspace {
+    pub fn new() -> Self {
+        Self {
+            letter: Letter::default(),
+            ride_limit: ride_limit(Channel::LETTER_LIMIT),
+            partial: Vec::new(),
+            spares: Spares::default(),
+            bounce: None,
+            pool_is_direct: true,
+        }
+    }
+
+    /// Every rank must give the same `len`.
+    pub fn allow_letters_of(&mut self, len: usize) {
+        self.ride_limit = ride_limit(len.max(Channel::LETTER_LIMIT));
+    }
+
     pub async fn barrier(&mut self, channel: &Channel) -> Result<()> {
         agree(channel, &mut self.letter, Call::BARRIER, Cargo::Nothing).await
     }
@@ -58,9 +83,9 @@ impl Workspace {
                 .refuse(channel, call, Error::NoSuchRank { rank: root, size })
                 .await;
         }
-        if len > RIDE_LIMIT {
+        if len > self.ride_limit {
             let job = Job::in_place(len, Source::<Reduction>::Root(root));
-            return self.by_shards(channel, call, operand, job).await;
+            return self.in_place(channel, call, operand, job).await;
         }
         let cargo = if channel.rank() == root {
             Cargo::Held(operand.bytes()?)
@@ -84,12 +109,12 @@ impl Workspace {
                 .await;
         };
         let partial_len = operand.len() / dtype.size() * reduction.accumulator_size();
-        if partial_len > RIDE_LIMIT {
+        if partial_len > self.ride_limit {
             let job = Job::in_place(operand.len(), Source::Everyone(reduction));
-            return self.by_shards(channel, call, operand, job).await;
+            return self.in_place(channel, call, operand, job).await;
         }
         let bytes = operand.bytes_mut()?;
-        self.partial.resize(RIDE_LIMIT, 0);
+        self.partial.resize(self.ride_limit, 0);
         let partial = &mut self.partial[..partial_len];
         reduction.widen(bytes, partial);
         agree(
@@ -103,18 +128,54 @@ impl Workspace {
         Ok(())
     }
 
-    /// Does `job` on `operand`, with each rank working through its own shard.
+    /// Like [`by_shards`](Self::by_shards), with a pool tensor in place of a short foreign slice.
+    async fn in_place(
+        &mut self,
+        channel: &Channel,
+        call: Call,
+        mut operand: Operand<'_>,
+        job: Job<impl Stage>,
+    ) -> Result<()> {
+        let (node, rank, len) = (channel.node(), channel.rank(), job.len);
+        let is_foreign = |bytes: &[u8]| node.pool().registry().find(bytes.as_ptr(), len).is_none();
+        let bounces = self.pool_is_direct && len <= BOUNCE_LIMIT && channel.size() > 1;
+        if !matches!(&operand, Operand::Borrowed(bytes) if bounces && is_foreign(bytes)) {
+            return self.by_shards(channel, call, operand, job).await.map(drop);
+        }
+        let mut bounce = match self.bounce.take().filter(|tensor| tensor.byte_len() >= len) {
+            Some(tensor) => tensor,
+            None => node.zeros::<u8>([len.next_power_of_two()])?,
+        };
+        let (is_input, is_output) = (job.reads_from(rank), job.delivers_to(rank));
+        if is_input {
+            bounce.as_bytes_mut()?[..len].copy_from_slice(operand.bytes()?);
+        }
+        let stand_in = Operand::Owned(&mut bounce, len);
+        self.pool_is_direct = self.by_shards(channel, call, stand_in, job).await?;
+        if is_output {
+            operand
+                .bytes_mut()?
+                .copy_from_slice(&bounce.as_bytes()?[..len]);
+        }
+        self.bounce = self.pool_is_direct.then_some(bounce);
+        Ok(())
+    }
+
+    /// Does `job` on `operand`, with each rank working through its own shard. Returns whether any
+    /// rank reached the operand directly.
     pub async fn by_shards(
         &mut self,
         channel: &Channel,
         call: Call,
         operand: Operand<'_>,
         job: Job<impl Stage>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         // The leases travel with the agreement. No rank touches one before that has ended.
         let lent = Pipeline::lend(channel, &mut self.spares, operand, job).await?;
         agree(channel, &mut self.letter, call, Cargo::Nothing).await?;
-        lent.work(&mut self.letter).await
+        let is_direct = lent.is_direct();
+        lent.work(&mut self.letter).await?;
+        Ok(is_direct)
     }
 
     /// Fails for bad arguments, but only once it is known that every rank has the same.

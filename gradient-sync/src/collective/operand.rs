@@ -6,29 +6,34 @@ use tensor_transport::{Node, Result, Tensor};
 pub(crate) enum Operand<'a> {
     /// The caller has it back whatever happens, so no peer may write to it directly.
     Borrowed(&'a mut [u8]),
-    /// Whoever passes this drops the tensor if the collective fails.
-    Owned(&'a mut Tensor),
+    /// So many bytes at the tensor's start. Whoever passes this drops it if the collective fails.
+    Owned(&'a mut Tensor, usize),
 }
 
-impl Operand<'_> {
+impl<'a> Operand<'a> {
+    pub fn all_of(tensor: &'a mut Tensor) -> Self {
+        let len = tensor.byte_len();
+        Self::Owned(tensor, len)
+    }
+
     pub fn len(&self) -> usize {
         match self {
             Self::Borrowed(bytes) => bytes.len(),
-            Self::Owned(tensor) => tensor.byte_len(),
+            Self::Owned(_, len) => *len,
         }
     }
 
     pub fn bytes(&self) -> Result<&[u8]> {
         match self {
             Self::Borrowed(bytes) => Ok(bytes),
-            Self::Owned(tensor) => tensor.as_bytes(),
+            Self::Owned(tensor, len) => Ok(&tensor.as_bytes()?[..*len]),
         }
     }
 
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         match self {
             Self::Borrowed(bytes) => Ok(bytes),
-            Self::Owned(tensor) => tensor.as_bytes_mut(),
+            Self::Owned(tensor, len) => Ok(&mut tensor.as_bytes_mut()?[..*len]),
         }
     }
 
@@ -40,7 +45,7 @@ impl Operand<'_> {
         let span = node.span(self.bytes_mut()?.as_mut_ptr(), self.len());
         Ok(match self {
             Self::Borrowed(_) => (span, Grant::WriteIfRevocable),
-            Self::Owned(tensor) => (span, Grant::Write(Keeper::of(tensor))),
+            Self::Owned(tensor, _) => (span, Grant::Write(Keeper::of(tensor))),
         })
     }
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::pin::pin;
 use std::task::{Context, Poll};
 
-use tensor_transport::channel::{Channel, Letter, Span};
+use tensor_transport::channel::{Channel, Letter, Loan, Span};
 use tensor_transport::{Piece, Tensor};
 
 use super::tables::{Delivery, Input, Partner, Pointers, Tables};
@@ -89,6 +89,11 @@ impl<'a, S: Stage> Pipeline<'a, S> {
             pipeline.tables.loans.push(loan);
         }
         Ok(pipeline)
+    }
+
+    /// Whether some rank reaches the operand with no copy by this one.
+    pub fn is_direct(&self) -> bool {
+        self.tables.loans.iter().any(Loan::is_direct)
     }
 
     /// Does the job. Every rank must have agreed to the same.

@@ -8,7 +8,7 @@ mod roster;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use tensor_transport::{LinkChoice, NodeBuilder};
+use tensor_transport::{ConnectionError, ErrorKind, LinkChoice, NodeBuilder};
 
 use self::environment::{MAX_SIZE, Placement};
 use self::master::Master;
@@ -118,7 +118,18 @@ impl GroupBuilder {
             }
         };
         let group = Group::over(node.channel(WORLD_CHANNEL, members)?);
-        group.barrier()?;
-        Ok(group)
+        // A rank that found no link to this one may have gone before this one could find the same.
+        group.map_err(|error| {
+            node.last_refusal()
+                .filter(is_no_link)
+                .map_or(error, Error::from)
+        })
     }
+}
+
+fn is_no_link(error: &tensor_transport::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::Connection(ConnectionError::NoLink(_))
+    )
 }

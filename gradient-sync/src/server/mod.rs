@@ -81,8 +81,9 @@ impl ParameterServer {
                 source: Source::Everyone(self.update.begin(self.steps + 1)?),
             };
             space
-                .by_shards(channel, call, Operand::Owned(&mut memory), job)
+                .by_shards(channel, call, Operand::all_of(&mut memory), job)
                 .await
+                .map(drop)
         });
         if matches!(outcome, Ok(()) | Err(Error::Busy)) {
             self.memory = Some(memory);
