@@ -124,9 +124,10 @@ impl Buffer {
         self.region().location()
     }
 
-    /// The bytes. Fails if the host cannot address the buffer's [`location`](Self::location).
+    /// The bytes. Fails where [`Region::check_host_access`] does.
     #[inline]
     pub fn as_slice(&self) -> Result<&[u8]> {
+        self.region().check_host_access()?;
         // SAFETY: the bytes are initialised host memory, which is written only through `&mut self`.
         Ok(unsafe { slice::from_raw_parts(self.ptr, self.len) })
     }
@@ -138,6 +139,7 @@ impl Buffer {
         if !self.is_writable() {
             return Err(Error::ReadOnly { len: self.len });
         }
+        self.region().check_host_access()?;
         // SAFETY: a writable buffer is the only owner of its bytes, and is borrowed exclusively.
         Ok(unsafe { slice::from_raw_parts_mut(self.ptr, self.len) })
     }

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 
+use super::ForkEpoch;
 use super::mapping::{Advice, Mapping};
 use super::{HUGE_PAGE, HugePages, huge_pages, numa, page_size};
 use crate::{Error, Result};
@@ -37,6 +38,7 @@ pub(crate) struct Placed {
 pub(crate) struct Pages {
     mapping: Mapping,
     file: Option<OwnedFd>,
+    shared_since: Option<ForkEpoch>,
 }
 
 impl Pages {
@@ -86,7 +88,18 @@ impl Pages {
     fn map(len: usize, file: Option<OwnedFd>) -> Result<Self> {
         let mapping = Mapping::new(len, file.as_ref().map(AsFd::as_fd))
             .map_err(Error::mapping("mmap", len))?;
-        Ok(Self { mapping, file })
+        let shared_since = file.as_ref().map(|_| ForkEpoch::now());
+        Ok(Self {
+            mapping,
+            file,
+            shared_since,
+        })
+    }
+
+    /// Whether this is a forked child, whose parent uses the same pages.
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.shared_since.is_some_and(ForkEpoch::is_inherited)
     }
 
     fn place_on(&self, node: Option<u32>) -> Placed {

@@ -169,6 +169,18 @@ impl Region {
         self.0.writable
     }
 
+    /// Whether this process may make slices of the memory.
+    ///
+    /// # Errors
+    /// [`Error::Forked`] in a forked child, if its parent can still write the same pages.
+    #[inline]
+    pub fn check_host_access(&self) -> Result<()> {
+        match &self.0.backing {
+            Backing::Pages(pages) if pages.is_inherited() => Err(Error::Forked),
+            _ => Ok(()),
+        }
+    }
+
     /// The memfd that holds the memory, if there is one. Its size is sealed, and its offset 0 is
     /// [`as_ptr`](Self::as_ptr).
     pub fn shared_file(&self) -> Option<BorrowedFd<'_>> {
