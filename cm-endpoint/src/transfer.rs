@@ -128,6 +128,7 @@ pub struct Transfer {
     pub(crate) local: Span,
     pub(crate) plan: Plan,
     pub(crate) notice: Option<u32>,
+    pub(crate) confirmed: bool,
     /// Where the connection keeps the local buffer, if it owns it.
     pub(crate) held: Option<usize>,
 }
@@ -146,12 +147,12 @@ impl Transfer {
             local,
             plan,
             notice: None,
+            confirmed: true,
             held: None,
         }
     }
 
-    /// Writes `pieces` of `local` into `lease`. What is sent after its completion arrives after
-    /// its bytes.
+    /// Writes `pieces` of `local` into `lease`. It is done once the bytes are in the owner's memory.
     pub fn write(token: u64, lease: &Lease, local: Span, pieces: &[Piece]) -> Self {
         Self {
             direction: Direction::Write,
@@ -165,6 +166,15 @@ impl Transfer {
     #[must_use]
     pub fn notice(mut self, number: u32) -> Self {
         self.notice = Some(number & ((1 << Self::NOTICE_BITS) - 1));
+        self
+    }
+
+    /// Lets a write in frames be done as soon as they have left, which saves a round trip. What is
+    /// sent afterwards still arrives after its bytes, but if the owner revokes the lease first they
+    /// are dropped, and nothing here says so.
+    #[must_use]
+    pub fn unconfirmed(mut self) -> Self {
+        self.confirmed = false;
         self
     }
 

@@ -229,8 +229,8 @@ impl Exchange {
                     budget = budget.saturating_sub(len.max(4096));
                 }
             } else if let Some(Stream::Write(transfer)) = self.streams.pop_front() {
-                if transfer.lease.is_direct() {
-                    // A later transfer may be direct, and must not overtake these frames.
+                // On a direct lease, a later transfer could overtake these frames.
+                if transfer.confirmed || transfer.lease.is_direct() {
                     self.ask(transfer);
                 } else {
                     self.finish(transfer, Outcome::Done, handler);

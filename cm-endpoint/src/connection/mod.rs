@@ -223,8 +223,8 @@ impl Connection {
     /// [`Error::OutOfRange`] or [`Error::ReadOnly`] if the lease does not allow it.
     ///
     /// # Safety
-    /// Until then the transfer's local pieces are valid, nothing else writes them, and for a read
-    /// nothing else reads them. Its lease has not been released.
+    /// Until then the transfer's whole local span is valid, and writable for a read. Nothing else
+    /// writes its pieces, and for a read nothing else reads them. Its lease has not been released.
     pub unsafe fn start(&mut self, transfer: Transfer) -> Result<()> {
         self.check_open()?;
         transfer.check()?;

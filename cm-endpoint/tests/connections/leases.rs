@@ -103,9 +103,11 @@ fn borrowed_memory_is_written_only_by_its_owner(way: Way) {
     let lease = owner.lend(1, &lent, Rights::ReadWriteIfRevocable);
     assert!(lease.is_writable() && !lease.is_direct());
     holder.write_all(0, &lease, &local);
-    until([&mut holder], |[it]| !it.seen.finished.is_empty());
+    // The bytes leave, and the owner revokes before it has looked at them.
+    until([&mut holder], |[it]| it.counters().served_bytes == 100);
     owner.revoke(&lease);
     settle(&mut holder, &mut owner);
+    assert_eq!(holder.seen.finished, [(0, Outcome::Revoked)]);
     assert_eq!(lent.bytes(), [0xff; 100]);
 }
 
