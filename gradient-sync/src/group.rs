@@ -81,7 +81,7 @@ impl Group {
         }
     }
 
-    /// The ranks that this one is connected to now, each with the link in use. Connections are made on
+    /// The ranks that this one has connected to, each with the link in use. Connections are made on
     /// first use, so a new group has only a few. [`Node::report`] says why a link was chosen.
     pub fn links(&self) -> impl Iterator<Item = (usize, Link)> {
         let others = (0..self.size()).filter(|&rank| rank != self.rank());

@@ -96,7 +96,7 @@ fn collect(desk: &Node, roster: &mut Roster<Peer>) -> Result<Vec<Peer>> {
             false
         });
         let left = deadline.saturating_duration_since(Instant::now());
-        if roster.is_full() || left.is_zero() {
+        if (roster.is_full() && !roster.is_doomed()) || left.is_zero() {
             return Ok(callers);
         }
         thread::park_timeout(left);
