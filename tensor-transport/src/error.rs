@@ -71,11 +71,11 @@ pub enum ErrorKind {
     #[error("the tensor is read-only; use a writable one")]
     ReadOnly,
 
+    #[error("a peer or an arrival did not let go of the tensor in time; it is freed when they do")]
+    StillInUse,
+
     #[error("the tensor shares its buffer with another")]
     Shared,
-
-    #[error("the host cannot address the tensor's memory")]
-    NotOnHost,
 
     #[error("{what} is {value}, over the limit of {limit}")]
     Limit {
@@ -239,7 +239,7 @@ impl std::error::Error for Error {}
 
 /// An [`Error`] from a call that took tensors by value, with those tensors.
 ///
-/// A tensor is missing only if a peer that may still write to it has not answered within a second.
+/// A tensor is missing only if a peer that may still write to it has not answered in time.
 /// The node frees it once that peer lets go. A failed destination holds unspecified bytes.
 pub struct Failure {
     error: Error,

@@ -19,3 +19,7 @@ pub(crate) fn check(what: &'static str, value: usize, limit: usize) -> Result<()
         .then_some(())
         .ok_or(ErrorKind::Limit { what, value, limit })
 }
+
+pub(crate) fn check_notice(bytes: &[u8]) -> Result<(), ErrorKind> {
+    check("a notice's length in bytes", bytes.len(), NOTICE_BYTES)
+}

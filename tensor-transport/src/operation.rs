@@ -20,7 +20,9 @@ pub(crate) type Finish<T> = fn(&Node, Endings<'_>) -> Result<T>;
 /// [timeout](Node::timeout) unless it is given another [deadline](Self::deadline).
 ///
 /// Dropping the handle cancels it and discards its result, except that sends, writes and notices
-/// go on. [`Node::close`] waits for those, and reports one that failed.
+/// go on. [`Node::close`] waits for those, and reports one that failed. A notice, an arrival or a
+/// peer that it had taken goes back to its queue, but a tensor that it had received is lost: to
+/// race a receive against something else, poll it by `&mut`.
 #[must_use = "an operation's result says whether it worked"]
 pub struct Operation<T> {
     node: Node,
@@ -102,7 +104,7 @@ impl<T> Operation<T> {
 
     /// Ends a lasting operation at its owner's wish.
     pub(crate) fn conclude(&self) {
-        self.each_part(|engine, id| engine.conclude(id, Instant::now()));
+        self.each_part(|engine, id| engine.conclude(id, Instant::now(), self.node.timeout()));
     }
 
     /// Calls `action` on each part, with the engine locked.

@@ -178,8 +178,8 @@ impl<'a> Borrowed<'a> {
     /// Starts to read `pieces` into `local`.
     ///
     /// # Safety
-    /// Until the result is ready or dropped, those pieces of `local` are valid and nothing else
-    /// touches them.
+    /// Until the result is ready or dropped, all of `local` is valid and writable, and nothing else
+    /// touches those pieces.
     pub unsafe fn read(&self, local: Span, pieces: &[Piece]) -> Moving<'a> {
         self.start("read", Direction::Read, local, pieces)
     }
@@ -187,7 +187,7 @@ impl<'a> Borrowed<'a> {
     /// Starts to write `pieces` of `local`. Letters posted after it is ready arrive after its bytes.
     ///
     /// # Safety
-    /// Until the result is ready or dropped, those pieces of `local` are valid and unchanged.
+    /// Until the result is ready or dropped, all of `local` is valid, and those pieces are unchanged.
     pub unsafe fn write(&self, local: Span, pieces: &[Piece]) -> Moving<'a> {
         self.start("write", Direction::Write, local, pieces)
     }

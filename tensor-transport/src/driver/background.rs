@@ -11,7 +11,22 @@ const NAP: Duration = Duration::from_millis(1);
 /// How long it keeps driving without work, since waking it costs the peer a system call.
 const STAY_AWAKE: Duration = Duration::from_micros(50);
 
+/// Ends every operation if the thread panics, as in a `tracing` subscriber, so that none hangs.
+struct LastResort<'a>(&'a Shared);
+
+impl Drop for LastResort<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.stop_listening();
+            let mut engine = self.0.lock_quietly();
+            engine.close(Instant::now());
+            engine.disconnect();
+        }
+    }
+}
+
 pub(super) fn run(shared: &Shared) {
+    let _last_resort = LastResort(shared);
     let mut setups = Setups::new(shared);
     let (mut rest, mut passes) = (Rest::Busy, 0);
     let (mut rung, mut needs_service) = (false, false);

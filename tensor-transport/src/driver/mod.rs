@@ -19,7 +19,7 @@ use mr_registry::Pool;
 use parking_lot::{Mutex, MutexGuard};
 
 use self::bell::Bell;
-use crate::engine::{Engine, Watch};
+use crate::engine::{Chores, Engine, Watch};
 use crate::{Error, Peer, Result};
 
 /// How long a node that is going away waits for its peers to have had everything.
@@ -87,6 +87,8 @@ pub(crate) struct Locked<'a> {
     epoch: u64,
     /// Whether a sleeping thread may have new work, or may no longer be armed.
     stirred: bool,
+    /// After `state`, so that it is dropped with the engine unlocked.
+    chores: Chores,
 }
 
 impl Shared {
@@ -120,6 +122,7 @@ impl Shared {
             epoch: state.engine.signals.epoch,
             state,
             stirred: false,
+            chores: Chores::default(),
         }
     }
 }
@@ -164,9 +167,8 @@ impl Drop for Locked<'_> {
             *background = Rest::Busy;
             shared.background_bell.ring();
         }
-        // A waker may poll its task on the spot.
-        while let Some(waker) = self.state.engine.signals.wakers.pop() {
-            MutexGuard::unlocked(&mut self.state, || waker.wake());
+        if !signals.chores.is_empty() {
+            self.chores.0.extend(signals.chores.drain(..));
         }
     }
 }

@@ -8,7 +8,7 @@ use rustix::event::PollFd;
 use smallvec::SmallVec;
 
 use super::{Shared, bell};
-use crate::engine::Dial;
+use crate::engine::{Dial, earliest};
 
 /// Callers that have yet to prove the key. One more pushes the oldest out.
 const MAX_STRANGERS: usize = 256;
@@ -66,10 +66,7 @@ impl<'a> Setups<'a> {
             .map(|pending| bell::readable(&pending.setup));
         let mut fds: SmallVec<[PollFd<'_>; 8]> =
             optional.into_iter().flatten().chain(setups).collect();
-        bell::sleep(
-            &mut fds,
-            [until, self.paused_until].into_iter().flatten().min(),
-        );
+        bell::sleep(&mut fds, earliest([until, self.paused_until]));
 
         let ready: SmallVec<[bool; 8]> = fds.into_iter().map(|fd| bell::is_ready(&fd)).collect();
         let mut ready = ready.into_iter();

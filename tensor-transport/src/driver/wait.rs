@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::bell::{self, Bell};
 use super::{Locked, Shared};
-use crate::engine::Engine;
+use crate::engine::{Engine, earliest};
 
 /// How long to spin without giving up the core, if there are cores enough.
 const SPIN: Duration = Duration::from_micros(20);
@@ -49,7 +49,7 @@ impl Shared {
             }
             match asleep {
                 Some(wake_at) if wake_at.is_none_or(|at| at > now) => {
-                    engine = self.sleep(engine, [wake_at, until].into_iter().flatten().min());
+                    engine = self.sleep(engine, earliest([wake_at, until]));
                     now = Instant::now();
                     if engine.stirred {
                         last_work = now;

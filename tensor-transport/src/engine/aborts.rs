@@ -38,15 +38,22 @@ impl Aborts {
             .find_map(|(peer, step, own)| self.0.get(&Scope { peer, step, own }))
             .cloned()
     }
-
-    /// The peer repeats those that still hold if it connects again.
-    pub fn forget_steps_of(&mut self, peer: Peer) {
-        self.0
-            .retain(|scope, _| scope.peer != Some(peer.incarnation) || scope.step.is_none());
-    }
 }
 
 impl Engine {
+    /// The peer repeats those that still hold if it connects again. The reason why it aborted
+    /// everything is kept for as long as its end is remembered.
+    pub(super) fn forget_aborts_of(&mut self, gone: Peer) {
+        let links = &self.links;
+        self.aborts
+            .0
+            .retain(|scope, _| match scope.peer.filter(|_| !scope.own) {
+                Some(peer) if scope.step.is_some() => peer != gone.incarnation,
+                Some(peer) => links.primary.contains_key(&peer) || links.end_of(peer).is_some(),
+                None => true,
+            });
+    }
+
     /// Whether new work may start with `peer` in `step`.
     pub(super) fn check_welcome(
         &self,

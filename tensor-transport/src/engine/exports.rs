@@ -6,7 +6,7 @@ use cm_endpoint::Rights;
 
 use super::loans::Terms;
 use super::message::Message;
-use super::{Engine, Id, Kind, Target};
+use super::{Chore, Engine, Id, Kind, Target};
 use crate::{ErrorKind, Key, Peer, Tensor};
 
 pub(crate) struct Entry {
@@ -45,8 +45,8 @@ impl Engine {
         name.check().and(self.check_welcome(None, None))
     }
 
-    /// Returns the new version's number, and the edition that it replaces.
-    pub fn publish(&mut self, name: Key, edition: Edition) -> (u64, Option<Arc<Edition>>) {
+    /// Returns the new version's number.
+    pub fn publish(&mut self, name: Key, edition: Edition) -> u64 {
         let (shelf, edition) = (self.shelves.entry(name).or_default(), Arc::new(edition));
         shelf.version += 1;
         let (version, old) = (shelf.version, shelf.edition.replace(edition.clone()));
@@ -57,11 +57,28 @@ impl Engine {
         for Asker { via, op, .. } in askers {
             self.grant_entry(via, op, version, &edition, &edition.manifest);
         }
-        (version, old)
+        self.retire(old);
+        version
     }
 
-    pub fn unpublish(&mut self, name: &Key) -> Option<Arc<Edition>> {
-        self.shelves.get_mut(name)?.edition.take()
+    pub fn unpublish(&mut self, name: &Key) {
+        let old = self
+            .shelves
+            .get_mut(name)
+            .and_then(|shelf| shelf.edition.take());
+        self.retire(old);
+    }
+
+    pub(super) fn clear_shelves(&mut self) {
+        for shelf in std::mem::take(&mut self.shelves).into_values() {
+            self.retire(shelf.edition);
+        }
+    }
+
+    fn retire(&mut self, edition: Option<Arc<Edition>>) {
+        self.signals
+            .chores
+            .extend(edition.map(|edition| Chore::DropKeep(edition)));
     }
 
     pub(super) fn asked(&mut self, via: Id, from: Peer, op: Id, target: Target, lasting: bool) {
@@ -144,7 +161,10 @@ impl Engine {
         lasting: bool,
     ) -> Result<(), ErrorKind> {
         let export = self.running(id).ok_or(ErrorKind::LeaseEnded)?;
-        let Kind::Export { writable, shared } = export.kind else {
+        let Kind::Export {
+            writable, shared, ..
+        } = export.kind
+        else {
             return Err(ErrorKind::LeaseEnded);
         };
         if !shared && export.peer.is_some() {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use cm_endpoint::{Outcome, Transfer};
 
 use super::message::Message;
-use super::{Engine, Id, Kind, Memory, Op, Value};
+use super::{Chore, Engine, Id, Kind, Memory, Op, Value, earliest};
 use crate::{Error, ErrorKind, limits};
 
 /// How long an operation that has ended waits for peers to stop writing its tensor.
@@ -39,8 +39,13 @@ impl Engine {
             return Err(ErrorKind::ReadOnly);
         }
         self.check_welcome(op.peer, op.step())?;
-        match op.kind {
+        match &op.kind {
             Kind::Pair { .. } => self.claim_pair_name(op),
+            Kind::Notify(bytes)
+            | Kind::Move {
+                notice: Some(bytes),
+                ..
+            } => limits::check_notice(bytes),
             _ => Ok(()),
         }
     }
@@ -215,6 +220,7 @@ impl Engine {
             return self.note_deadline(deadline);
         }
         op.done = true;
+        let spoilt = op.is_outgoing() && verdict.is_err();
         self.outgoing -= usize::from(op.is_outgoing());
         match verdict {
             Ok(()) => {
@@ -226,11 +232,11 @@ impl Engine {
         op.span = tracing::Span::none();
         if let Some(waker) = op.waker.take() {
             self.signals.awaited -= 1;
-            self.signals.wakers.push(waker);
+            self.signals.chores.push(Chore::Wake(waker));
         }
         let (window, detached) = (op.window, op.detached);
         if let Some(window) = window {
-            self.leave_window(window);
+            self.leave_window(window, spoilt);
         }
         if detached {
             self.discard(id);
@@ -247,17 +253,24 @@ impl Engine {
             tracing::warn!(%error, "an operation failed after its handle was dropped");
             self.unreported.get_or_insert(error);
         }
+        self.signals.chores.push(Chore::DropMemory(op.memory));
     }
 
     fn note_deadline(&mut self, deadline: Option<Instant>) {
-        self.next_deadline = [self.next_deadline, deadline].into_iter().flatten().min();
+        self.next_deadline = earliest([self.next_deadline, deadline]);
     }
 
     pub fn set_deadline(&mut self, id: Id, deadline: Option<Instant>) {
-        if let Some(op) = self.running(id) {
-            op.deadline = deadline;
-            self.note_deadline(deadline);
-        }
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
+        op.deadline = match (&op.verdict, &op.kind) {
+            (None, &Kind::Export { expires, .. }) => earliest([deadline, expires]),
+            (None | Some(Ok(())), _) => deadline,
+            (Some(Err(_)), _) => earliest([deadline, op.deadline]),
+        };
+        let deadline = op.deadline;
+        self.note_deadline(deadline);
     }
 
     pub(super) fn expire(&mut self) {
@@ -294,9 +307,11 @@ impl Engine {
             op.deadline = self.now.checked_add(GRACE);
             return;
         }
-        (op.memory, op.viewed) = (Memory::None, false);
+        let memory = std::mem::replace(&mut op.memory, Memory::None);
+        self.signals.chores.push(Chore::DropMemory(memory));
+        op.viewed = false;
         if let Some(verdict @ Ok(())) = &mut op.verdict {
-            *verdict = Err(ErrorKind::Shared);
+            *verdict = Err(ErrorKind::StillInUse);
         }
         op.loans.clear();
         self.settle(id);
@@ -305,12 +320,14 @@ impl Engine {
     pub fn cancel(&mut self, id: Id, now: Instant) {
         self.now = now;
         self.end(id, Err(ErrorKind::Cancelled));
+        self.set_deadline(id, now.checked_add(GRACE));
     }
 
-    /// Ends an export or a pair at its owner's wish.
-    pub fn conclude(&mut self, id: Id, now: Instant) {
+    /// Ends an export or a pair at its owner's wish. Its users have `patience` to let go.
+    pub fn conclude(&mut self, id: Id, now: Instant, patience: Duration) {
         self.now = now;
         self.end(id, Ok(()));
+        self.set_deadline(id, now.checked_add(patience));
     }
 
     pub fn is_done(&self, id: Id) -> bool {
@@ -334,8 +351,7 @@ impl Engine {
             return;
         }
         match op.waker.replace(waker.clone()) {
-            // Dropping it here could run a task's destructor with the engine locked.
-            Some(old) => self.signals.wakers.push(old),
+            Some(old) => self.signals.chores.push(Chore::DropWaker(old)),
             None => self.signals.awaited += 1,
         }
     }
@@ -352,6 +368,7 @@ impl Engine {
     /// For an operation whose handle is dropped. Returns false if the caller must cancel it and
     /// collect it, because it borrows memory or has a value that needs releasing.
     pub fn detach(&mut self, id: Id, now: Instant) -> bool {
+        self.put_back(id);
         let Some(op) = self.ops.get_mut(id) else {
             return true;
         };

@@ -15,13 +15,15 @@ use super::message::{Message, Refusal};
 use super::{Id, Kind, Map, Op, Table};
 use crate::{ErrorKind, Peer};
 
-/// How many past connections' causes of death are kept, to explain later failures.
+/// How many past connections' counters and causes of death are kept.
 const REMEMBERED_ENDS: usize = 4096;
 
 /// What is known about the connection to a peer.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LinkReport {
+    /// If not, this describes the last connection. The counts cover all connections.
+    pub connected: bool,
     /// The link in use.
     pub link: cm_endpoint::Link,
     /// Why it was chosen, with the reason for each one passed over.
@@ -73,6 +75,8 @@ pub(super) struct Link {
     pub sent: u64,
     pub received: u64,
     pub inlined: u64,
+    /// The totals of earlier connections to the peer.
+    earlier: Option<LinkReport>,
 }
 
 impl Link {
@@ -86,7 +90,32 @@ impl Link {
             sent: 0,
             received: 0,
             inlined: 0,
+            earlier: None,
         }
+    }
+
+    pub fn waits_to_be_dialled(&self) -> bool {
+        self.connection.is_none() && self.peer.address.is_none()
+    }
+
+    fn report(&self) -> Option<LinkReport> {
+        let connection = self.connection.as_ref()?;
+        let counters = connection.counters();
+        let earlier = |count: fn(&LinkReport) -> u64| self.earlier.as_ref().map_or(0, count);
+        Some(LinkReport {
+            connected: true,
+            link: connection.link(),
+            reason: connection.reason().into(),
+            local_address: connection.peer().local_address(),
+            same_host: connection.peer().is_on_this_host(),
+            bytes_sent: self.sent + earlier(|it| it.bytes_sent),
+            bytes_received: self.received + earlier(|it| it.bytes_received),
+            copied_bytes: self.inlined + counters.served_bytes + earlier(|it| it.copied_bytes),
+            registrations: counters.registrations + earlier(|it| it.registrations),
+            work_requests: counters.work_requests + earlier(|it| it.work_requests),
+            retries: counters.retries + earlier(|it| it.retries),
+            rails: counters.rails,
+        })
     }
 }
 
@@ -97,7 +126,7 @@ pub(super) struct Links {
     pub primary: Map<Incarnation, Id>,
     pub connected: Vec<Id>,
     pub neighbours: usize,
-    pub ends: Map<Incarnation, cm_endpoint::Error>,
+    ends: Map<Incarnation, (cm_endpoint::Error, LinkReport)>,
     oldest_ends: VecDeque<Incarnation>,
     watch: Watch,
     head: Vec<u8>,
@@ -161,7 +190,10 @@ impl Links {
         )?;
         self.neighbours += usize::from(connection.peer().is_on_this_host());
         self.connected.push(via);
-        self.ends.remove(&link.peer.incarnation);
+        link.earlier = self
+            .ends
+            .remove(&link.peer.incarnation)
+            .map(|(_, report)| report);
         link.peer.address = link.peer.address.or(connection.peer().address());
         (link.connection, link.redial_at) = (Some(connection), None);
         Ok(std::mem::take(&mut link.parked))
@@ -180,7 +212,14 @@ impl Links {
             let _ = epoll::delete(&self.watch, connection);
             self.neighbours -= usize::from(connection.peer().is_on_this_host());
             self.connected.retain(|&other| other != via);
-            self.ends.insert(incarnation, cause.clone());
+        }
+        if let Some(report) = link.report().filter(|_| primary) {
+            let report = LinkReport {
+                connected: false,
+                rails: 0,
+                ..report
+            };
+            self.ends.insert(incarnation, (cause.clone(), report));
             self.oldest_ends.push_back(incarnation);
             if self.oldest_ends.len() > REMEMBERED_ENDS
                 && let Some(oldest) = self.oldest_ends.pop_front()
@@ -189,6 +228,24 @@ impl Links {
             }
         }
         Some((link, primary))
+    }
+
+    /// Why the last connection to this peer ended, unless there is a new one or that was long ago.
+    pub fn end_of(&self, peer: Incarnation) -> Option<&cm_endpoint::Error> {
+        self.ends.get(&peer).map(|(cause, _)| cause)
+    }
+
+    /// Forgets the parked operations that have ended, and the links that were there only for them.
+    pub fn prune(&mut self, is_running: impl Fn(Id) -> bool) {
+        for via in self.table.select(|link| link.connection.is_none()) {
+            let Some(link) = self.table.get_mut(via) else {
+                continue;
+            };
+            link.parked.retain(|&op| is_running(op));
+            if link.parked.is_empty() && link.waits_to_be_dialled() {
+                self.remove(via, &cm_endpoint::Error::Closed);
+            }
+        }
     }
 
     fn connections(&self) -> impl Iterator<Item = (Id, &Connection)> {
@@ -293,21 +350,12 @@ impl Links {
     }
 
     pub fn report(&self, peer: Peer) -> Option<LinkReport> {
-        let link = self.table.get(self.established(peer)?)?;
-        let connection = link.connection.as_ref()?;
-        let counters = connection.counters();
-        Some(LinkReport {
-            link: connection.link(),
-            reason: connection.reason().into(),
-            local_address: connection.peer().local_address(),
-            same_host: connection.peer().is_on_this_host(),
-            bytes_sent: link.sent,
-            bytes_received: link.received,
-            copied_bytes: link.inlined + counters.served_bytes,
-            registrations: counters.registrations,
-            work_requests: counters.work_requests,
-            retries: counters.retries,
-            rails: counters.rails,
-        })
+        match self.established(peer) {
+            Some(via) => self.table.get(via)?.report(),
+            None => self
+                .ends
+                .get(&peer.incarnation)
+                .map(|(_, report)| report.clone()),
+        }
     }
 }

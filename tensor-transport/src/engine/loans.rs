@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cm_endpoint::{Lease, Rights, Span, Straggler};
 
 use super::message::Message;
-use super::{Engine, Id, Kind};
+use super::{Chore, Engine, Id, Kind};
 use crate::ErrorKind;
 
 pub(crate) type Keep = Arc<dyn Send + Sync>;
@@ -14,6 +14,8 @@ pub(super) struct Loan {
     pub via: Id,
     pub op: Option<Id>,
     lease: Lease,
+    /// So that the connection never holds the last reference to the memory's region.
+    span: Span,
     /// Keeps the memory from being reused until the loan is gone.
     keep: Option<Keep>,
     /// The holder keeps it until told otherwise.
@@ -70,11 +72,16 @@ impl Engine {
         let token = self.loans.next_id().token();
         // SAFETY: an operation revokes its loans before it is done, and `keep` stays until the
         // holder has released the lease or left.
-        let lease = unsafe { self.links.connection(via)?.lend(token, span, rights) };
+        let lease = unsafe {
+            self.links
+                .connection(via)?
+                .lend(token, span.clone(), rights)
+        };
         let id = self.loans.insert(Loan {
             via,
             op,
             lease,
+            span,
             keep,
             lasting,
         });
@@ -105,9 +112,11 @@ impl Engine {
     }
 
     pub(super) fn loan_released(&mut self, loan: Id, succeeded: bool) {
-        let Some(id) = self.loans.remove(loan).and_then(|loan| loan.op) else {
+        let Some(Loan { op, span, keep, .. }) = self.loans.remove(loan) else {
             return;
         };
+        self.signals.chores.push(Chore::DropLoan(span, keep));
+        let Some(id) = op else { return };
         let Some(op) = self.ops.get_mut(id) else {
             return;
         };
@@ -156,7 +165,7 @@ impl Engine {
     pub(super) fn leak_stragglers(&mut self) {
         self.collect_stragglers();
         for (loan, _) in self.stragglers.drain(..) {
-            std::mem::forget(self.loans.remove(loan).and_then(|loan| loan.keep));
+            std::mem::forget(self.loans.remove(loan));
         }
     }
 }

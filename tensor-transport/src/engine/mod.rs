@@ -4,6 +4,7 @@
 //! loan, and a peer's memory that this node holds for longer than one operation is a window.
 
 mod aborts;
+mod chores;
 mod exports;
 mod fetches;
 mod letters;
@@ -21,13 +22,13 @@ mod spares;
 mod table;
 mod windows;
 
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use cm_endpoint::{Event, Incarnation, Outcome};
 use mr_registry::Pool;
 
 use self::aborts::Aborts;
+pub(crate) use self::chores::{Chore, Chores};
 use self::exports::Shelf;
 pub(crate) use self::exports::{Edition, Entry};
 use self::letters::Mailbox;
@@ -101,8 +102,7 @@ pub(crate) struct Engine {
 pub(crate) struct Signals {
     /// Changes whenever something happens that a thread might be waiting for.
     pub epoch: u64,
-    /// To be woken once the engine is unlocked.
-    pub wakers: Vec<Waker>,
+    pub chores: Vec<Chore>,
     /// Operations that a task awaits, so that no thread of the user's drives them.
     pub awaited: usize,
     pub dials: Vec<Dial>,
@@ -121,6 +121,11 @@ enum Pass {
     Progress,
     Service,
     Arm,
+}
+
+/// `None` stands for never.
+pub(crate) fn earliest<const N: usize>(times: [Option<Instant>; N]) -> Option<Instant> {
+    times.into_iter().flatten().min()
 }
 
 impl Engine {
@@ -172,7 +177,7 @@ impl Engine {
             self.drive(via, Pass::Service);
         }
         self.drive_all(Pass::Progress);
-        self.redial();
+        self.tend_unconnected();
         self.collect_stragglers();
         self.expire();
     }
@@ -184,10 +189,7 @@ impl Engine {
             return Some(now);
         }
         let look_again = (!self.stragglers.is_empty()).then(|| now + 10 * SERVICE_INTERVAL);
-        [self.links.next_timer(), self.next_deadline, look_again]
-            .into_iter()
-            .flatten()
-            .min()
+        earliest([self.links.next_timer(), self.next_deadline, look_again])
     }
 
     /// How many peers compete for this host's cores.

@@ -40,6 +40,7 @@ pub(crate) enum Kind {
     Export {
         writable: bool,
         shared: bool,
+        expires: Option<Instant>,
     },
     Fetch {
         target: Target,

@@ -27,9 +27,18 @@ impl Engine {
     /// The link to `peer`, which is dialled if there is none.
     pub(super) fn link_to(&mut self, peer: Peer) -> Result<Id, ErrorKind> {
         if let Some(&via) = self.links.primary.get(&peer.incarnation) {
+            if let Some(link) = self
+                .links
+                .table
+                .get_mut(via)
+                .filter(|link| link.waits_to_be_dialled())
+            {
+                link.peer = peer;
+                self.dial_link(via, peer);
+            }
             return Ok(via);
         }
-        if let (None, Some(cause)) = (peer.address, self.links.ends.get(&peer.incarnation)) {
+        if let (None, Some(cause)) = (peer.address, self.links.end_of(peer.incarnation)) {
             return Err(cause.clone().into());
         }
         let via = self.links.table.insert(Link::new(peer));
@@ -48,8 +57,10 @@ impl Engine {
         self.signals.dials.extend(peer.address.map(dial));
     }
 
-    pub(super) fn redial(&mut self) {
-        let now = self.now;
+    pub(super) fn tend_unconnected(&mut self) {
+        let (now, ops) = (self.now, &self.ops);
+        self.links
+            .prune(|op| ops.get(op).is_some_and(|op| op.verdict.is_none()));
         for via in self
             .links
             .table
@@ -107,8 +118,7 @@ impl Engine {
                 // How it went away says more than that it is not there.
                 let earlier = self
                     .links
-                    .ends
-                    .get(&incarnation)
+                    .end_of(incarnation)
                     .filter(|_| matches!(cause, Cause::Unreachable { .. }));
                 self.link_ended(id, earlier.cloned().unwrap_or(cause));
             }
@@ -201,7 +211,7 @@ impl Engine {
         if primary {
             self.member_lost(peer, &kind);
             self.queues.forget_peer(peer);
-            self.aborts.forget_steps_of(peer);
+            self.forget_aborts_of(peer);
         }
         self.changed();
     }
@@ -213,7 +223,7 @@ impl Engine {
             return;
         }
         self.sweep(None, None, &ErrorKind::Closed);
-        self.shelves.clear();
+        self.clear_shelves();
         for via in self.links.connected.clone() {
             if let Some(connection) = self.links.connection(via) {
                 connection.close();

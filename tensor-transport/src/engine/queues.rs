@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Engine, Id, Memory, Value};
+use super::{Engine, Id, Kind, Memory, Value};
 use crate::{ErrorKind, Key, Peer, Tensor, limits};
 
 #[derive(Clone, Copy)]
@@ -80,6 +80,34 @@ impl Engine {
         }
     }
 
+    /// If the operation has taken an item, removes it and makes the item the next to be taken.
+    pub(super) fn put_back(&mut self, id: Id) {
+        // Only an item gives such an operation a peer.
+        let Some(op) = self.ops.get(id).filter(|op| op.peer.is_some()) else {
+            return;
+        };
+        let Kind::Take(topic) = op.kind else { return };
+        if let Value::Arrival(pair) = op.value
+            && self.running(pair).is_none()
+        {
+            return;
+        }
+        let Some(op) = self.ops.remove(id) else {
+            return;
+        };
+        let value = op.verdict.unwrap_or(Ok(())).map(|()| op.value);
+        let item = Item {
+            peer: op.peer,
+            key: op.key,
+            tensor: op.memory.into_tensor(),
+            value,
+        };
+        match self.queues.of(topic).takers.pop_front() {
+            Some(op) => self.hand_over(op, item),
+            None => self.queues.of(topic).items.push_front(item),
+        }
+    }
+
     fn hand_over(&mut self, id: Id, item: Item) {
         let Some(op) = self.ops.get_mut(id) else {
             return;
@@ -97,11 +125,7 @@ impl Engine {
         let queued = self.queues.of(Topic::Notices).items.len();
         let verdict = self
             .check_welcome(Some(from), None)
-            .and(limits::check(
-                "a notice's length in bytes",
-                bytes.len(),
-                limits::NOTICE_BYTES,
-            ))
+            .and(limits::check_notice(bytes))
             .and(limits::check(
                 "the number of notices not yet taken",
                 queued + 1,

@@ -14,6 +14,8 @@ struct Window {
     unreleased: Option<Lease>,
     /// Operations on it that are not done.
     users: usize,
+    /// A write to it has failed, and may have left a part of its bytes.
+    spoilt: bool,
     /// Set when its handle is dropped: whether to tell the owner that all went well.
     closed: Option<bool>,
 }
@@ -32,6 +34,7 @@ impl Windows {
             lease: Ok(lease),
             unreleased: Some(lease),
             users: 0,
+            spoilt: false,
             closed: None,
         });
         self.by_grant.extend(grant.map(|grant| ((via, grant), id)));
@@ -42,6 +45,12 @@ impl Windows {
     pub fn get(&self, id: Id) -> Result<(Id, Lease), ErrorKind> {
         let window = self.table.get(id).ok_or(ErrorKind::LeaseEnded)?;
         Ok((window.via, window.lease.clone()?))
+    }
+
+    fn is_recallable(&self, id: Id) -> bool {
+        self.table
+            .get(id)
+            .is_some_and(|window| window.grant.is_some())
     }
 
     pub fn enter(&mut self, id: Id) {
@@ -71,7 +80,13 @@ impl Engine {
                 let transfer = match direction {
                     Direction::Read => Transfer::read(id.token(), &lease, op.memory.span(), pieces),
                     Direction::Write => {
-                        Transfer::write(id.token(), &lease, op.memory.span(), pieces)
+                        let write = Transfer::write(id.token(), &lease, op.memory.span(), pieces);
+                        // A channel's owner awaits the release, and fails by itself if it revokes.
+                        if self.windows.is_recallable(window) {
+                            write
+                        } else {
+                            write.unconfirmed()
+                        }
                     }
                 };
                 self.start_transfer(id, transfer);
@@ -85,9 +100,10 @@ impl Engine {
         self.links.connection(via)?.map(&lease)
     }
 
-    pub(super) fn leave_window(&mut self, id: Id) {
+    pub(super) fn leave_window(&mut self, id: Id, spoilt: bool) {
         if let Some(window) = self.windows.table.get_mut(id) {
             window.users -= 1;
+            window.spoilt |= spoilt;
         }
         self.tidy_window(id);
     }
@@ -129,7 +145,7 @@ impl Engine {
         };
         let stands = window.lease.is_ok();
         if !stands || window.closed.is_some() {
-            let succeeded = stands && window.closed == Some(true);
+            let succeeded = stands && !window.spoilt && window.closed == Some(true);
             self.links
                 .release(Some(window.via), window.unreleased.take(), succeeded);
         }

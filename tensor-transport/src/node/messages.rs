@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 use super::its_peer;
 use crate::engine::{Kind, Memory, Op, Topic, Value};
 use crate::operation::{its_tensor, nothing};
-use crate::{Element, Error, Key, Layout, Node, Operation, Peer, Result, Tensor, View, limits};
+use crate::{Element, Key, Layout, Node, Operation, Peer, Result, Tensor, View};
 
 /// A few bytes from a peer, such as "these pages have been written".
 #[derive(Clone, Debug)]
@@ -108,17 +108,11 @@ impl Node {
             .keyed(key)
     }
 
-    /// Puts up to [`limits::NOTICE_BYTES`] in `peer`'s queue of notices, and ends once they are
+    /// Puts up to [`NOTICE_BYTES`](crate::limits::NOTICE_BYTES) in `peer`'s queue of notices, and ends once they are
     /// there. Notices to one peer arrive in order, and after every write that had ended.
     pub fn notify(&self, peer: Peer, bytes: &[u8]) -> Operation<()> {
-        match check_notice(bytes) {
-            Ok(()) => Operation::start(
-                self,
-                self.op("notify", Kind::Notify(bytes.to_vec())).with(peer),
-                nothing,
-            ),
-            Err(error) => Operation::refused(self, error, None),
-        }
+        let op = self.op("notify", Kind::Notify(bytes.to_vec())).with(peer);
+        Operation::start(self, op, nothing)
     }
 
     /// The next notice from any peer.
@@ -138,13 +132,4 @@ impl Node {
             },
         )
     }
-}
-
-pub(crate) fn check_notice(bytes: &[u8]) -> Result<()> {
-    limits::check(
-        "a notice's length in bytes",
-        bytes.len(),
-        limits::NOTICE_BYTES,
-    )
-    .map_err(Error::from)
 }

@@ -16,7 +16,6 @@ use mr_registry::Pool;
 pub use self::builder::NodeBuilder;
 pub use self::health::Health;
 pub use self::messages::Notice;
-pub(crate) use self::messages::check_notice;
 use crate::driver::Driver;
 use crate::engine::{Kind, Op, Topic};
 use crate::operation::Endings;
@@ -162,7 +161,7 @@ impl Node {
             .unwrap_or_default()
     }
 
-    /// The link to `peer` and its counters, if it is connected.
+    /// The link to `peer` and its counters, if it is or has been connected.
     pub fn report(&self, peer: Peer) -> Option<LinkReport> {
         self.driver.lock().ok()?.report(peer)
     }
@@ -179,7 +178,7 @@ impl Node {
     }
 
     /// Like [`abort`](Self::abort), for the sends and receives of one step, until it is
-    /// [dropped](Self::drop_step).
+    /// [dropped](Self::drop_step) on this node.
     pub fn abort_step(&self, step: u64, reason: &str) {
         self.abort_where(None, Some(step), reason);
     }

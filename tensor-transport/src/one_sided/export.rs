@@ -1,6 +1,6 @@
 //! The owner's side of an exported tensor.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -114,8 +114,17 @@ impl Node {
             shared,
             lifetime,
         } = options;
+        let expires = lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime));
         let lifetime = lifetime.or((!shared).then_some(self.timeout()));
-        let mut op = Op::new("export", Kind::Export { writable, shared }, lifetime);
+        let mut op = Op::new(
+            "export",
+            Kind::Export {
+                writable,
+                shared,
+                expires,
+            },
+            lifetime,
+        );
         op.checksum = (!writable)
             .then(|| self.checksum(tensor.as_bytes()))
             .flatten();
@@ -162,7 +171,8 @@ impl Export {
         std::ptr::with_exposed_provenance_mut(self.start)
     }
 
-    /// Copies bytes out of the tensor, from `offset` on. A peer's notice says when they are whole.
+    /// Copies bytes out of the tensor, from `offset` on. A peer's notice says when they are whole:
+    /// bytes that a peer is writing meanwhile come out as any mix of old and new.
     ///
     /// # Errors
     /// If the range is not in the tensor.

@@ -140,25 +140,19 @@ impl Node {
                 checksum: listed.checksum,
             })
             .collect();
-        let (version, old) = engine.publish(
+        Ok(engine.publish(
             name,
             Edition {
                 manifest: list,
                 entries,
             },
-        );
-        // The old tensors may have owners with destructors of their own.
-        drop(engine);
-        drop(old);
-        Ok(version)
+        ))
     }
 
     /// Withdraws the newest version under `name`. Readers wait for the next, whose number follows on.
     pub fn unpublish(&self, name: &str) {
-        let old = self
-            .driver()
-            .lock()
-            .map(|mut engine| engine.unpublish(&name.into()));
-        drop(old);
+        if let Ok(mut engine) = self.driver().lock() {
+            engine.unpublish(&name.into());
+        }
     }
 }

@@ -4,7 +4,7 @@ use cm_endpoint::Piece;
 use smallvec::SmallVec;
 
 use crate::engine::{Direction, Id, Kind, Memory, Op, Target, Value};
-use crate::node::{check_notice, its_peer};
+use crate::node::its_peer;
 use crate::operation::{its_tensor, nothing};
 use crate::{Descriptor, Element, ErrorKind, Layout, Node, Operation, Peer, Result, Tensor, View};
 
@@ -35,7 +35,8 @@ impl Batch {
 }
 
 /// A peer's exported tensor, held open. Dropping it releases the lease, once the operations that
-/// have started are over.
+/// have started are over. If a write has failed, the owner's [`released`](crate::Export::released)
+/// fails too.
 ///
 /// On RDMA, and on shared memory if the tensor is in a pool, the owner's CPU takes no part in a
 /// read or a write.
@@ -117,8 +118,7 @@ impl Remote {
         self.start(Direction::Read, batch, local)
     }
 
-    /// Writes the batch from `local`, which comes back when all of it has left. The owner learns
-    /// that it has arrived from the batch's notice, or from anything sent to it afterwards.
+    /// Writes the batch from `local`, which comes back when all of it is in the owner's memory.
     pub fn write(&self, batch: Batch, local: Tensor) -> Operation<Tensor> {
         self.start(Direction::Write, batch, local)
     }
@@ -129,7 +129,7 @@ impl Remote {
     /// If a piece is out of range, the lease has ended, or the node's timeout passes.
     pub fn read_slice<T: Element>(&self, batch: Batch, local: &mut [T]) -> Result<()> {
         let op = self
-            .op(Direction::Read, batch)?
+            .op(Direction::Read, batch)
             .over(self.node.borrowed(local));
         Ok(Operation::start(&self.node, op, nothing).wait()?)
     }
@@ -149,21 +149,18 @@ impl Remote {
         let memory = Memory::Borrowed(self.node.span(bytes.as_ptr(), bytes.len()), view.layout);
         Ok(Operation::start(
             &self.node,
-            self.op(Direction::Write, batch)?.over(memory),
+            self.op(Direction::Write, batch).over(memory),
             nothing,
         )
         .wait()?)
     }
 
     fn start(&self, direction: Direction, batch: Batch, local: Tensor) -> Operation<Tensor> {
-        match self.op(direction, batch) {
-            Ok(op) => Operation::start(&self.node, op.over(Memory::Owned(local)), its_tensor),
-            Err(error) => Operation::refused(&self.node, error, Some(local)),
-        }
+        let op = self.op(direction, batch).over(Memory::Owned(local));
+        Operation::start(&self.node, op, its_tensor)
     }
 
-    fn op(&self, direction: Direction, Batch { pieces, notice }: Batch) -> Result<Op> {
-        notice.as_deref().map_or(Ok(()), check_notice)?;
+    fn op(&self, direction: Direction, Batch { pieces, notice }: Batch) -> Op {
         let name = if direction == Direction::Read {
             "read"
         } else {
@@ -181,14 +178,14 @@ impl Remote {
             )
             .with(self.owner);
         op.window = Some(self.window);
-        Ok(op)
+        op
     }
 }
 
 impl Drop for Remote {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.node.driver().lock() {
-            engine.close_window(self.window, true);
+            engine.close_window(self.window, !std::thread::panicking());
         }
     }
 }

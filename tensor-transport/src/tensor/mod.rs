@@ -102,7 +102,8 @@ impl Tensor {
     /// The bytes, whatever the dtype.
     ///
     /// # Errors
-    /// If the host cannot address the tensor's [`location`](Self::location).
+    /// If the host cannot address the tensor's [`location`](Self::location), or this is a forked
+    /// child and the tensor is in its parent's pool.
     pub fn as_bytes(&self) -> Result<&[u8]> {
         self.storage.bytes()
     }

@@ -64,10 +64,7 @@ impl Storage {
     }
 
     fn check_host(&self) -> Result<()> {
-        match self.location() {
-            Location::Host => Ok(()),
-            _ => Err(ErrorKind::NotOnHost.into()),
-        }
+        Ok(self.buffer().region().check_host_access()?)
     }
 
     pub fn bytes(&self) -> Result<&[u8]> {

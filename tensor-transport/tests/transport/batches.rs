@@ -7,6 +7,7 @@ use crate::support::*;
 on_every_link!(
     thousands_of_pages_move_in_one_call,
     a_bad_batch_moves_nothing,
+    a_write_that_races_a_withdrawal_is_whole_or_an_error,
     notices_from_all_peers_share_one_queue
 );
 
@@ -103,7 +104,8 @@ fn a_bad_batch_moves_nothing(link: Link) {
         .unwrap();
     assert_eq!(owner.next_notice().wait().unwrap().bytes(), b"empty");
     drop(remote);
-    assert_pattern(&export.released().wait().unwrap(), 1000, 0);
+    let spoilt = assert_fails!(export.released().wait(), ErrorKind::LeaseEnded);
+    assert_pattern(&spoilt.into_tensor().unwrap(), 1000, 0);
 
     let export = owner.export(patterned(&owner, 1000, 0)).unwrap();
     let remote = holder.open(&export.descriptor()).wait().unwrap();
@@ -111,6 +113,37 @@ fn a_bad_batch_moves_nothing(link: Link) {
         remote.write_from(Batch::new([Piece::new(0, 0, 1)]), &[9u8]),
         ErrorKind::Connection(ConnectionError::ReadOnly)
     );
+}
+
+fn a_write_that_races_a_withdrawal_is_whole_or_an_error(link: Link) {
+    let (owner, holder) = pair(link);
+    for round in 0..if link == Link::Rdma { 6 } else { 60 } {
+        let options = ExportOptions::new().writable().shared();
+        let export = owner
+            .export_with(owner.zeros::<u8>([LARGE]).unwrap(), options)
+            .unwrap();
+        let remote = holder.open(&export.descriptor()).wait().unwrap();
+        let batch = Batch::new([Piece::new(0, 0, LARGE)]);
+        let batch = if round % 2 == 0 {
+            batch.notify(b"in place")
+        } else {
+            batch
+        };
+        let writing = remote.write(batch, patterned(&holder, LARGE, round));
+        let (tensor, wrote) = match round % 3 {
+            0 => (export.withdraw().wait(), writing.wait()),
+            _ => {
+                let wrote = writing.wait();
+                assert!(wrote.is_ok());
+                (export.withdraw().wait(), wrote)
+            }
+        };
+        sync(&holder, &owner);
+        let noticed = owner.next_notice().cancel().is_ok();
+        if noticed || wrote.is_ok() {
+            assert_pattern(&tensor.unwrap(), LARGE, round);
+        }
+    }
 }
 
 fn notices_from_all_peers_share_one_queue(link: Link) {
@@ -123,6 +156,8 @@ fn notices_from_all_peers_share_one_queue(link: Link) {
     Vec::from_iter(sent)
         .into_iter()
         .for_each(|notice| notice.wait().unwrap());
+    // Handles that are dropped give back what they had taken.
+    drop(hub.next_notice());
     let taken = Vec::from_iter((0..100).map(|_| hub.next_notice().wait().unwrap()));
     for other in &others {
         let its = taken.iter().filter(|notice| notice.peer() == other.peer());

@@ -142,6 +142,17 @@ fn a_node_without_a_listener_is_reached_over_its_own_dial() {
         server.recv(gone, "x").wait(),
         ErrorKind::Connection(ConnectionError::Closed)
     );
+    let report = server.report(gone).unwrap();
+    assert_eq!((report.connected, report.bytes_sent), (false, LARGE as u64));
+}
+
+#[test]
+fn a_handle_without_an_address_does_not_keep_one_with_it_from_dialling() {
+    let (a, b) = (node(Link::Tcp), node(Link::Tcp));
+    let bare = postcard::to_stdvec(&(b.peer().incarnation(), None::<SocketAddr>)).unwrap();
+    let parked = a.notify(postcard::from_bytes(&bare).unwrap(), b"");
+    a.notify(b.peer(), b"").wait().unwrap();
+    parked.wait().unwrap();
 }
 
 #[test]

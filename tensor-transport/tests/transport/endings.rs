@@ -229,10 +229,12 @@ fn bad_arguments_are_refused_with_the_tensor() {
     );
     assert_fails!(a.connect("no port").wait(), ErrorKind::Resolve(_));
 
+    drop(b.notify(a.peer(), &[0; limits::NOTICE_BYTES + 1]));
     let longest = (u64::MAX, &long[1..]);
     let receiving = b.recv(a.peer(), longest);
     a.send(b.peer(), longest, tensor).wait().unwrap();
     assert_pattern(&receiving.wait().unwrap(), SMALL, 1);
+    assert_fails!(b.close(), ErrorKind::Limit { .. });
 }
 
 #[test]

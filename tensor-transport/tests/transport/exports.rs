@@ -1,5 +1,7 @@
 //! Tensors handed over by descriptor.
 
+use std::time::Duration;
+
 use proptest::prelude::*;
 use tensor_transport::{Batch, Descriptor, ErrorKind, ExportOptions, Link, Piece};
 
@@ -65,9 +67,12 @@ fn a_lease_ends_on_expiry_and_on_withdrawal(link: Link) {
         .unwrap();
     let descriptor = export.descriptor();
     assert_pattern(
-        &assert_fails!(export.released().wait(), ErrorKind::Timeout(_))
-            .into_tensor()
-            .unwrap(),
+        &assert_fails!(
+            export.released().timeout(Duration::MAX).wait(),
+            ErrorKind::Timeout(_)
+        )
+        .into_tensor()
+        .unwrap(),
         LARGE,
         1,
     );

@@ -5,6 +5,7 @@ mod support;
 
 mod awaiting;
 mod batches;
+mod callbacks;
 mod channels;
 mod connections;
 mod endings;

@@ -23,6 +23,9 @@ fn a_held_buffer_is_not_overwritten(link: Link) {
             .pair(writer.peer(), "x", reader.zeros::<u8>([len]).unwrap())
             .unwrap();
         for seed in 0..4 {
+            let unseen = reader.next_arrival();
+            eventually(|| unseen.is_finished());
+            drop(unseen);
             let arrival = reader.next_arrival().wait().unwrap();
             sync(&reader, &writer);
             assert!(writes.get(seed + 1).is_none_or(|next| !next.is_finished()));
@@ -120,11 +123,20 @@ fn a_pair_ends_from_either_side(link: Link) {
     write(SMALL, 4).wait().unwrap();
     let arrival = reader.next_arrival().wait().unwrap();
     assert!(
-        assert_fails!(buffer.close().wait(), ErrorKind::Shared)
+        assert_fails!(buffer.close().timeout(BRIEF).wait(), ErrorKind::StillInUse)
             .into_tensor()
             .is_none()
     );
     assert_pattern(arrival.tensor(), SMALL, 4);
+
+    let buffer = reader
+        .pair(writer.peer(), "x", reader.zeros::<u8>([SMALL]).unwrap())
+        .unwrap();
+    write(SMALL, 6).wait().unwrap();
+    let (arrival, closing) = (reader.next_arrival().wait().unwrap(), buffer.close());
+    std::thread::sleep(12 * BRIEF);
+    drop(arrival);
+    assert_pattern(&closing.wait().unwrap(), SMALL, 6);
 
     // The last write of a writer that leaves is still delivered.
     let buffer = reader

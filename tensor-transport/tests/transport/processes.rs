@@ -184,9 +184,9 @@ fn a_forked_child_leaves_its_parents_links_alone(link: Link) {
             node,
         ));
         let forked = fork(|| {
-            state
-                .take()
-                .is_some_and(|(_, _, node)| node.send_from(parent, "x", &[1u8]).is_err())
+            state.take().is_some_and(|(_, mut tensor, node)| {
+                tensor.as_bytes_mut().is_err() && node.send_from(parent, "x", &[1u8]).is_err()
+            })
         });
         let mut status = 1;
         // SAFETY: `status` is valid, and the id is that of this process's child.

@@ -1,0 +1,103 @@
+//! The user's code that a node runs: wakers, and the destructors of adopted memory.
+
+use std::pin::Pin;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Wake, Waker};
+
+use tensor_transport::{
+    DType, ErrorKind, Health, Layout, Link, Node, Operation, Publication, Tensor,
+};
+
+use crate::support::*;
+
+/// Calls the node as it is dropped, and then says so.
+struct Owner(Vec<u8>, Node, mpsc::Sender<()>);
+
+impl AsRef<[u8]> for Owner {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.1.peers();
+        self.2.send(()).unwrap();
+    }
+}
+
+#[test]
+fn an_owners_destructor_may_call_the_node() {
+    let ways: [fn(&Node, &Node, Tensor); 5] = [
+        |a, b, tensor| {
+            drop(a.send(b.peer(), "x", tensor));
+            b.recv(a.peer(), "x").wait().unwrap();
+        },
+        // The lease outlives the operation, until the peer releases it.
+        |a, b, tensor| drop(a.send(b.peer(), "x", tensor).cancel()),
+        |a, _, tensor| drop(a.export(tensor)),
+        |a, _, tensor| {
+            a.publish("x", Publication::new().tensor("w", tensor))
+                .unwrap();
+            a.publish("x", Publication::new()).unwrap();
+        },
+        |a, _, tensor| {
+            a.publish("x", Publication::new().tensor("w", tensor))
+                .unwrap();
+            a.close().unwrap();
+        },
+    ];
+    for way in ways {
+        let ((a, b), (tell, dropped)) = (pair(Link::Tcp), mpsc::channel());
+        let buffer = a
+            .pool()
+            .registry()
+            .adopt_read_only(Owner(vec![1; LARGE], a.clone(), tell));
+        let tensor = Tensor::from_buffer(buffer, Layout::new(DType::U8, [LARGE]).unwrap()).unwrap();
+        let nodes = (a.clone(), b.clone());
+        std::thread::spawn(move || way(&nodes.0, &nodes.1, tensor));
+        dropped.recv_timeout(PATIENCE).unwrap();
+    }
+}
+
+/// Tells when it is woken, and panics if nobody listens.
+struct Tell(mpsc::Sender<()>);
+
+impl Wake for Tell {
+    fn wake(self: Arc<Self>) {
+        self.0.send(()).unwrap();
+    }
+}
+
+fn poll_with<T>(operation: &mut Operation<T>, tell: mpsc::Sender<()>) {
+    let waker = Waker::from(Arc::new(Tell(tell)));
+    assert!(
+        Pin::new(operation)
+            .poll(&mut Context::from_waker(&waker))
+            .is_pending()
+    );
+}
+
+#[test]
+fn only_the_latest_waker_is_woken() {
+    let ((a, b), (tell, woken)) = (pair(Link::Tcp), mpsc::channel());
+    let mut notice = a.next_notice();
+    (0..3).for_each(|_| poll_with(&mut notice, tell.clone()));
+    drop(tell);
+    b.notify(a.peer(), b"").wait().unwrap();
+    assert_eq!(woken.iter().count(), 1);
+}
+
+#[test]
+fn a_waker_that_panics_leaves_the_node_running() {
+    let (a, b) = pair(Link::Tcp);
+    let mut notice = a.next_notice();
+    poll_with(&mut notice, mpsc::channel().0);
+    b.notify(a.peer(), b"").wait().unwrap();
+    eventually(|| notice.is_finished());
+    assert!(matches!(
+        b.check(a.peer(), PATIENCE).wait().unwrap(),
+        Health::Alive
+    ));
+    assert_fails!(a.next_notice().timeout(BRIEF).wait(), ErrorKind::Timeout(_));
+}
