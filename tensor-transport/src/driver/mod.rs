@@ -43,6 +43,8 @@ pub(crate) struct Shared {
     state: Mutex<State>,
     watch: Watch,
     cores: usize,
+    /// Whether the last yield let another thread run. It may be the peer, whom spinning holds up.
+    shares_core: AtomicBool,
     background_bell: Bell,
 
     // These let the background thread stay away from the lock while it is not needed.
@@ -203,6 +205,7 @@ impl Driver {
             watch,
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             background_bell: Bell::new().map_err(|errno| system(errno.into()))?,
+            shares_core: AtomicBool::new(false),
             waiters: AtomicUsize::new(0),
             passes: AtomicU64::new(0),
             awaited: AtomicBool::new(false),

@@ -10,6 +10,8 @@ use crate::engine::{Engine, earliest};
 
 /// How long to spin without giving up the core, if there are cores enough.
 const SPIN: Duration = Duration::from_micros(20);
+/// A yield that takes this long has let another thread run.
+const CONTESTED_YIELD: Duration = Duration::from_micros(2);
 /// How long to go without work before sleeping. Waking costs both sides about a tenth of this.
 const STAY_AWAKE: Duration = Duration::from_micros(250);
 /// How often to look, if there is no descriptor left to be woken by.
@@ -61,12 +63,16 @@ impl Shared {
             }
             let crowded = engine.neighbours() + self.waiters.load(Relaxed) > self.cores;
             drop(engine);
-            if !worked && (crowded || now - last_work > SPIN) {
+            if !worked && (crowded || self.shares_core.load(Relaxed) || now - last_work > SPIN) {
+                let before = Instant::now();
                 std::thread::yield_now();
+                now = Instant::now();
+                self.shares_core
+                    .store(now - before > CONTESTED_YIELD, Relaxed);
             } else {
                 std::hint::spin_loop();
+                now = Instant::now();
             }
-            now = Instant::now();
             if worked {
                 last_work = now;
             }
