@@ -18,6 +18,7 @@ on_every_link!(
     a_forked_child_leaves_its_parents_links_alone,
     a_forked_child_does_not_hide_its_parents_death,
     a_program_exits_with_its_own_status_whatever_is_pending,
+    heap_memory_arrives_where_process_vm_readv_is_refused,
 );
 
 fn a_sender_that_closes_and_exits_loses_nothing(link: Link) {
@@ -243,6 +244,65 @@ fn a_program_exits_with_its_own_status_whatever_is_pending(link: Link) {
     });
     let node = node(link);
     assert_eq!(Child::start(&node, link).status().code(), Some(7));
+}
+
+/// What a container's default profile does, for every thread of this process.
+fn refuse_access_to_other_processes() {
+    let instruction = |code: u32, k: i64, jt| libc::sock_filter {
+        code: code as u16,
+        jt,
+        jf: 0,
+        k: k as u32,
+    };
+    let equals = libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K;
+    let mut filter = [
+        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        instruction(equals, libc::SYS_process_vm_readv, 2),
+        instruction(equals, libc::SYS_process_vm_writev, 1),
+        instruction(libc::BPF_RET, libc::SECCOMP_RET_ALLOW.into(), 0),
+        instruction(
+            libc::BPF_RET,
+            (libc::SECCOMP_RET_ERRNO | libc::EPERM as u32).into(),
+            0,
+        ),
+    ];
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_mut_ptr(),
+    };
+    // SAFETY: `program` is valid for the call, and the read has no pieces.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(
+            libc::syscall(
+                libc::SYS_seccomp,
+                libc::SECCOMP_SET_MODE_FILTER,
+                libc::SECCOMP_FILTER_FLAG_TSYNC,
+                &program
+            ),
+            0
+        );
+        assert_eq!(
+            libc::process_vm_readv(libc::getpid(), std::ptr::null(), 0, std::ptr::null(), 0, 0),
+            -1
+        );
+    }
+}
+
+fn heap_memory_arrives_where_process_vm_readv_is_refused(link: Link) {
+    let mut heap = vec![0u8; LARGE];
+    when_child(link, |node, parent| {
+        refuse_access_to_other_processes();
+        node.recv_slice(parent, "call", &mut heap).unwrap();
+        node.send_from(parent, "echo", &heap).unwrap();
+    });
+    let node = node(link);
+    let mut child = Child::start(&node, link);
+    node.send_from(child.peer, "call", &pattern(LARGE, 1))
+        .unwrap();
+    node.recv_slice(child.peer, "echo", &mut heap).unwrap();
+    assert_bytes(&heap, LARGE, 1);
+    assert!(child.status().success());
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 pub use device_suite::{GUEST_COMMAND, guest_main};
 use lexopt::prelude::*;
-use stages::{STAGES, Selection, Stage};
+use stages::{LONG_STAGES, STAGES, Selection, Stage};
 
 use crate::packages::Unavailable;
 
@@ -43,7 +43,10 @@ fn parse(mut args: lexopt::Parser) -> Result<(Vec<Stage>, Selection), lexopt::Er
             Long("filter") => selection.filter = Some(args.value()?.string()?),
             Short('p') | Long("package") => selection.package = Some(args.value()?.string()?),
             Value(name) => {
-                let stage = STAGES.iter().find(|(known, _)| name == *known);
+                let stage = STAGES
+                    .iter()
+                    .chain(&LONG_STAGES)
+                    .find(|(known, _)| name == *known);
                 stages.push(*stage.ok_or(format!("there is no stage {name:?}"))?);
             }
             other => return Err(other.unexpected()),

@@ -31,6 +31,9 @@ pub const STAGES: [Stage; 10] = [
     ("demo-soft-roce", |_| demo::on_soft_roce()),
 ];
 
+/// Stages that run only when named, because they need more time or memory than CI has.
+pub const LONG_STAGES: [Stage; 1] = [("vast", vast)];
+
 /// For one `cargo test`, with its build.
 const CARGO_TEST_LIMIT: Duration = Duration::from_secs(1200);
 
@@ -131,6 +134,12 @@ fn kernels(_: &Selection) -> Result<String> {
     let test = cargo::command("test --release --lib --package gradient-sync --package tensorverbs");
     let passed = cargo_test(test, &["kernels::".to_owned(), "optimizer::".to_owned()])?;
     Ok(format!("{passed} tests, optimised"))
+}
+
+fn vast(selection: &Selection) -> Result<String> {
+    let arguments = ["--ignored", "--test-threads=1", "vast::"].map(String::from);
+    let passed = cargo_test(selection.cargo("test --test transport"), &arguments)?;
+    Ok(format!("{passed} tests"))
 }
 
 fn rdma(selection: &Selection) -> Result<String> {
