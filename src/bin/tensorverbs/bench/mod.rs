@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tensorverbs::cm_endpoint::environment::variable;
 use tensorverbs::{Group, GroupBuilder, LinkChoice, ReduceOp};
 
@@ -57,6 +58,10 @@ pub struct Arguments {
     /// Print only rows of tensorverbs-LINK-MEMORY,OP,BYTES,MEDIAN_MICROSECONDS.
     #[arg(long)]
     csv: bool,
+
+    /// Set for the ranks that --ranks starts.
+    #[arg(long, hide = true)]
+    bind_to_core: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -115,7 +120,11 @@ impl Arguments {
 
     /// The same arguments, for a rank of a job that exists.
     fn for_a_rank(&self) -> Vec<String> {
-        let mut words = vec!["bench".into(), name(self.operation)];
+        let mut words = vec![
+            "bench".into(),
+            name(self.operation),
+            "--bind-to-core".into(),
+        ];
         words.push(format!("--memory={}", name(self.memory)));
         words.extend(self.link.map(|link| format!("--link={link}")));
         words.extend(self.bytes.iter().map(|bytes| format!("--bytes={bytes}")));
@@ -155,6 +164,18 @@ fn start_ranks(arguments: &Arguments, count: usize) -> Result<()> {
     })
 }
 
+/// Ranks that have just woken each other often share a core, for longer than a short run lasts.
+fn bind_to_core(group: &Group) -> rustix::io::Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)));
+    if cores.len() < group.size() {
+        return Ok(());
+    }
+    let mut own = CpuSet::new();
+    own.set(cores[group.rank()]);
+    sched_setaffinity(None, &own)
+}
+
 fn take_part(arguments: &Arguments) -> Result<()> {
     let mut builder = GroupBuilder::from_env().map_err(|error| match error {
         tensorverbs::Error::Unset { name: "RANK" } if variable("WORLD_SIZE").is_none() => {
@@ -167,6 +188,9 @@ fn take_part(arguments: &Arguments) -> Result<()> {
     }
     let group = builder.join()?;
     arguments.check(Some(group.size()))?;
+    if arguments.bind_to_core {
+        bind_to_core(&group).context("cannot bind to a core")?;
+    }
     measure_all(&group, arguments).with_context(|| format!("rank {}", group.rank()))
 }
 
