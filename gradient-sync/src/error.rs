@@ -151,6 +151,11 @@ pub enum JoinError {
         cause: String,
     },
 
+    #[error(
+        "rank 0 cannot post its address ({cause}); mend that, or set MASTER_ADDR and MASTER_PORT"
+    )]
+    Store { cause: String },
+
     #[error("rank 0 gave up or died before every rank had arrived ({cause})")]
     Abandoned { cause: String },
 }

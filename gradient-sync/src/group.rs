@@ -1,6 +1,7 @@
 //! A fixed set of processes, numbered from 0, and the calls that they make together.
 
 use std::fmt;
+use std::hash::Hasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -23,6 +24,9 @@ pub struct Group(Arc<Membership>);
 struct Membership {
     workspace: Mutex<Workspace>,
     channel: Channel,
+    /// The channel's id, from which subgroups make theirs.
+    id: u64,
+    splits: AtomicU64,
     servers_built: AtomicU64,
 }
 
@@ -40,11 +44,13 @@ impl Group {
         GroupBuilder::from_env()?.join()
     }
 
-    /// Makes a group of the channel's members, and ends once all of them have.
-    pub(crate) fn over(channel: Channel) -> Result<Self> {
+    /// Makes a group of `members`, and ends once all of them have.
+    pub(crate) fn over(node: &Node, id: u64, members: Vec<Peer>) -> Result<Self> {
         let group = Self(Arc::new(Membership {
             workspace: Mutex::new(Workspace::new()),
-            channel,
+            channel: node.channel(id, members)?,
+            id,
+            splits: AtomicU64::new(0),
             servers_built: AtomicU64::new(0),
         }));
         // This makes the connections, and only they can tell how long a letter may be.
@@ -89,6 +95,41 @@ impl Group {
             let report = self.transport().report(self.0.channel.member(rank))?;
             Some((rank, report.link))
         })
+    }
+
+    /// Makes a new group of the ranks that give the same `color`, in their present order. Every rank
+    /// must call it, and one that gives `None` joins no group.
+    ///
+    /// The new group shares this one's node and connections, and nothing else. The two can be used
+    /// from different threads at once, and a disagreement in one does not end the other.
+    ///
+    /// # Errors
+    /// As [`barrier`](Self::barrier).
+    pub fn split(&self, color: Option<u32>) -> Result<Option<Self>> {
+        let mut colors = vec![0u64; self.size()];
+        let own = color.map_or(0, |color| u64::from(color) + 1);
+        colors[self.rank()] = own;
+        let (call, operand) = (Call::SPLIT, Operand::Borrowed(colors.as_mut_bytes()));
+        self.perform(call, async |channel, space| {
+            space
+                .all_reduce(channel, call, operand, DType::U64, ReduceOp::Max)
+                .await
+        })?;
+
+        let mut id = fnv::FnvHasher::default();
+        for part in [
+            self.0.id,
+            self.0.splits.fetch_add(1, Ordering::Relaxed),
+            own,
+        ] {
+            id.write(&part.to_le_bytes());
+        }
+        let members = (0..self.size())
+            .filter(|&rank| colors[rank] == own)
+            .map(|rank| self.0.channel.member(rank));
+        color
+            .map(|_| Self::over(self.transport(), id.finish(), members.collect()))
+            .transpose()
     }
 
     /// Waits until every rank has called it.

@@ -13,7 +13,7 @@ mod tree;
 pub use collective::Call;
 pub use error::{Error, JoinError, Result};
 pub use group::Group;
-pub use join::GroupBuilder;
+pub use join::{GroupBuilder, Store};
 pub use kernels::instruction_set;
 pub use optimizer::{AdamW, Optimizer, Sgd};
 pub use reduce_op::ReduceOp;

@@ -9,5 +9,8 @@ mod collectives;
 mod command_line;
 mod faults;
 mod join;
+#[cfg(feature = "cli")]
+mod launchers;
 mod server;
 mod steady_state;
+mod subgroups;

@@ -23,6 +23,7 @@ const BARRIER: u8 = 1;
 const BROADCAST: u8 = 2;
 const ALL_REDUCE: u8 = 3;
 const STEP: u8 = 4;
+const SPLIT: u8 = 5;
 
 impl Call {
     pub(crate) const BARRIER: Self = Self {
@@ -31,6 +32,11 @@ impl Call {
         op: 0,
         count: 0,
         subject: 0,
+    };
+
+    pub(crate) const SPLIT: Self = Self {
+        operation: SPLIT,
+        ..Self::BARRIER
     };
 
     pub(crate) fn broadcast(dtype: DType, count: usize, root: usize) -> Self {
@@ -67,6 +73,7 @@ impl Call {
             BROADCAST => "broadcast",
             ALL_REDUCE => "all_reduce",
             STEP => "step",
+            SPLIT => "split",
             _ => "an unknown collective",
         }
     }

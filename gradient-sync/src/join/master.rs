@@ -1,52 +1,49 @@
 //! Where rank 0 waits, and what that means for the addresses on which ranks listen.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::{Error, Result};
+use tensor_transport::{Link, Node, NodeBuilder};
 
-/// Rank 0's host, by name or by address, and its port.
+use super::store::Store;
+use crate::{Error, JoinError, Result};
+
+const ADDRESS_KEY: &str = "tensorverbs/rank-0";
+
+/// Rank 0's host, by name or by address.
 #[derive(Clone, Debug)]
-pub(super) struct Master {
-    host: String,
+pub(super) struct Host {
+    name: String,
     literal: Option<IpAddr>,
-    port: u16,
 }
 
-impl Master {
-    pub fn new(host: &str, port: u16) -> Result<Self> {
-        let bare = host
+impl Host {
+    pub fn new(name: &str) -> Result<Self> {
+        let bare = name
             .strip_prefix('[')
             .and_then(|rest| rest.strip_suffix(']'));
-        let literal = match bare.unwrap_or(host) {
+        let literal = match bare.unwrap_or(name) {
             name if name.eq_ignore_ascii_case("localhost") => Some(Ipv4Addr::LOCALHOST.into()),
             address => address.parse().ok().map(|ip: IpAddr| ip.to_canonical()),
         };
         let is_name = |c: char| c.is_alphanumeric() || "-_.".contains(c);
-        if literal.is_none() && (host.is_empty() || !host.chars().all(is_name)) {
+        if literal.is_none() && (name.is_empty() || !name.chars().all(is_name)) {
             return Err(Error::Setting {
                 name: "MASTER_ADDR",
-                value: host.into(),
+                value: name.into(),
                 expected: "a host name or an IP address, without a port".into(),
             });
         }
-        if port == 0 {
-            return Err(Error::Setting {
-                name: "MASTER_PORT",
-                value: port.to_string(),
-                expected: "a number from 1 to 65535".into(),
-            });
-        }
         Ok(Self {
-            host: host.into(),
+            name: name.into(),
             literal,
-            port,
         })
     }
 
-    /// Where ranks on rank 0's host listen. A name is never resolved for this: there it may stand
-    /// for 127.0.1.1, or for nothing, while other hosts resolve it well.
-    pub fn bind_ip(&self) -> IpAddr {
+    /// A name is never resolved for this: on rank 0's host it may stand for 127.0.1.1, or for
+    /// nothing, while other hosts resolve it well.
+    fn bind_ip(&self) -> IpAddr {
         match self.literal {
             Some(ip) if ip.is_loopback() => ip,
             Some(IpAddr::V4(_)) => Ipv4Addr::UNSPECIFIED.into(),
@@ -55,21 +52,107 @@ impl Master {
         }
     }
 
-    pub fn bind_address(&self) -> SocketAddr {
-        (self.bind_ip(), self.port).into()
-    }
-
-    /// The addresses to dial. Ask again before each try: a name may come up late.
-    pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+    pub fn resolve(&self, port: u16) -> io::Result<Vec<SocketAddr>> {
         if let Some(ip) = self.literal {
-            return Ok(vec![(ip, self.port).into()]);
+            return Ok(vec![(ip, port).into()]);
         }
-        match (self.host.as_str(), self.port).to_socket_addrs() {
+        match (self.name.as_str(), port).to_socket_addrs() {
             Ok(addresses) => Ok(addresses.collect()),
-            Err(_) if rustix::system::uname().nodename().to_bytes() == self.host.as_bytes() => {
-                Ok(vec![(Ipv4Addr::LOCALHOST, self.port).into()])
+            Err(_) if rustix::system::uname().nodename().to_bytes() == self.name.as_bytes() => {
+                Ok(vec![(Ipv4Addr::LOCALHOST, port).into()])
             }
             Err(error) => Err(error),
+        }
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.literal {
+            Some(IpAddr::V6(ip)) => write!(f, "[{ip}]"),
+            Some(ip) => ip.fmt(f),
+            None => f.write_str(&self.name),
+        }
+    }
+}
+
+/// How the other ranks find rank 0's desk.
+#[derive(Clone, Debug)]
+pub(super) enum Master {
+    Known(Host, u16),
+    /// Rank 0 takes a free port, and posts its address in the store.
+    Posted(Option<Host>, Arc<dyn Store>),
+}
+
+impl Master {
+    pub fn known(host: &str, port: u16) -> Result<Self> {
+        let host = Host::new(host)?;
+        if port == 0 {
+            return Err(Error::Setting {
+                name: "MASTER_PORT",
+                value: port.to_string(),
+                expected: "a number from 1 to 65535".into(),
+            });
+        }
+        Ok(Self::Known(host, port))
+    }
+
+    /// Where ranks on rank 0's host listen.
+    pub fn bind_ip(&self) -> IpAddr {
+        match self {
+            Self::Known(host, _) | Self::Posted(Some(host), _) => host.bind_ip(),
+            Self::Posted(None, _) => Ipv4Addr::UNSPECIFIED.into(),
+        }
+    }
+
+    /// Starts the node at which rank 0 takes the others' greetings.
+    pub fn open_desk(&self, builder: NodeBuilder) -> Result<Node> {
+        let builder = builder.link(Link::Tcp);
+        let (host, store) = match self {
+            Self::Known(_, port) => {
+                return Ok(builder.listen((self.bind_ip(), *port).into()).build()?);
+            }
+            Self::Posted(host, store) => (host, store),
+        };
+        let desk = builder.default_bind(self.bind_ip()).build()?;
+        if let Some(mut address) = desk.peer().address() {
+            // The launcher's name for this host is better than the node's guess at its address.
+            if host.is_some() && !desk.is_address_chosen() {
+                address.set_ip(Ipv4Addr::UNSPECIFIED.into());
+            }
+            let posted = store.set(ADDRESS_KEY, address.to_string().as_bytes());
+            posted.map_err(|error| JoinError::Store {
+                cause: error.to_string(),
+            })?;
+        }
+        Ok(desk)
+    }
+
+    /// A rank that has the roster may leave and join anew, and must not find this desk.
+    pub fn close_desk(&self, desk: &Node) {
+        desk.stop_listening();
+        if let Self::Posted(_, store) = self
+            && let Err(error) = store.set(ADDRESS_KEY, &[])
+        {
+            tracing::debug!(%error, "rank 0's old address stays in the store");
+        }
+    }
+
+    /// The addresses to dial. Ask again before each try: a name may come up late, and a store may
+    /// still hold the address of a rank 0 that was killed.
+    pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        let (host, store) = match self {
+            Self::Known(host, port) => return host.resolve(*port),
+            Self::Posted(host, store) => (host, store),
+        };
+        let posted = store
+            .get(ADDRESS_KEY)?
+            .and_then(|bytes| String::from_utf8(bytes).ok()?.parse().ok());
+        let address: SocketAddr =
+            posted.ok_or_else(|| io::Error::other("it has posted no address"))?;
+        match host {
+            Some(host) if address.ip().is_unspecified() => host.resolve(address.port()),
+            _ => Ok(vec![address]),
         }
     }
 }
@@ -82,9 +165,9 @@ fn has_ipv6() -> bool {
 
 impl fmt::Display for Master {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.literal {
-            Some(ip) => SocketAddr::new(ip, self.port).fmt(f),
-            None => write!(f, "{}:{}", self.host, self.port),
+        match self {
+            Self::Known(host, port) => write!(f, "{host}:{port}"),
+            Self::Posted(..) => f.write_str("the address in the store"),
         }
     }
 }
@@ -95,7 +178,7 @@ mod tests {
 
     #[test]
     fn only_a_literal_loopback_address_keeps_rank_0_off_the_network() {
-        let bind_ip = |host| Master::new(host, 29500).unwrap().bind_ip().to_string();
+        let bind_ip = |host| Master::known(host, 29500).unwrap().bind_ip().to_string();
         assert_eq!(bind_ip("localhost"), "127.0.0.1");
         assert_eq!(bind_ip("127.0.1.1"), "127.0.1.1");
         assert_eq!(bind_ip("[::1]"), "::1");
@@ -105,7 +188,7 @@ mod tests {
     #[test]
     fn a_port_in_the_host_is_refused() {
         for host in ["head:29500", "127.0.0.1:1", "tcp://head", "", "two words"] {
-            let message = Master::new(host, 29500).unwrap_err().to_string();
+            let message = Master::known(host, 29500).unwrap_err().to_string();
             assert!(message.starts_with("MASTER_ADDR is"), "{message}");
         }
     }

@@ -4,14 +4,20 @@ mod environment;
 mod master;
 mod rendezvous;
 mod roster;
+mod store;
+mod torch_agent;
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tensor_transport::{ConnectionError, ErrorKind, LinkChoice, NodeBuilder};
 
-use self::environment::{MAX_SIZE, Placement};
-use self::master::Master;
+use self::environment::{MAX_SIZE, Meeting, Placement};
+use self::master::{Host, Master};
+use self::store::FileStore;
+pub use self::store::Store;
+use self::torch_agent::AgentStore;
 use crate::{Error, Group, Result};
 
 /// The channel of the group that a join makes. Its node is new, so no other has this id.
@@ -22,6 +28,7 @@ const WORLD_CHANNEL: u64 = 0;
 #[must_use]
 pub struct GroupBuilder {
     placement: Placement,
+    store: Option<Arc<dyn Store>>,
     node: Option<NodeBuilder>,
     link: Option<LinkChoice>,
     timeout: Option<Duration>,
@@ -33,16 +40,17 @@ impl GroupBuilder {
             placement: Placement {
                 rank,
                 size,
-                master: None,
+                meeting: Meeting::Unknown("the master's address"),
             },
+            store: None,
             node: None,
             link: None,
             timeout: None,
         }
     }
 
-    /// Reads `RANK` and `WORLD_SIZE`, or else Open MPI's or Slurm's names for them, and unless the
-    /// size is 1, `MASTER_ADDR` and `MASTER_PORT`.
+    /// Reads the variables of torchrun, mpirun, srun or an indexed Kubernetes job, or plain `RANK`,
+    /// `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`.
     ///
     /// # Errors
     /// [`Error::Unset`] or [`Error::Setting`], which name the variable.
@@ -56,7 +64,14 @@ impl GroupBuilder {
     /// The name or IP address of rank 0's host, and the port on which it waits for the others. A
     /// group of one needs neither.
     pub fn master(mut self, host: impl Into<String>, port: u16) -> Self {
-        self.placement.master = Some((host.into(), port));
+        (self.placement.meeting, self.store) = (Meeting::At(host.into(), port), None);
+        self
+    }
+
+    /// Finds rank 0 through `store`, in place of a known address. Rank 0 listens as its node's
+    /// settings say, and posts that address.
+    pub fn store(mut self, store: impl Store + 'static) -> Self {
+        self.store = Some(Arc::new(store));
         self
     }
 
@@ -85,7 +100,11 @@ impl GroupBuilder {
     /// [`Error::Join`] if a rank is missing at the timeout, comes twice or expects another size.
     /// [`Error::Transport`] if rank 0 holds another key, or if a link cannot be made.
     pub fn join(self) -> Result<Group> {
-        let Placement { rank, size, master } = self.placement;
+        let Placement {
+            rank,
+            size,
+            meeting,
+        } = self.placement;
         if !(1..=MAX_SIZE).contains(&size) {
             return Err(Error::Setting {
                 name: "the group's size",
@@ -109,15 +128,13 @@ impl GroupBuilder {
             let members = vec![node.peer()];
             (node, members)
         } else {
-            let name = "the master's address";
-            let (host, port) = master.ok_or(Error::Unset { name })?;
-            let master = Master::new(&host, port)?;
+            let master = master_of(meeting, self.store)?;
             match rank {
                 0 => rendezvous::host(node, &master, size)?,
                 _ => rendezvous::attend(node, &master, rank, size)?,
             }
         };
-        let group = Group::over(node.channel(WORLD_CHANNEL, members)?);
+        let group = Group::over(&node, WORLD_CHANNEL, members);
         // A rank that found no link to this one may have gone before this one could find the same.
         group.map_err(|error| {
             node.last_refusal()
@@ -125,6 +142,22 @@ impl GroupBuilder {
                 .map_or(error, Error::from)
         })
     }
+}
+
+fn master_of(meeting: Meeting, store: Option<Arc<dyn Store>>) -> Result<Master> {
+    Ok(match (store, meeting) {
+        (Some(store), _) => Master::Posted(None, store),
+        (None, Meeting::Unknown(name)) => return Err(Error::Unset { name }),
+        (None, Meeting::At(host, port)) => Master::known(&host, port)?,
+        (None, Meeting::Agent(host, port)) => {
+            let host = Host::new(&host)?;
+            Master::Posted(Some(host.clone()), Arc::new(AgentStore { host, port }))
+        }
+        (None, Meeting::File(host, file)) => Master::Posted(
+            host.as_deref().map(Host::new).transpose()?,
+            Arc::new(FileStore(file)),
+        ),
+    })
 }
 
 fn is_no_link(error: &tensor_transport::Error) -> bool {

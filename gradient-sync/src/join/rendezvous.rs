@@ -30,14 +30,13 @@ pub(super) fn host(
     master: &Master,
     size: usize,
 ) -> Result<(Node, Vec<Peer>)> {
-    let address = master.bind_address();
+    let ip = master.bind_ip();
     // The known port first, so that the node's random one cannot take it.
-    let desk = builder.clone().link(Link::Tcp).listen(address).build()?;
-    let node = builder.default_bind(address.ip()).build()?;
-    let mut roster = Roster::new(size, entry_of(&node, address.ip())?);
+    let desk = master.open_desk(builder.clone())?;
+    let node = builder.default_bind(ip).build()?;
+    let mut roster = Roster::new(size, entry_of(&node, ip)?);
     let callers = collect(&desk, &mut roster)?;
-    // A rank that has the roster may leave and join anew, and must not find this desk.
-    desk.stop_listening();
+    master.close_desk(&desk);
 
     let verdict = roster.verdict(desk.last_refusal().map(|error| error.to_string()));
     let mut sends = Vec::new();
@@ -56,7 +55,7 @@ pub(super) fn host(
             tracing::debug!(error = %failure.error(), "a rank did not take the roster");
         }
     }
-    let here = match address.ip() {
+    let here = match ip {
         ip if ip.is_loopback() => ip,
         _ => Ipv4Addr::LOCALHOST.into(),
     };

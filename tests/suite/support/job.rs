@@ -153,7 +153,7 @@ impl Drop for Rank {
 }
 
 /// Keeps other tests off a port, without keeping rank 0 from listening on it.
-fn reserve_port(ip: IpAddr) -> (OwnedFd, SocketAddr) {
+pub fn reserve_port(ip: IpAddr) -> (OwnedFd, SocketAddr) {
     let family = if ip.is_ipv4() {
         AddressFamily::INET
     } else {

@@ -7,7 +7,7 @@ pub mod packets;
 
 use std::fmt::Display;
 
-pub use self::job::Job;
+pub use self::job::{Job, reserve_port};
 pub use self::memory::Memory;
 
 /// Makes three tests of each function that takes a link.

@@ -1,0 +1,91 @@
+//! A client for the store of torchrun's agent, which holds `MASTER_PORT`.
+//!
+//! It speaks the three requests of PyTorch's `TCPStore` that it needs. A request is one byte, and
+//! a string is its length in 64 bits and then its bytes, all in the host's byte order.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use super::master::Host;
+use super::store::Store;
+
+const VALIDATE: u8 = 0;
+const SET: u8 = 1;
+const GET: u8 = 3;
+const CHECK: u8 = 5;
+const MAGIC: u32 = 0x3C85_F7CE;
+const READY: u8 = 0;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Far more than an address takes.
+const LONGEST_VALUE: u64 = 1024;
+
+pub(super) struct AgentStore {
+    pub host: Host,
+    pub port: u16,
+}
+
+impl AgentStore {
+    fn connect(&self) -> io::Result<TcpStream> {
+        let mut result = Err(io::Error::other("the name has no address"));
+        for address in self.host.resolve(self.port)? {
+            result = result.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
+        }
+        let mut stream = result?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_nodelay(true)?;
+        stream.write_all(&[&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat())?;
+        Ok(stream)
+    }
+
+    fn exchange<T>(&self, talk: impl FnOnce(&mut TcpStream) -> io::Result<T>) -> io::Result<T> {
+        let explain = |error: io::Error| {
+            io::Error::new(
+                error.kind(),
+                format!("torchrun's store at {}:{}: {error}", self.host, self.port),
+            )
+        };
+        self.connect()
+            .and_then(|mut stream| talk(&mut stream))
+            .map_err(explain)
+    }
+}
+
+fn string(bytes: &[u8]) -> Vec<u8> {
+    [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
+}
+
+fn read<const N: usize>(stream: &mut TcpStream) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    stream.read_exact(&mut bytes).map(|()| bytes)
+}
+
+fn has(stream: &mut TcpStream, key: &str) -> io::Result<bool> {
+    stream.write_all(&[&[CHECK][..], &1u64.to_ne_bytes(), &string(key.as_bytes())].concat())?;
+    Ok(read(stream)? == [READY])
+}
+
+impl Store for AgentStore {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.exchange(|stream| {
+            stream.write_all(&[vec![SET], string(key.as_bytes()), string(value)].concat())?;
+            // A set has no answer, so ask something that has.
+            has(stream, key)?
+                .then_some(())
+                .ok_or_else(|| io::Error::other("it did not keep the value"))
+        })
+    }
+
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        self.exchange(|stream| {
+            if !has(stream, key)? {
+                return Ok(None);
+            }
+            stream.write_all(&[vec![GET], string(key.as_bytes())].concat())?;
+            let len = u64::from_ne_bytes(read(stream)?);
+            let mut value = vec![0; len.min(LONGEST_VALUE) as usize];
+            stream.read_exact(&mut value).map(|()| Some(value))
+        })
+    }
+}
