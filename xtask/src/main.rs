@@ -20,7 +20,7 @@ usage: cargo xtask COMMAND
 
   test [STAGE...] [--filter TEXT] [--package NAME]
       Run every check, or the stages named: fmt, shellcheck, clippy, host, kernels, demo,
-      rdma, rdma-sys, rails, demo-soft-roce. The stage vast runs only when named.
+      rdma, rdma-sys, rails, demo-soft-roce. Only when named: vast, launchers.
   demo [--soft-roce]
       Train a small network in four processes, here or on two emulated RDMA hosts.
   soft-roce [--hosts 1|2] [--timeout SECONDS] [--memory MIB] -- COMMAND...

@@ -31,8 +31,8 @@ pub const STAGES: [Stage; 10] = [
     ("demo-soft-roce", |_| demo::on_soft_roce()),
 ];
 
-/// Stages that run only when named, because they need more time or memory than CI has.
-pub const LONG_STAGES: [Stage; 1] = [("vast", vast)];
+/// Stages that run only when named, because they need more time, memory or software than CI has.
+pub const LONG_STAGES: [Stage; 2] = [("vast", vast), ("launchers", launchers)];
 
 /// For one `cargo test`, with its build.
 const CARGO_TEST_LIMIT: Duration = Duration::from_secs(1200);
@@ -142,6 +142,17 @@ fn vast(selection: &Selection) -> Result<String> {
     Ok(format!("{passed} tests"))
 }
 
+fn launchers(selection: &Selection) -> Result<String> {
+    for program in ["mpirun", "torchrun"] {
+        let remedy =
+            format!("{program} is not on PATH; conda-forge has it in openmpi or pytorch-cpu");
+        process::find_program(program).ok_or(Unavailable(remedy))?;
+    }
+    let arguments = ["--ignored", "launchers::real::"].map(String::from);
+    let passed = cargo_test(selection.cargo("test --test suite"), &arguments)?;
+    Ok(format!("{passed} tests"))
+}
+
 fn rdma(selection: &Selection) -> Result<String> {
     let device = Device::choose()?;
     let built = cargo::build(&mut selection.cargo("test --no-run"))?;
@@ -151,8 +162,17 @@ fn rdma(selection: &Selection) -> Result<String> {
 fn rdma_sys(selection: &Selection) -> Result<String> {
     packages::require(&[packages::RDMA_SYS])?;
     let device = Device::choose()?;
-    let built = cargo::build(&mut selection.cargo_with_rdma_sys("test --no-run"))?;
-    let test = selection.cargo_with_rdma_sys("test --lib");
+    // The wrappers' own tests, and the suite between processes. Building the rest again is slow.
+    let build = match selection.package {
+        None => "test --no-run --test device --test rdma_cm --test suite",
+        Some(_) => "test --no-run",
+    };
+    let built = cargo::build(&mut selection.cargo_with_rdma_sys(build))?;
+    let bindings = Selection {
+        filter: None,
+        package: Some("verbs-core".into()),
+    };
+    let test = bindings.cargo_with_rdma_sys("test --lib");
     let layouts = cargo_test(test, &["raw::layout_tests::".to_owned()])?;
     let suite = device.run_suite(&built, selection.filter())?;
     Ok(format!("{layouts} layout tests; {suite}"))
