@@ -25,8 +25,8 @@
 //! crates themselves, from [`gradient_sync`] down to [`verbs_core`].
 
 pub use gradient_sync::{
-    AdamW, Error, Gradients, Group, GroupBuilder, Optimizer, ParameterServer, ReduceOp, Result,
-    Sgd, Weights,
+    AdamW, Error, Gradients, Group, GroupBuilder, Optimizer, ParameterServer, Parts, ReduceOp,
+    Result, Sgd, Weights,
 };
 pub use half::{bf16, f16};
 pub use mr_registry::Pool;

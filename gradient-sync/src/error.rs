@@ -46,6 +46,23 @@ pub enum Error {
         second: (usize, Call),
     },
 
+    #[error("{what} has a length of {len}, but the parts and the group's size call for {expected}")]
+    Length {
+        what: &'static str,
+        len: usize,
+        expected: usize,
+    },
+
+    #[error(
+        "the ranks disagree: in all_to_all, rank {from} sends {sent} elements to rank {to}, which expects {expected}"
+    )]
+    PartsDiffer {
+        from: usize,
+        to: usize,
+        sent: usize,
+        expected: usize,
+    },
+
     #[error("{op} is not defined for {dtype}")]
     Unsupported { dtype: DType, op: ReduceOp },
 

@@ -10,7 +10,7 @@ mod reduce_op;
 mod server;
 mod tree;
 
-pub use collective::Call;
+pub use collective::{Call, Parts};
 pub use error::{Error, JoinError, Result};
 pub use group::Group;
 pub use join::{GroupBuilder, Store};

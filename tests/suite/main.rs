@@ -12,5 +12,6 @@ mod join;
 #[cfg(feature = "cli")]
 mod launchers;
 mod server;
+mod spread;
 mod steady_state;
 mod subgroups;

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tensorverbs::{AdamW, Link, ParameterServer, ReduceOp};
+use tensorverbs::{AdamW, Link, ParameterServer, Parts, ReduceOp};
 
 use crate::support::Job;
 
@@ -31,7 +31,7 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 fn warm_collectives_neither_allocate_nor_register(link: Link) {
-    const COUNT: usize = 17_000;
+    const COUNT: usize = 17_001;
     Job::new(link, 3).run(|group| {
         let node = group.transport();
         let mut tensor = node.zeros::<f32>([COUNT]).unwrap();
@@ -53,6 +53,15 @@ fn warm_collectives_neither_allocate_nor_register(link: Link) {
                 tensor = group.all_reduce_tensor(tensor, ReduceOp::Sum).unwrap();
                 tensor = group.broadcast_tensor(tensor, 1).unwrap();
                 server.step().unwrap();
+                let (all, own) = (
+                    tensor.as_mut_slice::<f32>().unwrap(),
+                    &mut heap[..COUNT / 3],
+                );
+                group.reduce(all, ReduceOp::Sum, 2).unwrap();
+                group
+                    .reduce_scatter(all, own, Parts::Even, ReduceOp::Sum)
+                    .unwrap();
+                group.all_gather(own, all, Parts::Even).unwrap();
             }
             fewest = fewest.min(ALLOCATIONS.load(Ordering::Relaxed) - before);
         }

@@ -15,7 +15,8 @@ pub struct Call {
     dtype: u8,
     op: u8,
     count: u64,
-    /// The root of a broadcast, or the number of the parameter server that steps.
+    /// The root, or the number of the parameter server that steps. In a [`Spread`], the upper half
+    /// is the fingerprint of the parts.
     subject: u64,
 }
 
@@ -24,6 +25,23 @@ const BROADCAST: u8 = 2;
 const ALL_REDUCE: u8 = 3;
 const STEP: u8 = 4;
 const SPLIT: u8 = 5;
+const ALL_TO_ALL: u8 = 6;
+
+/// The collectives whose ranks all give the same parts.
+#[derive(Clone, Copy)]
+pub(crate) enum Spread {
+    Reduce = 7,
+    Gather,
+    Scatter,
+    ReduceScatter,
+    AllGather,
+}
+
+const REDUCE: u8 = Spread::Reduce as u8;
+const GATHER: u8 = Spread::Gather as u8;
+const SCATTER: u8 = Spread::Scatter as u8;
+const REDUCE_SCATTER: u8 = Spread::ReduceScatter as u8;
+const ALL_GATHER: u8 = Spread::AllGather as u8;
 
 impl Call {
     pub(crate) const BARRIER: Self = Self {
@@ -67,6 +85,42 @@ impl Call {
         }
     }
 
+    pub(crate) fn all_to_all(dtype: DType) -> Self {
+        Self {
+            operation: ALL_TO_ALL,
+            dtype: dtype.code(),
+            ..Self::BARRIER
+        }
+    }
+
+    pub(crate) fn spread(kind: Spread, dtype: DType, count: usize) -> Self {
+        Self {
+            operation: kind as u8,
+            ..Self::broadcast(dtype, count, 0)
+        }
+    }
+
+    pub(crate) fn with_op(self, op: ReduceOp) -> Self {
+        Self {
+            op: op.code(),
+            ..self
+        }
+    }
+
+    pub(crate) fn with_root(self, root: usize) -> Self {
+        Self {
+            subject: self.subject | u64::from(root as u32),
+            ..self
+        }
+    }
+
+    pub(crate) fn with_parts(self, fingerprint: u32) -> Self {
+        Self {
+            subject: self.subject | u64::from(fingerprint) << 32,
+            ..self
+        }
+    }
+
     pub(crate) fn name(self) -> &'static str {
         match self.operation {
             BARRIER => "barrier",
@@ -74,6 +128,12 @@ impl Call {
             ALL_REDUCE => "all_reduce",
             STEP => "step",
             SPLIT => "split",
+            ALL_TO_ALL => "all_to_all",
+            REDUCE => "reduce",
+            GATHER => "gather",
+            SCATTER => "scatter",
+            REDUCE_SCATTER => "reduce_scatter",
+            ALL_GATHER => "all_gather",
             _ => "an unknown collective",
         }
     }
@@ -85,12 +145,19 @@ impl fmt::Display for Call {
         let Some(dtype) = DType::from_code(self.dtype) else {
             return Ok(());
         };
+        if self.operation == ALL_TO_ALL {
+            return write!(f, "({dtype})");
+        }
         write!(f, "({dtype}[{}]", self.count)?;
+        if self.operation >= REDUCE && self.subject >> 32 != 0 {
+            write!(f, ", uneven parts with hash {:08x}", self.subject >> 32)?;
+        }
         if let Some(op) = ReduceOp::from_code(self.op) {
             write!(f, ", {op}")?;
         }
         match self.operation {
             BROADCAST => write!(f, ", root {})", self.subject),
+            REDUCE | GATHER | SCATTER => write!(f, ", root {})", self.subject as u32),
             STEP => write!(f, ", server {})", self.subject),
             _ => f.write_str(")"),
         }

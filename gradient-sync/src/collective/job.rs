@@ -4,12 +4,15 @@ use std::ops::Range;
 
 use crate::kernels::Reduction;
 
-/// The same on every rank. The result is the first `len` bytes of each rank's operand.
+/// The same on every rank, but for `kept`. The result is the first `len` bytes of each rank's operand.
 pub(crate) struct Job<S> {
     pub len: usize,
     /// Where in the operand the input starts: at 0, or beyond the result.
     pub input_at: usize,
     pub source: Source<S>,
+    /// If given, this rank works through these bytes in place of its shard, and its stage keeps the
+    /// result: it gets no targets, and nothing is handed out.
+    pub kept: Option<Range<usize>>,
 }
 
 pub(crate) enum Source<S> {
@@ -25,6 +28,7 @@ impl<S> Job<S> {
             len,
             input_at: 0,
             source,
+            kept: None,
         }
     }
 
@@ -33,7 +37,7 @@ impl<S> Job<S> {
     }
 
     pub(super) fn delivers_to(&self, rank: usize) -> bool {
-        !matches!(self.source, Source::Root(root) if root == rank)
+        self.kept.is_none() && !matches!(self.source, Source::Root(root) if root == rank)
     }
 }
 

@@ -6,10 +6,13 @@
 mod agreement;
 mod butterfly;
 mod call;
+mod exchange;
 mod job;
 mod operand;
+mod parts;
 mod pipeline;
 mod shards;
+mod spread;
 mod tables;
 
 use tensor_transport::channel::{Channel, Letter};
@@ -18,10 +21,15 @@ use tensor_transport::{DType, Tensor};
 pub(crate) use self::agreement::letter_limit;
 use self::agreement::{Cargo, agree, ride_limit};
 pub use self::call::Call;
+pub(crate) use self::call::Spread;
 pub(crate) use self::job::{Job, Source, Stage};
 pub(crate) use self::operand::Operand;
+pub use self::parts::Parts;
+pub(crate) use self::parts::{Division, expect_len, hash};
 use self::pipeline::{Pipeline, Spares};
 pub(crate) use self::shards::{ALIGNMENT, Shards, chunks};
+pub(crate) use self::spread::reduction_of;
+use self::tables::Tables;
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
 
@@ -31,6 +39,7 @@ mod lane {
     pub const LEASES: u64 = 1;
     /// How far an owner has got with its shard, for ranks that must pull the result.
     pub const READY: u64 = 2;
+    pub const PIECES: u64 = 3;
 }
 
 /// Foreign memory up to this size is copied through the pool. While that stays in cache, it costs
@@ -44,6 +53,7 @@ pub(crate) struct Workspace {
     ride_limit: usize,
     partial: Vec<u8>,
     spares: Spares,
+    tables: Tables<'static>,
     bounce: Option<Tensor>,
     /// Until a lease shows otherwise, peers are taken to reach the pool directly.
     pool_is_direct: bool,
@@ -56,6 +66,7 @@ impl Workspace {
             ride_limit: ride_limit(Channel::LETTER_LIMIT),
             partial: Vec::new(),
             spares: Spares::default(),
+            tables: Tables::default(),
             bounce: None,
             pool_is_direct: true,
         }
@@ -108,14 +119,26 @@ impl Workspace {
                 .refuse(channel, call, Error::Unsupported { dtype, op })
                 .await;
         };
-        let partial_len = operand.len() / dtype.size() * reduction.accumulator_size();
-        if partial_len > self.ride_limit {
+        if reduction.partial_len(operand.len()) > self.ride_limit {
             let job = Job::in_place(operand.len(), Source::Everyone(reduction));
             return self.in_place(channel, call, operand, job).await;
         }
         let bytes = operand.bytes_mut()?;
+        let partial = self.reduce_riding(channel, call, bytes, reduction).await?;
+        reduction.finish(partial, channel.size(), bytes);
+        Ok(())
+    }
+
+    /// Has the agreement reduce every rank's `bytes`, and returns the result before its rounding.
+    async fn reduce_riding(
+        &mut self,
+        channel: &Channel,
+        call: Call,
+        bytes: &[u8],
+        reduction: Reduction,
+    ) -> Result<&[u8]> {
         self.partial.resize(self.ride_limit, 0);
-        let partial = &mut self.partial[..partial_len];
+        let partial = &mut self.partial[..reduction.partial_len(bytes.len())];
         reduction.widen(bytes, partial);
         agree(
             channel,
@@ -124,8 +147,7 @@ impl Workspace {
             Cargo::Partial(reduction, partial),
         )
         .await?;
-        reduction.finish(partial, channel.size(), bytes);
-        Ok(())
+        Ok(partial)
     }
 
     /// Like [`by_shards`](Self::by_shards), with a pool tensor in place of a short foreign slice.

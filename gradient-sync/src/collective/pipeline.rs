@@ -51,7 +51,7 @@ impl<S> Drop for Pipeline<'_, S> {
     }
 }
 
-fn others(channel: &Channel) -> impl Iterator<Item = usize> + use<> {
+pub(super) fn others(channel: &Channel) -> impl Iterator<Item = usize> + use<> {
     (channel.rank() + 1..channel.size()).chain(0..channel.rank())
 }
 
@@ -99,7 +99,12 @@ impl<'a, S: Stage> Pipeline<'a, S> {
     /// Does the job. Every rank must have agreed to the same.
     pub async fn work(mut self, letter: &mut Letter) -> Result<()> {
         self.meet_partners().await?;
-        let own = chunks(self.shards.of(self.channel.rank()), self.chunk_len).enumerate();
+        let own = self
+            .job
+            .kept
+            .clone()
+            .unwrap_or_else(|| self.shards.of(self.channel.rank()));
+        let own = chunks(own, self.chunk_len).enumerate();
         let mut ahead = own.clone();
         for (index, chunk) in ahead.by_ref().take(DEPTH) {
             self.fetch(index, chunk);
@@ -238,7 +243,12 @@ impl<'a, S: Stage> Pipeline<'a, S> {
         sources.clear();
         sources.resize(self.channel.size(), own.wrapping_add(input_at));
         targets.clear();
-        targets.push(own.wrapping_add(chunk.start));
+        targets.extend(
+            self.job
+                .kept
+                .is_none()
+                .then(|| own.wrapping_add(chunk.start)),
+        );
         for partner in &self.tables.partners {
             sources[partner.rank] = match partner.input {
                 Input::Mapped => partner.address(input_at),

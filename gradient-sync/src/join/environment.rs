@@ -139,7 +139,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
                 .map(PathBuf::from)
                 .or_else(|| Some(PathBuf::from(self.get("HOME")?).join(".cache")))
         };
-        let mut job = fnv::FnvHasher::default();
+        let mut job = siphasher::sip::SipHasher13::new();
         job.write(self.get("PMIX_NAMESPACE")?.as_bytes());
         Some(
             own_folder

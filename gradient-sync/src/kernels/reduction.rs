@@ -68,6 +68,11 @@ impl Reduction {
         self.kernels.stored_size * self.lanes_per_element
     }
 
+    /// The size of the partial results for so many bytes of elements.
+    pub(crate) fn partial_len(self, bytes: usize) -> usize {
+        bytes / self.element_size() * self.accumulator_size()
+    }
+
     /// Bytes per element of a partial result.
     pub(crate) fn accumulator_size(&self) -> usize {
         self.kernels.accumulator_size * self.lanes_per_element

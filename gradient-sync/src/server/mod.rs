@@ -78,6 +78,7 @@ impl ParameterServer {
             let job = Job {
                 len,
                 input_at: len,
+                kept: None,
                 source: Source::Everyone(self.update.begin(self.steps + 1)?),
             };
             space

@@ -1,7 +1,8 @@
 //! A fixed set of processes, numbered from 0, and the calls that they make together.
 
+mod spread;
+
 use std::fmt;
-use std::hash::Hasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -10,7 +11,7 @@ use tensor_transport::channel::Channel;
 use tensor_transport::{DType, Element, ErrorKind, Link, Node, Peer, Tensor};
 use zerocopy::IntoBytes;
 
-use crate::collective::{Call, Operand, Workspace, letter_limit};
+use crate::collective::{Call, Operand, Workspace, hash, letter_limit};
 use crate::{Error, GroupBuilder, ReduceOp, Result};
 
 /// One process's membership of a group. Clones share it, and the last to be dropped leaves.
@@ -116,19 +117,19 @@ impl Group {
                 .await
         })?;
 
-        let mut id = fnv::FnvHasher::default();
-        for part in [
-            self.0.id,
-            self.0.splits.fetch_add(1, Ordering::Relaxed),
-            own,
-        ] {
-            id.write(&part.to_le_bytes());
-        }
+        let id = hash(
+            [
+                self.0.id,
+                self.0.splits.fetch_add(1, Ordering::Relaxed),
+                own,
+            ]
+            .map(|part| part as usize),
+        );
         let members = (0..self.size())
             .filter(|&rank| colors[rank] == own)
             .map(|rank| self.0.channel.member(rank));
         color
-            .map(|_| Self::over(self.transport(), id.finish(), members.collect()))
+            .map(|_| Self::over(self.transport(), id, members.collect()))
             .transpose()
     }
 
