@@ -237,7 +237,7 @@ mod tests {
     #[test]
     fn mpiruns_ranks_meet_through_its_own_folder_or_else_the_home() {
         let job =
-            "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 PMIX_SERVER_TMPDIR=/session HOME=/home";
+            "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 PMIX_SERVER_TMPDIR=/prte HOME=/home";
         let place = |more: &str| match meeting(&format!("{job} {more}")) {
             Meeting::File(host, file) => (host, file),
             other => panic!("{other:?}"),
@@ -245,7 +245,7 @@ mod tests {
         let (host, file) = place("PMIX_NAMESPACE=../a OMPI_COMM_WORLD_LOCAL_SIZE=2");
         assert_eq!(
             (host.as_deref(), file.parent()),
-            (Some("localhost"), Some("/session".as_ref()))
+            (Some("localhost"), Some("/prte".as_ref()))
         );
         let (host, file) = place("PMIX_NAMESPACE=a OMPI_COMM_WORLD_LOCAL_SIZE=1");
         assert_eq!(
