@@ -45,15 +45,14 @@ impl Node {
         view: impl Into<View<'a>>,
     ) -> Result<()> {
         let view = view.into();
-        let Some(bytes) = view.dense_bytes() else {
-            return Ok(self
-                .send(peer, key, self.copy_of(&view)?)
-                .wait()
-                .map(drop)?);
-        };
+        let mut memory = self.source(&view)?;
         let mut op = self.send_op(peer, key.into());
-        op.checksum = self.checksum(Ok(bytes));
-        let memory = Memory::Borrowed(self.span(bytes.as_ptr(), bytes.len()), view.layout);
+        op.checksum = match memory.tensor() {
+            Some(packed) => self.checksum(packed.as_bytes()),
+            None => view
+                .dense_bytes()
+                .and_then(|bytes| self.checksum(Ok(bytes))),
+        };
         Ok(Operation::start(self, op.over(memory), nothing).wait()?)
     }
 
@@ -87,6 +86,17 @@ impl Node {
         Ok(Operation::start(self, op, nothing).wait()?)
     }
 
+    /// The view's own bytes if they are dense, and otherwise a packed copy. It is for an operation
+    /// that is waited for before the borrow ends.
+    pub(crate) fn source(&self, view: &View<'_>) -> Result<Memory> {
+        Ok(match view.dense_bytes() {
+            Some(bytes) => {
+                Memory::Borrowed(self.span(bytes.as_ptr(), bytes.len()), view.layout.clone())
+            }
+            None => Memory::Owned(self.copy_of(view)?),
+        })
+    }
+
     /// For an operation that is waited for before the borrow ends.
     pub(crate) fn borrowed<T: Element>(&self, elements: &mut [T]) -> Memory {
         let layout = Layout::flat(T::DTYPE, elements.len());
@@ -108,8 +118,9 @@ impl Node {
             .keyed(key)
     }
 
-    /// Puts up to [`NOTICE_BYTES`](crate::limits::NOTICE_BYTES) in `peer`'s queue of notices, and ends once they are
-    /// there. Notices to one peer arrive in order, and after every write that had ended.
+    /// Puts up to [`NOTICE_BYTES`](crate::limits::NOTICE_BYTES) in `peer`'s queue of notices, and
+    /// ends once they are there. Notices to one peer arrive in order, and after every write that
+    /// had ended.
     pub fn notify(&self, peer: Peer, bytes: &[u8]) -> Operation<()> {
         let op = self.op("notify", Kind::Notify(bytes.to_vec())).with(peer);
         Operation::start(self, op, nothing)

@@ -38,8 +38,8 @@ impl Batch {
 /// have started are over. If a write has failed, the owner's [`released`](crate::Export::released)
 /// fails too.
 ///
-/// On RDMA, and on shared memory if the tensor is in a pool, the owner's CPU takes no part in a
-/// read or a write.
+/// On RDMA and shared memory, the owner's CPU takes no part in a read or a write between pool
+/// tensors.
 #[derive(Debug)]
 pub struct Remote {
     node: Node,
@@ -139,20 +139,10 @@ impl Remote {
     /// # Errors
     /// As [`read_slice`](Self::read_slice), and if the tensor may not be written.
     pub fn write_from<'a>(&self, batch: Batch, local: impl Into<View<'a>>) -> Result<()> {
-        let view = local.into();
-        let Some(bytes) = view.dense_bytes() else {
-            return Ok(self
-                .write(batch, self.node.copy_of(&view)?)
-                .wait()
-                .map(drop)?);
-        };
-        let memory = Memory::Borrowed(self.node.span(bytes.as_ptr(), bytes.len()), view.layout);
-        Ok(Operation::start(
-            &self.node,
-            self.op(Direction::Write, batch).over(memory),
-            nothing,
-        )
-        .wait()?)
+        let op = self
+            .op(Direction::Write, batch)
+            .over(self.node.source(&local.into())?);
+        Ok(Operation::start(&self.node, op, nothing).wait()?)
     }
 
     fn start(&self, direction: Direction, batch: Batch, local: Tensor) -> Operation<Tensor> {
