@@ -28,7 +28,6 @@ pub use self::parts::Parts;
 pub(crate) use self::parts::{Division, expect_len, hash};
 use self::pipeline::{Pipeline, Spares};
 pub(crate) use self::shards::{ALIGNMENT, Shards, chunks};
-pub(crate) use self::spread::reduction_of;
 use self::tables::Tables;
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
@@ -45,6 +44,10 @@ mod lane {
 /// Foreign memory up to this size is copied through the pool. While that stays in cache, it costs
 /// less than registering the memory or serving it to each peer.
 const BOUNCE_LIMIT: usize = 1 << 20;
+
+pub(crate) fn reduction_of(dtype: DType, op: ReduceOp) -> Result<Reduction> {
+    Reduction::new(dtype, op).ok_or(Error::Unsupported { dtype, op })
+}
 
 /// What the collectives of a group reuse, so that none of them allocates.
 pub(crate) struct Workspace {
@@ -114,10 +117,9 @@ impl Workspace {
         dtype: DType,
         op: ReduceOp,
     ) -> Result<()> {
-        let Some(reduction) = Reduction::new(dtype, op) else {
-            return self
-                .refuse(channel, call, Error::Unsupported { dtype, op })
-                .await;
+        let reduction = match reduction_of(dtype, op) {
+            Ok(reduction) => reduction,
+            Err(error) => return self.refuse(channel, call, error).await,
         };
         if reduction.partial_len(operand.len()) > self.ride_limit {
             let job = Job::in_place(operand.len(), Source::Everyone(reduction));

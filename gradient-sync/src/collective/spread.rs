@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 use super::agreement::{Cargo, agree};
 use super::exchange::Exchange;
 use super::parts::{Division, hash};
-use super::{Call, Job, Operand, Source, Stage, Workspace};
+use super::{Call, Job, Operand, Source, Stage, Workspace, reduction_of};
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
 
@@ -26,10 +26,6 @@ impl Stage for Aside<'_> {
         // SAFETY: the caller vouches for the sources, and the target is borrowed exclusively.
         unsafe { self.reduction.process(chunk, sources, &[target]) };
     }
-}
-
-pub(crate) fn reduction_of(dtype: DType, op: ReduceOp) -> Result<Reduction> {
-    Reduction::new(dtype, op).ok_or(Error::Unsupported { dtype, op })
 }
 
 impl Workspace {
