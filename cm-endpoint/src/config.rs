@@ -18,6 +18,7 @@ pub struct Config {
     pub(crate) link: LinkChoice,
     pub(crate) peer_timeout: Duration,
     pub(crate) rdma: RdmaConfig,
+    pub(crate) nic_ranking: Vec<String>,
 }
 
 impl Config {
@@ -29,6 +30,7 @@ impl Config {
             link: LinkChoice::Auto,
             peer_timeout: DEFAULT_PEER_TIMEOUT,
             rdma: RdmaConfig::default(),
+            nic_ranking: Vec::new(),
         }
     }
 
@@ -80,6 +82,14 @@ impl Config {
     #[must_use]
     pub fn rdma(mut self, rdma: RdmaConfig) -> Self {
         self.rdma = rdma;
+        self
+    }
+
+    /// Uses only the first of these devices that has a working port, unless [`RdmaConfig::nics`]
+    /// names some. If none has, it uses every device.
+    #[must_use]
+    pub fn first_nic_of(mut self, nics: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.nic_ranking = nics.into_iter().map(Into::into).collect();
         self
     }
 }

@@ -201,7 +201,10 @@ impl Endpoint {
     pub(crate) fn nics(&self) -> Attempt<Arc<Nics>> {
         self.0
             .nics
-            .get_or_init(|| Nics::open(&self.0.config.rdma).map(Arc::new))
+            .get_or_init(|| {
+                let config = &self.0.config;
+                Nics::open(&config.rdma).map(|nics| Arc::new(nics.first_of(&config.nic_ranking)))
+            })
             .clone()
     }
 

@@ -15,6 +15,7 @@ static EXPORTS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Copy, PartialEq)]
 struct Entry {
+    context: Context,
     passport: Passport,
     start: u64,
     len: usize,
@@ -35,6 +36,7 @@ impl Export {
         passport[..HANDLE_LEN].copy_from_slice(&handle.reserved.map(|byte| byte as u8));
         passport[HANDLE_LEN..].copy_from_slice(&(start - allocation.start).to_le_bytes());
         let entry = Entry {
+            context,
             passport,
             start,
             len,
@@ -72,10 +74,13 @@ pub(crate) fn open(context: Context, passport: &Passport, len: usize) -> Result<
         .max_by_key(|entry| entry.len);
     match own {
         Some(entry) if len > entry.len => Err(Error::ShortPassport(len)),
-        Some(Entry { start, .. }) => Ok(Box::new(Import {
-            start,
-            mapping: None,
-        })),
+        Some(entry) => {
+            context.reach(entry.context)?;
+            Ok(Box::new(Import {
+                start: entry.start,
+                mapping: None,
+            }))
+        }
         None => Ok(Box::new(import(context, passport, len)?)),
     }
 }

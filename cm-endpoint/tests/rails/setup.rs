@@ -56,6 +56,21 @@ fn a_path_that_connects_and_drops_all_data_is_caught_when_connecting() {
 
 #[test]
 #[ignore = "needs two Soft-RoCE guests"]
+fn a_ranking_picks_its_first_working_nic_unless_one_is_named() {
+    let host = Host::meet();
+    let ranked = || config().first_nic_of(["absent", "rxe1", "rxe0"]);
+    for (config, used) in [(ranked(), "rxe1"), (ranked().rdma(first_nic()), "rxe0")] {
+        let mut end = host.connect(config);
+        host.carry(&mut end, SHORT, || ());
+        let reason = end.reason();
+        assert_eq!(end.counters().rails, 1);
+        assert!(reason.contains(used), "{reason}");
+        host.part(end);
+    }
+}
+
+#[test]
+#[ignore = "needs two Soft-RoCE guests"]
 fn hosts_with_unequal_mtus_connect() {
     let host = Host::meet();
     let set = |mtu| format!("ip link set eth0 mtu {mtu}");

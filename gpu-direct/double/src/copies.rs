@@ -46,8 +46,9 @@ entry_points! {
     fn cuMemcpyAsync(to: usize, from: usize, len: usize, stream: usize) {
         let (mut state, device) = current()?;
         require(from.abs_diff(to) >= len, Status::InvalidValue)?;
-        // Either end may be on any device.
         let reach = |start| match state.allocation(start, len) {
+            // The driver would go through the host, slowly.
+            Ok(it) if it.device != device && !state.has_peer_access[device] => Err(Status::InvalidContext),
             Ok(allocation) => state.on_device(allocation.device, start, len),
             Err(_) => state.pinned_for(device, start, len).map(|_| start),
         };

@@ -125,6 +125,13 @@ entry_points! {
         Ok(())
     }
 
+    fn cuCtxEnablePeerAccess(peer: usize, flags: u32) {
+        let ((mut state, device), peer) = (current()?, peer.wrapping_sub(FIRST_CONTEXT));
+        require(flags == 0, Status::InvalidValue)?;
+        require(peer != device && state.is_active.get(peer) == Some(&true), Status::InvalidContext)?;
+        require(!std::mem::replace(&mut state.has_peer_access[device], true), Status::PeerAccessAlreadyEnabled)
+    }
+
     fn cuCtxGetCurrent(context: Out<'_, usize>) {
         answer(context, top_context())
     }

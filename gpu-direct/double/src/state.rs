@@ -19,6 +19,8 @@ pub(crate) struct State {
     pub is_active: [bool; CARDS],
     /// A kernel's fault, which every later call in its context reports.
     pub faults: [Option<Status>; CARDS],
+    /// Whether a context may address the other device's memory.
+    pub has_peer_access: [bool; CARDS],
     pub allocations: BTreeMap<usize, Allocation>,
     pub pinned: BTreeMap<usize, PinnedRange>,
     pub streams: Vec<Stream>,

@@ -25,6 +25,7 @@ statuses! {
     NotFound = 500 c"CUDA_ERROR_NOT_FOUND",
     NotReady = 600 c"CUDA_ERROR_NOT_READY",
     IllegalAddress = 700 c"CUDA_ERROR_ILLEGAL_ADDRESS",
+    PeerAccessAlreadyEnabled = 704 c"CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED",
     AlreadyRegistered = 712 c"CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED",
     NotRegistered = 713 c"CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED",
     MisalignedAddress = 716 c"CUDA_ERROR_MISALIGNED_ADDRESS",

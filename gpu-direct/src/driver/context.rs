@@ -3,7 +3,7 @@
 use std::ptr;
 
 use super::{Card, check_not_forked, cuda, sys};
-use crate::Result;
+use crate::{Error, Result};
 
 /// One of the driver's opaque pointers.
 pub(crate) struct Handle<T>(pub *mut T);
@@ -41,6 +41,26 @@ impl Context {
         unsafe { cuda!(cuCtxPushCurrent_v2(self.0.0)) }?;
         let _pushed = Pushed;
         work()
+    }
+
+    /// Lets this context address `other`'s memory, for good. Without that, the driver would take
+    /// each copy between them through the host, unseen.
+    pub fn reach(self, other: Self) -> Result<()> {
+        const ALREADY: u32 = sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as u32;
+        if self == other {
+            return Ok(());
+        }
+        // SAFETY: both contexts are retained for good.
+        match self.run(|| unsafe { cuda!(cuCtxEnablePeerAccess(other.0.0, 0)) }) {
+            Err(Error::Driver { code: ALREADY, .. }) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+impl PartialEq for Context {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.0 == other.0.0
     }
 }
 

@@ -14,6 +14,7 @@ const OLDEST: i32 = 11_080;
 const SYMBOLS: &[&str] = &[
     "cuGetErrorName",
     "cuDriverGetVersion",
+    "cuCtxEnablePeerAccess",
     "cuCtxPopCurrent_v2",
     "cuCtxPushCurrent_v2",
     "cuDeviceGet",

@@ -3,6 +3,8 @@
 mod environment;
 mod host;
 mod master;
+#[cfg(feature = "cuda")]
+mod per_gpu;
 mod rendezvous;
 mod roster;
 mod store;
@@ -35,6 +37,8 @@ pub struct GroupBuilder {
     timeout: Option<Duration>,
     host: Option<String>,
     two_level: Option<bool>,
+    #[cfg(feature = "cuda")]
+    gpu: Option<tensor_transport::Gpu>,
 }
 
 impl GroupBuilder {
@@ -51,6 +55,8 @@ impl GroupBuilder {
             timeout: None,
             host: None,
             two_level: None,
+            #[cfg(feature = "cuda")]
+            gpu: None,
         }
     }
 
@@ -142,6 +148,10 @@ impl GroupBuilder {
         }
         if let Some(timeout) = self.timeout {
             node = node.timeout(timeout);
+        }
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &self.gpu {
+            node = node.near(gpu);
         }
 
         let (node, members) = if size == 1 {

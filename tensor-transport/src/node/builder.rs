@@ -122,6 +122,17 @@ impl NodeBuilder {
         self
     }
 
+    /// Uses only the working NIC that is nearest to `gpu`, unless NICs are named some other way.
+    /// Where sysfs does not show the GPU, it logs a warning and uses them all.
+    #[cfg(feature = "cuda")]
+    pub fn near(mut self, gpu: &crate::Gpu) -> Self {
+        match gpu.nics() {
+            Ok(nics) => self.config = self.config.first_nic_of(nics.iter().map(|nic| nic.name())),
+            Err(error) => tracing::warn!(%error, "cannot tell which NIC is near {gpu:?}"),
+        }
+        self
+    }
+
     /// How long an operation may take: 300 s by default.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;

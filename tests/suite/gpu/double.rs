@@ -3,8 +3,9 @@
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-use tensorverbs::{Gpu, Link, ReduceOp};
+use tensorverbs::{Error, Gpu, GroupBuilder, Link, ReduceOp};
 
+use super::several::two_gpus;
 use super::transport::move_every_way;
 use super::{LONG, Pair, assert_pattern, pattern, patterned};
 use crate::support::{Job, assert_mentions};
@@ -135,6 +136,26 @@ fn where_a_container_forbids_ipc_tensors_are_staged() {
                 assert_eq!(pair.report().staged_bytes, [4000, 0][pair.rank]);
                 move_every_way(&pair);
             });
+    }
+}
+
+#[test]
+#[ignore = "needs the CUDA test double"]
+fn gpus_of_one_process_copy_directly_or_stage_without_peer_access() {
+    for (refused, staged) in [("", 0), ("cuCtxEnablePeerAccess", 4000)] {
+        let job = Job::new(Link::Shm, 1).env("CUDA_DOUBLE_FAIL", refused);
+        job.run_unjoined(|_| {
+            let builder = GroupBuilder::from_env().unwrap();
+            let counts = builder.run_per_gpu(&two_gpus(), |group, gpu| {
+                let pair = Pair::on(group.clone(), gpu.ordinal());
+                pair.assert_sends(1000, [true, true]);
+                let staged = pair.report().staged_bytes;
+                move_every_way(&pair);
+                group.barrier()?;
+                Ok::<_, Error>(staged)
+            });
+            assert_eq!(counts.unwrap(), [staged, 0]);
+        });
     }
 }
 

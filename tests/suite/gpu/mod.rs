@@ -34,6 +34,7 @@ macro_rules! with_a_gpu {
 mod collectives;
 mod double;
 mod server;
+mod several;
 mod transport;
 
 use tensorverbs::tensor_transport::LinkReport;

@@ -10,9 +10,9 @@ with_a_gpu!(
     frameworks_streams_and_checkpoints_work
 );
 
-fn on_gpu(seed: usize) -> Scenario {
+pub fn on_gpu(ordinal: usize, seed: usize) -> Scenario {
     Scenario {
-        on_gpu: true,
+        gpu: Some(ordinal),
         ..Scenario::draw(seed, 6000)
     }
 }
@@ -22,8 +22,8 @@ fn training_gives_the_bits_of_one_process(link: Link) {
     Job::new(link, 3).on_hosts(&names).run(|world| {
         let apart = world.split(Some(world.rank() as u32 / 2)).unwrap().unwrap();
         for seed in 0..rounds {
-            assert_trains(&world, hosts_of(&names), on_gpu(seed));
-            assert_trains(&apart, flat(&apart), on_gpu(rounds + seed));
+            assert_trains(&world, hosts_of(&names), on_gpu(0, seed));
+            assert_trains(&apart, flat(&apart), on_gpu(0, rounds + seed));
         }
         world.barrier().unwrap();
     });
@@ -43,11 +43,11 @@ fn frameworks_streams_and_checkpoints_work(link: Link) {
             let scenario = Scenario {
                 compresses: true,
                 clips: true,
-                ..on_gpu(3)
+                ..on_gpu(0, 3)
             };
             let mut model = Model::<f32>::new(scenario, flat(&group));
-            for on_gpu in [true, false, true] {
-                model.scenario.on_gpu = on_gpu;
+            for gpu in [Some(0), None, Some(0)] {
+                model.scenario.gpu = gpu;
                 let mut server = model.builder(&group).build().unwrap();
                 server.load_if_present(&*folder).unwrap();
                 model.step(&group, &mut server);

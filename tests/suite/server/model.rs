@@ -52,7 +52,8 @@ pub struct Scenario {
     pub marks: bool,
     /// All but the first two parameters are in buffers of the test's.
     pub in_place: bool,
-    pub on_gpu: bool,
+    /// The ordinal of the GPU that it is on.
+    pub gpu: Option<usize>,
 }
 
 impl Scenario {
@@ -78,7 +79,7 @@ impl Scenario {
             scales_loss: random.bool(),
             marks: random.bool(),
             in_place: random.bool(),
-            on_gpu: false,
+            gpu: None,
         }
     }
 
@@ -188,7 +189,7 @@ where
             });
         let node = group.transport().clone();
         #[cfg(feature = "cuda")]
-        let node = match it.on_gpu.then(|| tensorverbs::Gpu::new(0).unwrap()) {
+        let node = match it.gpu.map(|gpu| tensorverbs::Gpu::new(gpu).unwrap()) {
             Some(gpu) => {
                 builder = builder.gpu(&gpu);
                 node.with_pool(gpu.pool())
@@ -207,7 +208,7 @@ where
             let rest = pooled..it.counts.len();
             let values = Vec::from_iter(rest.clone().flat_map(initial));
             let adopt = || {
-                if it.on_gpu {
+                if it.gpu.is_some() {
                     return node.tensor_from(&values, [values.len()]).unwrap();
                 }
                 let layout =

@@ -57,6 +57,18 @@ impl Nics {
         }
     }
 
+    /// As [`Config::first_nic_of`](crate::Config::first_nic_of).
+    pub fn first_of(mut self, ranking: &[String]) -> Self {
+        let is_on = |nic: &Nic, name: &str| nic.context().device().name() == name;
+        let is_eligible = |nic: &Nic| nic.config.nics.is_empty() && nic.gid().is_ok();
+        let works = |name: &&String| self.0.iter().any(|it| is_on(it, name) && is_eligible(it));
+        if let Some(name) = ranking.iter().find(works) {
+            tracing::debug!(name, "using only the first working NIC of {ranking:?}");
+            self.0.retain(|nic| is_on(nic, name));
+        }
+        self
+    }
+
     /// The node of the first port that is up, or else of the first.
     pub fn numa_node(&self) -> Option<u32> {
         let active = self.0.iter().find(|nic| nic.gid().is_ok());
