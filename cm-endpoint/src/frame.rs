@@ -3,6 +3,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::copy::copy_slice;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,7 +120,11 @@ pub(crate) type Body<'a> = [&'a [u8]; 2];
 pub(crate) fn write(room: &mut [u8], header: &Header, body: Body<'_>) {
     let (head, rest) = room.split_at_mut(Header::LEN);
     head.copy_from_slice(header.as_bytes());
-    let (first, rest) = rest.split_at_mut(body[0].len());
-    first.copy_from_slice(body[0]);
-    rest[..body[1].len()].copy_from_slice(body[1]);
+    write_body(rest, body);
+}
+
+pub(crate) fn write_body(room: &mut [u8], body: Body<'_>) {
+    let (first, rest) = room.split_at_mut(body[0].len());
+    copy_slice(body[0], first);
+    copy_slice(body[1], &mut rest[..body[1].len()]);
 }

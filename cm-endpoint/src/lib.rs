@@ -11,6 +11,8 @@ mod support;
 pub mod cm;
 mod config;
 mod connection;
+#[doc(hidden)]
+pub mod copy;
 mod endpoint;
 pub mod environment;
 mod error;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use crate::engine::{Ending, Engine, Id, Op, Value};
+use crate::engine::{Ending, Engine, Id, Op};
 use crate::{Error, ErrorKind, Failure, Node, Result, Tensor};
 
 /// The endings of an operation's parts, all of which succeeded.
@@ -37,8 +37,19 @@ pub struct Operation<T> {
 }
 
 impl<T> Operation<T> {
+    #[inline(always)]
     pub(crate) fn start(node: &Node, op: Op, finish: Finish<T>) -> Self {
-        Self::start_all(node, [op], finish)
+        let mut operation = Self::new(node, finish);
+        operation.add(op);
+        operation
+    }
+
+    #[inline(always)]
+    fn add(&mut self, op: Op) {
+        match self.node.driver().lock() {
+            Ok(mut engine) => self.parts.push(engine.start(op)),
+            Err(error) => self.refusal = Some(error),
+        }
     }
 
     pub(crate) fn start_all(
@@ -47,12 +58,7 @@ impl<T> Operation<T> {
         finish: Finish<T>,
     ) -> Self {
         let mut operation = Self::new(node, finish);
-        for op in ops {
-            match node.driver().lock() {
-                Ok(mut engine) => operation.parts.push(engine.start(op)),
-                Err(error) => operation.refusal = Some(error),
-            }
-        }
+        ops.into_iter().for_each(|op| operation.add(op));
         operation
     }
 
@@ -158,69 +164,80 @@ impl<T> Operation<T> {
 
     fn wait_in_place(&mut self) -> Result<T, Failure> {
         let (parts, done) = (&mut self.parts, &mut self.done);
-        let mut ops = Ops::new();
+        let mut collected = Collected::NONE;
         self.node.driver().wait(None, |engine| {
-            collect(engine, parts, done, &mut ops).then_some(())
+            collected.take(engine, parts, done).then_some(())
         });
-        self.result(ops)
+        self.result(collected.endings())
     }
 
-    fn result(&mut self, ops: Ops) -> Result<T, Failure> {
-        if !std::mem::take(&mut self.parts).is_empty() {
+    fn result(&mut self, endings: Endings<'_>) -> Result<T, Failure> {
+        if !self.parts.is_empty() {
             // Only a forked child gets here with parts that it could not collect.
+            self.parts.clear();
             self.refusal = self.node.driver().lock().err();
         }
-        let mut endings: SmallVec<[Ending; 1]> = ops.into_iter().map(Ending::from).collect();
-        let mut kept = self.kept.take().map(|tensor| *tensor);
-        if kept.is_some() {
-            if endings.is_empty() {
-                endings.push(Ending {
-                    result: Ok(()),
-                    peer: None,
-                    key: None,
-                    tensor: None,
-                    value: Value::None,
-                });
-            }
-            endings
-                .iter_mut()
-                .for_each(|ending| ending.tensor = kept.take());
+        endings.iter_mut().for_each(Ending::verify);
+        if let Some(kept) = self.kept.take() {
+            let mut kept = Some(*kept);
+            (endings.iter_mut()).for_each(|ending| ending.tensor = kept.take());
         }
         let failed = self.refusal.take().or_else(|| {
             endings
                 .iter()
                 .find_map(|ending| ending.result.clone().err())
         });
-        let result = failed.map_or_else(|| (self.finish)(&self.node, &mut endings), Err);
-        self.finish = |_, _| Err(ErrorKind::Cancelled.into());
+        let finish = std::mem::replace(&mut self.finish, |_, _| Err(ErrorKind::Cancelled.into()));
+        let result = failed.map_or_else(|| finish(&self.node, endings), Err);
         result.map_err(|error| {
-            Failure::new(
-                error,
-                endings.into_iter().filter_map(|ending| ending.tensor),
-            )
+            let tensors = endings.iter_mut().filter_map(|ending| ending.tensor.take());
+            Failure::new(error, tensors)
         })
     }
 }
 
-type Ops = SmallVec<[Op; 1]>;
+/// The endings of an operation's parts. Most operations have one, which is filled where it lies.
+struct Collected {
+    only: [Ending; 1],
+    several: Vec<Ending>,
+}
 
-/// Moves the parts to `ops` if all are done.
-fn collect(
-    engine: &mut Engine,
-    parts: &mut SmallVec<[Id; 1]>,
-    done: &mut usize,
-    ops: &mut Ops,
-) -> bool {
-    *done += parts
-        .iter()
-        .skip(*done)
-        .take_while(|&&id| engine.attend(id))
-        .count();
-    let all_done = *done >= parts.len();
-    if all_done {
-        ops.extend(parts.drain(..).filter_map(|id| engine.collect(id)));
+impl Collected {
+    const NONE: Self = Self {
+        only: [Ending::NONE],
+        several: Vec::new(),
+    };
+
+    /// Takes the parts out of the engine if all are done.
+    fn take(
+        &mut self,
+        engine: &mut Engine,
+        parts: &mut SmallVec<[Id; 1]>,
+        done: &mut usize,
+    ) -> bool {
+        while let Some(&id) = parts.get(*done) {
+            if !engine.attend(id) {
+                return false;
+            }
+            *done += 1;
+        }
+        if parts.len() > 1 {
+            self.several.resize_with(parts.len(), || Ending::NONE);
+        }
+        for (&id, ending) in parts.iter().zip(self.endings()) {
+            engine.collect(id, ending);
+        }
+        parts.clear();
+        true
     }
-    all_done
+
+    /// An operation of no parts has one empty ending.
+    fn endings(&mut self) -> Endings<'_> {
+        match self.several.is_empty() {
+            true => &mut self.only,
+            false => &mut self.several,
+        }
+    }
 }
 
 impl<T> Future for Operation<T> {
@@ -228,16 +245,16 @@ impl<T> Future for Operation<T> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        let (driver, mut ops) = (this.node.driver(), Ops::new());
+        let (driver, mut collected) = (this.node.driver(), Collected::NONE);
         if let Ok(mut engine) = driver.lock()
-            && !collect(&mut engine, &mut this.parts, &mut this.done, &mut ops)
+            && !collected.take(&mut engine, &mut this.parts, &mut this.done)
         {
             if !context.waker().will_wake(&driver.idle_waker) {
                 engine.wake_when_done(this.parts[this.done], context.waker());
             }
             return Poll::Pending;
         }
-        Poll::Ready(this.result(ops))
+        Poll::Ready(this.result(collected.endings()))
     }
 }
 

@@ -9,6 +9,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::custody::{Custody, SUCCEEDED};
 use super::staging::{News, Staging};
 use super::{Counters, Event};
+use crate::copy::copy_part;
 use crate::frame::{Body, Header, Kind};
 use crate::lease::{Board, Loans};
 use crate::link::MESSAGE_LIMIT;
@@ -92,6 +93,10 @@ impl Exchange {
 
     pub fn has_output(&self) -> bool {
         self.has_backlog() || !self.streams.is_empty()
+    }
+
+    pub fn has_pumping(&self) -> bool {
+        self.has_output() || !self.cancelled.is_empty()
     }
 
     pub fn send(&mut self, outlet: &mut dyn Outlet, header: Header, body: Body<'_>) {
@@ -333,10 +338,11 @@ impl Exchange {
             }
             Kind::ReadRequest => self.answer(header.id(), header.offset(), body)?,
             Kind::ReadData | Kind::WriteData => {
-                if let Some(start) = self.destination(header)? {
-                    // SAFETY: `destination` checked the body's length against a span that its
+                if let Some(span) = self.span_for(header)? {
+                    let start = span.at(header.offset());
+                    // SAFETY: `span_for` checked the body's length against a span that its
                     // owner has given to this connection to write.
-                    unsafe { start.copy_from_nonoverlapping(body.as_ptr(), body.len()) };
+                    unsafe { copy_part(body.as_ptr(), start, body.len(), span.len()) };
                 }
                 self.placed(header, handler)?;
             }
@@ -400,6 +406,10 @@ impl Exchange {
 
     /// Where a bulk frame's body belongs, or `None` if its read or lease has ended.
     pub fn destination(&self, header: &Header) -> Result<Option<*mut u8>> {
+        Ok(self.span_for(header)?.map(|span| span.at(header.offset())))
+    }
+
+    fn span_for(&self, header: &Header) -> Result<Option<&Span>> {
         let span = match header.kind()? {
             Kind::ReadData => self
                 .read_slot(header.id())
@@ -418,7 +428,7 @@ impl Exchange {
             Some(span) if !span.holds(header.offset(), header.body_len() as u64) => {
                 Err(Error::Protocol("it sent bytes for outside a buffer"))
             }
-            span => Ok(span.map(|span| span.at(header.offset()))),
+            span => Ok(span),
         }
     }
 

@@ -141,11 +141,8 @@ impl Connection {
     /// The longest message that is best sent rather than lent. At least
     /// [`MESSAGE_LIMIT`](crate::MESSAGE_LIMIT).
     pub fn max_message(&self) -> usize {
-        if self.wires.link.is_some() {
-            crate::MESSAGE_LIMIT
-        } else {
-            socket::MAX_BODY
-        }
+        let link = self.wires.link.as_ref();
+        link.map_or(socket::MAX_BODY, |link| link.max_body())
     }
 
     /// Sends `head` and `payload` as one message. If the link has no room the message is copied
@@ -327,7 +324,7 @@ impl Connection {
     }
 
     fn check_open(&self) -> Result<()> {
-        self.failure.clone().map_or(Ok(()), Err)
+        self.failure.as_ref().map_or(Ok(()), |it| Err(it.clone()))
     }
 
     fn check_message(&self, len: usize, limit: usize) -> Result<()> {
@@ -357,7 +354,7 @@ impl Connection {
         if self.exchange.staging.has_work() {
             worked |= self.exchange.stage(&mut self.wires, handler)?;
         }
-        Ok(self.exchange.pump(&mut self.wires, handler) || worked)
+        Ok(self.exchange.has_pumping() && self.exchange.pump(&mut self.wires, handler) || worked)
     }
 
     fn run_timers(&mut self, now: Instant, handler: Handler<'_>) -> Result<bool> {

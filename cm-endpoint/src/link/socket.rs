@@ -1,7 +1,7 @@
 //! Frames over a stream socket. Bulk bytes go straight between the socket and their buffer.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::slice;
 use std::sync::Arc;
 
@@ -9,17 +9,34 @@ use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::frame::{Body, Header};
+use crate::copy::CACHE_LINE;
+use crate::frame::{Body, Header, Kind};
 use crate::{Error, Result};
 
 /// The longest body that is not bulk. Below it, a copy costs less than a round trip.
 pub(crate) const MAX_BODY: usize = 66 * 1024;
 /// The longest bulk body. It bounds what a cancellation must copy to keep the stream whole.
 pub(crate) const MAX_BULK: usize = 1 << 20;
+/// Follows a bulk frame's header. The kernel often starts a frame on a new page, and without this
+/// its body would be 8 bytes ahead of `malloc`'s memory, which is [slow to copy](crate::copy).
+const PADDING: [u8; CACHE_LINE - Header::LEN] = [0; _];
 /// How far to read past the frame in hand. Bulk bytes caught by this are copied twice.
 const READ_AHEAD: usize = 8 * 1024;
 /// Reads in one `poll`, so that one peer cannot hold up the others.
 const READS_PER_POLL: usize = 4;
+
+/// What the kernel may hold beyond the bytes on the wire. More would only grow cold in its buffers,
+/// and keep short frames waiting.
+const UNSENT_BYTES: libc::c_int = 128 * 1024;
+
+/// Prepares a TCP socket.
+pub(crate) fn tune(socket: &OwnedFd) -> rustix::io::Result<()> {
+    let (value, len) = (UNSENT_BYTES, size_of::<libc::c_int>() as libc::socklen_t);
+    let (fd, name) = (socket.as_raw_fd(), libc::TCP_NOTSENT_LOWAT);
+    // SAFETY: the value has this length. Sandboxes that lack the option only lose a little speed.
+    unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, name, (&raw const value).cast(), len) };
+    rustix::net::sockopt::set_tcp_nodelay(socket, true)
+}
 
 pub(crate) fn split(socket: OwnedFd) -> (Reader, Writer) {
     let socket = Arc::new(socket);
@@ -96,7 +113,7 @@ impl Reader {
                 wanted = 16 * Header::LEN;
             }
         } else if let Ok((header, _)) = Header::read_from_prefix(&self.buffer[..self.filled]) {
-            wanted = Header::LEN + header.body_len() + READ_AHEAD;
+            wanted = Header::LEN + header.body_len().min(MAX_BODY) + READ_AHEAD;
         }
         if self.buffer.len() < wanted {
             self.buffer.resize(wanted, 0);
@@ -144,6 +161,9 @@ impl Reader {
                 break;
             };
             if header.kind()?.is_bulk() {
+                let Some(after) = after.get(PADDING.len()..) else {
+                    break;
+                };
                 self.bulk = Some((header, 0));
                 rest = after;
             } else if header.body_len() > MAX_BODY {
@@ -186,7 +206,11 @@ impl Writer {
         if self.is_blocked() {
             return false;
         }
-        let parts = [header.as_bytes(), body[0], body[1]];
+        let parts = match header.kind().is_ok_and(Kind::is_bulk) {
+            // Only the empty answer to an empty read comes this way.
+            true => [header.as_bytes(), &PADDING, body[0]],
+            false => [header.as_bytes(), body[0], body[1]],
+        };
         let mut skip = self.write(parts);
         for part in parts {
             self.unsent.extend_from_slice(&part[skip.min(part.len())..]);
@@ -203,10 +227,12 @@ impl Writer {
         if self.is_blocked() {
             return false;
         }
-        let count = self.write([header.as_bytes(), body, &[]]);
+        let mut head = [0; Header::LEN + PADDING.len()];
+        head[..Header::LEN].copy_from_slice(header.as_bytes());
+        let count = self.write([&head, body, &[]]);
         self.unsent
-            .extend_from_slice(&header.as_bytes()[count.min(Header::LEN)..]);
-        self.set_tail(&body[count.saturating_sub(Header::LEN)..]);
+            .extend_from_slice(&head[count.min(head.len())..]);
+        self.set_tail(&body[count.saturating_sub(head.len())..]);
         true
     }
 

@@ -97,7 +97,7 @@ impl Setup {
         let stream = Stream::new(wire, reactor.clone(), endpoint.config().peer_timeout);
         let remote = target.or_else(|| peer_address(stream.fd()));
         if let (Wire::Socket(socket), Some(_)) = (&stream.wire, remote) {
-            sockopt::set_tcp_nodelay(socket, true).map_err(Error::system("set up a socket"))?;
+            crate::link::socket::tune(socket).map_err(Error::system("set up a socket"))?;
         }
         let flag = authenticated.clone();
         let steps = Box::pin(async move {

@@ -1,6 +1,6 @@
 //! The exchange that starts every collective: ranks compare their calls, and small data rides along.
 
-use tensor_transport::channel::{Channel, Letter};
+use tensor_transport::channel::Channel;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::butterfly::Step;
@@ -55,7 +55,6 @@ impl Cargo<'_> {
 pub(super) async fn agree(
     channel: &Channel,
     route: &Route,
-    letter: &mut Letter,
     call: Call,
     mut cargo: Cargo<'_>,
 ) -> Result<()> {
@@ -68,13 +67,15 @@ pub(super) async fn agree(
                 channel.post(to, lane::CALLS, head, cargo.bytes()).await?;
             }
             Step::Merge(from) | Step::Adopt(from) => {
-                channel.take(from, lane::CALLS, letter).await?;
-                let garbled = || Error::Garbled { rank: from };
-                let (theirs, bytes) = Extremes::ref_from_prefix(letter).map_err(|_| garbled())?;
-                extremes.merge(theirs);
-                // A rank that knows of a conflict carries on, so that the others learn of it too.
-                if extremes.conflict().is_none() && !cargo.take_in(bytes, step, rank) {
-                    return Err(garbled());
+                let take_in = |letter: &[u8]| {
+                    Extremes::ref_from_prefix(letter).is_ok_and(|(theirs, bytes)| {
+                        extremes.merge(theirs);
+                        // A rank that knows of a conflict carries on, so that the others learn of it too.
+                        !extremes.agree() || cargo.take_in(bytes, step, rank)
+                    })
+                };
+                if !channel.take(from, lane::CALLS, take_in).await? {
+                    return Err(Error::Garbled { rank: from });
                 }
             }
         }

@@ -232,6 +232,10 @@ impl Claim {
         }
     }
 
+    fn has_call_of(&self, other: &Self) -> bool {
+        (self.codes, self.count, self.subject) == (other.codes, other.count, other.subject)
+    }
+
     fn rank(&self) -> usize {
         self.rank.get() as usize
     }
@@ -261,7 +265,16 @@ impl Extremes {
         }
     }
 
+    pub fn agree(&self) -> bool {
+        self.least.has_call_of(&self.greatest)
+    }
+
     pub fn merge(&mut self, other: &Self) {
+        if self.agree() && other.agree() && self.least.has_call_of(&other.least) {
+            self.least.rank = self.least.rank.min(other.least.rank);
+            self.greatest = self.least;
+            return;
+        }
         if (other.least.call(), other.least.rank()) < (self.least.call(), self.least.rank()) {
             self.least = other.least;
         }
@@ -273,7 +286,7 @@ impl Extremes {
 
     /// Two ranks that disagree, the lower first, with their calls.
     pub fn conflict(&self) -> Option<[(usize, Call); 2]> {
-        (self.least.call() != self.greatest.call()).then(|| {
+        (!self.agree()).then(|| {
             let mut sides = [self.least, self.greatest].map(|claim| (claim.rank(), claim.call()));
             sides.sort();
             sides

@@ -4,7 +4,7 @@ use std::mem;
 use std::ops::Range;
 
 use tensor_transport::Piece;
-use tensor_transport::channel::{Channel, Grant, Letter, Span, copy};
+use tensor_transport::channel::{Channel, Grant, Span, copy};
 
 use super::pipeline::others;
 use super::tables::Tables;
@@ -21,6 +21,7 @@ pub(super) struct Exchange<'a> {
     channel: &'a Channel,
     tables: Tables<'a>,
     spare: &'a mut Tables<'static>,
+    room: &'a mut Vec<u8>,
     own_piece: Span,
 }
 
@@ -39,7 +40,7 @@ impl<'a> Exchange<'a> {
     /// Offers each rank the bytes of `source` that `piece_for` gives.
     pub async fn offer(
         channel: &'a Channel,
-        (spare, room): (&'a mut Tables<'static>, &mut Vec<u8>),
+        (spare, room): (&'a mut Tables<'static>, &'a mut Vec<u8>),
         mut source: Operand<'a>,
         piece_for: impl Fn(usize) -> Range<usize>,
     ) -> Result<Self> {
@@ -48,6 +49,7 @@ impl<'a> Exchange<'a> {
             channel,
             tables: mem::take(spare),
             spare,
+            room,
             own_piece: part(&source, piece_for(channel.rank())),
         };
         let takers = || others(channel).filter(|&to| !piece_for(to).is_empty());
@@ -55,6 +57,7 @@ impl<'a> Exchange<'a> {
         for to in takers() {
             let piece = part(&source, piece_for(to));
             if piece.len() <= LETTER_BYTES {
+                let room = &mut *exchange.room;
                 room.resize(room.len().max(LETTER_BYTES), 0);
                 // SAFETY: the source is borrowed, and the room is long enough.
                 unsafe { copy(&piece, &Span::foreign(room.as_mut_ptr(), piece.len())) }?;
@@ -74,7 +77,6 @@ impl<'a> Exchange<'a> {
     /// must have agreed to the same lengths.
     pub async fn take(
         mut self,
-        letter: &mut Letter,
         mut into: Operand<'a>,
         place_of: impl Fn(usize) -> Range<usize>,
     ) -> Result<()> {
@@ -87,14 +89,12 @@ impl<'a> Exchange<'a> {
         };
         for from in others(channel).filter(|&from| !place_of(from).is_empty()) {
             if place_of(from).len() <= LETTER_BYTES {
-                channel.take(from, lane::PIECES, letter).await?;
+                // A copy to a device would take too long with the node locked.
+                let keep = |letter: &[u8]| letter.clone_into(self.room);
+                channel.take(from, lane::PIECES, keep).await?;
+                let piece = Span::foreign(self.room.as_ptr(), self.room.len());
                 // SAFETY: the place lies in `into`, has this length, and no read fills it.
-                unsafe {
-                    copy(
-                        &Span::foreign(letter.as_ptr(), letter.len()),
-                        &place(from, letter.len())?,
-                    )
-                }?;
+                unsafe { copy(&piece, &place(from, piece.len())?) }?;
                 continue;
             }
             let piece = channel.borrow(from, lane::PIECES).await?;

@@ -90,7 +90,17 @@ impl<'a> Job<'a, Store> {
     }
 }
 
-impl<S> Job<'_, S> {
+impl<'a, S> Job<'a, S> {
+    pub(super) fn with_stage<T>(self, stage: T) -> Job<'a, T> {
+        Job {
+            owners: self.owners,
+            element: self.element,
+            source: self.source,
+            destination: self.destination,
+            stage,
+        }
+    }
+
     /// Bytes per element of an input.
     pub(super) fn input_element(&self) -> usize {
         match self.source {

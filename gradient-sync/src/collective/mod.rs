@@ -5,6 +5,7 @@
 //! [`Pipeline`], or across hosts of several ranks in a [`Relay`].
 
 mod agreement;
+mod bounce;
 mod butterfly;
 mod call;
 mod exchange;
@@ -24,7 +25,7 @@ mod tables;
 
 use std::sync::Arc;
 
-use tensor_transport::channel::{Channel, Letter};
+use tensor_transport::channel::Channel;
 use tensor_transport::{DType, Element, Tensor};
 use zerocopy::IntoBytes;
 
@@ -60,17 +61,12 @@ mod lane {
     pub const NUDGES: u64 = 4;
 }
 
-/// Foreign memory up to this size is copied through the pool. While that stays in cache, it costs
-/// less than registering the memory or serving it to each peer.
-const BOUNCE_LIMIT: usize = 1 << 20;
-
 pub(crate) fn reduction_of(dtype: DType, op: ReduceOp) -> Result<Reduction> {
     Reduction::new(dtype, op).ok_or(Error::Unsupported { dtype, op })
 }
 
 /// What the collectives of a group reuse, so that none of them allocates.
 pub(crate) struct Workspace {
-    letter: Letter,
     route: Arc<Route>,
     partial: Vec<u8>,
     tables: Tables<'static>,
@@ -84,7 +80,6 @@ pub(crate) struct Workspace {
 impl Workspace {
     pub fn new(route: Arc<Route>) -> Self {
         Self {
-            letter: Letter::default(),
             route,
             partial: Vec::new(),
             scratch: Scratch::default(),
@@ -102,7 +97,7 @@ impl Workspace {
 
     /// Ends once every rank has entered `call`.
     pub async fn agree_on(&mut self, channel: &Channel, call: Call) -> Result<()> {
-        agree(channel, &self.route, &mut self.letter, call, Cargo::Nothing).await
+        agree(channel, &self.route, call, Cargo::Nothing).await
     }
 
     pub async fn broadcast(
@@ -127,7 +122,7 @@ impl Workspace {
         } else {
             Cargo::Awaited(operand.bytes_mut()?)
         };
-        agree(channel, &self.route, &mut self.letter, call, cargo).await
+        agree(channel, &self.route, call, cargo).await
     }
 
     pub async fn all_reduce(
@@ -149,8 +144,14 @@ impl Workspace {
             return self.in_place(channel, call, operand, job).await;
         }
         let bytes = operand.bytes_mut()?;
-        let partial = self.reduce_riding(channel, call, bytes, reduction).await?;
-        reduction.finish(partial, channel.size(), bytes);
+        if reduction.partial_len(bytes.len()) == bytes.len() {
+            let cargo = Cargo::Partial(reduction, bytes);
+            agree(channel, &self.route, call, cargo).await?;
+            reduction.finish_in_place(bytes, channel.size());
+        } else {
+            let partial = self.reduce_riding(channel, call, bytes, reduction).await?;
+            reduction.finish(partial, channel.size(), bytes);
+        }
         Ok(())
     }
 
@@ -180,48 +181,11 @@ impl Workspace {
         agree(
             channel,
             &self.route,
-            &mut self.letter,
             call,
             Cargo::Partial(reduction, partial),
         )
         .await?;
         Ok(partial)
-    }
-
-    /// Like [`by_shards`](Self::by_shards), with a pool tensor in place of a short foreign slice.
-    async fn in_place(
-        &mut self,
-        channel: &Channel,
-        call: Call,
-        mut operand: Operand<'_>,
-        job: Job<'_, Store>,
-    ) -> Result<()> {
-        let (node, rank, len) = (channel.node(), channel.rank(), operand.len());
-        let is_foreign = |bytes: &[u8]| node.pool().registry().find(bytes.as_ptr(), len).is_none();
-        let bounces = self.pool_is_direct && len <= BOUNCE_LIMIT && channel.size() > 1;
-        if !matches!(&operand, Operand::Borrowed(bytes) if bounces && is_foreign(bytes)) {
-            return self
-                .by_shards(channel, call, operand.into(), job)
-                .await
-                .map(drop);
-        }
-        let mut bounce = match self.bounce.take().filter(|tensor| tensor.byte_len() >= len) {
-            Some(tensor) => tensor,
-            None => node.zeros::<u8>([len.next_power_of_two()])?,
-        };
-        let (is_input, is_output) = (job.reads_from(rank), job.delivers_to(rank));
-        if is_input {
-            bounce.as_bytes_mut()?[..len].copy_from_slice(operand.bytes()?);
-        }
-        let stand_in = Operand::Owned(&mut bounce, len);
-        self.pool_is_direct = self.by_shards(channel, call, stand_in.into(), job).await?;
-        if is_output {
-            operand
-                .bytes_mut()?
-                .copy_from_slice(&bounce.as_bytes()?[..len]);
-        }
-        self.bounce = self.pool_is_direct.then_some(bounce);
-        Ok(())
     }
 
     /// Does `job`, with each rank working through its own shard. Returns whether any rank reached
@@ -238,15 +202,15 @@ impl Workspace {
         if let Some(hosts) = self.route.hosts.as_ref().filter(|_| !has_root) {
             let spares = (&mut self.relay_tables, &mut self.scratch);
             let lent = Relay::lend(channel, hosts, spares, operands, job).await?;
-            agree(channel, &self.route, &mut self.letter, call, Cargo::Nothing).await?;
+            agree(channel, &self.route, call, Cargo::Nothing).await?;
             let is_direct = lent.is_direct();
-            return lent.work(&mut self.letter).await.map(|()| is_direct);
+            return lent.work().await.map(|()| is_direct);
         }
         let spares = (&mut self.tables, &mut self.scratch);
         let lent = Pipeline::lend(channel, spares, operands, job).await?;
-        agree(channel, &self.route, &mut self.letter, call, Cargo::Nothing).await?;
+        agree(channel, &self.route, call, Cargo::Nothing).await?;
         let is_direct = lent.is_direct();
-        lent.work(&mut self.letter).await.map(|()| is_direct)
+        lent.work().await.map(|()| is_direct)
     }
 
     /// Fails for bad arguments, but only once it is known that every rank has the same.

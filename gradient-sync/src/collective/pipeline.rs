@@ -7,24 +7,24 @@
 use std::future::poll_fn;
 use std::mem;
 use std::ops::Range;
-use std::pin::pin;
-use std::task::{Context, Poll};
+use std::task::Poll;
 
 use tensor_transport::Piece;
-use tensor_transport::channel::{Borrowed, Channel, Grant, Letter, Loan, Span};
+use tensor_transport::channel::{Borrowed, Channel, Grant, Loan, Span};
 
 use super::site::{Scratch, Site};
 use super::tables::{Delivery, Input, Partner, Pointers, Tables, address, borrow};
 use super::{Destination, Job, Operands, Source, Stage, Terms, bytes_of, chunks, lane};
 use crate::{Error, Result};
 
-/// The bytes of one chunk from all other ranks together. It stays in the second-level cache.
-const ROUND_BYTES: usize = 256 * 1024;
+/// The bytes of one chunk from all other ranks together. It stays in cache, and is
+/// worth a request on TCP.
+const ROUND_BYTES: usize = 512 * 1024;
 /// The same on a device, where it must outweigh starting a kernel and waiting for it.
 const DEVICE_ROUND_BYTES: usize = 8 << 20;
 /// Below this, a transfer costs more than its bytes.
 const SMALLEST_CHUNK: usize = 32 * 1024;
-/// Chunks in flight in each direction: 1 MiB, which covers 400 Gb/s for 20 µs.
+/// Chunks in flight in each direction: 2 MiB, which covers 400 Gb/s for 40 µs.
 const DEPTH: usize = 4;
 
 /// A collective whose operands are lent. Dropping it ends every transfer and lease.
@@ -111,7 +111,7 @@ impl<'a, S: Stage> Pipeline<'a, S> {
     }
 
     /// Does the job. Every rank must have agreed to the same.
-    pub async fn work(mut self, letter: &mut Letter) -> Result<()> {
+    pub async fn work(mut self) -> Result<()> {
         self.meet_partners().await?;
         let own = self.job.owners.of(self.channel.rank());
         let own = chunks(own, self.chunk_bytes / self.job.input_element()).enumerate();
@@ -128,15 +128,15 @@ impl<'a, S: Stage> Pipeline<'a, S> {
             self.hand_out(chunk).await?;
             // Peers may be waiting for this process to serve their transfers.
             self.channel.pause().await;
-            poll_fn(|context| match self.poll_pulls(letter, context) {
-                Poll::Pending => Poll::Ready(Ok(())),
-                ready => ready,
-            })
-            .await?;
+            self.start_pulls()?;
             self.await_deliveries(DEPTH * self.tables.partners.len())
                 .await?;
         }
-        poll_fn(|context| self.poll_pulls(letter, context)).await?;
+        poll_fn(|_| match self.start_pulls() {
+            Ok(false) => Poll::Pending,
+            over => Poll::Ready(over),
+        })
+        .await?;
         self.await_deliveries(0).await?;
         for partner in self.tables.partners.drain(..) {
             partner.output.release()?;
@@ -317,21 +317,17 @@ impl<'a, S: Stage> Pipeline<'a, S> {
         Ok(())
     }
 
-    /// Starts to read what the owners have announced. Ready once that is all there will be.
-    fn poll_pulls(&mut self, letter: &mut Letter, context: &mut Context<'_>) -> Poll<Result<()>> {
-        let mut progress = Poll::Ready(Ok(()));
+    /// Starts to read what the owners have announced, and says whether that is all there will be.
+    fn start_pulls(&mut self) -> Result<bool> {
+        let mut is_all = true;
+        let number = |letter: &[u8]| letter.try_into().map(u64::from_le_bytes).ok();
         for partner in &mut self.tables.partners {
             let start = partner.unpulled.start;
             while !partner.unpulled.is_empty() {
-                let taken =
-                    pin!(self.channel.take(partner.rank, lane::RESULTS, letter)).poll(context)?;
-                if taken.is_pending() {
-                    progress = Poll::Pending;
+                let Some(end) = self.channel.try_take(partner.rank, lane::RESULTS, number)? else {
+                    is_all = false;
                     break;
-                }
-                let end = <[u8; 8]>::try_from(&letter[..])
-                    .map(u64::from_le_bytes)
-                    .ok();
+                };
                 let allowed = partner.unpulled.start..=partner.unpulled.end;
                 let end = end
                     .map(|end| end as usize)
@@ -345,7 +341,7 @@ impl<'a, S: Stage> Pipeline<'a, S> {
                 self.tables.deliveries.push_back(pull);
             }
         }
-        progress
+        Ok(is_all)
     }
 
     /// Waits until at most `left` writes and pulls are in flight.

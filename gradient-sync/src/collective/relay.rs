@@ -17,7 +17,7 @@ use std::mem;
 use std::ops::Range;
 
 use tensor_transport::Piece;
-use tensor_transport::channel::{Borrowed, Channel, Grant, Letter, Loan, Moving, Span};
+use tensor_transport::channel::{Borrowed, Channel, Grant, Loan, Moving, Span};
 
 use super::hosts::Hosts;
 use super::site::{Scratch, Site};
@@ -162,7 +162,7 @@ impl<'a, S: Stage> Relay<'a, S> {
     }
 
     /// Does the job. Every rank must have agreed to the same.
-    pub async fn work(mut self, letter: &mut Letter) -> Result<()> {
+    pub async fn work(mut self) -> Result<()> {
         self.meet_partners().await?;
         let shards = (0..self.channel.size()).map(|rank| self.job.owners.of(rank).len());
         let rounds = shards.max().unwrap_or(0).div_ceil(self.chunk_len);
@@ -176,7 +176,7 @@ impl<'a, S: Stage> Relay<'a, S> {
                 self.make_result(round).await?;
             }
             if let Some(round) = round_of(2) {
-                self.fetch_sums(round, letter).await?;
+                self.fetch_sums(round).await?;
             }
             if round_of(5).is_some() && self.hands_out() {
                 self.finish(PULLS).await?;
@@ -185,10 +185,10 @@ impl<'a, S: Stage> Relay<'a, S> {
                 }
             }
             if let Some(round) = round_of(4) {
-                self.pull_from_clients(round, letter).await?;
+                self.pull_from_clients(round).await?;
             }
             if let Some(round) = round_of(6).filter(|_| self.hands_out()) {
-                self.pull_from_neighbours(round, letter).await?;
+                self.pull_from_neighbours(round).await?;
             }
             self.channel.pause().await;
         }
@@ -346,12 +346,12 @@ impl<'a, S: Stage> Relay<'a, S> {
         Ok(())
     }
 
-    async fn fetch_sums(&mut self, round: usize, letter: &mut Letter) -> Result<()> {
+    async fn fetch_sums(&mut self, round: usize) -> Result<()> {
         let Some(chunk) = self.chunk(self.channel.rank(), round) else {
             return Ok(());
         };
         for ((host, agent), sums) in self.hosts.other_agents().zip(&self.tables.agents_sums) {
-            self.channel.take(agent, lane::INPUTS, letter).await?;
+            self.channel.take(agent, lane::INPUTS, |_| ()).await?;
             let len = chunk.len() * self.partial;
             let piece = Piece::new(self.cell(host), self.cell(round % SLOTS), len);
             // SAFETY: the result of the round before has been made, so the host's cell is free.
@@ -398,10 +398,10 @@ impl<'a, S: Stage> Relay<'a, S> {
         unsafe { self.job.stage.process(chunk, terms, own.as_slice()) }
     }
 
-    async fn pull_from_clients(&mut self, round: usize, letter: &mut Letter) -> Result<()> {
+    async fn pull_from_clients(&mut self, round: usize) -> Result<()> {
         for (client, &owner) in self.hosts.own_clients().iter().enumerate() {
             if let Some(chunk) = self.chunk(owner, round) {
-                self.channel.take(owner, lane::RESULTS, letter).await?;
+                self.channel.take(owner, lane::RESULTS, |_| ()).await?;
                 if let Some(output) = self.tables.clients_outputs.get(client) {
                     let pull = self.pull(output, &chunk);
                     self.tables.moving[PULLS].push_back(pull);
@@ -411,10 +411,10 @@ impl<'a, S: Stage> Relay<'a, S> {
         Ok(())
     }
 
-    async fn pull_from_neighbours(&mut self, round: usize, letter: &mut Letter) -> Result<()> {
+    async fn pull_from_neighbours(&mut self, round: usize) -> Result<()> {
         self.finish(SHARES).await?;
         for (index, (place, rank)) in self.hosts.other_neighbours().enumerate() {
-            self.channel.take(rank, lane::RESULTS, letter).await?;
+            self.channel.take(rank, lane::RESULTS, |_| ()).await?;
             for &owner in self.hosts.clients[place].iter().chain([&rank]) {
                 if let Some(chunk) = self.chunk(owner, round) {
                     let pull = self.pull(&self.tables.neighbours_outputs[index], &chunk);

@@ -1,7 +1,6 @@
 //! Waking every rank when any one of them has news.
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::task::Poll;
 
 use tensor_transport::channel::Channel;
@@ -16,7 +15,7 @@ impl Workspace {
     /// A rank that wakes nudges those whom it tells in an agreement, which reaches everyone. Each
     /// nudge is taken within the call, so none is left over for the next.
     pub async fn rouse(&mut self, channel: &Channel, has_news: impl Fn() -> bool) -> Result<()> {
-        let (steps, letter) = (&self.route.steps, &mut self.letter);
+        let steps = &self.route.steps;
         let tellers = || {
             steps
                 .iter()
@@ -26,15 +25,12 @@ impl Workspace {
                     Step::Tell(_) => None,
                 })
         };
-        let taken = poll_fn(|context| -> Poll<Result<_>> {
+        let taken = poll_fn(|_| -> Poll<Result<_>> {
             if has_news() {
                 return Poll::Ready(Ok(None));
             }
             for (index, from) in tellers() {
-                if pin!(channel.take(from, lane::NUDGES, letter))
-                    .poll(context)?
-                    .is_ready()
-                {
+                if channel.try_take(from, lane::NUDGES, |_| ())?.is_some() {
                     return Poll::Ready(Ok(Some(index)));
                 }
             }
@@ -47,7 +43,7 @@ impl Workspace {
             }
         }
         for (_, from) in tellers().filter(|&(index, _)| Some(index) != taken) {
-            channel.take(from, lane::NUDGES, letter).await?;
+            channel.take(from, lane::NUDGES, |_| ()).await?;
         }
         Ok(())
     }

@@ -50,9 +50,9 @@ impl Workspace {
             |to| if gets(to) { 0..len } else { 0..0 },
         )
         .await?;
-        agree(channel, &self.route, &mut self.letter, call, Cargo::Nothing).await?;
+        agree(channel, &self.route, call, Cargo::Nothing).await?;
         let place_of = |from| if gets(rank) { parts.of(from) } else { 0..0 };
-        exchange.take(&mut self.letter, all, place_of).await
+        exchange.take(all, place_of).await
     }
 
     /// `all` is used only on the root.
@@ -79,9 +79,9 @@ impl Workspace {
             if gives { parts.of(to) } else { 0..0 }
         })
         .await?;
-        agree(channel, &self.route, &mut self.letter, call, Cargo::Nothing).await?;
+        agree(channel, &self.route, call, Cargo::Nothing).await?;
         let place_of = |from| if from == root { 0..len } else { 0..0 };
-        exchange.take(&mut self.letter, own, place_of).await
+        exchange.take(own, place_of).await
     }
 
     /// Has the agreement carry `len` bytes, of which this rank knows `own`, from `start` on.
@@ -98,7 +98,7 @@ impl Workspace {
         bytes.fill(0);
         bytes[start..][..own.len()].copy_from_slice(own);
         let cargo = Cargo::Partial(reduction_of(DType::U8, ReduceOp::Or)?, bytes);
-        agree(channel, &self.route, &mut self.letter, call, cargo).await?;
+        agree(channel, &self.route, call, cargo).await?;
         Ok(bytes)
     }
 
@@ -214,11 +214,9 @@ impl Workspace {
         let spares = (&mut self.tables, &mut self.partial);
         let exchange = Exchange::offer(channel, spares, send, |to| sent.of(to)).await?;
         let cargo = Cargo::Partial(reduction_of(DType::U64, ReduceOp::Sum)?, &mut balance);
-        agree(channel, &self.route, &mut self.letter, call, cargo).await?;
+        agree(channel, &self.route, call, cargo).await?;
         if balance == [0; 8] {
-            return exchange
-                .take(&mut self.letter, receive, |from| expected.of(from))
-                .await;
+            return exchange.take(receive, |from| expected.of(from)).await;
         }
         drop(exchange);
 

@@ -1,7 +1,7 @@
 //! Running a collective to its end, and what its failure does to the group.
 
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::time::Instant;
 
 use parking_lot::MutexGuard;
@@ -41,7 +41,9 @@ impl<'a> Turn<'a> {
         work: impl AsyncFnOnce(&Channel, &mut Workspace) -> Result<T>,
     ) -> Result<T> {
         let Self { channel, space } = self;
-        let verdict = channel.run(call.name(), async { sort(work(channel, space).await) })?;
+        let mut work = pin!(work(channel, space));
+        let sorted = poll_fn(|context| work.as_mut().poll(context).map(sort));
+        let verdict = channel.run(call.name(), sorted)?;
         verdict.inspect_err(|error| channel.seal(&error.to_string()))
     }
 

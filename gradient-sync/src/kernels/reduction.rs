@@ -194,6 +194,17 @@ impl Reduction {
         unsafe { self.of_parts(world).run(&[source], &[target], count) };
     }
 
+    /// As [`finish`](Self::finish), where the ranks' values have served as partial results as they
+    /// are. Combining has made those canonical, unless there was nothing to combine.
+    pub(crate) fn finish_in_place(&self, values: &mut [u8], world: usize) {
+        if world == 1 || self.op == ReduceOp::Avg {
+            let count = self.count_in(values, values, self.element_size());
+            let target = values.as_mut_ptr();
+            // SAFETY: the slice holds `count` elements, and the target is exactly the source.
+            unsafe { self.of_parts(world).run(&[target], &[target], count) };
+        }
+    }
+
     /// The number of elements in `accumulator`, having checked that `other` holds as many.
     fn count_in(&self, accumulator: &[u8], other: &[u8], other_size: usize) -> usize {
         let count = accumulator.len() / self.accumulator_size();

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::slice;
 
+use tensor_transport::channel::bytes::Copier;
+
 use super::bits::Bits;
 use super::layout::Layout;
 use super::rule::ParameterGroup;
@@ -12,6 +14,8 @@ use crate::{Result, Step};
 
 /// Elements in a piece. Its sum, weights and state fit the first-level cache together.
 const PIECE: usize = 1024;
+/// Few enough that the CPU has loads of all the arrays on their way at once.
+const UPDATED_AT_ONCE: usize = 256;
 
 #[repr(align(64))]
 struct Piece([u8; PIECE * size_of::<f64>()]);
@@ -112,8 +116,9 @@ impl Stage for Update<'_> {
     ) -> Result<()> {
         let (layout, live) = (self.layout, self.live);
         let mut terms_at = chunk.start;
+        let copier = Copier::new(self.state.len());
         for (index, part) in layout.parts_in(self.bucket, &chunk, live) {
-            for piece in chunks(part, PIECE) {
+            for piece in chunks(part, UPDATED_AT_ONCE) {
                 if let Some(terms) = &mut terms {
                     terms.skip(piece.start - std::mem::replace(&mut terms_at, piece.end));
                     // SAFETY: the piece lies in the chunk, and the room holds one of any dtype.
@@ -127,11 +132,7 @@ impl Stage for Update<'_> {
                 self.renew(index, &piece, weights, terms.is_some());
                 for target in &targets[1..] {
                     // SAFETY: the piece lies in the chunk, and the other targets are peers' memory.
-                    unsafe {
-                        target
-                            .add(bytes.start)
-                            .copy_from_nonoverlapping(weights.as_ptr(), bytes.len())
-                    };
+                    unsafe { copier.copy(weights.as_ptr(), target.add(bytes.start), bytes.len()) };
                 }
             }
         }

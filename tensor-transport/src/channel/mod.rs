@@ -7,16 +7,17 @@ mod leases;
 mod memory;
 mod task;
 
-use std::cell::Cell;
+use std::cell::{Cell, LazyCell};
 use std::future::poll_fn;
-use std::ops::Deref;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+#[doc(hidden)]
+pub use cm_endpoint::copy as bytes;
 pub use cm_endpoint::{Lease, Mapping, Span, environment};
 pub use mr_registry::device::DeviceId;
 use parking_lot::Mutex;
@@ -25,7 +26,7 @@ pub use self::leases::{Borrowed, Grant, Keeper, Loan, Moving};
 pub use self::memory::{copy, device_error, fences_passed, span_of};
 pub use self::task::Task;
 use crate::driver::{Need, Wakers};
-use crate::engine::{Engine, Id, Payload};
+use crate::engine::{Engine, Id};
 use crate::{Error, ErrorKind, Node, Peer, Result, limits};
 
 /// How long a member that has only seen an effect of a failure waits to hear of its cause.
@@ -34,18 +35,6 @@ const AWAIT_CAUSE: Duration = Duration::from_millis(500);
 thread_local! {
     /// What the work that this thread has just polled is pending for. The poller takes it.
     static NEED: Cell<Need> = const { Cell::new(Need::Nothing) };
-}
-
-/// The bytes of a letter, at no particular alignment. Reuse one, and letters cost no allocation.
-#[derive(Debug, Default)]
-pub struct Letter(Payload);
-
-impl Deref for Letter {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        self.0.bytes()
-    }
 }
 
 /// One member's end of a channel. Dropping it tells the others that this member has left.
@@ -57,6 +46,8 @@ pub struct Channel {
     rank: usize,
     /// The member that was last waited for, to name in a timeout.
     awaited: AtomicUsize,
+    /// Whether a thread is blocked on the channel, and so has time to spin.
+    is_blocking: AtomicBool,
     wakers: Mutex<Wakers>,
 }
 
@@ -79,6 +70,7 @@ impl Node {
             members,
             rank,
             awaited: AtomicUsize::new(rank),
+            is_blocking: AtomicBool::new(false),
             wakers: Mutex::default(),
         })
     }
@@ -128,7 +120,9 @@ impl Channel {
         if let Some(error) = poisoned {
             return Err(self.fail(operation, error));
         }
-        let deadline = self.deadline();
+        self.is_blocking.store(true, Relaxed);
+        // Looking at the clock waits until the first letters are on their way.
+        let deadline = LazyCell::new(|| self.deadline());
         let mut work = pin!(work);
         let mut context = Context::from_waker(&driver.idle_waker);
         // A failure is made known while `work` still has its loans, so that peers hear the cause
@@ -141,7 +135,7 @@ impl Channel {
                 driver.pass(&mut driver.lock()?, Instant::now());
                 continue;
             }
-            let news = driver.wait(deadline, |engine| match engine.signals.epoch {
+            let news = driver.wait(*deadline, |engine| match engine.signals.epoch {
                 latest if latest != epoch => Some(Ok(latest)),
                 _ => self.poison_in(engine).map(Err),
             });
@@ -149,10 +143,10 @@ impl Channel {
                 .unwrap_or_else(|| Err(self.timed_out()))
                 .map_err(|error| self.fail(operation, error))?;
         };
-        let flushed = driver.wait(deadline, |engine| {
-            engine.is_flushed_to(&self.members).then_some(())
-        });
+        let is_flushed = |engine: &mut Engine| engine.is_flushed_to(&self.members).then_some(());
+        let flushed = is_flushed(&mut *driver.lock()?);
         flushed
+            .or_else(|| driver.wait(*deadline, is_flushed))
             .map(|()| value)
             .ok_or_else(|| self.fail(operation, self.timed_out()))
     }
@@ -305,17 +299,47 @@ impl Channel {
         Self::LETTER_LIMIT + longest.map_or(0, |longest| longest - cm_endpoint::MESSAGE_LIMIT)
     }
 
-    /// Puts in `letter` the next one that the member posted on this lane.
+    /// Gives `read` the next letter that the member posted on this lane, at no particular alignment.
+    /// The node is locked meanwhile, so `read` must be short, and must not call it.
     ///
     /// # Errors
     /// If there is none, and the member is gone.
-    pub async fn take(&self, from: usize, lane: u64, letter: &mut Letter) -> Result<()> {
+    pub async fn take<T>(
+        &self,
+        from: usize,
+        lane: u64,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T> {
+        let mut may_spin = self.is_blocking.load(Relaxed);
+        let mut read = Some(read);
         self.until(from, |engine, member| {
-            Ok(engine
-                .take_letter(self.id, member, lane, &mut letter.0)?
-                .then_some(()))
+            let looks = match std::mem::take(&mut may_spin) {
+                true => self.node.driver().looks_at_one_connection(engine),
+                false => 0,
+            };
+            let mut value = None;
+            let mut read = |letter: &[u8]| value = read.take().map(|read| read(letter));
+            engine.take_letter((self.id, member, lane), looks, &mut read)?;
+            Ok(value)
         })
         .await
+    }
+
+    /// Like [`take`](Self::take), but gives `None` at once if no letter is waiting.
+    ///
+    /// # Errors
+    /// As `take`.
+    pub fn try_take<T>(
+        &self,
+        from: usize,
+        lane: u64,
+        read: impl Fn(&[u8]) -> T,
+    ) -> Result<Option<T>> {
+        self.awaited.store(from, Relaxed);
+        let (mut value, source) = (None, (self.id, self.members[from], lane));
+        let taken =
+            (self.node.driver().lock()?).take_letter(source, 0, &mut |it| value = Some(read(it)));
+        taken.map(|_| value).map_err(|kind| self.error(from, kind))
     }
 }
 

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -115,6 +115,7 @@ impl Channel {
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let driver = self.node.driver();
+        self.is_blocking.store(false, Relaxed);
         let poison = || driver.lock().map_or_else(Some, |it| self.poison_in(&it));
         if let Some(error) = poison() {
             return Err(self.fail(operation, error));

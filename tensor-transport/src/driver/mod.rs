@@ -93,12 +93,11 @@ pub(crate) struct Locked<'a> {
     epoch: u64,
     /// Whether a sleeping thread may have new work, or may no longer be armed.
     stirred: bool,
-    /// After `state`, so that it is dropped with the engine unlocked.
-    chores: Chores,
 }
 
 impl Shared {
     /// Locks the engine, except in a forked child, whose parent still uses the connections.
+    #[inline]
     pub fn lock(&self) -> Result<Locked<'_>> {
         if self.pool.is_inherited() {
             return Err(mr_registry::Error::Forked.into());
@@ -121,6 +120,7 @@ impl Shared {
         }
     }
 
+    #[inline]
     fn lock_quietly(&self) -> Locked<'_> {
         let state = self.state.lock();
         Locked {
@@ -128,7 +128,6 @@ impl Shared {
             epoch: state.engine.signals.epoch,
             state,
             stirred: false,
-            chores: Chores::default(),
         }
     }
 }
@@ -156,7 +155,7 @@ impl Drop for Locked<'_> {
             ..
         } = &mut *self.state;
         let (signals, shared) = (&mut engine.signals, self.shared);
-        if self.stirred || signals.epoch != self.epoch {
+        if !sleepers.is_empty() && (self.stirred || signals.epoch != self.epoch) {
             sleepers.drain(..).for_each(|bell| bell.ring());
         }
         let awaited = signals.awaited > 0;
@@ -174,8 +173,18 @@ impl Drop for Locked<'_> {
             shared.background_bell.ring();
         }
         if !signals.chores.is_empty() {
-            self.chores.0.extend(signals.chores.drain(..));
+            self.do_chores();
         }
+    }
+}
+
+impl Locked<'_> {
+    /// Out of line, since most locks have none and the list is large.
+    #[inline(never)]
+    fn do_chores(&mut self) {
+        let mut chores = Chores::default();
+        chores.0.extend(self.state.engine.signals.chores.drain(..));
+        MutexGuard::unlocked(&mut self.state, || drop(chores));
     }
 }
 

@@ -117,7 +117,10 @@ impl Shared {
         let advanced = task.upgrade().map(|task| task.advance());
         let (need, wakers) = advanced.unwrap_or((Need::Nothing, Wakers::new()));
         let mut engine = self.lock_quietly();
-        engine.chores.0.extend(wakers.into_iter().map(Chore::Wake));
+        engine
+            .signals
+            .chores
+            .extend(wakers.into_iter().map(Chore::Wake));
         // Sleepers passed over the task while it ran, and may be waiting for what it has done.
         engine.stirred = true;
         let tasks = &mut engine.state.tasks;

@@ -8,8 +8,10 @@ use super::bell::{self, Bell};
 use super::{Locked, Shared};
 use crate::engine::{Engine, earliest};
 
-/// How long to spin without giving up the core, if there are cores enough.
+/// How long to spin between two offers of the core, if there are cores enough.
 const SPIN: Duration = Duration::from_micros(20);
+/// Looks at a connection between two looks at the clock, which costs as much as several.
+const LOOKS: usize = 16;
 /// A yield that takes this long has let another thread run.
 const CONTESTED_YIELD: Duration = Duration::from_micros(2);
 /// How long to go without work before sleeping. Waking costs both sides about a tenth of this.
@@ -49,9 +51,14 @@ impl Shared {
         self.waiters.fetch_add(1, Relaxed);
         let _waiter = Waiter(self);
         let mut last_work = Instant::now();
-        let mut now = last_work;
+        let (mut now, mut last_yield) = (last_work, last_work);
         loop {
+            let yields = self.lacks_cores(&engine, 0) || now > last_work.max(last_yield) + SPIN;
             let mut worked = self.pass(&mut engine, now);
+            if !(worked || yields || engine.has_due_task(now)) {
+                worked = engine.spin(LOOKS);
+                engine.stirred |= worked;
+            }
             if let Some(turn) = engine.next_turn(now) {
                 drop(engine);
                 (engine, worked, now) = (self.take_turn(turn), true, Instant::now());
@@ -74,16 +81,15 @@ impl Shared {
                 Some(_) => last_work = now,
                 None => {}
             }
-            let crowded = engine.neighbours() + self.waiters.load(Relaxed) > self.cores;
             drop(engine);
-            if !worked && (crowded || self.shares_core.load(Relaxed) || now - last_work > SPIN) {
+            if !worked && yields {
                 let before = Instant::now();
                 std::thread::yield_now();
                 now = Instant::now();
+                last_yield = now;
                 self.shares_core
                     .store(now - before > CONTESTED_YIELD, Relaxed);
             } else {
-                std::hint::spin_loop();
                 now = Instant::now();
             }
             if worked {
@@ -93,10 +99,29 @@ impl Shared {
         }
     }
 
-    /// One pass, on behalf of a user's thread.
-    pub fn pass(&self, engine: &mut Locked<'_>, now: Instant) -> bool {
+    /// Whether spinning would hold up another thread, with so many more waiters.
+    fn lacks_cores(&self, engine: &Engine, more: usize) -> bool {
+        engine.neighbours() + self.waiters.load(Relaxed) + more > self.cores
+            || self.shares_core.load(Relaxed)
+    }
+
+    /// How often a thread may look at the one connection that it needs, before it waits as usual.
+    pub fn looks_at_one_connection(&self, engine: &Engine) -> usize {
+        if self.lacks_cores(engine, 1) || engine.needs_service(Instant::now()) {
+            return 0;
+        }
+        self.count_pass();
+        4 * LOOKS
+    }
+
+    fn count_pass(&self) {
         self.passes
             .store(self.passes.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    /// One pass, on behalf of a user's thread.
+    pub fn pass(&self, engine: &mut Locked<'_>, now: Instant) -> bool {
+        self.count_pass();
         let worked = engine.progress(now);
         engine.stirred |= worked;
         worked

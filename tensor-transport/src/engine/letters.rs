@@ -7,7 +7,7 @@ use cm_endpoint::{Incarnation, Lease, Rights, Span};
 
 use super::loans::{Keep, Terms};
 use super::message::{Message, printable};
-use super::{Engine, Id, Kind, Map, Op, Payload};
+use super::{Engine, Id, Kind, Map, Op, Pass, Payload};
 use crate::{ErrorKind, Peer};
 
 /// It is made by whichever comes first: the channel's opening, or a member's first letter.
@@ -266,39 +266,56 @@ impl Engine {
         member: Peer,
         lane: u64,
         lent: bool,
-    ) -> Result<Option<Delivered>, ErrorKind> {
-        let inbox = self
-            .mailboxes
-            .get_mut(&channel)
-            .and_then(|mailbox| mailbox.inboxes.get_mut(&member.incarnation));
-        let letter = inbox.and_then(|Inbox { letters, .. }| {
-            letters.remove(
-                letters
-                    .iter()
-                    .position(|it| it.lane == lane && it.lease.is_some() == lent)?,
-            )
-        });
-        if letter.is_none() {
-            // Only a connection shows that the member is still there.
-            self.reach_member(channel, member)?;
+    ) -> Option<Delivered> {
+        let inboxes = &mut self.mailboxes.get_mut(&channel)?.inboxes;
+        let letters = &mut inboxes.get_mut(&member.incarnation)?.letters;
+        let is_wanted = |it: &Delivered| it.lane == lane && it.lease.is_some() == lent;
+        match letters.iter().position(is_wanted)? {
+            0 => letters.pop_front(),
+            index => letters.remove(index),
         }
-        Ok(letter)
     }
 
-    /// Puts the member's next letter in `into`, and says whether there was one.
+    /// Shows `read` the member's next letter, and says whether there was one. If none is waiting, it
+    /// looks at the member's connection up to `looks` times, and spares a letter that comes the copy.
     pub fn take_letter(
         &mut self,
-        channel: u64,
-        member: Peer,
-        lane: u64,
-        into: &mut Payload,
+        (channel, member, lane): (u64, Peer, u64),
+        looks: usize,
+        read: &mut dyn FnMut(&[u8]),
     ) -> Result<bool, ErrorKind> {
-        let Some(letter) = self.next_letter(channel, member, lane, false)? else {
+        if let Some(Delivered { payload, .. }) = self.next_letter(channel, member, lane, false) {
+            read(payload.bytes());
+            self.spares.put(payload.message);
+            return Ok(true);
+        }
+        // Only a connection shows that the member is still there.
+        let Some(via) = self.reach_member(channel, member)?.filter(|_| looks > 0) else {
             return Ok(false);
         };
-        self.spares
-            .put(std::mem::replace(into, letter.payload).message);
-        Ok(true)
+        let lease = None;
+        let mut room = [0; 32];
+        let head = postcard::to_slice(
+            &Message::Letter {
+                channel,
+                lane,
+                lease,
+            },
+            &mut room,
+        );
+        let (head, mut is_caught) = (&*head.expect("two numbers fit"), false);
+        let mut catch = |message: &[u8]| {
+            let letter = message.strip_prefix(head).filter(|_| !is_caught);
+            is_caught |= letter.is_some();
+            letter.map(&mut *read).is_some()
+        };
+        for _ in 0..looks {
+            if self.drive_catching(via, Pass::Progress, &mut catch) {
+                break;
+            }
+            std::hint::spin_loop();
+        }
+        Ok(is_caught)
     }
 
     /// Opens a window on the member's next lease.
@@ -313,9 +330,9 @@ impl Engine {
             lease: Some(lease),
             payload,
             ..
-        }) = self.next_letter(channel, member, lane, true)?
+        }) = self.next_letter(channel, member, lane, true)
         else {
-            return Ok(None);
+            return self.reach_member(channel, member).map(|_| None);
         };
         self.spares.put(payload.message);
         if !self.links.is_connected(via) {

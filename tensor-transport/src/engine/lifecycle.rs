@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use cm_endpoint::{Outcome, Transfer};
 
 use super::message::Message;
-use super::{Chore, Engine, Id, Kind, Memory, Op, Value, earliest};
+use super::{Chore, Ending, Engine, Id, Kind, Memory, Op, Value, earliest};
 use crate::{Error, ErrorKind, limits};
 
 /// How long an operation that has ended waits for peers to stop writing its tensor.
@@ -14,6 +14,7 @@ const GRACE: Duration = Duration::from_secs(1);
 
 impl Engine {
     /// Starts `op`. If it is refused, it is done at once with the reason.
+    #[inline(always)]
     pub fn start(&mut self, op: Op) -> Id {
         let refusal = self.admit(&op).err();
         let id = self.enrol(op);
@@ -51,7 +52,13 @@ impl Engine {
         }
     }
 
+    #[inline(always)]
     pub(super) fn enrol(&mut self, mut op: Op) -> Id {
+        self.count_in(&mut op);
+        self.ops.insert(op)
+    }
+
+    fn count_in(&mut self, op: &mut Op) {
         self.now = self.now.max(op.started);
         op.span = tracing::debug_span!(
             "operation",
@@ -64,7 +71,6 @@ impl Engine {
         if let Some(window) = op.window {
             self.windows.enter(window);
         }
-        self.ops.insert(op)
     }
 
     /// Launches the operation, once its peer is connected.
@@ -358,12 +364,15 @@ impl Engine {
     }
 
     /// Takes out an operation that is done.
-    pub fn collect(&mut self, id: Id) -> Option<Op> {
-        let op = self.ops.remove(id)?;
+    pub fn collect(&mut self, id: Id, ending: &mut Ending) {
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
         if matches!(op.kind, Kind::Send { charged: 0 }) {
             self.sender_waited = op.waited;
         }
-        Some(op)
+        ending.take_from(op);
+        self.ops.remove(id);
     }
 
     /// For an operation whose handle is dropped. Returns false if the caller must cancel it and

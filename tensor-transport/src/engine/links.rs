@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use cm_endpoint::{Connection, Incarnation, Lease};
+use cm_endpoint::{Connection, Incarnation, Lease, MESSAGE_LIMIT};
 use rustix::event::{Timespec, epoll};
 use smallvec::SmallVec;
 
@@ -308,11 +308,16 @@ impl Links {
         else {
             return false;
         };
-        self.head.clear();
-        self.head =
-            postcard::to_extend(message, std::mem::take(&mut self.head)).unwrap_or_default();
-        self.head.extend_from_slice(first);
-        connection.send(&self.head, payload).is_ok()
+        if self.head.len() < MESSAGE_LIMIT + first.len() {
+            self.head.resize(MESSAGE_LIMIT + first.len(), 0);
+        }
+        let encoded = postcard::to_slice(message, &mut self.head[..MESSAGE_LIMIT]);
+        let Ok(len) = encoded.map(|head| head.len()) else {
+            return false;
+        };
+        let head = &mut self.head[..len + first.len()];
+        head[len..].copy_from_slice(first);
+        connection.send(head, payload).is_ok()
     }
 
     /// For messages that fit every link.

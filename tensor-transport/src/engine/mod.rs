@@ -47,8 +47,7 @@ pub(crate) use self::peers::Dial;
 use self::queues::Queues;
 pub(crate) use self::queues::Topic;
 use self::rendezvous::Offered;
-pub(crate) use self::spares::Payload;
-use self::spares::Spares;
+use self::spares::{Payload, Spares};
 pub(crate) use self::table::Id;
 use self::table::Table;
 use self::windows::Windows;
@@ -66,7 +65,7 @@ pub(crate) struct Engine {
     own: Peer,
     pool: Pool,
     now: Instant,
-    last_service: Instant,
+    next_service: Instant,
     /// No operation expires before this.
     next_deadline: Option<Instant>,
     closed: bool,
@@ -138,7 +137,7 @@ impl Engine {
             own,
             pool,
             now,
-            last_service: now,
+            next_service: now + SERVICE_INTERVAL,
             next_deadline: None,
             closed: false,
             links: Links::new(watch),
@@ -167,17 +166,28 @@ impl Engine {
     /// Does a bounded piece of work on every connection, and says whether there was any.
     pub fn progress(&mut self, now: Instant) -> bool {
         self.now = now;
-        let expired = self.next_deadline.is_some_and(|deadline| now >= deadline);
-        if expired || now >= self.last_service + SERVICE_INTERVAL {
+        if self.needs_service(now) {
             self.service(now);
             return true;
         }
         self.tend_gate() | self.drive_all(Pass::Progress)
     }
 
+    pub fn needs_service(&self, now: Instant) -> bool {
+        now >= self.next_service || self.next_deadline.is_some_and(|deadline| now >= deadline)
+    }
+
+    /// Makes passes until one finds work, or `looks` connections have had none.
+    pub fn spin(&mut self, looks: usize) -> bool {
+        (0..looks / self.links.connected.len().max(1)).any(|_| {
+            std::hint::spin_loop();
+            self.drive_all(Pass::Progress)
+        })
+    }
+
     /// Attends to readable descriptors and to timers.
     pub fn service(&mut self, now: Instant) {
-        (self.now, self.last_service) = (now, now);
+        (self.now, self.next_service) = (now, now + SERVICE_INTERVAL);
         for via in self.links.needing_service(now) {
             self.drive(via, Pass::Service);
         }
@@ -223,12 +233,23 @@ impl Engine {
     }
 
     fn drive(&mut self, via: Id, pass: Pass) -> bool {
+        self.drive_catching(via, pass, |_| false)
+    }
+
+    /// `catch` may take messages while they are still in the link, until any event is left for later.
+    fn drive_catching(
+        &mut self,
+        via: Id,
+        pass: Pass,
+        mut catch: impl FnMut(&[u8]) -> bool,
+    ) -> bool {
         let Some(connection) = self.links.connection(via) else {
             return false;
         };
         let (events, spares) = (&mut self.events, &mut self.spares);
         let store = |event: Event<'_>| {
             events.push(match event {
+                Event::Message(bytes) if events.is_empty() && catch(bytes) => return,
                 Event::Message(bytes) => Stored::Message(spares.copy_of(bytes)),
                 Event::Finished { token, outcome } => {
                     Stored::Finished(Id::from_token(token), outcome)

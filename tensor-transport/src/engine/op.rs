@@ -180,7 +180,9 @@ pub(crate) struct Op {
 }
 
 impl Op {
-    /// An operation that starts now and may take `timeout`.
+    /// An operation that starts now and may take `timeout`. It is large, so what builds it and takes
+    /// it to the table is inlined, and it is written only once.
+    #[inline(always)]
     pub fn new(name: &'static str, kind: Kind, timeout: Option<Duration>) -> Self {
         let started = Instant::now();
         Self {
@@ -210,24 +212,25 @@ impl Op {
         }
     }
 
-    pub fn with(self, peer: Peer) -> Self {
-        Self {
-            peer: Some(peer),
-            ..self
-        }
+    #[inline(always)]
+    pub fn with(mut self, peer: Peer) -> Self {
+        self.peer = Some(peer);
+        self
     }
 
-    pub fn keyed(self, key: Key) -> Self {
-        Self {
-            key: Some(key),
-            ..self
-        }
+    #[inline(always)]
+    pub fn keyed(mut self, key: Key) -> Self {
+        self.key = Some(key);
+        self
     }
 
-    pub fn over(self, memory: Memory) -> Self {
-        Self { memory, ..self }
+    #[inline(always)]
+    pub fn over(mut self, memory: Memory) -> Self {
+        self.memory = memory;
+        self
     }
 
+    #[inline(always)]
     pub fn checked_by(mut self, checksum: Result<Option<u32>, ErrorKind>) -> Self {
         match checksum {
             Ok(checksum) => self.checksum = checksum,
@@ -287,26 +290,57 @@ pub(crate) struct Ending {
     pub key: Option<Key>,
     pub tensor: Option<Tensor>,
     pub value: Value,
+    name: &'static str,
+    /// Dropping it may run the code of a region's owner, so that waits until the engine is unlocked.
+    borrowed: Option<Span>,
+    /// What the bytes that arrived are yet to be checked against.
+    checksum: Option<u32>,
 }
 
-impl From<Op> for Ending {
+impl Ending {
+    pub const NONE: Self = Self {
+        result: Ok(()),
+        peer: None,
+        key: None,
+        tensor: None,
+        value: Value::None,
+        name: "",
+        borrowed: None,
+        checksum: None,
+    };
+
+    /// Fills in what `op` leaves.
+    pub(super) fn take_from(&mut self, op: &mut Op) {
+        match op.verdict.take().unwrap_or(Err(ErrorKind::Cancelled)) {
+            Ok(()) => self.checksum = op.checksum.filter(|_| op.fills_memory()),
+            Err(kind) => self.result = Err(op.error(kind)),
+        }
+        (self.name, self.peer) = (op.name, op.peer);
+        std::mem::swap(&mut self.key, &mut op.key);
+        std::mem::swap(&mut self.value, &mut op.value);
+        match std::mem::replace(&mut op.memory, Memory::None) {
+            Memory::Owned(tensor) => self.tensor = Some(tensor),
+            Memory::Borrowed(span, _) => self.borrowed = Some(span),
+            Memory::None => {}
+        }
+    }
+
     /// Checks what arrived against its checksum, which takes too long to do with the engine locked.
-    fn from(mut op: Op) -> Self {
-        let mut result = op.verdict.take().unwrap_or(Err(ErrorKind::Cancelled));
-        if let (Ok(()), true, Some(sent)) = (&result, op.fills_memory(), op.checksum) {
-            // SAFETY: the operation is done, so nothing else uses its memory, and the starter of
-            // a borrowing one has not returned yet.
-            result = match unsafe { anywhere::checksum(&op.memory.span()) } {
-                Ok(arrived) if arrived != sent => Err(ErrorKind::Checksum { sent, arrived }),
-                other => other.map(drop),
-            };
-        }
-        Self {
-            result: result.map_err(|kind| op.error(kind)),
-            peer: op.peer,
-            key: op.key,
-            tensor: op.memory.into_tensor(),
-            value: op.value,
-        }
+    #[inline]
+    pub fn verify(&mut self) {
+        let Some(sent) = self.checksum.take() else {
+            return;
+        };
+        let owned = self.tensor.as_ref().map(|tensor| tensor.storage.span());
+        let span = owned.or(self.borrowed.take());
+        // SAFETY: the operation is done, so nothing else uses its memory, and the starter of a
+        // borrowing one has not returned yet.
+        let kind = match unsafe { anywhere::checksum(&span.unwrap_or(Memory::None.span())) } {
+            Ok(arrived) if arrived == sent => return,
+            Ok(arrived) => ErrorKind::Checksum { sent, arrived },
+            Err(kind) => kind,
+        };
+        let error = Error::from(kind).during(self.name);
+        self.result = Err(error.with(self.peer, self.key.clone()));
     }
 }

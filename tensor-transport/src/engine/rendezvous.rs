@@ -16,7 +16,7 @@ const STORE_BYTES: usize = 4 << 20;
 /// What a stored offer costs besides its tensor.
 const OFFER_BYTES: usize = 256;
 /// From this size, a second core saves more time than asking for it costs.
-const SHARED_COPY_BYTES: usize = 32 << 10;
+const SHARED_COPY_BYTES: usize = 64 << 10;
 const CACHE_LINE: usize = 64;
 
 pub(super) struct Offered {

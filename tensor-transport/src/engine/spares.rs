@@ -19,7 +19,7 @@ impl Spares {
         let capacity = bytes.len().max(SMALLEST).next_power_of_two();
         let spare = self.class(capacity).and_then(Vec::pop);
         let mut copy = spare.unwrap_or_else(|| Vec::with_capacity(capacity));
-        copy.extend_from_slice(bytes);
+        cm_endpoint::copy::append(bytes, &mut copy);
         copy
     }
 

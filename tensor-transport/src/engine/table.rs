@@ -49,6 +49,7 @@ impl<T> Table<T> {
         }
     }
 
+    #[inline(always)]
     pub fn insert(&mut self, value: T) -> Id {
         let id = self.next_id();
         self.entries.insert((id.generation, value));
@@ -70,6 +71,7 @@ impl<T> Table<T> {
         self.entries.get(slot as usize).map(|(_, value)| value)
     }
 
+    #[inline(always)]
     pub fn remove(&mut self, id: Id) -> Option<T> {
         self.get(id)?;
         Some(self.entries.remove(id.slot as usize).1)

@@ -108,12 +108,14 @@ impl Node {
         )
     }
 
+    #[inline(always)]
     fn send_op(&self, peer: Peer, key: Key) -> Op {
         self.op("send", Kind::Send { charged: 0 })
             .with(peer)
             .keyed(key)
     }
 
+    #[inline(always)]
     fn recv_op(&self, peer: Peer, key: Key) -> Op {
         self.op("recv", Kind::Recv { sender: None })
             .with(peer)

@@ -245,6 +245,7 @@ impl Node {
         &self.driver
     }
 
+    #[inline(always)]
     pub(crate) fn op(&self, name: &'static str, kind: Kind) -> Op {
         let makes_tensor = match &kind {
             Kind::Fetch { target, .. } => !matches!(target, Target::Manifest { .. }),

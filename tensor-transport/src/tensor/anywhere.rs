@@ -18,7 +18,7 @@ pub(crate) unsafe fn copy(from: &Span, to: &Span) -> Result<(), ErrorKind> {
     unsafe {
         match (from.device(), to.device()) {
             _ if len == 0 => {}
-            (None, None) => target.copy_from(source, len),
+            (None, None) => cm_endpoint::copy::copy_part(source, target, len, len),
             (None, Some(device)) => device.copy(Way::In, source, target, len)?,
             (Some(device), None) => device.copy(Way::Out, source, target, len)?,
             (Some(one), Some(other)) if one.id() == other.id() => {

@@ -1,6 +1,6 @@
 //! Letters and leases among the members of a channel.
 
-use tensor_transport::channel::{Channel, Grant, Letter};
+use tensor_transport::channel::{Channel, Grant};
 use tensor_transport::{ErrorKind, Link, Node, Piece};
 
 use crate::support::*;
@@ -16,15 +16,13 @@ fn letters_and_leases_go_round_a_ring(link: Link) {
     let member = |channel: &Channel| {
         let (rank, node) = (channel.rank(), channel.node());
         let (next, previous) = ((rank + 1) % 3, (rank + 2) % 3);
-        let (own, mut copy, mut letter) =
-            (pattern(LARGE, rank), vec![0u8; LARGE], Letter::default());
+        let (own, mut copy) = (pattern(LARGE, rank), vec![0u8; LARGE]);
         let work = async {
             channel.post(next, 1, &[rank as u8], b"one").await?;
             channel.post(next, 2, &[], b"two").await?;
-            channel.take(previous, 2, &mut letter).await?;
-            assert_eq!(&*letter, b"two");
-            channel.take(previous, 1, &mut letter).await?;
-            assert_eq!(&*letter, [&[previous as u8][..], b"one"].concat());
+            assert_eq!(channel.take(previous, 2, <[u8]>::to_vec).await?, b"two");
+            let letter = channel.take(previous, 1, <[u8]>::to_vec).await?;
+            assert_eq!(letter, [&[previous as u8][..], b"one"].concat());
 
             // SAFETY: both vectors outlive the loan and the read, and nothing else uses them.
             let loan =
@@ -60,9 +58,8 @@ fn a_timeout_names_the_rank_and_poisons_every_member() {
         node(Link::Shm),
         node(Link::Shm),
     ]);
-    let await_letter = |channel: &Channel, from| {
-        channel.run("gather", channel.take(from, 0, &mut Letter::default()))
-    };
+    let await_letter =
+        |channel: &Channel, from| channel.run("gather", channel.take(from, 0, |_| ()));
     assert_eq!(
         assert_fails!(await_letter(&first, 2), ErrorKind::Timeout(_)).rank(),
         Some(2)
@@ -83,13 +80,9 @@ fn a_member_that_leaves_is_missed_after_its_last_letter() {
     let alive = leaves.node().clone();
     leaves.run("post", leaves.post(0, 0, &[], b"last")).unwrap();
     drop(leaves);
-    let mut letter = Letter::default();
-    stays.run("take", stays.take(1, 0, &mut letter)).unwrap();
-    assert_eq!(&*letter, b"last");
-    assert_fails!(
-        stays.run("take", stays.take(1, 0, &mut letter)),
-        ErrorKind::Left
-    );
+    let letter = stays.run("take", stays.take(1, 0, <[u8]>::to_vec));
+    assert_eq!(letter.unwrap(), b"last");
+    assert_fails!(stays.run("take", stays.take(1, 0, |_| ())), ErrorKind::Left);
     assert_fails!(
         alive.channel(7, vec![alive.peer()]),
         ErrorKind::Duplicate { .. }

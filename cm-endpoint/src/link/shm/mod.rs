@@ -6,11 +6,12 @@ mod post;
 mod segment;
 pub(crate) mod setup;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
+use foldhash::HashMap;
 use mr_registry::device::Device;
 use mr_registry::{Region, WeakRegion};
 
@@ -21,6 +22,7 @@ pub use self::mapping::{Mapping, SealedBytes, Straggler};
 use self::post::{Letter, Post};
 use self::segment::Segment;
 use super::{DirectLink, Sink};
+use crate::copy::copy_part;
 use crate::frame::{Body, Header};
 use crate::lease::{Board, Route};
 use crate::transfer::Direction;
@@ -57,9 +59,9 @@ impl ShmLink {
         Self {
             segment,
             presence,
-            exported: HashMap::new(),
-            imported: HashMap::new(),
-            on_devices: HashMap::new(),
+            exported: HashMap::default(),
+            imported: HashMap::default(),
+            on_devices: HashMap::default(),
             has_warned_of_staging: false,
             copies: VecDeque::new(),
             peers_beats: 0,
@@ -134,7 +136,7 @@ impl ShmLink {
                 };
                 // SAFETY: the piece was checked against both lengths, `map` checked the lease
                 // against the mapping, and the caller of `Connection::start` vouches for `local`.
-                unsafe { to.copy_from(from, chunk.len as usize) };
+                unsafe { copy_part(from, to, chunk.len as usize, transfer.local.len()) };
                 budget -= chunk.len as usize;
                 continue;
             }
@@ -171,7 +173,9 @@ impl DirectLink for ShmLink {
             self.wake_peer();
         }
         let copying = !self.copies.is_empty();
-        self.copy_some(sink);
+        if copying {
+            self.copy_some(sink);
+        }
         Ok(received || copying)
     }
 

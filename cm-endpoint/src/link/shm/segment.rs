@@ -1,4 +1,7 @@
 //! The memory that two processes share for one connection: a ring and a board for each.
+//!
+//! A frame's first word is written last, and is zero until then. The reader so watches the line that
+//! the frame comes in, where a counter beside the ring would cost it a second cache miss.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
@@ -7,7 +10,9 @@ use std::{io, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::SealFlags;
+use zerocopy::IntoBytes;
 
+use crate::copy::CACHE_LINE;
 use crate::frame::{self, Body, Header};
 use crate::lease::Board;
 use crate::setup::Role;
@@ -15,12 +20,13 @@ use crate::{Error, Result};
 
 /// Small enough to stay in the second-level cache, and large enough to keep two cores copying.
 const RING: usize = 256 * 1024;
-pub(super) const MAX_BODY: usize = 32 * 1024;
-/// Frames start on cache lines, so the two ends never work on the same line.
-const ALIGN: usize = 64;
+/// 16 KiB and what is said about it. Above that, a lease costs less than a copy through the ring.
+pub(super) const MAX_BODY: usize = 17 * 1024;
 /// A frame that starts near the ring's end runs on past it rather than wrap.
-const OVERHANG: usize = MAX_BODY + 4096;
+const OVERHANG: usize = (Header::LEN + MAX_BODY).next_multiple_of(4096);
 const CONTROL: usize = 4096;
+/// The length of a header's first field, its kind, which is never zero.
+const MARK: usize = size_of::<AtomicU32>();
 const HALF: usize = CONTROL + RING + OVERHANG + Board::BYTES;
 pub(super) const BYTES: usize = 2 * HALF;
 
@@ -34,7 +40,6 @@ struct Padded<T>(T);
 /// What one end tells the other.
 #[repr(C)]
 struct Control {
-    written: Padded<AtomicU64>,
     read: Padded<AtomicU64>,
     asleep: Padded<AtomicU32>,
     beats: Padded<AtomicU64>,
@@ -54,7 +59,11 @@ pub(super) fn seals(file: BorrowedFd<'_>, len: usize) -> io::Result<SealFlags> {
 
 fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<MmapRaw> {
     seals(file, len)?;
-    MmapOptions::new().len(len).map_raw(file.as_raw_fd())
+    // Any connection that is used goes round its rings, so no message need pay for a page fault.
+    MmapOptions::new()
+        .len(len)
+        .populate()
+        .map_raw(file.as_raw_fd())
 }
 
 /// One end's view of the segment.
@@ -125,54 +134,71 @@ impl Segment {
         self.control(self.peers).beats.0.load(Ordering::Relaxed)
     }
 
+    /// The word that says whether a frame starts at `position`.
+    fn mark(&self, half: usize, position: u64) -> &AtomicU32 {
+        // SAFETY: frames start on lines of the ring, and both ends reach this word as an atomic
+        // until it has passed the frame over.
+        unsafe { AtomicU32::from_ptr(self.ring(half, position).cast()) }
+    }
+
+    /// Whether the peer has finished with the ring up to `end`, and with the line there.
+    fn is_free_through(&mut self, end: u64) -> bool {
+        let fits = |read: u64| end.wrapping_sub(read) < RING as u64;
+        fits(self.peer_read) || {
+            self.peer_read = self.control(self.peers).read.0.load(Ordering::Acquire);
+            fits(self.peer_read)
+        }
+    }
+
     /// Writes a frame if there is room.
     pub fn push(&mut self, header: &Header, body: Body<'_>) -> bool {
         assert!(
             header.body_len() <= MAX_BODY,
             "the connection checks lengths"
         );
-        let len = footprint(header);
-        let fits = |read: u64| (self.written + len as u64).wrapping_sub(read) <= RING as u64;
-        if !fits(self.peer_read) {
-            self.peer_read = self.control(self.peers).read.0.load(Ordering::Acquire);
-            if !fits(self.peer_read) {
-                return false;
-            }
+        let (start, len) = (self.written, footprint(header));
+        let end = start + len as u64;
+        if !self.is_free_through(end) {
+            return false;
         }
+        let (mark, head) = (header.as_bytes().split_first_chunk::<MARK>()).expect("it is longer");
+        self.mark(self.own, end).store(0, Ordering::Relaxed);
         // SAFETY: the frame ends within the overhang. The peer has finished with these bytes, and
-        // does not look at them again until `written` passes them.
-        let room = unsafe { slice::from_raw_parts_mut(self.ring(self.own, self.written), len) };
-        frame::write(room, header, body);
-        self.written += len as u64;
-        self.control(self.own)
-            .written
-            .0
-            .store(self.written, Ordering::Release);
+        // does not look at them again until it sees the mark.
+        let room =
+            unsafe { slice::from_raw_parts_mut(self.ring(self.own, start).add(MARK), len - MARK) };
+        let (for_head, for_body) = room.split_at_mut(head.len());
+        frame::write_body(for_body, body);
+        for_head.copy_from_slice(head);
+        self.mark(self.own, start)
+            .store(u32::from_ne_bytes(*mark), Ordering::Release);
+        self.written = end;
         true
     }
 
-    /// Hands over the frames that were there at the call, and says whether there were any.
+    /// Hands over up to a ring's worth of frames, and says whether there were any.
     pub fn drain(&mut self, mut take: impl FnMut(&Header, &[u8]) -> Result<()>) -> Result<bool> {
-        let end = self.control(self.peers).written.0.load(Ordering::Acquire);
-        let any = end != self.read;
-        while self.read != end {
-            let available = end.wrapping_sub(self.read);
-            if available > RING as u64 {
-                return Err(Error::Protocol("its ring position is impossible"));
+        let start = self.read;
+        while self.read - start < RING as u64
+            && self.mark(self.peers, self.read).load(Ordering::Acquire) != 0
+        {
+            let frame = self.ring(self.peers, self.read);
+            // SAFETY: the header lies in the ring. The peer wrote it before the mark, and leaves it
+            // alone until `read` passes it.
+            let header = unsafe { frame.cast::<Header>().read() };
+            if header.body_len() > MAX_BODY {
+                return Err(Error::Protocol("a frame is over the size limit"));
             }
-            let len = (available as usize).min(Header::LEN + MAX_BODY);
-            // SAFETY: these bytes end within the overhang. The peer wrote those that it uses
-            // before it moved `written`, and leaves them alone until `read` passes them.
-            let bytes = unsafe { slice::from_raw_parts(self.ring(self.peers, self.read), len) };
-            let (header, body) = Header::split(bytes)?;
             self.read += footprint(&header) as u64;
+            // SAFETY: the same holds for the body, which ends within the overhang.
+            let body = unsafe { slice::from_raw_parts(frame.add(Header::LEN), header.body_len()) };
             take(&header, body)?;
             self.control(self.own)
                 .read
                 .0
                 .store(self.read, Ordering::Release);
         }
-        Ok(any)
+        Ok(self.read != start)
     }
 
     /// Asks the peer for a wake-up. The caller must then look at the rings once more.
@@ -203,6 +229,7 @@ impl Segment {
     }
 }
 
+/// Frames start on cache lines, so the two ends never work on the same line.
 fn footprint(header: &Header) -> usize {
-    (Header::LEN + header.body_len()).next_multiple_of(ALIGN)
+    (Header::LEN + header.body_len()).next_multiple_of(CACHE_LINE)
 }

@@ -30,7 +30,7 @@ impl<'a> Report<'a> {
         if self.arguments.csv {
             return writeln!(
                 out,
-                "tensorverbs-{link}-{memory},{operation},{bytes},{microseconds:.1}"
+                "tensorverbs-{link}-{memory},{operation},{bytes},{microseconds:.2}"
             );
         }
         if !std::mem::replace(&mut self.has_heading, true) {

@@ -1,0 +1,209 @@
+//! Copies of memory that another core has just used, or that no cache can hold.
+//!
+//! `memcpy` uses `rep movsb` here. On AMD's cores that waits for each line in turn, and is ten times
+//! slower if the target is 1 to 31 bytes ahead of the source within a page, as `malloc`'s memory is of
+//! the pool's.
+
+pub(crate) const CACHE_LINE: usize = 64;
+
+/// From this size, a buffer and its source outgrow a last-level cache. Writing past the cache then
+/// saves reading each line before it is overwritten.
+const UNCACHED_BYTES: usize = 32 << 20;
+
+/// Copies parts of one buffer. Other cores may be told of the bytes once it is dropped.
+pub struct Copier {
+    skips_cache: bool,
+}
+
+impl Copier {
+    /// For a buffer of `whole` bytes.
+    #[inline]
+    pub fn new(whole: usize) -> Self {
+        Self {
+            skips_cache: whole >= UNCACHED_BYTES,
+        }
+    }
+
+    /// # Safety
+    /// As [`std::ptr::copy`]. Nothing touches the target again while the copier lives.
+    #[inline]
+    pub unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) {
+        #[cfg(target_arch = "x86_64")]
+        if len >= x86::SHORTEST && from.addr().abs_diff(to.addr()) >= len {
+            // SAFETY: passed on to the caller. The ranges are apart, and the drop fences.
+            return unsafe { x86::copy(from, to, len, self.skips_cache) };
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { to.copy_from(from, len) }
+    }
+}
+
+impl Drop for Copier {
+    #[inline]
+    fn drop(&mut self) {
+        if self.skips_cache {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: every x86-64 CPU has the instruction.
+            unsafe {
+                std::arch::x86_64::_mm_sfence()
+            };
+        }
+    }
+}
+
+/// Copies `len` bytes, which are a part of a buffer of `whole` bytes.
+///
+/// # Safety
+/// As [`std::ptr::copy`].
+#[inline]
+pub unsafe fn copy_part(from: *const u8, to: *mut u8, len: usize, whole: usize) {
+    // SAFETY: passed on to the caller.
+    unsafe { Copier::new(whole).copy(from, to, len) }
+}
+
+/// As `to.copy_from_slice(from)`.
+///
+/// # Panics
+/// If the lengths differ.
+#[inline]
+pub fn copy_slice(from: &[u8], to: &mut [u8]) {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: both have this length.
+    unsafe { copy_part(from.as_ptr(), to.as_mut_ptr(), to.len(), to.len()) }
+}
+
+/// As `to.extend_from_slice(from)`.
+#[inline]
+pub fn append(from: &[u8], to: &mut Vec<u8>) {
+    to.reserve(from.len());
+    // SAFETY: the room is reserved, and filled before it counts.
+    unsafe {
+        copy_part(from.as_ptr(), to.as_mut_ptr().add(to.len()), from.len(), 0);
+        to.set_len(to.len() + from.len());
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::asm;
+    use std::arch::x86_64::*;
+    use std::sync::LazyLock;
+
+    use super::CACHE_LINE;
+
+    pub const SHORTEST: usize = 1024;
+    /// How far ahead lines are asked for: about as many as a core can have on their way.
+    const AHEAD: usize = 1024;
+
+    /// Intel's `rep movsb` overwrites a line without fetching it, which no loop can.
+    static LOOP_IS_FASTER: LazyLock<bool> = LazyLock::new(|| {
+        #[allow(unused_unsafe, reason = "it is safe in later versions of Rust")]
+        // SAFETY: every x86-64 CPU has the instruction.
+        let vendor = unsafe { __cpuid(0) }.ebx;
+        vendor.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx2")
+    });
+
+    /// # Safety
+    /// As [`std::ptr::copy_nonoverlapping`], and `len` is at least [`SHORTEST`]. With
+    /// `skips_cache`, a store fence comes before any other use of the target.
+    pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize, skips_cache: bool) {
+        // SAFETY: passed on to the caller. The loop is only chosen with AVX2.
+        unsafe {
+            match skips_cache {
+                true => past_the_cache(from, to, len),
+                false if *LOOP_IS_FASTER => ahead_of_misses(from, to, len),
+                false => to.copy_from_nonoverlapping(from, len),
+            }
+        }
+    }
+
+    /// Copies the two ends, and calls `line` with the offset of each whole line of the target.
+    #[inline(always)]
+    unsafe fn by_lines(from: *const u8, to: *mut u8, len: usize, line: impl Fn(usize)) {
+        let mut at = to.addr().wrapping_neg() % CACHE_LINE;
+        // SAFETY: both ends lie within `len`, which is longer than a line.
+        let end = |at| unsafe {
+            to.add(at)
+                .copy_from_nonoverlapping(from.add(at), CACHE_LINE)
+        };
+        if at > 0 {
+            end(0);
+        }
+        while at + CACHE_LINE <= len {
+            line(at);
+            at += CACHE_LINE;
+        }
+        if at < len {
+            end(len - CACHE_LINE);
+        }
+    }
+
+    #[target_feature(enable = "avx2")]
+    pub(super) unsafe fn ahead_of_misses(from: *const u8, to: *mut u8, len: usize) {
+        let ask_for = |at: usize| {
+            _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at).cast());
+            let line = to.wrapping_add(at);
+            // SAFETY: a prefetch never faults. This one takes the line from other cores, for writing.
+            unsafe {
+                asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+            };
+        };
+        (0..AHEAD).step_by(CACHE_LINE).for_each(ask_for);
+        // SAFETY: each line lies within both ranges, and is aligned in the target.
+        unsafe {
+            by_lines(from, to, len, |at| {
+                // Lines past the end may be in another core's use.
+                if at + AHEAD < len {
+                    ask_for(at + AHEAD);
+                }
+                let line = from.add(at).cast::<[__m256i; 2]>().read_unaligned();
+                let target = to.add(at).cast::<__m256i>();
+                // Volatile, or the compiler would turn the loop back into `memcpy`.
+                target.write_volatile(line[0]);
+                target.add(1).write_volatile(line[1]);
+            });
+        }
+    }
+
+    unsafe fn past_the_cache(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: each line lies within both ranges, and is aligned in the target.
+        unsafe {
+            by_lines(from, to, len, |at| {
+                let line = from.add(at).cast::<[__m128i; 4]>().read_unaligned();
+                for (index, part) in line.into_iter().enumerate() {
+                    _mm_stream_si128(to.add(at).cast::<__m128i>().add(index), part);
+                }
+            });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_way_copies_exactly_its_range_at_any_alignment() {
+        let mut ways: Vec<unsafe fn(*const u8, *mut u8, usize)> = vec![
+            // SAFETY: the same contract.
+            |from, to, len| unsafe { copy_part(from, to, len, len) },
+            // SAFETY: the same contract.
+            |from, to, len| unsafe { copy_part(from, to, len, UNCACHED_BYTES) },
+        ];
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            ways.push(x86::ahead_of_misses);
+        }
+        let source = Vec::from_iter((0..5000).map(|at| (at % 251) as u8));
+        for way in ways {
+            for (start, len) in (0..70).flat_map(|start| [1024, 1087, 4096].map(|it| (start, it))) {
+                let mut target = vec![255; 5000];
+                // SAFETY: both ranges lie in their vectors.
+                unsafe { way(source[3..].as_ptr(), target[start..].as_mut_ptr(), len) };
+                let mut expected = vec![255; 5000];
+                expected[start..][..len].copy_from_slice(&source[3..][..len]);
+                assert!(target == expected, "{len} bytes at {start}");
+            }
+        }
+    }
+}
