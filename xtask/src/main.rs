@@ -1,5 +1,6 @@
 //! Development commands. `cargo xtask help` lists them.
 
+mod bench;
 #[cfg(feature = "bindings")]
 mod bindings;
 mod cargo;
@@ -24,6 +25,10 @@ usage: cargo xtask COMMAND
       Run every check, or the stages named: fmt, shellcheck, python, clippy, host,
       namespaces, gpu-double, kernels, demo, rdma, rdma-sys, rails, demo-soft-roce. Only when
       named: rdma-sys-all, vast, footprint, launchers.
+  bench
+      Run every benchmark of docs/performance.md, or one of these parts.
+  bench peers [--rounds N] [--filter TEXT] [--chart FILE.svg]
+      Shared memory and TCP, beside Open MPI, UCX, Gloo, NIXL and Mooncake.
   gpu [--pack FILE.tar.gz]
       Run the GPU tests and benchmark on a real GPU, or pack them for a host that has no Rust.
   demo [--soft-roce]
@@ -57,6 +62,7 @@ fn run(mut args: lexopt::Parser) -> Result<()> {
     };
     match command.as_str() {
         "test" => test::main(args),
+        "bench" => bench::main(args),
         "demo" => demo::main(args),
         "gpu" => gpu::main(args),
         "soft-roce" => soft_roce::main(args),

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fmt};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::process::{self, find_program};
 
@@ -98,6 +98,15 @@ pub fn require(groups: &[&[Package]]) -> Result<()> {
     update_lists()
         .and_then(|()| process::run(install.args(missing)))
         .map_err(|error| error.context(remedy))
+}
+
+/// Where what is downloaded is kept.
+pub fn cache_folder() -> Result<PathBuf> {
+    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let base = (chosen.filter(|folder| folder.is_absolute()))
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .context("there is no cache folder; set XDG_CACHE_HOME")?;
+    Ok(base.join("tensorverbs"))
 }
 
 /// Refreshes the package lists, at most once, and only where we may install.

@@ -1,6 +1,5 @@
 //! The guest's kernel and initial file system, built once from Debian's packages and cached.
 
-use std::env;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::PermissionsExt;
@@ -35,7 +34,7 @@ pub struct Image {
 impl Image {
     /// Takes the image from the user's cache folder, building it first if need be.
     pub fn cached() -> Result<Self> {
-        let cache = cache_folder()?;
+        let cache = packages::cache_folder()?;
         let mut recipe = DefaultHasher::new();
         (INIT, MODULES).hash(&mut recipe);
         let folder = cache.join(format!("soft-roce-{:016x}", recipe.finish()));
@@ -88,14 +87,6 @@ impl Image {
                 .stdout(File::create(&self.initrd)?),
         )
     }
-}
-
-fn cache_folder() -> Result<PathBuf> {
-    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-    let base = (chosen.filter(|folder| folder.is_absolute()))
-        .or_else(|| Some(env::home_dir()?.join(".cache")))
-        .context("there is no cache folder; set XDG_CACHE_HOME")?;
-    Ok(base.join("tensorverbs"))
 }
 
 /// Unpacks the current kernel package, without installing it, and returns the kernel's version.

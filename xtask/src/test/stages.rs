@@ -115,7 +115,7 @@ fn python(_: &Selection) -> Result<String> {
     packages::require(&[packages::PYTHON])?;
     let is_python = |path: &Path| path.extension().is_some_and(|it| it == "py");
     let mut mypy = Command::new("mypy");
-    // PyTorch is needed only to make the fixtures again.
+    // PyTorch and the other peers are needed only for fixtures and benchmarks.
     mypy.args([
         "--strict",
         "--ignore-missing-imports",

@@ -1,0 +1,36 @@
+"""usage: chart.py OUTPUT JSON
+
+Draws the ratios. The JSON is a list of [operation, label, sizes, ratios].
+"""
+
+import json
+import sys
+
+from matplotlib import rcParams
+from matplotlib.figure import Figure
+
+
+def size_label(size: int) -> str:
+    return f"{size >> 20} MiB" if size >= 1 << 20 else f"{size >> 10} KiB"
+
+
+def main(output: str, text: str) -> None:
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tensorverbs"})
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    panels = figure.subplot_mosaic([["allreduce", "transfer"]], sharey=True)
+    for operation, label, sizes, ratios in json.loads(text):
+        if operation in panels:
+            panels[operation].plot([size_label(size) for size in sizes], ratios, marker="o", label=label)
+    for operation, panel in panels.items():
+        panel.set(title=operation, yscale="log")
+        panel.set_yticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
+        panel.minorticks_off()
+        panel.axhspan(0.5, 1, color="0.9")
+        panel.grid(axis="y", color="0.85")
+        panel.legend(loc="upper left")
+    panels["allreduce"].set_ylabel("the best peer's time over ours (grey: we lose)")
+    figure.savefig(output, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
