@@ -19,9 +19,12 @@ impl Copier {
     /// For a buffer of `whole` bytes.
     #[inline]
     pub fn new(whole: usize) -> Self {
-        Self {
-            skips_cache: whole >= UNCACHED_BYTES,
-        }
+        Self::skipping_cache(whole >= UNCACHED_BYTES)
+    }
+
+    /// Through the cache or past it, whatever the size.
+    pub(crate) fn skipping_cache(skips_cache: bool) -> Self {
+        Self { skips_cache }
     }
 
     /// # Safety
@@ -120,22 +123,18 @@ mod x86 {
     /// Copies the two ends, and calls `line` with the offset of each whole line of the target.
     #[inline(always)]
     unsafe fn by_lines(from: *const u8, to: *mut u8, len: usize, line: impl Fn(usize)) {
-        let mut at = to.addr().wrapping_neg() % CACHE_LINE;
-        // SAFETY: both ends lie within `len`, which is longer than a line.
-        let end = |at| unsafe {
-            to.add(at)
-                .copy_from_nonoverlapping(from.add(at), CACHE_LINE)
+        let first = to.addr().wrapping_neg() % CACHE_LINE;
+        let last = len - (len - first) % CACHE_LINE;
+        // SAFETY: it lies within `len`, which is longer than a line.
+        unsafe { to.copy_from_nonoverlapping(from, first) };
+        for index in 0..(last - first) / CACHE_LINE {
+            line(first + index * CACHE_LINE);
+        }
+        // SAFETY: so does this.
+        unsafe {
+            to.add(last)
+                .copy_from_nonoverlapping(from.add(last), len - last)
         };
-        if at > 0 {
-            end(0);
-        }
-        while at + CACHE_LINE <= len {
-            line(at);
-            at += CACHE_LINE;
-        }
-        if at < len {
-            end(len - CACHE_LINE);
-        }
     }
 
     #[target_feature(enable = "avx2")]

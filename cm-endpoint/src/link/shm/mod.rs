@@ -1,5 +1,6 @@
 //! The shared-memory link: frames in rings, and lent memory mapped from its owner's memfds.
 
+mod bulk;
 mod devices;
 mod mapping;
 mod post;

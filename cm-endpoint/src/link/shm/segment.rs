@@ -12,8 +12,9 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::SealFlags;
 use zerocopy::IntoBytes;
 
+use super::bulk::BulkWriter;
 use crate::copy::CACHE_LINE;
-use crate::frame::{self, Body, Header};
+use crate::frame::{self, Body, Header, Kind};
 use crate::lease::Board;
 use crate::setup::Role;
 use crate::{Error, Result};
@@ -75,6 +76,7 @@ pub(super) struct Segment {
     read: u64,
     /// How far the peer had read when last seen. Looking costs a cache miss.
     peer_read: u64,
+    bulk: BulkWriter,
 }
 
 impl Segment {
@@ -92,6 +94,7 @@ impl Segment {
             written: 0,
             read: 0,
             peer_read: 0,
+            bulk: BulkWriter::default(),
         })
     }
 
@@ -168,7 +171,12 @@ impl Segment {
         let room =
             unsafe { slice::from_raw_parts_mut(self.ring(self.own, start).add(MARK), len - MARK) };
         let (for_head, for_body) = room.split_at_mut(head.len());
-        frame::write_body(for_body, body);
+        match body {
+            [bytes, []] if header.kind().is_ok_and(Kind::is_bulk) => {
+                self.bulk.write(bytes, for_body)
+            }
+            _ => frame::write_body(for_body, body),
+        }
         for_head.copy_from_slice(head);
         self.mark(self.own, start)
             .store(u32::from_ne_bytes(*mark), Ordering::Release);

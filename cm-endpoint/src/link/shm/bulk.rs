@@ -1,0 +1,74 @@
+//! How bulk bytes go into a ring.
+//!
+//! The reader's core holds the ring's lines from the last time round. If the two cores share a cache,
+//! taking them back is the quickest way. Between two sockets or core complexes, going through main
+//! memory is up to three times as fast. Threads move, and a virtual machine hides where they are,
+//! so the writer times both ways now and then.
+
+use std::time::Instant;
+
+use crate::copy::Copier;
+
+/// Shorter frames are over too soon to time, and mostly wait for latency.
+const SHORTEST: usize = 8 * 1024;
+/// Of so many frames, one goes each way and is timed.
+const PERIOD: u32 = 32;
+/// Main memory also costs the reader, so the writer must gain this much.
+const WORTHWHILE: f32 = 1.5;
+
+#[derive(Default)]
+pub(super) struct BulkWriter {
+    frames: u32,
+    /// The last two times for a byte, through the cache and past it. An interrupt may spoil one.
+    costs: [[f32; 2]; 2],
+}
+
+impl BulkWriter {
+    fn prefers_memory(&self) -> bool {
+        let [cached, uncached] = self.costs.map(|[older, newer]| older.min(newer));
+        uncached > 0.0 && cached > WORTHWHILE * uncached
+    }
+
+    fn note(&mut self, skips_cache: bool, cost: f32) {
+        let costs = &mut self.costs[usize::from(skips_cache)];
+        *costs = [costs[1], cost];
+    }
+
+    pub fn write(&mut self, bytes: &[u8], room: &mut [u8]) {
+        let room = &mut room[..bytes.len()];
+        let mut copy = |skips_cache| {
+            let copier = Copier::skipping_cache(skips_cache);
+            // SAFETY: both have this length, and the copier is dropped before the borrow ends.
+            unsafe { copier.copy(bytes.as_ptr(), room.as_mut_ptr(), bytes.len()) }
+        };
+        if bytes.len() < SHORTEST {
+            return copy(false);
+        }
+        self.frames = (self.frames + 1) % PERIOD;
+        if self.frames > 1 {
+            return copy(self.prefers_memory());
+        }
+        let (skips_cache, start) = (self.frames == 1, Instant::now());
+        copy(skips_cache);
+        self.note(
+            skips_cache,
+            start.elapsed().as_secs_f32() / bytes.len() as f32,
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_way_follows_two_timings_and_not_one() {
+        let mut writer = BulkWriter::default();
+        let choices = [1.2, 1.2, 50.0, 1.2, 3.0, 3.0, 1.2].map(|cached| {
+            writer.note(false, cached);
+            writer.note(true, 1.0);
+            writer.prefers_memory()
+        });
+        assert_eq!(choices, [false, false, false, false, false, true, false]);
+    }
+}
