@@ -38,10 +38,13 @@ pub(crate) enum Kind {
     Staged,
     /// Asks the owner to read the lease in the body into lease `id`, from `offset` on.
     Pull,
+    /// As `ReadData`, but the bytes may have changed on their way if the lease has ended. The reader
+    /// follows the last with an empty request, whose answer says that it has not.
+    ReadPages,
 }
 
 impl Kind {
-    const ALL: [Self; 15] = [
+    const ALL: [Self; 16] = [
         Self::Message,
         Self::Release,
         Self::ReadRequest,
@@ -57,11 +60,12 @@ impl Kind {
         Self::Stage,
         Self::Staged,
         Self::Pull,
+        Self::ReadPages,
     ];
 
     /// Whether the body goes straight into a user's buffer.
     pub fn is_bulk(self) -> bool {
-        matches!(self, Self::ReadData | Self::WriteData)
+        matches!(self, Self::ReadData | Self::ReadPages | Self::WriteData)
     }
 }
 

@@ -19,6 +19,8 @@ use crate::{Error, Lease, Outcome, Result, Span, Transfer};
 const PIECES_PER_REQUEST: usize = MESSAGE_LIMIT / size_of::<Requested>();
 /// Bulk bytes sent in one call, so that other peers and threads get their turn.
 const SEND_BUDGET: usize = 2 << 20;
+/// From this size, sending a piece with no copy saves more than the question after it costs.
+const BY_PAGES: u64 = 1 << 20;
 /// Emptied backlog buffers kept for reuse.
 const SPARES: usize = 64;
 
@@ -37,6 +39,8 @@ pub(super) trait Outlet {
     unsafe fn try_send_bulk(&mut self, header: &Header, body: &[u8]) -> bool;
 
     fn is_borrowing(&self) -> bool;
+
+    fn can_send_pages(&mut self) -> bool;
 }
 
 /// A read that waits for its owner to send the bytes.
@@ -44,6 +48,8 @@ struct ServedRead {
     transfer: Transfer,
     id: u64,
     missing: u64,
+    /// Whether some of its bytes came as pages.
+    is_doubtful: bool,
 }
 
 /// Bulk bytes on their way out.
@@ -148,6 +154,7 @@ impl Exchange {
         }
         self.reads.insert(ServedRead {
             missing,
+            is_doubtful: false,
             transfer,
             id,
         });
@@ -239,6 +246,11 @@ impl Exchange {
             };
             if let Some(chunk) = plan.peek(outlet.max_bulk()) {
                 let len = chunk.len as usize;
+                let is_long_answer = kind == Kind::ReadData && chunk.len >= BY_PAGES;
+                let kind = match is_long_answer && outlet.can_send_pages() {
+                    true => Kind::ReadPages,
+                    false => kind,
+                };
                 // SAFETY: the piece was checked against the span, whose owner keeps it unchanged
                 // while the stream is here. The stream stays until the outlet stops borrowing, or
                 // is removed by a caller that detaches the outlet.
@@ -337,7 +349,7 @@ impl Exchange {
                 });
             }
             Kind::ReadRequest => self.answer(header.id(), header.offset(), body)?,
-            Kind::ReadData | Kind::WriteData => {
+            Kind::ReadData | Kind::ReadPages | Kind::WriteData => {
                 if let Some(span) = self.span_for(header)? {
                     let start = span.at(header.offset());
                     // SAFETY: `span_for` checked the body's length against a span that its
@@ -411,7 +423,7 @@ impl Exchange {
 
     fn span_for(&self, header: &Header) -> Result<Option<&Span>> {
         let span = match header.kind()? {
-            Kind::ReadData => self
+            Kind::ReadData | Kind::ReadPages => self
                 .read_slot(header.id())
                 .map(|slot| &self.reads[slot].transfer)
                 .filter(|transfer| transfer.direction == Direction::Read)
@@ -435,17 +447,26 @@ impl Exchange {
     pub fn placed(&mut self, header: &Header, handler: Handler<'_>) -> Result<()> {
         let len = header.body_len() as u64;
         self.counters.served_bytes += len;
-        if header.kind()? == Kind::ReadData
-            && let Some(slot) = self.read_slot(header.id())
-        {
-            let missing = &mut self.reads[slot].missing;
-            *missing = missing
-                .checked_sub(len)
-                .ok_or(Error::Protocol("it over-answered a read"))?;
-            if *missing == 0 {
-                let read = self.reads.remove(slot);
-                self.finish(read.transfer, Outcome::Done, handler);
-            }
+        let kind = header.kind()?;
+        let Some(slot) = self
+            .read_slot(header.id())
+            .filter(|_| kind != Kind::WriteData)
+        else {
+            return Ok(());
+        };
+        let read = &mut self.reads[slot];
+        read.missing =
+            (read.missing.checked_sub(len)).ok_or(Error::Protocol("it over-answered a read"))?;
+        read.is_doubtful |= kind == Kind::ReadPages;
+        if read.missing > 0 {
+            return Ok(());
+        }
+        if std::mem::take(&mut read.is_doubtful) {
+            let question = Header::new(Kind::ReadRequest, read.transfer.lease.id(), read.id, 0);
+            self.queue(question, [&[], &[]]);
+        } else {
+            let read = self.reads.remove(slot);
+            self.finish(read.transfer, Outcome::Done, handler);
         }
         Ok(())
     }

@@ -363,6 +363,7 @@ impl Connection {
             self.heard |= link.service(now, beat)?;
         }
         if beat {
+            self.wires.writer.rest();
             self.wires
                 .writer
                 .try_send(&Header::new(Kind::Heartbeat, 0, 0, 0), [&[], &[]]);

@@ -47,6 +47,10 @@ impl Outlet for Wires {
     fn is_borrowing(&self) -> bool {
         self.writer.has_tail()
     }
+
+    fn can_send_pages(&mut self) -> bool {
+        self.link.is_none() && self.writer.can_send_pages()
+    }
 }
 
 pub(super) struct Inbound<'a> {

@@ -63,6 +63,37 @@ fn a_revoked_lease_cannot_be_read(way: Way) {
     }
 }
 
+/// The socket has the buffer's own pages, and so passes on what is written to them later.
+#[test]
+fn bytes_that_change_in_the_socket_are_never_taken_for_good() {
+    const LEN: usize = 1 << 20;
+    let [mut owner, mut holder] = pair(Way::Tcp);
+    for _ in 0..10 {
+        let mut lent = Memory::holding(Kind::Foreign, &pattern(1, LEN));
+        let (local, before) = (
+            Memory::blank(Kind::Pool, LEN),
+            owner.counters().served_bytes,
+        );
+        let lease = owner.lend(0, &lent, Rights::Read);
+        holder.read_all(4, &lease, &local);
+        // The owner's turn comes last, so the holder has yet to read the last bytes.
+        until([&mut holder, &mut owner], |[_, it]| {
+            it.counters().served_bytes == before + LEN as u64 && it.is_flushed()
+        });
+        owner.revoke(&lease);
+        lent.fill(0xab);
+        until([&mut owner, &mut holder], |[_, it]| {
+            !it.seen.finished.is_empty()
+        });
+        // With no pipe to spare, the bytes were copied in time.
+        match holder.seen.finished.remove(0) {
+            (_, Outcome::Done) => assert!(local.bytes() == pattern(1, LEN)),
+            (_, outcome) => assert_eq!(outcome, Outcome::Revoked),
+        }
+        holder.release(&lease, false);
+    }
+}
+
 fn a_cancelled_transfer_ends_without_the_peer(way: Way) {
     let [mut owner, mut holder] = pair(way);
     let len = large(way);
