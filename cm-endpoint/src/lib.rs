@@ -20,6 +20,7 @@ mod frame;
 mod key;
 mod lease;
 mod link;
+mod piece_list;
 mod setup;
 mod span;
 mod standing;

@@ -1,9 +1,9 @@
 //! One-sided transfers, and how they are cut into chunks.
 
-use smallvec::SmallVec;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::piece_list::PieceList;
 use crate::{Error, Lease, Result, Span};
 
 /// A run of bytes to move, by its offsets in the local span and in the peer's lease.
@@ -68,16 +68,18 @@ pub(crate) enum Direction {
 /// Hands out a list of pieces in chunks no longer than a link can take.
 #[derive(Debug)]
 pub(crate) struct Plan {
-    pieces: SmallVec<[Piece; 1]>,
+    pieces: PieceList,
     index: usize,
     taken: u64,
 }
 
 impl Plan {
     pub fn new(pieces: impl IntoIterator<Item = Piece>) -> Self {
-        let pieces = pieces.into_iter().filter(|piece| piece.len > 0).collect();
+        let pieces = pieces.into_iter();
+        let mut list = PieceList::with_capacity(pieces.size_hint().0);
+        list.extend(pieces.filter(|piece| piece.len > 0));
         Self {
-            pieces,
+            pieces: list,
             index: 0,
             taken: 0,
         }
@@ -105,6 +107,7 @@ impl Plan {
         })
     }
 
+    #[inline]
     pub fn take(&mut self, limit: usize) -> Option<Piece> {
         let chunk = self.peek(limit)?;
         self.taken += chunk.len;

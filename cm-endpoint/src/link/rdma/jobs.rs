@@ -113,6 +113,7 @@ impl Jobs {
         }
     }
 
+    #[inline(always)]
     pub fn next(&mut self, chunk_limit: usize) -> Option<Work> {
         if let Some(work) = self.urgent.pop_front() {
             return Some(work);
@@ -128,6 +129,7 @@ impl Jobs {
     }
 
     /// Takes completed work. `generation` is what a check read.
+    #[inline]
     pub fn complete(&mut self, work: Work, generation: u32) {
         let Some(index) = work.job() else { return };
         let job = &mut self.table[index];
@@ -140,7 +142,9 @@ impl Jobs {
             });
         }
         job.open -= 1;
-        self.settle(index);
+        if job.open == 0 {
+            self.settle(index);
+        }
     }
 
     /// Takes back work from a queue pair that is gone. Returns whether it will be done again.

@@ -15,7 +15,8 @@ use crate::RdmaConfig;
 use crate::setup::{Attempt, Setback};
 
 const WINDOW: u32 = 32;
-const SEND_DEPTH: u32 = 128;
+/// Half of these hold what 400 Gb/s carries in 10 µs, in pieces of 2 KiB.
+const SEND_DEPTH: u32 = 512;
 
 /// Why a port or a rail cannot be used. It ends up in a log line or a link's reason.
 pub(crate) type Trouble = Box<dyn std::error::Error + Send + Sync>;

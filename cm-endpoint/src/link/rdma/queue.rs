@@ -1,6 +1,6 @@
 //! One queue pair with its completion queue and buffers: the only place that posts work.
 
-use std::slice;
+use std::{iter, slice};
 
 use mr_registry::{Access, Region};
 use verbs_core::{
@@ -24,7 +24,7 @@ pub(super) enum Arrival<'a> {
     /// The bytes are those of a frame, if it is one.
     Received(Immediate, &'a [u8]),
     /// The bytes are what `peek` read, if it was that.
-    Completed(Work, [u8; LANDING_BYTES]),
+    Completed(Work, &'a [u8; LANDING_BYTES]),
 }
 
 pub(super) struct Queue {
@@ -121,11 +121,13 @@ impl Queue {
     /// # Safety
     /// The request's memory meets [`QueuePair::post_send`]'s terms until `work` comes back from
     /// `poll` or `into_unfinished`.
+    #[inline(always)]
     pub unsafe fn push(&mut self, work: Work, request: impl FnOnce(u64) -> SendRequest<'static>) {
         let (id, signal) = self.slots.take(work, work.bulk_bytes());
         // A chain of chunks is signalled at its end, which may be the READ that flushes them.
         let signal = signal && !matches!(work, Work::Chunk { .. });
-        self.chain.push(request(id).signalled(signal));
+        // Unlike `push`, this builds the request in place. A copy from the stack stalls on its stores.
+        (self.chain).extend(iter::once_with(|| request(id).signalled(signal)));
     }
 
     /// Adds a READ of a few bytes, which come back with the work. There must be a free slot.
@@ -153,7 +155,11 @@ impl Queue {
     }
 
     /// Posts the chain with one doorbell. After an error, the queue must be dropped.
+    #[inline]
     pub fn ring(&mut self) -> Result<(), Trouble> {
+        if self.chain.is_empty() {
+            return Ok(());
+        }
         // SAFETY: promised by the callers of `push`.
         let posted = unsafe { self.pair.post_send(&mut self.chain) };
         self.chain.clear();
@@ -175,7 +181,9 @@ impl Queue {
             }
             total += count;
             if count < COMPLETIONS_PER_POLL || total >= self.send_depth + self.receives {
-                self.post_receives()?;
+                if !self.reposts.is_empty() {
+                    self.post_receives()?;
+                }
                 return Ok(total > 0);
             }
         }
@@ -189,14 +197,17 @@ impl Queue {
         let completed = entry.result()?;
         if entry.id() & RECEIVE == 0 {
             while let Some((id, work)) = self.slots.complete(entry.id()) {
-                // SAFETY: the landing is in `buffers`, and its slot's request has completed.
-                take(Arrival::Completed(work, unsafe {
-                    self.landing(id).cast::<[u8; LANDING_BYTES]>().read()
-                }));
+                let landed = match work {
+                    Work::Frame | Work::Chunk { .. } => &[0; LANDING_BYTES],
+                    // SAFETY: the landing is in `buffers`, its slot's request has completed, and
+                    // nothing is posted until after the call.
+                    Work::Probe | Work::Check { .. } => unsafe { &*self.landing(id).cast() },
+                };
+                take(Arrival::Completed(work, landed));
             }
             return Ok(());
         }
-        let index = (entry.id() & !RECEIVE) as usize % self.receives;
+        let index = ((entry.id() & !RECEIVE) as usize).min(self.receives - 1);
         let immediate = completed
             .immediate
             .ok_or("a message came without its number")?;

@@ -46,12 +46,12 @@ impl RdmaLink {
                 }
             }
             Arrival::Completed(Work::Probe, bytes) => {
-                status = Status::read_from_prefix(&bytes)
+                status = Status::read_from_prefix(bytes)
                     .ok()
                     .map(|(status, _)| status);
                 probes += 1;
             }
-            Arrival::Completed(work, [a, b, c, d, ..]) => {
+            Arrival::Completed(work, &[a, b, c, d, ..]) => {
                 if let Work::Chunk { job, .. } = work
                     && let job = self.jobs.get(job)
                     && let (Some(number), Some(notice)) = (job.notice_number, job.transfer.notice)

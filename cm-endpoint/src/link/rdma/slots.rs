@@ -8,6 +8,8 @@ use std::collections::VecDeque;
 /// Bytes of READs and WRITEs in flight on one rail: eight times what 400 Gb/s carries in 10 µs,
 /// yet little enough that a frame behind them does not wait long.
 const BULK_BYTES: u64 = 4 << 20;
+/// The most requests for one completion, so that freeing their slots never takes long.
+const SIGNAL_INTERVAL: usize = 64;
 
 #[derive(Debug)]
 pub(super) struct Slots<W> {
@@ -46,13 +48,14 @@ impl<W> Slots<W> {
 
     /// Takes a slot. Returns the request's id, and whether it must be signalled to keep the queue
     /// from filling with requests that never complete.
+    #[inline(always)]
     pub fn take(&mut self, work: W, bulk_bytes: u64) -> (u64, bool) {
         assert!(self.free() > 0, "callers check for room");
         self.posted.push_back((work, bulk_bytes));
         self.bulk_requests += usize::from(bulk_bytes > 0);
         self.bulk_bytes += bulk_bytes;
         self.unsignalled += 1;
-        let signal = self.unsignalled >= self.depth / 2;
+        let signal = self.unsignalled >= SIGNAL_INTERVAL.min(self.depth / 2);
         if signal {
             self.mark_signalled();
         }

@@ -13,7 +13,7 @@ use crate::transfer::Direction;
 
 /// Small enough to spread over the rails and to keep several in flight.
 const CHUNK_BYTES: u32 = 1 << 20;
-/// The longest chain behind one doorbell and one completion.
+/// The most requests behind one completion, so that the queue is refilled long before it is empty.
 const CHAIN: usize = 32;
 /// Marks a tunnelled frame that only acknowledges.
 pub(super) const NO_NUMBER: u64 = u64::MAX;
@@ -93,22 +93,24 @@ impl RdmaLink {
     }
 
     /// Deals chains out to the rails in turn, so a faster rail, having room sooner, takes more.
+    /// All that a rail takes shares one doorbell.
     pub(super) fn post_jobs(&mut self) {
+        if self.jobs.is_idle() || !matches!(self.carrier, Carrier::Rail(_)) {
+            return;
+        }
         let mut passed_over = 0;
-        while matches!(self.carrier, Carrier::Rail(_))
-            && !self.jobs.is_idle()
-            && passed_over < self.rails.len()
-        {
+        while !self.jobs.is_idle() && passed_over < self.rails.len() {
             self.turn = (self.turn + 1) % self.rails.len();
-            passed_over = if self.post_chain(self.turn) {
+            passed_over = if self.push_chain(self.turn) {
                 0
             } else {
                 passed_over + 1
             };
         }
+        (0..self.rails.len()).for_each(|index| self.ring(index));
     }
 
-    fn post_chain(&mut self, index: usize) -> bool {
+    fn push_chain(&mut self, index: usize) -> bool {
         let limit = CHUNK_BYTES.min(self.terms.max_message);
         let (mut requests, mut bytes, mut wrote) = (0, 0, false);
         while requests < CHAIN && bytes < u64::from(limit) && self.has_room_for_bulk(index) {
@@ -123,7 +125,7 @@ impl RdmaLink {
             // have reached memory, which their own completions do not.
             self.rails[index].probe();
         }
-        self.signal_and_ring(index);
+        self.signal(index);
         requests > 0
     }
 
@@ -168,11 +170,13 @@ impl RdmaLink {
                 notice,
             }),
         );
-        self.signal_and_ring(index);
+        self.signal(index);
+        self.ring(index);
         None
     }
 
     /// Returns whether it was a WRITE.
+    #[inline(always)]
     fn push_work(&mut self, index: usize, work: Work, immediate: Option<Immediate>) -> bool {
         let rail = &mut self.rails[index];
         let board = rail.at_peer(0);
@@ -225,13 +229,13 @@ impl RdmaLink {
         }
     }
 
-    fn signal_and_ring(&mut self, index: usize) {
+    fn signal(&mut self, index: usize) {
         if let Some(queue) = &mut self.rails[index].queue {
             queue.signal();
         }
-        self.ring(index);
     }
 
+    #[inline]
     pub(super) fn ring(&mut self, index: usize) {
         if let Some(Err(trouble)) = self.rails[index].queue.as_mut().map(|queue| queue.ring()) {
             self.retire_rail(index, &trouble);
