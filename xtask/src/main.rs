@@ -29,6 +29,10 @@ usage: cargo xtask COMMAND
       Run every benchmark of docs/performance.md, or one of these parts.
   bench peers [--rounds N] [--filter TEXT] [--chart FILE.svg]
       Shared memory and TCP, beside Open MPI, UCX, Gloo, NIXL and Mooncake.
+  bench rdma [double|perftest|allreduce]... [--rounds N]
+      The host's own time on a test double, and two emulated hosts beside perftest and Open MPI.
+  bench rdma --server HOST --rank 0|1 --device NAME [--rounds N]
+      Beside perftest on two real hosts. Run it on both; HOST is that of rank 0.
   gpu [--pack FILE.tar.gz]
       Run the GPU tests and benchmark on a real GPU, or pack them for a host that has no Rust.
   demo [--soft-roce]

@@ -53,6 +53,9 @@ pub const RDMA: &[Package] = &[
     ("iproute2", || has_program("rdma")),
 ];
 
+/// For measuring an RDMA device by itself.
+pub const PERFTEST: &[Package] = &[("perftest", || has_program("ib_read_bw"))];
+
 /// For building and booting the Soft-RoCE guest.
 pub const GUEST: &[Package] = &[
     ("qemu-system-x86", || has_program("qemu-system-x86_64")),

@@ -1,13 +1,14 @@
 //! `cargo xtask bench`: the figures of `docs/performance.md`.
 
 mod peers;
+mod rdma;
 
 use anyhow::Result;
 use lexopt::prelude::*;
 
 type Part = (&'static str, fn(lexopt::Parser) -> Result<()>);
 
-const PARTS: &[Part] = &[("peers", peers::main)];
+const PARTS: &[Part] = &[("peers", peers::main), ("rdma", rdma::main)];
 
 /// Runs the part that is named, or else every part, also after one has failed.
 pub fn main(mut args: lexopt::Parser) -> Result<()> {

@@ -107,7 +107,8 @@ impl Guests {
         }
     }
 
-    fn run(&self, job: &TempDir, command: &[OsString]) -> Result<()> {
+    /// Runs `command` in each guest, which sees the folder `job` as `/run/job`.
+    pub fn run(&self, job: &TempDir, command: &[OsString]) -> Result<()> {
         let (image, job) = (image()?, job.path());
         write_job(job, command)?;
         let deadline = Instant::now() + self.limit;
@@ -150,7 +151,7 @@ pub fn serve<Input: DeserializeOwned>(
 }
 
 /// Private, because a job may hold a key.
-fn job_folder() -> Result<TempDir> {
+pub fn job_folder() -> Result<TempDir> {
     let mut builder = tempfile::Builder::new();
     builder.permissions(Permissions::from_mode(0o700));
     let folder = builder.prefix("soft-roce-").tempdir();

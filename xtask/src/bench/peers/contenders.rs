@@ -79,6 +79,12 @@ fn install(home: &Path) -> Result<()> {
     Ok(fs::write(stamp, wanted)?)
 }
 
+/// Where Open MPI and UCX are, once they have been installed.
+pub fn mpi_folder() -> Result<PathBuf> {
+    let home = packages::cache_folder()?.join("peers");
+    install(&home).map(|()| home.join("mpi"))
+}
+
 impl Field {
     pub fn prepare() -> Result<Self> {
         packages::require(&[packages::NAMESPACES])?;

@@ -12,6 +12,7 @@ use lexopt::prelude::*;
 
 use self::cases::{CASES, Case, FLOOR};
 use self::contenders::Field;
+pub use self::contenders::mpi_folder;
 use self::table::{Table, geometric_mean};
 
 pub fn main(mut args: lexopt::Parser) -> Result<()> {
