@@ -148,7 +148,9 @@ pub(crate) struct Loan {
 
 /// The leases that this end has given out.
 pub(crate) struct Loans {
-    table: Slab<Loan>,
+    /// Those with a word on the board, and those beyond it. One table would go on handing out the
+    /// high slots of a burst, since the last to be freed is the first to be used.
+    tables: [Slab<Loan>; 2],
     board: Option<Board>,
     last_generation: u32,
     process: u32,
@@ -157,7 +159,7 @@ pub(crate) struct Loans {
 impl Loans {
     pub fn new(board: Option<Board>) -> Self {
         Self {
-            table: Slab::new(),
+            tables: Default::default(),
             board,
             last_generation: 0,
             process: std::process::id(),
@@ -165,7 +167,7 @@ impl Loans {
     }
 
     pub fn has_direct_slot(&self) -> bool {
-        self.table.vacant_key() < Board::SLOTS
+        self.tables[0].len() < Board::SLOTS
     }
 
     pub fn open(
@@ -179,15 +181,17 @@ impl Loans {
         self.last_generation = self.last_generation.checked_add(1).unwrap_or(1);
         let (generation, len) = (self.last_generation, span.len() as u64);
         let on_device = span.device().is_some();
-        let slot = self.table.insert(Loan {
-            is_written_by_nic: writable && matches!(route, Route::Registered { .. }),
-            is_internal,
-            token,
-            span,
-            writable,
-            generation,
-            revoked: false,
-        });
+        let table = usize::from(!self.has_direct_slot());
+        let slot = table * Board::SLOTS
+            + self.tables[table].insert(Loan {
+                is_written_by_nic: writable && matches!(route, Route::Registered { .. }),
+                is_internal,
+                token,
+                span,
+                writable,
+                generation,
+                revoked: false,
+            });
         self.publish(slot, generation);
         Lease {
             slot: slot as u32,
@@ -199,9 +203,13 @@ impl Loans {
         }
     }
 
-    fn slot(&self, id: u64) -> Option<usize> {
+    /// The table that holds a loan, and its key there.
+    fn place(&self, id: u64) -> Option<(usize, usize)> {
         let slot = id as u32 as usize;
-        (self.table.get(slot)?.generation == (id >> 32) as u32).then_some(slot)
+        let (table, key) = slot
+            .checked_sub(Board::SLOTS)
+            .map_or((0, slot), |key| (1, key));
+        (self.tables[table].get(key)?.generation == (id >> 32) as u32).then_some((table, key))
     }
 
     fn publish(&self, slot: usize, generation: u32) {
@@ -211,29 +219,49 @@ impl Loans {
     }
 
     pub fn live(&self, id: u64) -> Option<&Loan> {
-        Some(&self.table[self.slot(id)?]).filter(|loan| !loan.revoked)
+        let (table, key) = self.place(id)?;
+        Some(&self.tables[table][key]).filter(|loan| !loan.revoked)
     }
 
     pub fn revoke(&mut self, id: u64) {
-        if let Some(slot) = self.slot(id) {
-            self.table[slot].revoked = true;
-            self.publish(slot, 0);
+        if let Some((table, key)) = self.place(id) {
+            self.tables[table][key].revoked = true;
+            self.publish(id as u32 as usize, 0);
         }
     }
 
     pub fn remove(&mut self, id: u64) -> Option<Loan> {
-        let slot = self.slot(id)?;
-        self.publish(slot, 0);
-        Some(self.table.remove(slot))
+        let (table, key) = self.place(id)?;
+        self.publish(id as u32 as usize, 0);
+        Some(self.tables[table].remove(key))
     }
 
     pub fn revoke_all(&mut self) {
         // A forked child shares the board, and must not end its parent's leases.
         if self.process == std::process::id() {
-            for (slot, _) in &self.table {
+            for (slot, _) in &self.tables[0] {
                 self.publish(slot, 0);
             }
         }
-        self.table.clear();
+        self.tables.iter_mut().for_each(Slab::clear);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn leases_are_direct_again_after_a_burst_beyond_the_board() {
+        let (mut loans, span) = (Loans::new(None), Span::foreign(std::ptr::null(), 0));
+        let open = |token| loans.open(token, span.clone(), false, Route::Served, false);
+        let leases = Vec::from_iter((0..2 * Board::SLOTS as u64).map(open));
+        assert!(!loans.has_direct_slot());
+        for (token, lease) in (0..).zip(leases) {
+            assert_eq!(loans.remove(lease.id()).map(|it| it.token), Some(token));
+            assert!(loans.has_direct_slot());
+        }
+        let lease = loans.open(0, span, false, Route::Served, false);
+        assert!((lease.slot as usize) < Board::SLOTS);
     }
 }

@@ -24,6 +24,7 @@ mod piece_list;
 mod setup;
 mod span;
 mod standing;
+mod tagged_queue;
 mod transfer;
 
 pub use config::{Config, RdmaConfig};

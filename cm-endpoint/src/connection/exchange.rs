@@ -3,7 +3,6 @@
 
 use std::collections::VecDeque;
 
-use slab::Slab;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::custody::{Custody, SUCCEEDED};
@@ -13,6 +12,7 @@ use crate::copy::copy_part;
 use crate::frame::{Body, Header, Kind};
 use crate::lease::{Board, Loans};
 use crate::link::MESSAGE_LIMIT;
+use crate::tagged_queue::TaggedQueue;
 use crate::transfer::{Direction, Piece, Plan, Requested};
 use crate::{Error, Lease, Outcome, Result, Span, Transfer};
 
@@ -46,7 +46,6 @@ pub(super) trait Outlet {
 /// A read that waits for its owner to send the bytes.
 struct ServedRead {
     transfer: Transfer,
-    id: u64,
     missing: u64,
     /// Whether some of its bytes came as pages.
     is_doubtful: bool,
@@ -54,13 +53,15 @@ struct ServedRead {
 
 /// Bulk bytes on their way out.
 enum Stream {
-    Answer {
-        lease: u64,
-        read: u64,
-        source: Span,
-        plan: Plan,
-    },
+    Answer { read: u64, source: Span, plan: Plan },
     Write(Transfer),
+}
+
+/// What can stop a stream early.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Stopper {
+    Lease(u64),
+    Token(u64),
 }
 
 pub(super) struct Exchange {
@@ -68,9 +69,9 @@ pub(super) struct Exchange {
     pub custody: Custody,
     pub counters: Counters,
     pub staging: Staging,
-    reads: Slab<ServedRead>,
-    reads_started: u32,
-    streams: VecDeque<Stream>,
+    /// By token. A read's number here is its id on the wire.
+    reads: TaggedQueue<u64, ServedRead>,
+    streams: TaggedQueue<Stopper, Stream>,
     /// Frames that found no room. They go before any further bulk bytes.
     backlog: VecDeque<(Header, Vec<u8>)>,
     spares: Vec<Vec<u8>>,
@@ -84,9 +85,8 @@ impl Exchange {
             custody: Custody::default(),
             counters: Counters::default(),
             staging: Staging::default(),
-            reads: Slab::new(),
-            reads_started: 0,
-            streams: VecDeque::new(),
+            reads: TaggedQueue::default(),
+            streams: TaggedQueue::default(),
             backlog: VecDeque::new(),
             spares: Vec::new(),
             cancelled: VecDeque::new(),
@@ -126,7 +126,8 @@ impl Exchange {
         if transfer.involves_device() {
             self.staging.adopt(transfer);
         } else if transfer.direction == Direction::Write {
-            self.streams.push_back(Stream::Write(transfer));
+            let stopper = Stopper::Token(transfer.token);
+            self.streams.push(stopper, Stream::Write(transfer));
         } else {
             self.ask(transfer);
         }
@@ -134,8 +135,7 @@ impl Exchange {
 
     /// Asks the owner for a read's bytes, or to confirm that it has placed a write's.
     fn ask(&mut self, transfer: Transfer) {
-        self.reads_started = self.reads_started.wrapping_add(1);
-        let id = u64::from(self.reads_started) << 32 | self.reads.vacant_key() as u64;
+        let id = self.reads.next_number();
         let (all, missing) = match transfer.direction {
             Direction::Read => (transfer.plan.pieces(), transfer.plan.bytes()),
             Direction::Write => (&[][..], 0),
@@ -152,26 +152,22 @@ impl Exchange {
             let header = Header::new(Kind::ReadRequest, transfer.lease.id(), id, body.len());
             self.backlog.push_back((header, body));
         }
-        self.reads.insert(ServedRead {
+        let read = ServedRead {
             missing,
             is_doubtful: false,
             transfer,
-            id,
-        });
+        };
+        self.reads.push(read.transfer.token, read);
     }
 
     /// Stops served transfers with this token. The caller must detach the outlet.
     pub fn cancel(&mut self, token: u64) {
         self.cancel_jobs(token);
-        let reads = self.reads.iter().filter(|it| it.1.transfer.token == token);
-        for slot in Vec::from_iter(reads.map(|(slot, _)| slot)) {
-            self.cancelled.push_back(self.reads.remove(slot).transfer);
+        while let Some(read) = self.reads.take_tagged(token) {
+            self.cancelled.push_back(read.transfer);
         }
-        for _ in 0..self.streams.len() {
-            match self.streams.pop_front() {
-                Some(Stream::Write(it)) if it.token == token => self.cancelled.push_back(it),
-                other => self.streams.extend(other),
-            }
+        while let Some(Stream::Write(write)) = self.streams.take_tagged(Stopper::Token(token)) {
+            self.cancelled.push_back(write);
         }
     }
 
@@ -184,18 +180,12 @@ impl Exchange {
     /// Stops serving a lease, and says whether the outlet must be detached.
     fn stop_answering(&mut self, ended: u64) -> bool {
         self.staging.await_copies(Some(ended));
-        let mut refused = Vec::new();
-        self.streams.retain(|stream| match stream {
-            Stream::Answer { lease, read, .. } if *lease == ended => {
-                refused.push(*read);
-                false
-            }
-            _ => true,
-        });
-        refused
-            .iter()
-            .for_each(|&read| self.queue_signal(Kind::ReadRefused, read));
-        !refused.is_empty()
+        let (stopper, mut has_stopped) = (Stopper::Lease(ended), false);
+        while let Some(Stream::Answer { read, .. }) = self.streams.take_tagged(stopper) {
+            self.queue_signal(Kind::ReadRefused, read);
+            has_stopped = true;
+        }
+        has_stopped
     }
 
     pub fn finish(&mut self, transfer: Transfer, outcome: Outcome, handler: Handler<'_>) {
@@ -239,9 +229,9 @@ impl Exchange {
             }
             let (kind, id, source, plan) = match self.streams.front_mut() {
                 None => return worked,
-                Some(Stream::Answer {
-                    read, source, plan, ..
-                }) => (Kind::ReadData, *read, &*source, plan),
+                Some(Stream::Answer { read, source, plan }) => {
+                    (Kind::ReadData, *read, &*source, plan)
+                }
                 Some(Stream::Write(t)) => (Kind::WriteData, t.lease.id(), &t.local, &mut t.plan),
             };
             if let Some(chunk) = plan.peek(outlet.max_bulk()) {
@@ -359,8 +349,7 @@ impl Exchange {
                 self.placed(header, handler)?;
             }
             Kind::ReadRefused => {
-                if let Some(slot) = self.read_slot(header.id()) {
-                    let read = self.reads.remove(slot);
+                if let Some(read) = self.reads.take(header.id()) {
                     self.finish(read.transfer, Outcome::Revoked, handler);
                 }
             }
@@ -399,21 +388,13 @@ impl Exchange {
                     .iter()
                     .all(|piece| span.holds(piece.local, piece.len)) =>
             {
-                self.streams.push_back(Stream::Answer {
-                    lease,
-                    read,
-                    source: span.clone(),
-                    plan,
-                });
+                let source = span.clone();
+                let answer = Stream::Answer { read, source, plan };
+                self.streams.push(Stopper::Lease(lease), answer);
             }
             Some(_) => return Err(Error::Protocol("it read outside a lease")),
         }
         Ok(())
-    }
-
-    fn read_slot(&self, id: u64) -> Option<usize> {
-        let slot = id as u32 as usize;
-        (self.reads.get(slot)?.id == id).then_some(slot)
     }
 
     /// Where a bulk frame's body belongs, or `None` if its read or lease has ended.
@@ -424,8 +405,9 @@ impl Exchange {
     fn span_for(&self, header: &Header) -> Result<Option<&Span>> {
         let span = match header.kind()? {
             Kind::ReadData | Kind::ReadPages => self
-                .read_slot(header.id())
-                .map(|slot| &self.reads[slot].transfer)
+                .reads
+                .get(header.id())
+                .map(|read| &read.transfer)
                 .filter(|transfer| transfer.direction == Direction::Read)
                 .map(|transfer| &transfer.local),
             _ => match self.loans.live(header.id()) {
@@ -447,14 +429,10 @@ impl Exchange {
     pub fn placed(&mut self, header: &Header, handler: Handler<'_>) -> Result<()> {
         let len = header.body_len() as u64;
         self.counters.served_bytes += len;
-        let kind = header.kind()?;
-        let Some(slot) = self
-            .read_slot(header.id())
-            .filter(|_| kind != Kind::WriteData)
-        else {
+        let (kind, id) = (header.kind()?, header.id());
+        let Some(read) = self.reads.get_mut(id).filter(|_| kind != Kind::WriteData) else {
             return Ok(());
         };
-        let read = &mut self.reads[slot];
         read.missing =
             (read.missing.checked_sub(len)).ok_or(Error::Protocol("it over-answered a read"))?;
         read.is_doubtful |= kind == Kind::ReadPages;
@@ -462,10 +440,9 @@ impl Exchange {
             return Ok(());
         }
         if std::mem::take(&mut read.is_doubtful) {
-            let question = Header::new(Kind::ReadRequest, read.transfer.lease.id(), read.id, 0);
+            let question = Header::new(Kind::ReadRequest, read.transfer.lease.id(), id, 0);
             self.queue(question, [&[], &[]]);
-        } else {
-            let read = self.reads.remove(slot);
+        } else if let Some(read) = self.reads.take(id) {
             self.finish(read.transfer, Outcome::Done, handler);
         }
         Ok(())

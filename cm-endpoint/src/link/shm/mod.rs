@@ -26,6 +26,7 @@ use super::{DirectLink, Sink};
 use crate::copy::copy_part;
 use crate::frame::{Body, Header};
 use crate::lease::{Board, Route};
+use crate::tagged_queue::TaggedQueue;
 use crate::transfer::Direction;
 use crate::{Error, Lease, Outcome, Result, Span, Transfer};
 
@@ -35,7 +36,6 @@ const COPY_BUDGET: usize = 1 << 20;
 struct Copying {
     transfer: Transfer,
     mapping: Mapping,
-    cancelled: bool,
 }
 
 struct ShmLink {
@@ -46,7 +46,9 @@ struct ShmLink {
     imported: HashMap<u64, Arc<Imported>>,
     on_devices: HashMap<u64, PeersRegion>,
     has_warned_of_staging: bool,
-    copies: VecDeque<Copying>,
+    /// By token.
+    copies: TaggedQueue<u64, Copying>,
+    cancelled: VecDeque<Transfer>,
     peers_beats: u64,
 }
 
@@ -64,7 +66,8 @@ impl ShmLink {
             imported: HashMap::default(),
             on_devices: HashMap::default(),
             has_warned_of_staging: false,
-            copies: VecDeque::new(),
+            copies: TaggedQueue::default(),
+            cancelled: VecDeque::new(),
             peers_beats: 0,
         }
     }
@@ -116,16 +119,18 @@ impl ShmLink {
         Ok(self.presence.post.send(&letter, region.shared_file())?)
     }
 
+    fn is_copying(&self) -> bool {
+        !(self.copies.is_empty() && self.cancelled.is_empty())
+    }
+
     fn copy_some(&mut self, sink: &mut dyn Sink) {
+        while let Some(transfer) = self.cancelled.pop_front() {
+            sink.finished(transfer, Outcome::Cancelled);
+        }
         let mut budget = COPY_BUDGET;
-        while let Some(Copying {
-            transfer,
-            mapping,
-            cancelled,
-        }) = self.copies.front_mut()
-        {
+        while let Some(Copying { transfer, mapping }) = self.copies.front_mut() {
             let live = mapping.is_live();
-            if live && !*cancelled && !transfer.plan.is_finished() {
+            if live && !transfer.plan.is_finished() {
                 let Some(chunk) = transfer.plan.take(budget).filter(|_| budget > 0) else {
                     return;
                 };
@@ -141,10 +146,10 @@ impl ShmLink {
                 budget -= chunk.len as usize;
                 continue;
             }
-            let outcome = match (*cancelled, live) {
-                (true, _) => Outcome::Cancelled,
-                (false, true) => Outcome::Done,
-                (false, false) => Outcome::Revoked,
+            let outcome = if live {
+                Outcome::Done
+            } else {
+                Outcome::Revoked
             };
             if let Some(copying) = self.copies.pop_front() {
                 sink.finished(copying.transfer, outcome);
@@ -173,7 +178,7 @@ impl DirectLink for ShmLink {
         if received && self.segment.peer_awaits_room() {
             self.wake_peer();
         }
-        let copying = !self.copies.is_empty();
+        let copying = self.is_copying();
         if copying {
             self.copy_some(sink);
         }
@@ -186,7 +191,7 @@ impl DirectLink for ShmLink {
 
     fn arm(&mut self, wants_room: bool) -> bool {
         self.segment.fall_asleep(wants_room);
-        self.copies.is_empty()
+        !self.is_copying()
     }
 
     fn service(&mut self, _now: Instant, beat: bool) -> Result<bool> {
@@ -232,17 +237,14 @@ impl DirectLink for ShmLink {
         let Some(mapping) = mapping.filter(|_| !transfer.involves_device()) else {
             return Some(transfer);
         };
-        self.copies.push_back(Copying {
-            transfer,
-            mapping,
-            cancelled: false,
-        });
+        self.copies
+            .push(transfer.token, Copying { transfer, mapping });
         None
     }
 
     fn cancel(&mut self, token: u64) {
-        for copying in &mut self.copies {
-            copying.cancelled |= copying.transfer.token == token;
+        while let Some(copying) = self.copies.take_tagged(token) {
+            self.cancelled.push_back(copying.transfer);
         }
     }
 
