@@ -55,7 +55,8 @@ impl Node {
     /// Opens a channel. Every member gives the same `id` and list, where its index is its rank.
     ///
     /// # Errors
-    /// If this node is not in the list, or has used the id before.
+    /// If this node is not in the list, or has used the id before. An id must never be used again,
+    /// though the node remembers only the last 256 that have ended.
     pub fn channel(&self, id: u64, members: Vec<Peer>) -> Result<Channel> {
         let rank = members.iter().position(|&member| member == self.peer());
         let rank = rank.ok_or_else(|| ErrorKind::NotFound {

@@ -10,6 +10,10 @@ use super::message::{Message, printable};
 use super::{Engine, Id, Kind, Map, Op, Pass, Payload};
 use crate::{ErrorKind, Peer};
 
+/// How many ended channels are remembered, so that a member who is late hears of the end at once,
+/// and its letters are dropped. One who is later still waits for its timeout.
+const REMEMBERED_CHANNELS: usize = 256;
+
 /// It is made by whichever comes first: the channel's opening, or a member's first letter.
 #[derive(Default)]
 pub(super) struct Mailbox {
@@ -43,6 +47,12 @@ struct Poison {
 }
 
 impl Mailbox {
+    /// One that has not been opened may yet be, so it must keep its letters.
+    fn is_disused(&self) -> bool {
+        let is_blank = || self.inboxes.values().all(|inbox| inbox.letters.is_empty());
+        self.left || self.members.is_empty() && is_blank()
+    }
+
     /// What a member that connects now has missed.
     fn news(&self, channel: u64) -> Option<Message<'_>> {
         match &self.poison {
@@ -78,6 +88,24 @@ impl Engine {
         self.mailboxes.entry(channel).or_default().left = true;
         self.shut_channel(channel);
         self.tell_members(channel);
+        self.list_if_disused(channel);
+    }
+
+    /// Makes the channel the newest of the ended ones, and forgets the oldest.
+    fn list_if_disused(&mut self, channel: u64) {
+        if self
+            .mailboxes
+            .get(&channel)
+            .is_some_and(Mailbox::is_disused)
+        {
+            self.ended_channels.insert(channel);
+        }
+        if self.ended_channels.len() > REMEMBERED_CHANNELS
+            && let Some(oldest) = self.ended_channels.pop_front()
+            && self.mailboxes.get(&oldest).is_some_and(Mailbox::is_disused)
+        {
+            self.mailboxes.remove(&oldest);
+        }
     }
 
     /// Drops the letters that are waiting and those that come later, and gives their leases back.
@@ -102,6 +130,7 @@ impl Engine {
                 spreads,
             });
             self.tell_members(channel);
+            self.list_if_disused(channel);
             self.changed();
         }
     }
@@ -146,6 +175,7 @@ impl Engine {
                 .or_default()
                 .gone
                 .get_or_insert(ErrorKind::Left);
+            self.list_if_disused(channel);
             self.changed();
         }
     }
@@ -345,5 +375,47 @@ impl Engine {
     pub fn is_flushed_to(&self, members: &[Peer]) -> bool {
         self.links
             .is_flushed(|peer| members.iter().any(|member| member.incarnation == peer))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use mr_registry::Pool;
+
+    use super::*;
+    use crate::engine::Watch;
+
+    fn peer(number: u8) -> Peer {
+        postcard::from_bytes(&[number, 0]).unwrap()
+    }
+
+    #[test]
+    fn ended_channels_are_forgotten_and_those_in_use_are_not() {
+        let (own, other) = (peer(1), peer(2));
+        let (pool, watch) = (Pool::new(), Watch::new().unwrap());
+        let mut engine = Engine::new(own, pool, watch, Instant::now());
+        let members = Arc::<[Peer]>::from([own, other]);
+        let (in_use, yet_to_open) = (u64::MAX, u64::MAX - 1);
+        engine.member_left(other, in_use);
+        engine.open_channel(in_use, members.clone()).unwrap();
+        let via = Id::from_token(0);
+        engine.letter_arrived(via, other, yet_to_open, 0, None, Payload::default());
+        engine.member_left(other, yet_to_open);
+
+        let channels = 0..10 * REMEMBERED_CHANNELS as u64;
+        for channel in channels.clone() {
+            engine.open_channel(channel, members.clone()).unwrap();
+            engine.leave_channel(channel);
+        }
+        assert_eq!(engine.mailboxes.len(), REMEMBERED_CHANNELS + 2);
+        channels.for_each(|channel| engine.member_left(other, channel));
+        assert_eq!(engine.mailboxes.len(), REMEMBERED_CHANNELS + 2);
+
+        let reached = engine.reach_member(in_use, other);
+        assert!(matches!(reached, Err(ErrorKind::Left)));
+        let taken = engine.take_letter((yet_to_open, other, 0), 0, &mut |_| ());
+        assert!(matches!(taken, Ok(true)));
     }
 }

@@ -6,11 +6,15 @@ use std::time::{Duration, Instant};
 use cm_endpoint::{Outcome, Transfer};
 
 use super::message::Message;
-use super::{Chore, Ending, Engine, Id, Kind, Memory, Op, Value, earliest};
+use super::{Chore, Ending, Engine, Id, Kind, Memory, Op, Table, Value, earliest};
 use crate::{Error, ErrorKind, limits};
 
 /// How long an operation that has ended waits for peers to stop writing its tensor.
 const GRACE: Duration = Duration::from_secs(1);
+
+fn is_deadline_in(ops: &Table<Op>) -> impl Fn(Instant, Id) -> bool {
+    |at, id| (ops.get(id)).is_some_and(|op| !op.done && op.deadline == Some(at))
+}
 
 impl Engine {
     /// Starts `op`. If it is refused, it is done at once with the reason.
@@ -55,7 +59,10 @@ impl Engine {
     #[inline(always)]
     pub(super) fn enrol(&mut self, mut op: Op) -> Id {
         self.count_in(&mut op);
-        self.ops.insert(op)
+        let deadline = op.deadline;
+        let id = self.ops.insert(op);
+        self.note_deadline(id, deadline);
+        id
     }
 
     fn count_in(&mut self, op: &mut Op) {
@@ -67,7 +74,6 @@ impl Engine {
             key = op.key.as_ref().map(display),
         );
         self.outgoing += usize::from(op.is_outgoing());
-        self.note_deadline(op.deadline);
         if let Some(window) = op.window {
             self.windows.enter(window);
         }
@@ -224,7 +230,7 @@ impl Engine {
         self.links.release(op.via, op.lease.take(), verdict.is_ok());
         if !op.loans.is_empty() || op.viewed {
             let deadline = op.deadline;
-            return self.note_deadline(deadline);
+            return self.note_deadline(id, deadline);
         }
         op.done = true;
         let spoilt = op.is_outgoing() && verdict.is_err();
@@ -263,8 +269,10 @@ impl Engine {
         self.signals.chores.push(Chore::DropMemory(op.memory));
     }
 
-    fn note_deadline(&mut self, deadline: Option<Instant>) {
-        self.next_deadline = earliest([self.next_deadline, deadline]);
+    fn note_deadline(&mut self, id: Id, deadline: Option<Instant>) {
+        if let Some(at) = deadline {
+            self.deadlines.add(at, id, is_deadline_in(&self.ops));
+        }
     }
 
     pub fn set_deadline(&mut self, id: Id, deadline: Option<Instant>) {
@@ -277,19 +285,12 @@ impl Engine {
             (Some(Err(_)), _) => earliest([deadline, op.deadline]),
         };
         let deadline = op.deadline;
-        self.note_deadline(deadline);
+        self.note_deadline(id, deadline);
     }
 
     pub(super) fn expire(&mut self) {
         let now = self.now;
-        if self.next_deadline.is_none_or(|deadline| now < deadline) {
-            return;
-        }
-        let deadline = |op: &Op| op.deadline.filter(|_| !op.done);
-        for id in self
-            .ops
-            .select(|op| deadline(op).is_some_and(|at| at <= now))
-        {
+        while let Some(id) = self.deadlines.take_due(now, is_deadline_in(&self.ops)) {
             let Some(op) = self.ops.get_mut(id) else {
                 continue;
             };
@@ -302,7 +303,6 @@ impl Engine {
                 Some(_) => self.forfeit(id),
             }
         }
-        self.next_deadline = self.ops.iter().filter_map(|(_, op)| deadline(op)).min();
     }
 
     /// Gives up the tensor of an operation that has ended, since something else still uses it.
@@ -311,6 +311,7 @@ impl Engine {
             return;
         };
         if op.moving {
+            // It is noted when the transfer finishes.
             op.deadline = self.now.checked_add(GRACE);
             return;
         }

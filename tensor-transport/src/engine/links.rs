@@ -36,6 +36,10 @@ pub struct LinkReport {
     pub bytes_sent: u64,
     /// Bytes in this node's finished receives, fetches and reads, and in paired arrivals.
     pub bytes_received: u64,
+    /// Messages that this node has sent: offers, answers, and the letters and leases of collectives.
+    pub messages_sent: u64,
+    /// Bytes in those messages, small tensors included.
+    pub message_bytes: u64,
     /// Tensor bytes, either way, that went through a ring or a socket and not from buffer to buffer.
     pub copied_bytes: u64,
     /// Bytes that a device here copied through pinned memory, for want of a direct path.
@@ -112,6 +116,8 @@ impl Link {
             same_host: connection.peer().is_on_this_host(),
             bytes_sent: self.sent + earlier(|it| it.bytes_sent),
             bytes_received: self.received + earlier(|it| it.bytes_received),
+            messages_sent: counters.messages_sent + earlier(|it| it.messages_sent),
+            message_bytes: counters.message_bytes + earlier(|it| it.message_bytes),
             copied_bytes: self.inlined + counters.served_bytes + earlier(|it| it.copied_bytes),
             staged_bytes: counters.staged_bytes + earlier(|it| it.staged_bytes),
             registrations: counters.registrations + earlier(|it| it.registrations),

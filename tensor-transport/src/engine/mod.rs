@@ -5,6 +5,7 @@
 
 mod aborts;
 mod chores;
+mod deadlines;
 mod exports;
 mod fetches;
 mod gate;
@@ -26,10 +27,12 @@ mod windows;
 use std::time::{Duration, Instant};
 
 use cm_endpoint::{Event, Incarnation, Outcome};
+use hashlink::LinkedHashSet;
 use mr_registry::Pool;
 
 use self::aborts::Aborts;
 pub(crate) use self::chores::{Chore, Chores};
+use self::deadlines::Deadlines;
 use self::exports::Shelf;
 pub(crate) use self::exports::{Edition, Entry};
 use self::gate::Gate;
@@ -66,8 +69,7 @@ pub(crate) struct Engine {
     pool: Pool,
     now: Instant,
     next_service: Instant,
-    /// No operation expires before this.
-    next_deadline: Option<Instant>,
+    deadlines: Deadlines<Id>,
     closed: bool,
 
     links: Links,
@@ -78,8 +80,8 @@ pub(crate) struct Engine {
     windows: Windows,
     gate: Gate,
 
-    recvs: Lines<Route, Id>,
-    offers: Lines<Route, Offered>,
+    recvs: Lines<Route, Id, ()>,
+    offers: Lines<Route, Id, Offered>,
     /// Whether the last large send had a thread waiting for it, which could have shared the copy.
     sender_waited: bool,
     shelves: Map<Key, Shelf>,
@@ -87,6 +89,8 @@ pub(crate) struct Engine {
     pair_names: foldhash::HashSet<Route>,
     paired: Map<Route, PairedPeer>,
     mailboxes: Map<u64, Mailbox>,
+    /// The channels that nobody here has a use for, oldest first.
+    ended_channels: LinkedHashSet<u64>,
     queues: Queues,
     aborts: Aborts,
 
@@ -138,7 +142,7 @@ impl Engine {
             pool,
             now,
             next_service: now + SERVICE_INTERVAL,
-            next_deadline: None,
+            deadlines: Deadlines::default(),
             closed: false,
             links: Links::new(watch),
             ops: Table::default(),
@@ -153,6 +157,7 @@ impl Engine {
             pair_names: Default::default(),
             paired: Map::default(),
             mailboxes: Map::default(),
+            ended_channels: LinkedHashSet::new(),
             queues: Queues::default(),
             aborts: Aborts::default(),
             outgoing: 0,
@@ -174,7 +179,11 @@ impl Engine {
     }
 
     pub fn needs_service(&self, now: Instant) -> bool {
-        now >= self.next_service || self.next_deadline.is_some_and(|deadline| now >= deadline)
+        now >= self.next_service
+            || self
+                .deadlines
+                .next()
+                .is_some_and(|deadline| now >= deadline)
     }
 
     /// Makes passes until one finds work, or `looks` connections have had none.
@@ -208,7 +217,7 @@ impl Engine {
         let look_at_gate = (!self.gate.is_empty()).then(|| now + LOOK_INTERVAL);
         earliest([
             self.links.next_timer(),
-            self.next_deadline,
+            self.deadlines.next(),
             look_again,
             look_at_gate,
         ])

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use hashlink::LinkedHashSet;
+
 use super::{Engine, Id, Kind, Memory, Value};
 use crate::{ErrorKind, Key, Peer, Tensor, limits};
 
@@ -34,7 +36,7 @@ impl Item {
 #[derive(Default)]
 struct Queue {
     items: VecDeque<Item>,
-    takers: VecDeque<Id>,
+    takers: LinkedHashSet<Id>,
 }
 
 #[derive(Default)]
@@ -46,7 +48,7 @@ impl Queues {
     }
 
     pub fn stop_waiting(&mut self, topic: Topic, op: Id) {
-        self.of(topic).takers.retain(|&other| other != op);
+        self.of(topic).takers.remove(&op);
     }
 
     pub fn forget_peer(&mut self, peer: Peer) {
@@ -69,7 +71,7 @@ impl Engine {
     pub(super) fn take(&mut self, topic: Topic, op: Id) {
         match self.queues.of(topic).items.pop_front() {
             Some(item) => self.hand_over(op, item),
-            None => self.queues.of(topic).takers.push_back(op),
+            None => drop(self.queues.of(topic).takers.insert(op)),
         }
     }
 

@@ -103,16 +103,13 @@ impl Engine {
         }
         let route = (from.incarnation, key);
         match self.recvs.pop(&route) {
-            Some(recv) => self.meet(recv, offer),
-            None => self.offers.push(route, offer),
+            Some((recv, ())) => self.meet(recv, offer),
+            None => self.offers.push(route, offer.op, offer),
         }
     }
 
     pub(super) fn withdrawn(&mut self, from: Peer, key: Key, op: Id) {
-        if let Some(offer) = self
-            .offers
-            .remove(&(from.incarnation, key), |offer| offer.op == op)
-        {
+        if let Some(offer) = self.offers.remove(&(from.incarnation, key), op) {
             self.links.release(Some(offer.via), offer.lease, false);
         }
     }
@@ -127,8 +124,8 @@ impl Engine {
             return;
         };
         match self.offers.pop(&route) {
-            Some(offer) => self.meet(id, offer),
-            None => self.recvs.push(route, id),
+            Some((_, offer)) => self.meet(id, offer),
+            None => self.recvs.push(route, id, ()),
         }
     }
 
@@ -246,7 +243,7 @@ impl Engine {
             ) => self.links.answer(via, sender, verdict),
             _ => {
                 if let Some(route) = op.route() {
-                    self.recvs.remove(&route, |&other| other == id);
+                    self.recvs.remove(&route, id);
                 }
             }
         }

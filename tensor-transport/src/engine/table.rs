@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 /// A slot, with the generation of the entry in it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Id {
     slot: u32,
     generation: u32,
