@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod channel;
 mod checkpoint;
 mod collective;
 mod error;
@@ -9,6 +10,8 @@ mod kernels;
 mod optimizer;
 mod reduce_op;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod stretch;
 mod tree;
 

@@ -70,6 +70,19 @@ fn every_path_gives_the_bits_of_the_tree(link: Link) {
     }
 }
 
+#[test]
+fn a_large_group_gives_the_bits_of_the_tree_over_few_connections() {
+    const SIZE: usize = 35;
+    Job::new(Link::Shm, SIZE).run(|group| {
+        let (input, sums) = (noises(0, group.rank(), LENT), model::sums(0, SIZE, LENT));
+        for memory in Memory::ALL {
+            let result = memory.all_reduce(&group, &input, ReduceOp::Sum).unwrap();
+            assert_same_bits(&result, &sums, format!("{memory:?}"));
+        }
+        assert!(group.links().count() < 2 * SIZE / 3);
+    });
+}
+
 fn long_buffers_pass_through_the_pipeline(link: Link) {
     // Each shard has more chunks than are in flight at once, and a short last one.
     for (size, count) in [(2, 700_001), (3, 500_003)] {

@@ -182,3 +182,19 @@ fn bad_settings_are_refused_before_any_wait() {
         &["MASTER_PORT"],
     );
 }
+
+#[test]
+fn rank_0_says_when_it_lacks_the_descriptors_for_every_rank() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    let job = Job::new(Link::Tcp, 1).env("WORLD_SIZE", "100");
+    job.run_unjoined(|_| {
+        let limit = Rlimit {
+            current: Some(128),
+            ..getrlimit(Resource::Nofile)
+        };
+        setrlimit(Resource::Nofile, limit).unwrap();
+        let error = tensorverbs::join_from_env().unwrap_err();
+        assert_mentions(error, &["ulimit -n", "128", "at least 212"]);
+    });
+}

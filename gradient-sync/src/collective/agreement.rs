@@ -1,11 +1,11 @@
 //! The exchange that starts every collective: ranks compare their calls, and small data rides along.
 
-use tensor_transport::channel::Channel;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::butterfly::Step;
 use super::call::{Call, Extremes};
 use super::{Route, lane};
+use crate::channel::Channel;
 use crate::kernels::Reduction;
 use crate::{Error, Result};
 

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use tensor_transport::channel::Channel;
 use tensor_transport::channel::bytes::copy_slice;
 
 use super::{Call, Job, Operand, Source, Stage, Store, Terms, Workspace, bytes_of};
 use crate::Result;
+use crate::channel::Channel;
 
 /// Foreign memory up to this size is copied through the pool. While that stays in cache, it costs
 /// less than registering the memory or serving it to each peer.

@@ -3,12 +3,12 @@
 use std::mem;
 use std::ops::Range;
 
-use tensor_transport::Piece;
-use tensor_transport::channel::{Channel, Grant, Span, copy};
+use tensor_transport::channel::{Grant, Span, copy};
 
 use super::pipeline::others;
 use super::tables::Tables;
 use super::{Operand, chunks, lane};
+use crate::channel::{Channel, Piece};
 use crate::{Error, Result};
 
 /// Up to this size, a piece goes at once and needs no answer.

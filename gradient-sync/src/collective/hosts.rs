@@ -3,9 +3,13 @@
 use std::collections::HashMap;
 
 use super::butterfly::{self, Step};
+use crate::tree::Tree;
 
 /// In a list of the ranks' hosts, a rank that wants the flat algorithms.
 pub(crate) const NO_HOST: u64 = 0;
+
+/// Up to so many ranks of a flat group all connect to each other for a large reduction.
+const MOST_IN_ONE_LEVEL: usize = 32;
 
 /// A placement for which it pays to reduce inside each host first.
 ///
@@ -56,6 +60,18 @@ impl Hosts {
             place,
             own_host,
         })
+    }
+
+    /// Cuts the [`Tree`] of a large flat group into about √size subtrees, which stand in for hosts.
+    /// Each rank then deals with about 2√size others, and the sums are those of the whole tree.
+    pub fn of_flat_tree(rank: usize, size: usize) -> Option<Self> {
+        if size <= MOST_IN_ONE_LEVEL {
+            return None;
+        }
+        let tree = Tree::new(size);
+        let leaves_each = 1 << (tree.leaves().ilog2() / 2);
+        let subtree_of = |member| NO_HOST + 1 + (tree.leaf_of(member) / leaves_each) as u64;
+        Self::new(rank, &Vec::from_iter((0..size).map(subtree_of)))
     }
 
     pub fn own_clients(&self) -> &[usize] {

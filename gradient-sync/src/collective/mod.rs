@@ -2,7 +2,7 @@
 //!
 //! Each starts with an [agreement](agreement::agree), which carries the data too if it is small.
 //! Larger data is lent to other ranks, and each rank works through its own shard of it: in a
-//! [`Pipeline`], or across hosts of several ranks in a [`Relay`].
+//! [`Pipeline`], or across hosts of several ranks and in large groups in a [`Relay`].
 
 mod agreement;
 mod bounce;
@@ -25,7 +25,6 @@ mod tables;
 
 use std::sync::Arc;
 
-use tensor_transport::channel::Channel;
 use tensor_transport::{DType, Element, Tensor};
 use zerocopy::IntoBytes;
 
@@ -47,6 +46,7 @@ pub(crate) use self::shards::{ALIGNMENT, Shards, chunks};
 use self::site::Scratch;
 pub(crate) use self::site::Site;
 use self::tables::Tables;
+use crate::channel::Channel;
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
 

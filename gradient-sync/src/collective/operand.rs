@@ -1,9 +1,10 @@
 //! The buffers of a collective, and what peers may do with them.
 
-use tensor_transport::channel::{Channel, Grant, Keeper, Span, span_of};
+use tensor_transport::channel::{Grant, Keeper, Span, span_of};
 use tensor_transport::{ErrorKind, Location, Node, Result, Tensor};
 
 use super::{Destination, Job};
+use crate::channel::Channel;
 
 pub(crate) enum Operand<'a> {
     /// The caller has it back whatever happens, so no peer may write to it directly.

@@ -9,12 +9,12 @@ use std::mem;
 use std::ops::Range;
 use std::task::Poll;
 
-use tensor_transport::Piece;
-use tensor_transport::channel::{Borrowed, Channel, Grant, Loan, Span};
+use tensor_transport::channel::{Grant, Span};
 
 use super::site::{Scratch, Site};
 use super::tables::{Delivery, Input, Partner, Pointers, Tables, address, borrow};
 use super::{Destination, Job, Operands, Source, Stage, Terms, bytes_of, chunks, lane};
+use crate::channel::{Borrowed, Channel, Loan, Piece};
 use crate::{Error, Result};
 
 /// The bytes of one chunk from all other ranks together. It stays in cache, and is

@@ -1,10 +1,10 @@
 //! A call of the public API with its arguments checked, whether it blocks or not.
 
-use tensor_transport::channel::Channel;
 use tensor_transport::{DType, ErrorKind};
 
 use super::parts::expect_len;
 use super::{Call, Division, Operand, Parts, Spread, Workspace, reduction_of};
+use crate::channel::Channel;
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
 

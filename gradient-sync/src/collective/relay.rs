@@ -16,14 +16,14 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
-use tensor_transport::Piece;
-use tensor_transport::channel::{Borrowed, Channel, Grant, Loan, Moving, Span};
+use tensor_transport::channel::{Grant, Span};
 
 use super::hosts::Hosts;
 use super::site::{Scratch, Site};
 use super::tables::{Pointers, borrow, emptied};
-use super::{Destination, Job, Operands, Recipe, Source, Stage, Terms, bytes_of, lane};
+use super::{ALIGNMENT, Destination, Job, Operands, Recipe, Source, Stage, Terms, bytes_of, lane};
 use crate::Result;
+use crate::channel::{Borrowed, Channel, Loan, Moving, Piece};
 
 /// The bytes of one chunk's sums from all hosts together.
 const ROUND_BYTES: usize = 512 * 1024;
@@ -64,6 +64,7 @@ pub(super) struct Relay<'a, S> {
     output: Span,
     /// In elements.
     chunk_len: usize,
+    rounds: usize,
     /// Bytes per element of a sum.
     partial: usize,
     /// Cells of one chunk of sums: one for each host and each neighbour, then each client's slots.
@@ -96,7 +97,6 @@ impl<'a, S: Stage> Relay<'a, S> {
         job: Job<'a, S>,
     ) -> Result<Self> {
         let (input, output) = operands.spans(channel, &job)?;
-        let chunk_bytes = SMALLEST_CHUNK.max(ROUND_BYTES / hosts.agents.len().next_power_of_two());
         let (partial, cells) = match job.source {
             Source::Everyone(recipe) => (
                 recipe.reduction.accumulator_size(),
@@ -104,12 +104,19 @@ impl<'a, S: Stage> Relay<'a, S> {
             ),
             _ => (job.element, 0),
         };
+        let shards = (0..channel.size()).map(|rank| job.owners.of(rank).len());
+        let longest_shard = shards.max().unwrap_or(0);
+        // There are cells for every host, so they must shrink with the shards.
+        let chunk_bytes = SMALLEST_CHUNK
+            .max(ROUND_BYTES / hosts.agents.len().next_power_of_two())
+            .min((longest_shard.max(1) * partial).next_multiple_of(ALIGNMENT));
         let site = scratch.site_of(&input)?;
         let mut relay = Self {
             scratch: scratch.reserve(channel.node(), &site, cells * chunk_bytes)?,
             site,
             tables: mem::take(spare),
             chunk_len: chunk_bytes / partial,
+            rounds: longest_shard.div_ceil(chunk_bytes / partial),
             channel,
             hosts,
             job,
@@ -164,8 +171,7 @@ impl<'a, S: Stage> Relay<'a, S> {
     /// Does the job. Every rank must have agreed to the same.
     pub async fn work(mut self) -> Result<()> {
         self.meet_partners().await?;
-        let shards = (0..self.channel.size()).map(|rank| self.job.owners.of(rank).len());
-        let rounds = shards.max().unwrap_or(0).div_ceil(self.chunk_len);
+        let rounds = self.rounds;
         for turn in 0..rounds + STEPS - 1 {
             let round_of = |step: usize| (turn + 1).checked_sub(step).filter(|&it| it < rounds);
             if let Some(round) = round_of(1) {

@@ -3,11 +3,10 @@
 use std::future::poll_fn;
 use std::task::Poll;
 
-use tensor_transport::channel::Channel;
-
 use super::butterfly::Step;
 use super::{Workspace, lane};
 use crate::Result;
+use crate::channel::Channel;
 
 impl Workspace {
     /// Ends once some rank that is in this call `has_news`.

@@ -1,16 +1,16 @@
 //! What is fixed when a group is made: who talks to whom, and how much rides along.
 
-use tensor_transport::channel::Channel;
-
 use super::butterfly::{self, Step};
 use super::call::Extremes;
 use super::hosts::Hosts;
+use crate::channel::Channel;
 
 pub(crate) struct Route {
     /// This rank's part in every agreement.
     pub(super) steps: Vec<Step>,
-    /// Set in the two-level mode.
+    /// Set if large data is reduced in two levels, be they hosts or parts of the flat tree.
     pub(super) hosts: Option<Hosts>,
+    is_two_level: bool,
     /// The most bytes that ride along with an agreement, the same on every rank. Above it, leases
     /// cost less.
     pub(super) ride_limit: usize,
@@ -24,13 +24,14 @@ impl Route {
         let letter_limit = letter_limit.max(Channel::LETTER_LIMIT);
         Self {
             steps: hosts.as_ref().map_or_else(flat, Hosts::steps),
-            hosts,
+            is_two_level: hosts.is_some(),
+            hosts: hosts.or_else(|| Hosts::of_flat_tree(rank, host_of.len())),
             ride_limit: 1 << (letter_limit - size_of::<Extremes>()).ilog2(),
         }
     }
 
     pub fn is_two_level(&self) -> bool {
-        self.hosts.is_some()
+        self.is_two_level
     }
 
     /// The longest letter that this rank can send in every step, once it has taken them.

@@ -3,7 +3,7 @@
 //! An operand that rides along with the agreement is the host's. A longer one may be a device's.
 
 use tensor_transport::DType;
-use tensor_transport::channel::{Channel, copy, span_of};
+use tensor_transport::channel::{copy, span_of};
 
 use super::agreement::{Cargo, agree};
 use super::exchange::Exchange;
@@ -11,6 +11,7 @@ use super::parts::{Division, hash};
 use super::{
     Aside, Call, Destination, Job, Operand, Owners, Recipe, Source, Workspace, reduction_of,
 };
+use crate::channel::Channel;
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
 

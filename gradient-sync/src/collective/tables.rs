@@ -3,8 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use tensor_transport::channel::{Borrowed, Channel, Loan, Moving};
-
+use crate::channel::{Borrowed, Channel, Loan, Moving};
 use crate::{Error, Result};
 
 #[derive(Default)]

@@ -12,7 +12,6 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tensor_transport::channel::Channel;
 use tensor_transport::{Link, Node, Peer};
 
 pub use self::pending::Pending;
@@ -20,6 +19,7 @@ use self::queue::Queue;
 pub(crate) use self::turn::{Turn, supervise, supervise_until};
 #[cfg(doc)]
 use crate::Error;
+use crate::channel::{self, Channel};
 use crate::collective::{Call, NO_HOST, Planner, Route, Workspace, hash};
 use crate::{GroupBuilder, ReduceOp, Result};
 
@@ -65,7 +65,7 @@ impl Group {
 
     /// Makes a group of `members`, and ends once all of them have. `host` stands for this rank's.
     pub(crate) fn over(node: &Node, id: u64, members: Vec<Peer>, host: u64) -> Result<Self> {
-        let channel = Arc::new(node.channel(id, members)?);
+        let channel = Arc::new(channel::open(node, id, members)?);
         let mut host_of = vec![NO_HOST; channel.size()];
         let route = |host_of: &[u64], limit| Arc::new(Route::new(channel.rank(), host_of, limit));
         let combine = |route, values: &mut [u64], op| {
@@ -195,7 +195,7 @@ impl Group {
     pub(crate) fn channel_for_server(&self, number: u32) -> Result<(Arc<Channel>, Workspace)> {
         let members = (0..self.size()).map(|rank| self.0.channel.member(rank));
         let id = hash([self.0.id as usize, number as usize]);
-        let channel = self.transport().channel(id, members.collect())?;
+        let channel = channel::open(self.transport(), id, members.collect())?;
         Ok((Arc::new(channel), Workspace::new(self.0.route.clone())))
     }
 }

@@ -10,11 +10,11 @@ use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
 use slab::Slab;
-use tensor_transport::channel::{Channel, Task};
 
 use super::supervise;
 use super::tensors::Tensors;
 use crate::Result;
+use crate::channel::{Channel, Task};
 use crate::collective::{Plan, Workspace};
 
 /// A claim on the result of a call.

@@ -1,9 +1,10 @@
 //! The tensors of a call, wherever they are.
 
-use tensor_transport::channel::{Channel, fences_passed};
+use tensor_transport::channel::fences_passed;
 use tensor_transport::{Location, Tensor};
 
 use crate::Result;
+use crate::channel::Channel;
 use crate::collective::{Extent, Operand, Plan, Workspace};
 
 pub(super) fn extent(tensor: &Tensor) -> Extent {

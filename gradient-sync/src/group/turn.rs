@@ -5,10 +5,10 @@ use std::pin::{Pin, pin};
 use std::time::Instant;
 
 use parking_lot::MutexGuard;
-use tensor_transport::channel::Channel;
 use tensor_transport::{Element, ErrorKind};
 use zerocopy::IntoBytes;
 
+use crate::channel::Channel;
 use crate::collective::{Call, Operand, Workspace};
 use crate::{Error, Group, ReduceOp, Result};
 

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tensor_transport::{ConnectionError, ErrorKind, Link, Node, NodeBuilder, Peer, Tensor};
@@ -30,6 +31,7 @@ pub(super) fn host(
     master: &Master,
     size: usize,
 ) -> Result<(Node, Vec<Peer>)> {
+    check_open_files(size)?;
     let ip = master.bind_ip();
     // The known port first, so that the node's random one cannot take it.
     let desk = master.open_desk(builder.clone())?;
@@ -60,6 +62,21 @@ pub(super) fn host(
         _ => Ipv4Addr::LOCALHOST.into(),
     };
     Ok((node, members(verdict?, here)))
+}
+
+/// Rank 0 is connected to every rank at once. Those that found no descriptor would only seem late.
+fn check_open_files(size: usize) -> Result<()> {
+    const FOR_EACH_RANK: u64 = 2;
+    const BESIDES: u64 = 12;
+    let needed = FOR_EACH_RANK * size as u64 + BESIDES;
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if limit < needed => Err(Error::Setting {
+            name: "the limit on open files (ulimit -n)",
+            value: limit.to_string(),
+            expected: format!("at least {needed} on rank 0 of {size}"),
+        }),
+        _ => Ok(()),
+    }
 }
 
 /// Takes greetings from all callers at once, so that a silent one holds up no other.

@@ -5,6 +5,9 @@
 //! comes to a round when it has a bucket left, or has entered the step. After a round for nothing,
 //! the next waits until some rank has marked more. The round in which all have entered the step is
 //! the last, and leaves the remaining buckets to it.
+//!
+//! A program that marks nothing has no rounds. While no rank has offered a bucket in the last step,
+//! one that has offered none in this step comes only if the census shows that another has.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -12,13 +15,14 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use parking_lot::Mutex;
-use tensor_transport::channel::{Channel, Task, fences_passed};
+use tensor_transport::channel::fences_passed;
 
 use super::bits::Bits;
 use super::layout::Layout;
 use super::memory::Load;
 use super::outline::Settings;
 use super::sums::{Samples, sum_to_owners};
+use crate::channel::{Channel, Task};
 use crate::collective::{Call, ServerCall, Shards, Workspace};
 use crate::group::{supervise, supervise_until};
 use crate::{Group, ReduceOp, Result};
@@ -31,6 +35,8 @@ struct Board {
     is_summed: Vec<bool>,
     samples: u64,
     is_stepping: bool,
+    /// Whether this rank has offered a bucket before the step.
+    has_offered: bool,
     /// Whether anything has changed since the last report.
     has_news: bool,
     /// Set by the last round, or for good by a failure.
@@ -55,6 +61,8 @@ pub(super) struct Overlap {
     task: Task,
     channel: Arc<Channel>,
     board: Arc<Mutex<Board>>,
+    /// Whether any rank offered a bucket in the last step. It is the same on all.
+    pub was_used: bool,
 }
 
 impl Overlap {
@@ -83,14 +91,20 @@ impl Overlap {
             task,
             channel,
             board,
+            was_used: false,
         })
     }
 
     pub fn offer(&self, bucket: usize, load: Option<Load>, samples: u64) {
         let mut board = self.board.lock();
         (board.loads[bucket], board.samples, board.has_news) = (load, samples, true);
+        board.has_offered = true;
         drop(board);
         self.task.resume();
+    }
+
+    pub fn has_offered(&self) -> bool {
+        self.board.lock().has_offered
     }
 
     /// Offers all the rest, for the sake of ranks that are still computing.
@@ -119,6 +133,7 @@ impl Overlap {
         board.loads.swap_with_slice(loads);
         is_summed.copy_from_slice(&board.is_summed);
         board.is_summed.fill(false);
+        board.has_offered = false;
         Ok(())
     }
 }

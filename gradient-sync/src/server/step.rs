@@ -9,6 +9,7 @@ use super::bits::Bits;
 use super::core::Core;
 use super::layout::Layout;
 use super::memory::Memory;
+use super::overlap::Overlap;
 use super::sums::{Samples, sum_to_owners};
 use crate::collective::{Call, ServerCall, Site, hash};
 use crate::group::Turn;
@@ -40,7 +41,8 @@ impl StepReport {
 
 /// What the ranks have found out together in this step.
 pub(super) struct Census {
-    /// The parameters that are to be updated. The bit after them: some rank's samples are not 1.
+    /// The parameters that are to be updated. The two bits after them: some rank's samples are not
+    /// 1, and some rank has offered a bucket to the overlap.
     pub live: Bits,
     pub samples: Samples,
     /// For each bucket, whether the owners have its combined gradients.
@@ -52,7 +54,7 @@ pub(super) struct Census {
 impl Census {
     pub fn new(layout: &Layout) -> Self {
         Self {
-            live: Bits::new(layout.parameters.len() + 1),
+            live: Bits::new(layout.parameters.len() + 2),
             samples: Samples::default(),
             is_summed: vec![false; layout.buckets.len()],
             scale: 1.0,
@@ -199,16 +201,19 @@ impl Core {
             .1
             .close_all()?;
         let samples = marks.samples;
+        let has_offered = memory.overlap.as_ref().is_some_and(Overlap::has_offered);
         census.live.assign(
             marks
                 .of
                 .iter()
                 .map(|&mark| mark == Mark::Ready)
-                .chain([samples != 1]),
+                .chain([samples != 1, has_offered]),
         );
         marks.clear();
         census.is_summed.fill(false);
-        if let Some(overlap) = &memory.overlap {
+        let entered = (memory.overlap.as_ref()).filter(|it| has_offered || it.was_used);
+        let has_entered = entered.is_some();
+        if let Some(overlap) = entered {
             overlap.enter_step(&mut memory.loads, samples);
         }
         turn.run(call, async |channel, space| {
@@ -222,8 +227,15 @@ impl Core {
                 .await
         })?;
         marks.spoil(&census.live);
-        if let Some(overlap) = &memory.overlap {
-            overlap.finish(&mut memory.loads, &mut census.is_summed)?;
+        if let Some(overlap) = &mut memory.overlap {
+            let is_used = census.live.has(layout.parameters.len() + 1);
+            if is_used && !has_entered {
+                overlap.enter_step(&mut memory.loads, samples);
+            }
+            if is_used || has_entered {
+                overlap.finish(&mut memory.loads, &mut census.is_summed)?;
+            }
+            overlap.was_used = is_used;
         }
         let mut loads = memory.loads.iter().flatten();
         Ok(loads.try_for_each(|load| load.gradients.synchronize(marks.patience))?)

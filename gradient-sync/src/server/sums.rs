@@ -1,10 +1,10 @@
 //! Summing a bucket's gradients to their owners, with each rank weighted by its samples.
 
 use tensor_transport::DType;
-use tensor_transport::channel::Channel;
 
 use super::memory::Load;
 use super::outline::Settings;
+use crate::channel::Channel;
 use crate::collective::{
     Aside, Call, Destination, Job, Operand, Owners, Recipe, Shards, Source, Store, Workspace,
 };

@@ -1,0 +1,201 @@
+//! The calls of [`tensor_transport::channel::Channel`], over the simulated network.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use tensor_transport::{Error, ErrorKind, Node, Peer, Result};
+
+use super::network::{Network, Path};
+
+pub(crate) struct Channel {
+    pub(super) network: Arc<Network>,
+    /// This rank's number in the whole simulation.
+    pub(super) own: usize,
+    node: Node,
+    id: u64,
+    members: Vec<Peer>,
+    rank: usize,
+}
+
+/// Waits until `attempt` gives a value.
+pub(super) async fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    poll_fn(|_| attempt().map_or(Poll::Pending, Poll::Ready)).await
+}
+
+impl Channel {
+    pub const LETTER_LIMIT: usize = tensor_transport::channel::Channel::LETTER_LIMIT;
+
+    pub fn new(node: &Node, id: u64, members: Vec<Peer>) -> Self {
+        let (network, own) = super::seat();
+        let peer = super::peer(own);
+        Self {
+            rank: members.iter().position(|&it| it == peer).unwrap(),
+            node: node.clone(),
+            network,
+            own,
+            id,
+            members,
+        }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
+    pub fn member(&self, rank: usize) -> Peer {
+        self.members[rank]
+    }
+
+    pub fn letter_limit(&self, _rank: usize) -> usize {
+        Self::LETTER_LIMIT
+    }
+
+    /// Real time means nothing here.
+    pub fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    /// Every rank is within reach from the start.
+    pub fn dial(&self, _rank: usize) {}
+
+    /// No lease needs its owner to serve it.
+    pub async fn pause(&self) {}
+
+    pub fn wake_later(&self, waker: Waker) {
+        waker.wake();
+    }
+
+    pub(super) fn path(&self, from: usize, to: usize, lane: u64) -> Path {
+        let [from, to] = [from, to].map(|rank| self.network.numbers[&self.members[rank]]);
+        Path {
+            channel: self.id,
+            lane,
+            from,
+            to,
+        }
+    }
+
+    pub async fn post(&self, to: usize, lane: u64, head: &[u8], payload: &[u8]) -> Result<()> {
+        let (path, letter) = (self.path(self.rank, to, lane), [head, payload].concat());
+        assert!(letter.len() <= Self::LETTER_LIMIT);
+        let mut traffic = self.network.traffic_with(path.from, path.to);
+        traffic.letters += 1;
+        traffic.letter_bytes += letter.len() as u64;
+        self.network.letters.send(&self.network.clock, path, letter);
+        Ok(())
+    }
+
+    fn next_letter(&self, from: usize, lane: u64) -> Option<Vec<u8>> {
+        let path = self.path(from, self.rank, lane);
+        self.network.letters.receive(&self.network.clock, path)
+    }
+
+    pub async fn take<T>(
+        &self,
+        from: usize,
+        lane: u64,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T> {
+        Ok(read(&until(|| self.next_letter(from, lane)).await))
+    }
+
+    pub fn try_take<T>(
+        &self,
+        from: usize,
+        lane: u64,
+        read: impl Fn(&[u8]) -> T,
+    ) -> Result<Option<T>> {
+        Ok(self.next_letter(from, lane).map(|letter| read(&letter)))
+    }
+
+    pub fn run<T>(
+        &self,
+        operation: &'static str,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let mut work = pin!(self.supervise(operation, None, work));
+        self.wait(
+            || match work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(result) => Some(result),
+                Poll::Pending => None,
+            },
+        )
+    }
+
+    /// Advances this rank's tasks and the clock until `check` gives a value.
+    pub(super) fn wait<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
+        loop {
+            self.network.tasks[self.own].poll();
+            if let Some(value) = check() {
+                return value;
+            }
+            self.network.clock.sleep(self.own);
+        }
+    }
+
+    pub async fn supervise<T>(
+        &self,
+        operation: &'static str,
+        _deadline: Option<Instant>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        self.poison().map_or(Ok(()), Err)?;
+        let mut work = pin!(work);
+        let outcome = poll_fn(|context| match work.as_mut().poll(context) {
+            Poll::Pending => (self.poison().or_else(|| self.timeout()))
+                .map_or(Poll::Pending, |error| Poll::Ready(Err(error))),
+            ready => ready,
+        });
+        (outcome.await).inspect_err(|error| drop(self.abort(operation, &error.to_string())))
+    }
+
+    pub(super) fn timeout(&self) -> Option<Error> {
+        let has_stalled = self.network.clock.has_stalled();
+        has_stalled.then(|| ErrorKind::Timeout(self.node.timeout()).into())
+    }
+
+    fn poison(&self) -> Option<Error> {
+        let (at, reason) = self
+            .network
+            .poison
+            .lock()
+            .get(&(self.id, self.own))?
+            .clone();
+        (at <= self.network.clock.now()).then(|| ErrorKind::Poisoned(reason).into())
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.poison().is_some()
+    }
+
+    pub fn seal(&self, reason: &str) {
+        let mut poison = self.network.poison.lock();
+        poison.insert((self.id, self.own), (0, reason.into()));
+    }
+
+    pub fn abort(&self, _operation: &'static str, reason: &str) -> Error {
+        self.seal(reason);
+        let Network {
+            clock,
+            numbers,
+            poison,
+            ..
+        } = &*self.network;
+        for rank in self.members.iter().map(|member| numbers[member]) {
+            let news = || (clock.arrival(0, rank), reason.into());
+            poison.lock().entry((self.id, rank)).or_insert_with(news);
+        }
+        ErrorKind::Aborted(reason.into()).into()
+    }
+}
