@@ -33,6 +33,8 @@ usage: cargo xtask COMMAND
       The host's own time on a test double, and two emulated hosts beside perftest and Open MPI.
   bench rdma --server HOST --rank 0|1 --device NAME [--rounds N]
       Beside perftest on two real hosts. Run it on both; HOST is that of rank 0.
+  bench growth
+      How costs grow with regions, tensors in flight and ranks, and what a backward pass hides.
   gpu [--pack FILE.tar.gz]
       Run the GPU tests and benchmark on a real GPU, or pack them for a host that has no Rust.
   demo [--soft-roce]

@@ -36,6 +36,11 @@ pub fn allocations() -> usize {
     ALLOCATIONS.load(Relaxed)
 }
 
+#[allow(dead_code, reason = "only the growth benchmark asks")]
+pub fn held() -> usize {
+    HELD.load(Relaxed)
+}
+
 /// The most bytes that were held at once.
 pub fn peak() -> usize {
     PEAK.load(Relaxed)

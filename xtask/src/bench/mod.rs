@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: the figures of `docs/performance.md`.
 
+mod growth;
 mod peers;
 mod rdma;
 
@@ -8,7 +9,11 @@ use lexopt::prelude::*;
 
 type Part = (&'static str, fn(lexopt::Parser) -> Result<()>);
 
-const PARTS: &[Part] = &[("peers", peers::main), ("rdma", rdma::main)];
+const PARTS: &[Part] = &[
+    ("peers", peers::main),
+    ("rdma", rdma::main),
+    ("growth", growth::main),
+];
 
 /// Runs the part that is named, or else every part, also after one has failed.
 pub fn main(mut args: lexopt::Parser) -> Result<()> {
