@@ -4,6 +4,8 @@
 //! slower if the target is 1 to 31 bytes ahead of the source within a page, as `malloc`'s memory is of
 //! the pool's.
 
+use std::marker::PhantomData;
+
 pub(crate) const CACHE_LINE: usize = 64;
 
 /// From this size, a buffer and its source outgrow a last-level cache. Writing past the cache then
@@ -13,6 +15,8 @@ const UNCACHED_BYTES: usize = 32 << 20;
 /// Copies parts of one buffer. Other cores may be told of the bytes once it is dropped.
 pub struct Copier {
     skips_cache: bool,
+    /// A fence orders only the stores of its own core.
+    _one_thread: PhantomData<*const ()>,
 }
 
 impl Copier {
@@ -24,7 +28,10 @@ impl Copier {
 
     /// Through the cache or past it, whatever the size.
     pub(crate) fn skipping_cache(skips_cache: bool) -> Self {
-        Self { skips_cache }
+        Self {
+            skips_cache,
+            _one_thread: PhantomData,
+        }
     }
 
     /// # Safety

@@ -37,17 +37,26 @@ pub struct Operation<T> {
 }
 
 impl<T> Operation<T> {
-    #[inline(always)]
     pub(crate) fn start(node: &Node, op: Op, finish: Finish<T>) -> Self {
+        Self::start_all(node, [op], finish)
+    }
+
+    /// An operation is large, so the commonest are made where they stay. The engine is locked meanwhile.
+    #[inline(always)]
+    pub(crate) fn start_in_place(
+        node: &Node,
+        finish: Finish<T>,
+        make: impl FnOnce(&mut Option<Op>),
+    ) -> Self {
         let mut operation = Self::new(node, finish);
-        operation.add(op);
+        operation.add(make);
         operation
     }
 
     #[inline(always)]
-    fn add(&mut self, op: Op) {
+    fn add(&mut self, make: impl FnOnce(&mut Option<Op>)) {
         match self.node.driver().lock() {
-            Ok(mut engine) => self.parts.push(engine.start(op)),
+            Ok(mut engine) => self.parts.push(engine.start(make)),
             Err(error) => self.refusal = Some(error),
         }
     }
@@ -58,7 +67,9 @@ impl<T> Operation<T> {
         finish: Finish<T>,
     ) -> Self {
         let mut operation = Self::new(node, finish);
-        ops.into_iter().for_each(|op| operation.add(op));
+        for op in ops {
+            operation.add(|place| *place = Some(op));
+        }
         operation
     }
 

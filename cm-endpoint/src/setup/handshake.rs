@@ -8,7 +8,8 @@ use crate::key::random;
 use crate::{Config, Error, Key, Result};
 
 const MAGIC: &[u8; 6] = b"TVERBS";
-const VERSION: u16 = 1;
+/// Raise it with any change to frames, messages or the shared segment.
+const VERSION: u16 = 2;
 
 /// Returns a key that belongs to this connection alone.
 pub(super) async fn authenticate(stream: &Stream, role: Role, config: &Config) -> Result<Key> {

@@ -107,21 +107,16 @@ impl Shared {
 
     /// How often a thread may look at the one connection that it needs, before it waits as usual.
     pub fn looks_at_one_connection(&self, engine: &Engine) -> usize {
-        if self.lacks_cores(engine, 1) || engine.needs_service(Instant::now()) {
-            return 0;
+        match self.lacks_cores(engine, 1) || engine.needs_pass(Instant::now()) {
+            true => 0,
+            false => 4 * LOOKS,
         }
-        self.count_pass();
-        4 * LOOKS
-    }
-
-    fn count_pass(&self) {
-        self.passes
-            .store(self.passes.load(Relaxed).wrapping_add(1), Relaxed);
     }
 
     /// One pass, on behalf of a user's thread.
     pub fn pass(&self, engine: &mut Locked<'_>, now: Instant) -> bool {
-        self.count_pass();
+        self.passes
+            .store(self.passes.load(Relaxed).wrapping_add(1), Relaxed);
         let worked = engine.progress(now);
         engine.stirred |= worked;
         worked

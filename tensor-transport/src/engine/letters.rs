@@ -70,6 +70,14 @@ impl Mailbox {
     }
 }
 
+fn plain_letter(channel: u64, lane: u64) -> Message<'static> {
+    Message::Letter {
+        channel,
+        lane,
+        lease: None,
+    }
+}
+
 impl Engine {
     pub fn open_channel(&mut self, channel: u64, members: Arc<[Peer]>) -> Result<(), ErrorKind> {
         let mailbox = self.mailboxes.entry(channel).or_default();
@@ -238,15 +246,8 @@ impl Engine {
     }
 
     pub fn post_letter(&mut self, via: Id, channel: u64, lane: u64, parts: [&[u8]; 2]) {
-        self.links.send_parts(
-            via,
-            &Message::Letter {
-                channel,
-                lane,
-                lease: None,
-            },
-            parts,
-        );
+        self.links
+            .send_parts(via, &plain_letter(channel, lane), parts);
     }
 
     /// Starts an operation that lends `span`, and ends when the member releases it.
@@ -262,9 +263,11 @@ impl Engine {
         rights: Rights,
         keep: Option<Keep>,
     ) -> (Id, Option<Lease>) {
-        let mut op = Op::new("lend", Kind::Lend, None);
-        (op.peer, op.via) = (self.links.peer(via), Some(via));
-        let id = self.enrol(op);
+        let peer = self.links.peer(via);
+        let id = self.enrol(|place| {
+            let op = place.insert(Op::new("lend", Kind::Lend, None));
+            (op.peer, op.via) = (peer, Some(via));
+        });
         // SAFETY: passed on to the caller, whose loan ends with the operation.
         let lent = unsafe {
             self.lend(
@@ -323,16 +326,8 @@ impl Engine {
         let Some(via) = self.reach_member(channel, member)?.filter(|_| looks > 0) else {
             return Ok(false);
         };
-        let lease = None;
         let mut room = [0; 32];
-        let head = postcard::to_slice(
-            &Message::Letter {
-                channel,
-                lane,
-                lease,
-            },
-            &mut room,
-        );
+        let head = postcard::to_slice(&plain_letter(channel, lane), &mut room);
         let (head, mut is_caught) = (&*head.expect("two numbers fit"), false);
         let mut catch = |message: &[u8]| {
             let letter = message.strip_prefix(head).filter(|_| !is_caught);

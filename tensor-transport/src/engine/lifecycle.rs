@@ -17,25 +17,30 @@ fn is_deadline_in(ops: &Table<Op>) -> impl Fn(Instant, Id) -> bool {
 }
 
 impl Engine {
-    /// Starts `op`. If it is refused, it is done at once with the reason.
+    /// Starts the operation that `make` puts in its place. If it is refused, it is done at once with
+    /// the reason.
     #[inline(always)]
-    pub fn start(&mut self, op: Op) -> Id {
-        let refusal = self.admit(&op).err();
-        let id = self.enrol(op);
-        match (refusal, self.ops.get_mut(id)) {
-            (Some(kind), Some(op)) => {
+    pub fn start(&mut self, make: impl FnOnce(&mut Option<Op>)) -> Id {
+        let id = self.enrol(make);
+        self.begin_or_refuse(id);
+        id
+    }
+
+    fn begin_or_refuse(&mut self, id: Id) {
+        match (self.admit(id), self.ops.get_mut(id)) {
+            (Err(kind), Some(op)) => {
                 op.verdict = Some(Err(kind));
                 self.settle(id);
             }
             _ => self.begin_when_ready(id),
         }
-        id
     }
 
-    fn admit(&mut self, op: &Op) -> Result<(), ErrorKind> {
+    fn admit(&mut self, id: Id) -> Result<(), ErrorKind> {
+        let op = self.ops.get(id).ok_or(ErrorKind::Cancelled)?;
         limits::check(
             "the number of pending operations",
-            self.ops.len() + 1,
+            self.ops.len(),
             limits::PENDING_OPERATIONS,
         )?;
         op.refusal.clone().map_or(Ok(()), Err)?;
@@ -46,7 +51,7 @@ impl Engine {
         }
         self.check_welcome(op.peer, op.step())?;
         match &op.kind {
-            Kind::Pair { .. } => self.claim_pair_name(op),
+            Kind::Pair { .. } => self.claim_pair_name(op.route()),
             Kind::Notify(bytes)
             | Kind::Move {
                 notice: Some(bytes),
@@ -57,15 +62,17 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(super) fn enrol(&mut self, mut op: Op) -> Id {
-        self.count_in(&mut op);
-        let deadline = op.deadline;
-        let id = self.ops.insert(op);
-        self.note_deadline(id, deadline);
+    pub(super) fn enrol(&mut self, make: impl FnOnce(&mut Option<Op>)) -> Id {
+        let (id, place) = self.ops.vacancy();
+        make(place);
+        self.count_in(id);
         id
     }
 
-    fn count_in(&mut self, op: &mut Op) {
+    fn count_in(&mut self, id: Id) {
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
         self.now = self.now.max(op.started);
         op.span = tracing::debug_span!(
             "operation",
@@ -77,6 +84,8 @@ impl Engine {
         if let Some(window) = op.window {
             self.windows.enter(window);
         }
+        let deadline = op.deadline;
+        self.note_deadline(id, deadline);
     }
 
     /// Launches the operation, once its peer is connected.
@@ -373,7 +382,7 @@ impl Engine {
             self.sender_waited = op.waited;
         }
         ending.take_from(op);
-        self.ops.remove(id);
+        self.ops.erase(id);
     }
 
     /// For an operation whose handle is dropped. Returns false if the caller must cancel it and

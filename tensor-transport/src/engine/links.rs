@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use cm_endpoint::{Connection, Incarnation, Lease, MESSAGE_LIMIT};
 use rustix::event::{Timespec, epoll};
+use serde::Serialize;
 use smallvec::SmallVec;
 
 use super::message::{Message, Refusal};
@@ -296,7 +297,12 @@ impl Links {
 
     /// Sends a message if the link is connected and can take its size. A connection that has
     /// failed says so in its next pass.
-    pub fn try_send(&mut self, via: Id, message: &Message<'_>, payload: &[u8]) -> bool {
+    pub fn try_send(
+        &mut self,
+        via: Id,
+        message: &Message<'_, impl Serialize, impl Serialize>,
+        payload: &[u8],
+    ) -> bool {
         self.send_parts(via, message, [&[], payload])
     }
 
@@ -304,7 +310,7 @@ impl Links {
     pub fn send_parts(
         &mut self,
         via: Id,
-        message: &Message<'_>,
+        message: &Message<'_, impl Serialize, impl Serialize>,
         [first, payload]: [&[u8]; 2],
     ) -> bool {
         let Some(connection) = self

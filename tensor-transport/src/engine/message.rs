@@ -10,14 +10,14 @@ use crate::{ErrorKind, Key, Layout};
 const REASON_CHARS: usize = 1000;
 
 /// An `op` is always an operation of the node that started the exchange, and a `grant` a loan of
-/// the node that owns the memory.
+/// the node that owns the memory. An offer is sent with references to its key and layout.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Message<'a> {
+pub(super) enum Message<'a, K = Key, L = Layout> {
     /// A send. Without a lease, the payload is the tensor.
     Offer {
         op: Id,
-        key: Key,
-        layout: Layout,
+        key: K,
+        layout: L,
         checksum: Option<u32>,
         lease: Option<Lease>,
         can_help: bool,

@@ -60,6 +60,9 @@ use crate::{Error, Key, Peer};
 /// How often a busy node looks at its descriptors, where a peer's death shows.
 const SERVICE_INTERVAL: Duration = Duration::from_millis(5);
 
+/// How long the other connections and the tasks may wait, while one connection keeps a thread busy.
+const PASS_INTERVAL: Duration = Duration::from_micros(100);
+
 type Map<K, V> = foldhash::HashMap<K, V>;
 /// A key between this node and one peer.
 type Route = (Incarnation, Key);
@@ -69,6 +72,8 @@ pub(crate) struct Engine {
     pool: Pool,
     now: Instant,
     next_service: Instant,
+    /// Until then, a thread may look at one connection and leave the rest alone.
+    next_pass: Instant,
     deadlines: Deadlines<Id>,
     closed: bool,
 
@@ -142,6 +147,7 @@ impl Engine {
             pool,
             now,
             next_service: now + SERVICE_INTERVAL,
+            next_pass: now,
             deadlines: Deadlines::default(),
             closed: false,
             links: Links::new(watch),
@@ -170,7 +176,7 @@ impl Engine {
 
     /// Does a bounded piece of work on every connection, and says whether there was any.
     pub fn progress(&mut self, now: Instant) -> bool {
-        self.now = now;
+        (self.now, self.next_pass) = (now, now + PASS_INTERVAL);
         if self.needs_service(now) {
             self.service(now);
             return true;
@@ -178,7 +184,11 @@ impl Engine {
         self.tend_gate() | self.drive_all(Pass::Progress)
     }
 
-    pub fn needs_service(&self, now: Instant) -> bool {
+    pub fn needs_pass(&self, now: Instant) -> bool {
+        now >= self.next_pass
+    }
+
+    fn needs_service(&self, now: Instant) -> bool {
         now >= self.next_service
             || self
                 .deadlines

@@ -180,8 +180,7 @@ pub(crate) struct Op {
 }
 
 impl Op {
-    /// An operation that starts now and may take `timeout`. It is large, so what builds it and takes
-    /// it to the table is inlined, and it is written only once.
+    /// An operation that starts now and may take `timeout`.
     #[inline(always)]
     pub fn new(name: &'static str, kind: Kind, timeout: Option<Duration>) -> Self {
         let started = Instant::now();
@@ -212,31 +211,26 @@ impl Op {
         }
     }
 
-    #[inline(always)]
     pub fn with(mut self, peer: Peer) -> Self {
         self.peer = Some(peer);
         self
     }
 
-    #[inline(always)]
     pub fn keyed(mut self, key: Key) -> Self {
         self.key = Some(key);
         self
     }
 
-    #[inline(always)]
     pub fn over(mut self, memory: Memory) -> Self {
         self.memory = memory;
         self
     }
 
-    #[inline(always)]
-    pub fn checked_by(mut self, checksum: Result<Option<u32>, ErrorKind>) -> Self {
+    pub fn check_by(&mut self, checksum: Result<Option<u32>, ErrorKind>) {
         match checksum {
             Ok(checksum) => self.checksum = checksum,
             Err(kind) => self.refusal = Some(kind),
         }
-        self
     }
 
     pub(super) fn step(&self) -> Option<u64> {

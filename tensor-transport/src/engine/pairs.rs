@@ -10,7 +10,7 @@ use cm_endpoint::{Lease, Piece, Transfer};
 use super::loans::Terms;
 use super::message::Message;
 use super::queues::Item;
-use super::{Engine, Id, Kind, Op, Route, Topic, Value};
+use super::{Engine, Id, Kind, Route, Topic, Value};
 use crate::{ErrorKind, Layout, limits};
 
 /// The writer's end.
@@ -29,8 +29,8 @@ struct RemoteBuffer {
 }
 
 impl Engine {
-    pub(super) fn claim_pair_name(&mut self, op: &Op) -> Result<(), ErrorKind> {
-        match op.route() {
+    pub(super) fn claim_pair_name(&mut self, route: Option<Route>) -> Result<(), ErrorKind> {
+        match route {
             Some(route) if !self.pair_names.insert(route.clone()) => Err(ErrorKind::Duplicate {
                 what: "paired buffer",
                 name: route.1.name().into(),

@@ -7,7 +7,7 @@ use cm_endpoint::{Lease, Piece, Transfer};
 
 use super::loans::Terms;
 use super::message::Message;
-use super::{Engine, Id, Kind, Memory, Payload};
+use super::{Engine, Id, Kind, Memory, Op, Payload};
 use crate::tensor::anywhere;
 use crate::{ErrorKind, Key, Layout, Peer, Tensor};
 
@@ -29,25 +29,30 @@ pub(super) struct Offered {
     pub payload: Payload,
 }
 
+#[inline]
+fn offer_of(
+    id: Id,
+    op: &Op,
+    lease: Option<Lease>,
+    can_help: bool,
+) -> Option<Message<'_, &Key, &Layout>> {
+    Some(Message::Offer {
+        op: id,
+        key: op.key.as_ref()?,
+        layout: op.memory.layout()?,
+        checksum: op.checksum,
+        lease,
+        can_help,
+    })
+}
+
 impl Engine {
     pub(super) fn offer(&mut self, id: Id, via: Id) {
         let (Some(op), Some(link)) = (self.ops.get_mut(id), self.links.table.get(via)) else {
             return;
         };
-        let (Some(key), Some(layout)) = (op.key.clone(), op.memory.layout().cloned()) else {
-            return;
-        };
-        let (len, stored) = (layout.byte_len(), link.stored_there);
+        let (len, stored) = (op.memory.len(), link.stored_there);
         let can_help = self.sender_waited || matches!(op.memory, Memory::Borrowed(..));
-        let mut message = Message::Offer {
-            op: id,
-            key,
-            layout,
-            checksum: op.checksum,
-            lease: None,
-            can_help,
-        };
-
         let charged = len + OFFER_BYTES;
         let bytes = match len {
             0 => Some(&[][..]),
@@ -56,7 +61,8 @@ impl Engine {
             _ => Some(unsafe { std::slice::from_raw_parts(op.memory.as_ptr(), len) }),
         };
         if stored + charged <= STORE_BYTES
-            && bytes.is_some_and(|bytes| self.links.try_send(via, &message, bytes))
+            && let (Some(bytes), Some(message)) = (bytes, &offer_of(id, op, None, can_help))
+            && self.links.try_send(via, message, bytes)
         {
             op.kind = Kind::Send { charged };
             if let Some(link) = self.links.table.get_mut(via) {
@@ -68,10 +74,10 @@ impl Engine {
         let span = op.memory.span();
         // SAFETY: the span is the operation's memory.
         let lent = unsafe { self.lend(via, span, Terms::read(id)) };
-        if let Message::Offer { lease, .. } = &mut message {
-            *lease = lent.map(|(_, lease)| lease);
+        let lease = lent.map(|(_, lease)| lease);
+        if let Some(message) = (self.ops.get(id)).and_then(|op| offer_of(id, op, lease, can_help)) {
+            self.links.try_send(via, &message, &[]);
         }
-        self.links.send(via, &message, &[]);
     }
 
     pub(super) fn send_ended(&mut self, id: Id, verdict: &Result<(), ErrorKind>) {

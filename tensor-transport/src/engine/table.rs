@@ -28,14 +28,17 @@ impl Id {
 }
 
 pub(crate) struct Table<T> {
-    entries: Slab<(u32, T)>,
+    generations: Slab<u32>,
+    /// By slot. They are large, and a slab would copy each several times on its way in and out.
+    values: Vec<Option<T>>,
     generation: u32,
 }
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
         Self {
-            entries: Slab::new(),
+            generations: Slab::new(),
+            values: Vec::new(),
             generation: 0,
         }
     }
@@ -44,52 +47,75 @@ impl<T> Default for Table<T> {
 impl<T> Table<T> {
     pub fn next_id(&self) -> Id {
         Id {
-            slot: self.entries.vacant_key() as u32,
+            slot: self.generations.vacant_key() as u32,
             generation: self.generation,
         }
     }
 
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Id {
-        let id = self.next_id();
-        self.entries.insert((id.generation, value));
-        self.generation = self.generation.wrapping_add(1);
+        let (id, place) = self.vacancy();
+        *place = Some(value);
         id
     }
 
+    /// The place of a new entry, which the caller fills.
+    pub fn vacancy(&mut self) -> (Id, &mut Option<T>) {
+        let id = self.next_id();
+        let slot = self.generations.insert(id.generation);
+        self.generation = self.generation.wrapping_add(1);
+        if slot == self.values.len() {
+            self.values.resize_with(slot + 1, || None);
+        }
+        (id, &mut self.values[slot])
+    }
+
+    fn slot_of(&self, id: Id) -> Option<usize> {
+        let slot = id.slot as usize;
+        (self.generations.get(slot) == Some(&id.generation)).then_some(slot)
+    }
+
     pub fn get(&self, id: Id) -> Option<&T> {
-        let (generation, value) = self.entries.get(id.slot as usize)?;
-        (*generation == id.generation).then_some(value)
+        self.values[self.slot_of(id)?].as_ref()
     }
 
     pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
-        let (generation, value) = self.entries.get_mut(id.slot as usize)?;
-        (*generation == id.generation).then_some(value)
+        let slot = self.slot_of(id)?;
+        self.values[slot].as_mut()
     }
 
     pub fn in_slot(&self, slot: u32) -> Option<&T> {
-        self.entries.get(slot as usize).map(|(_, value)| value)
+        self.values.get(slot as usize)?.as_ref()
     }
 
-    #[inline(always)]
+    fn vacate(&mut self, id: Id) -> Option<&mut Option<T>> {
+        let slot = self.slot_of(id)?;
+        self.generations.remove(slot);
+        Some(&mut self.values[slot])
+    }
+
     pub fn remove(&mut self, id: Id) -> Option<T> {
-        self.get(id)?;
-        Some(self.entries.remove(id.slot as usize).1)
+        self.vacate(id)?.take()
+    }
+
+    /// Drops the entry where it lies.
+    pub fn erase(&mut self, id: Id) {
+        if let Some(place) = self.vacate(id) {
+            *place = None;
+        }
     }
 
     pub fn len(&self) -> usize {
-        self.entries.len()
+        self.generations.len()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
-        self.entries.iter().map(|(slot, (generation, value))| {
-            (
-                Id {
-                    slot: slot as u32,
-                    generation: *generation,
-                },
-                value,
-            )
+        self.generations.iter().filter_map(|(slot, &generation)| {
+            let id = Id {
+                slot: slot as u32,
+                generation,
+            };
+            Some((id, self.values[slot].as_ref()?))
         })
     }
 

@@ -3,9 +3,9 @@
 use zerocopy::IntoBytes;
 
 use super::its_peer;
-use crate::engine::{Kind, Memory, Op, Topic, Value};
-use crate::operation::{its_tensor, nothing};
-use crate::{Element, Key, Layout, Node, Operation, Peer, Result, Tensor, View};
+use crate::engine::{Kind, Memory, Topic, Value};
+use crate::operation::{Finish, its_tensor, nothing};
+use crate::{Element, ErrorKind, Key, Layout, Node, Operation, Peer, Result, Tensor, View};
 
 /// A few bytes from a peer, such as "these pages have been written".
 #[derive(Clone, Debug)]
@@ -29,10 +29,14 @@ impl Notice {
 impl Node {
     /// Sends `tensor`, and gives it back once `peer` has accepted it, whatever its size.
     pub fn send(&self, peer: Peer, key: impl Into<Key>, tensor: Tensor) -> Operation<Tensor> {
-        let op = self
-            .send_op(peer, key.into())
-            .checked_by(self.checksum(&tensor));
-        Operation::start(self, op.over(Memory::Owned(tensor)), its_tensor)
+        let checksum = self.checksum(&tensor);
+        self.start_send(
+            peer,
+            key.into(),
+            Memory::Owned(tensor),
+            checksum,
+            its_tensor,
+        )
     }
 
     /// Sends borrowed elements, and blocks until `peer` has accepted them.
@@ -47,30 +51,27 @@ impl Node {
     ) -> Result<()> {
         let view = view.into();
         let mut memory = self.source(&view)?;
-        let mut op = self.send_op(peer, key.into());
-        op.checksum = match memory.tensor() {
+        let checksum = match memory.tensor() {
             Some(packed) => self.checksum(packed)?,
             None => view
                 .dense_bytes()
                 .filter(|_| self.checksums)
                 .map(crc32fast::hash),
         };
-        Ok(Operation::start(self, op.over(memory), nothing).wait()?)
+        Ok(self
+            .start_send(peer, key.into(), memory, Ok(checksum), nothing)
+            .wait()?)
     }
 
     /// Receives the next tensor that `peer` sends under `key`, into pool memory.
     pub fn recv(&self, peer: Peer, key: impl Into<Key>) -> Operation<Tensor> {
-        Operation::start(self, self.recv_op(peer, key.into()), its_tensor)
+        self.start_recv(peer, key.into(), Memory::None, its_tensor)
     }
 
     /// Receives into `tensor`, which comes back in the sender's shape. Both sides fail if the dtype
     /// or the number of elements differs.
     pub fn recv_into(&self, peer: Peer, key: impl Into<Key>, tensor: Tensor) -> Operation<Tensor> {
-        Operation::start(
-            self,
-            self.recv_op(peer, key.into()).over(Memory::Owned(tensor)),
-            its_tensor,
-        )
+        self.start_recv(peer, key.into(), Memory::Owned(tensor), its_tensor)
     }
 
     /// Like [`recv_into`](Self::recv_into) for borrowed elements, and blocks. Nothing writes to
@@ -84,8 +85,8 @@ impl Node {
         key: impl Into<Key>,
         elements: &mut [T],
     ) -> Result<()> {
-        let op = self.recv_op(peer, key.into()).over(self.borrowed(elements));
-        Ok(Operation::start(self, op, nothing).wait()?)
+        let memory = self.borrowed(elements);
+        Ok(self.start_recv(peer, key.into(), memory, nothing).wait()?)
     }
 
     /// The view's own bytes if they are dense, and otherwise a packed copy. It is for an operation
@@ -109,17 +110,33 @@ impl Node {
     }
 
     #[inline(always)]
-    fn send_op(&self, peer: Peer, key: Key) -> Op {
-        self.op("send", Kind::Send { charged: 0 })
-            .with(peer)
-            .keyed(key)
+    fn start_send<T>(
+        &self,
+        peer: Peer,
+        key: Key,
+        memory: Memory,
+        checksum: Result<Option<u32>, ErrorKind>,
+        finish: Finish<T>,
+    ) -> Operation<T> {
+        Operation::start_in_place(self, finish, |place| {
+            let op = place.insert(self.op("send", Kind::Send { charged: 0 }));
+            (op.peer, op.key, op.memory) = (Some(peer), Some(key), memory);
+            op.check_by(checksum);
+        })
     }
 
     #[inline(always)]
-    fn recv_op(&self, peer: Peer, key: Key) -> Op {
-        self.op("recv", Kind::Recv { sender: None })
-            .with(peer)
-            .keyed(key)
+    fn start_recv<T>(
+        &self,
+        peer: Peer,
+        key: Key,
+        memory: Memory,
+        finish: Finish<T>,
+    ) -> Operation<T> {
+        Operation::start_in_place(self, finish, |place| {
+            let op = place.insert(self.op("recv", Kind::Recv { sender: None }));
+            (op.peer, op.key, op.memory) = (Some(peer), Some(key), memory);
+        })
     }
 
     /// Puts up to [`NOTICE_BYTES`](crate::limits::NOTICE_BYTES) in `peer`'s queue of notices, and

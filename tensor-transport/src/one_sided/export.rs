@@ -118,7 +118,7 @@ impl Node {
         } = options;
         let expires = lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime));
         let lifetime = lifetime.or((!shared).then_some(self.timeout()));
-        let op = Op::new(
+        let mut op = Op::new(
             "export",
             Kind::Export {
                 writable,
@@ -139,7 +139,7 @@ impl Node {
                     self.checksum(&tensor)
                 }
             });
-        let op = op.checked_by(checksum);
+        op.check_by(checksum);
         let start = tensor.as_ptr().expose_provenance();
         let (lease, operation) =
             Operation::start(self, op.over(Memory::Owned(tensor)), its_tensor).admitted()?;
