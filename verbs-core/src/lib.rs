@@ -36,6 +36,8 @@ mod port;
 mod protection_domain;
 mod queue_pair;
 pub mod raw;
+#[cfg(feature = "simulated-nic")]
+pub mod simulated;
 
 pub use async_event::{AsyncEvent, AsyncEvents};
 pub use buffer::{ExposedBuffer, RegisteredBuffer};

@@ -147,6 +147,10 @@ function_table! {
 /// The functions of libibverbs, which is loaded on the first call and never unloaded.
 pub fn verbs() -> Result<&'static VerbsFunctions, Unavailable> {
     static TABLE: OnceLock<Result<VerbsFunctions, Unavailable>> = OnceLock::new();
+    #[cfg(feature = "simulated-nic")]
+    if crate::simulated::is_installed() {
+        return Ok(&crate::simulated::FUNCTIONS);
+    }
     let table = TABLE.get_or_init(VerbsFunctions::fill);
     table.as_ref().map_err(Clone::clone)
 }
@@ -154,6 +158,10 @@ pub fn verbs() -> Result<&'static VerbsFunctions, Unavailable> {
 /// The functions of librdmacm, which is loaded on the first call and never unloaded.
 pub fn cm() -> Result<&'static CmFunctions, Unavailable> {
     static TABLE: OnceLock<Result<CmFunctions, Unavailable>> = OnceLock::new();
+    #[cfg(feature = "simulated-nic")]
+    if crate::simulated::is_installed() {
+        return Err(Unavailable::NoConnectionManager);
+    }
     let table = TABLE.get_or_init(CmFunctions::fill);
     table.as_ref().map_err(Clone::clone)
 }

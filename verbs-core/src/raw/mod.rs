@@ -2,7 +2,7 @@
 //!
 //! Every call goes through these tables or, for posting, polling and arming, through the
 //! `ibv_context_ops` of a context that a table opened. The tables are filled by `dlopen`, or by the
-//! linker under the `rdma-sys` feature.
+//! linker under the `rdma-sys` feature, or by the simulated NIC once that is installed.
 
 mod functions;
 #[cfg(all(test, feature = "rdma-sys"))]

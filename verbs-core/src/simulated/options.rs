@@ -1,0 +1,90 @@
+//! A simulated device's network and limits.
+
+use crate::error::at_most;
+use crate::{Error, LinkLayer, Mtu, Result};
+
+/// A device's network and limits. The defaults are close to those of a ConnectX NIC on RoCE.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct DeviceOptions {
+    pub(super) network: u8,
+    pub(super) link_layer: LinkLayer,
+    pub(super) mtu: u32,
+    pub(super) max_queue_pairs: u32,
+    pub(super) max_queue_depth: u32,
+    pub(super) max_completions: u32,
+    pub(super) max_message_size: u32,
+    pub(super) max_inline_bytes: u32,
+    pub(super) max_reads: u8,
+    pub(super) max_registered_bytes: u64,
+    pub(super) receives_first: bool,
+}
+
+impl Default for DeviceOptions {
+    fn default() -> Self {
+        Self {
+            network: 0,
+            link_layer: LinkLayer::Ethernet,
+            mtu: 4096,
+            max_queue_pairs: 1 << 17,
+            max_queue_depth: 1 << 15,
+            max_completions: 1 << 22,
+            max_message_size: 1 << 30,
+            max_inline_bytes: 256,
+            max_reads: 16,
+            max_registered_bytes: u64::MAX,
+            receives_first: false,
+        }
+    }
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident: $type:ty,)+) => {$(
+        $(#[$doc])*
+        pub fn $name(self, $name: $type) -> Self {
+            Self { $name, ..self }
+        }
+    )+};
+}
+
+impl DeviceOptions {
+    setters! {
+        /// The subnet. Only devices on the same one reach each other. The default is 0.
+        network: u8,
+        /// The kind of port. The default is Ethernet.
+        link_layer: LinkLayer,
+        /// The port's MTU in bytes. The default is 4096.
+        mtu: u32,
+        /// The most queue pairs. The default is 2^17.
+        max_queue_pairs: u32,
+        /// The most requests in a send or receive queue. The default is 2^15.
+        max_queue_depth: u32,
+        /// The most entries in a completion queue (`max_cqe`). The default is 2^22.
+        max_completions: u32,
+        /// The most bytes in a request (`max_msg_sz`). The default is 1 GiB.
+        max_message_size: u32,
+        /// The most bytes in an inline request. The default is 256.
+        max_inline_bytes: u32,
+        /// The most READs in flight on a queue pair, in each direction. The default is 16.
+        max_reads: u8,
+        /// The most bytes registered at once, as under `ulimit -l`. The default is no limit.
+        max_registered_bytes: u64,
+        /// Whether a receive's completion always passes those of sends that wait to be polled.
+        /// By default, the seed decides which comes first.
+        receives_first: bool,
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let counts = [
+            self.max_queue_pairs,
+            self.max_queue_depth,
+            self.max_completions,
+        ];
+        for count in counts {
+            at_most("a limit on queues", count.into(), i32::MAX as u64)?;
+        }
+        let reason = "the MTU must be 256, 512, 1024, 2048 or 4096";
+        Mtu::from_bytes(self.mtu).ok_or(Error::InvalidArgument(reason))?;
+        Ok(())
+    }
+}
