@@ -1,6 +1,8 @@
 //! The collectives which return when they are over.
 
-use tensor_transport::{Element, Tensor};
+use std::time::Duration;
+
+use tensor_transport::{Element, Location, Tensor};
 use zerocopy::IntoBytes;
 
 use super::tensors::{self, carry_out_on};
@@ -60,10 +62,16 @@ impl Group {
     }
 
     fn in_place(&self, plan: &Plan, mut tensor: Tensor) -> Result<Tensor> {
-        self.turn()?.run(plan.call, async |channel, space| {
-            tensor.synchronize(channel.node().timeout())?;
-            carry_out_on(plan, channel, space, None, Some(&mut tensor)).await
-        })?;
+        let mut turn = self.turn()?;
+        // A short call feels each layer of futures, and the host's memory needs none of these.
+        if tensor.location() == Location::Host && tensor.synchronize(Duration::ZERO).is_ok() {
+            turn.carry_out(plan, Operand::none(), Operand::all_of(&mut tensor))?;
+        } else {
+            turn.run(plan.call, async |channel, space| {
+                tensor.synchronize(channel.node().timeout())?;
+                carry_out_on(plan, channel, space, None, Some(&mut tensor)).await
+            })?;
+        }
         Ok(tensor)
     }
 
@@ -161,9 +169,7 @@ impl Group {
 
     fn carry_out<T: Element>(&self, plan: &Plan, input: &[T], output: &mut [T]) -> Result<()> {
         let output = Operand::Borrowed(output.as_mut_bytes());
-        self.turn()?.run(plan.call, async |channel, space| {
-            plan.carry_out(channel, space, Operand::ReadOnly(input.as_bytes()), output)
-                .await
-        })
+        let input = Operand::ReadOnly(input.as_bytes());
+        self.turn()?.carry_out(plan, input, output)
     }
 }

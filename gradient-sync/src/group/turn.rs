@@ -9,7 +9,7 @@ use tensor_transport::{Element, ErrorKind};
 use zerocopy::IntoBytes;
 
 use crate::channel::Channel;
-use crate::collective::{Call, Operand, Workspace};
+use crate::collective::{Call, Operand, Plan, Workspace};
 use crate::{Error, Group, ReduceOp, Result};
 
 /// One thread's sole use of a group, for one call or for several.
@@ -41,10 +41,17 @@ impl<'a> Turn<'a> {
         work: impl AsyncFnOnce(&Channel, &mut Workspace) -> Result<T>,
     ) -> Result<T> {
         let Self { channel, space } = self;
-        let mut work = pin!(work(channel, space));
-        let sorted = poll_fn(|context| work.as_mut().poll(context).map(sort));
-        let verdict = channel.run(call.name(), sorted)?;
-        verdict.inspect_err(|error| channel.seal(&error.to_string()))
+        run(channel, call, pin!(work(channel, space)))
+    }
+
+    pub fn carry_out(
+        &mut self,
+        plan: &Plan,
+        input: Operand<'_>,
+        output: Operand<'_>,
+    ) -> Result<()> {
+        let work = pin!(plan.carry_out(self.channel, &mut self.space, input, output));
+        run(self.channel, plan.call, work)
     }
 
     /// An all-reduce, as a part of `call`.
@@ -112,8 +119,18 @@ impl<'a> Turn<'a> {
     }
 }
 
-/// What [`Turn::run`] is to a thread, this is to a task. The work comes pinned, because each
-/// layer that took it by value would copy its kilobytes.
+/// The work comes pinned, because each layer that took it by value would copy its kilobytes.
+fn run<T>(
+    channel: &Channel,
+    call: Call,
+    mut work: Pin<&mut impl Future<Output = Result<T>>>,
+) -> Result<T> {
+    let sorted = poll_fn(|context| work.as_mut().poll(context).map(sort));
+    let verdict = channel.run(call.name(), sorted)?;
+    verdict.inspect_err(|error| channel.seal(&error.to_string()))
+}
+
+/// What [`run`] is to a thread, this is to a task.
 pub(crate) async fn supervise<T>(
     channel: &Channel,
     call: Call,

@@ -147,7 +147,22 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
+    #[inline]
     fn drop(&mut self) {
+        let (state, signals) = (&*self.state, &self.state.engine.signals);
+        let is_routine = matches!(state.background, Rest::Busy | Rest::Nap)
+            && state.sleepers.is_empty()
+            && signals.dials.is_empty()
+            && signals.chores.is_empty()
+            && (signals.awaited > 0) == self.shared.awaited.load(Relaxed);
+        if !is_routine {
+            self.wake_others();
+        }
+    }
+}
+
+impl Locked<'_> {
+    fn wake_others(&mut self) {
         let State {
             engine,
             sleepers,
@@ -176,9 +191,7 @@ impl Drop for Locked<'_> {
             self.do_chores();
         }
     }
-}
 
-impl Locked<'_> {
     /// Out of line, since most locks have none and the list is large.
     #[inline(never)]
     fn do_chores(&mut self) {

@@ -23,9 +23,6 @@ pub(super) struct Aborts(Map<Scope, Arc<str>>);
 
 impl Aborts {
     fn reason(&self, peer: Option<Incarnation>, step: Option<u64>) -> Option<Arc<str>> {
-        if self.0.is_empty() {
-            return None;
-        }
         let scopes = [
             (None, step, true),
             (peer, None, true),
@@ -55,11 +52,15 @@ impl Engine {
     }
 
     /// Whether new work may start with `peer` in `step`.
+    #[inline]
     pub(super) fn check_welcome(
         &self,
         peer: Option<Peer>,
         step: Option<u64>,
     ) -> Result<(), ErrorKind> {
+        if self.aborts.0.is_empty() && !self.closed {
+            return Ok(());
+        }
         match self.aborts.reason(peer.map(|peer| peer.incarnation), step) {
             Some(reason) => Err(ErrorKind::Aborted(reason)),
             None if self.closed => Err(ErrorKind::Closed),

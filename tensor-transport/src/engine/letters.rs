@@ -21,6 +21,8 @@ pub(super) struct Mailbox {
     members: Arc<[Peer]>,
     inboxes: Map<Incarnation, Inbox>,
     poison: Option<Poison>,
+    /// Whether any inbox has an end. Until then, a letter that leaves need not look.
+    has_lost_member: bool,
     /// Nobody here will take another letter.
     shut: bool,
     left: bool,
@@ -51,6 +53,12 @@ impl Mailbox {
     fn is_disused(&self) -> bool {
         let is_blank = || self.inboxes.values().all(|inbox| inbox.letters.is_empty());
         self.left || self.members.is_empty() && is_blank()
+    }
+
+    fn lose(&mut self, member: Peer, why: &ErrorKind) {
+        self.has_lost_member = true;
+        let inbox = self.inboxes.entry(member.incarnation).or_default();
+        inbox.gone.get_or_insert_with(|| why.clone());
     }
 
     /// What a member that connects now has missed.
@@ -144,6 +152,7 @@ impl Engine {
     }
 
     /// The rank at fault, and what happened.
+    #[inline]
     pub fn poison_of(&self, channel: u64) -> Option<(Option<usize>, Arc<str>)> {
         let poison = self.mailboxes.get(&channel)?.poison.as_ref()?;
         Some((poison.culprit, poison.reason.clone()))
@@ -177,12 +186,7 @@ impl Engine {
     pub(super) fn member_left(&mut self, member: Peer, channel: u64) {
         let mailbox = self.mailboxes.entry(channel).or_default();
         if !mailbox.shut {
-            mailbox
-                .inboxes
-                .entry(member.incarnation)
-                .or_default()
-                .gone
-                .get_or_insert(ErrorKind::Left);
+            mailbox.lose(member, &ErrorKind::Left);
             self.list_if_disused(channel);
             self.changed();
         }
@@ -193,12 +197,7 @@ impl Engine {
             if mailbox.members.contains(&member)
                 || mailbox.inboxes.contains_key(&member.incarnation)
             {
-                mailbox
-                    .inboxes
-                    .entry(member.incarnation)
-                    .or_default()
-                    .gone
-                    .get_or_insert_with(|| kind.clone());
+                mailbox.lose(member, kind);
             }
         }
     }
@@ -226,17 +225,18 @@ impl Engine {
     }
 
     /// The link to a member, or `None` while it is being made.
+    #[inline]
     pub fn reach_member(&mut self, channel: u64, member: Peer) -> Result<Option<Id>, ErrorKind> {
         self.check_welcome(Some(member), None)?;
-        let inbox = self
-            .mailboxes
-            .get(&channel)
-            .and_then(|mailbox| mailbox.inboxes.get(&member.incarnation));
-        if let Some(gone) = inbox.and_then(|inbox| inbox.gone.clone()) {
-            return Err(gone);
+        let mailbox = self.mailboxes.get(&channel).filter(|it| it.has_lost_member);
+        let inbox = mailbox.and_then(|it| it.inboxes.get(&member.incarnation));
+        if let Some(gone) = inbox.and_then(|inbox| inbox.gone.as_ref()) {
+            return Err(gone.clone());
         }
-        let via = self.link_to(member)?;
-        Ok(self.links.is_connected(via).then_some(via))
+        match self.links.established(member) {
+            None => self.link_to(member).map(|_| None),
+            connected => Ok(connected),
+        }
     }
 
     /// The longest message that the link to `member` takes, if it is connected.

@@ -3,8 +3,9 @@
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
 
-use foldhash::HashMap;
 use hashlink::LinkedHashMap;
+
+use super::Map;
 
 /// Most keys have one entry at a time, which then costs no allocation.
 struct Line<I, T> {
@@ -13,11 +14,11 @@ struct Line<I, T> {
 }
 
 /// Each entry has an id, by which it can leave from anywhere in its line.
-pub(super) struct Lines<K, I, T>(HashMap<K, Line<I, T>>);
+pub(super) struct Lines<K, I, T>(Map<K, Line<I, T>>);
 
 impl<K, I, T> Default for Lines<K, I, T> {
     fn default() -> Self {
-        Self(HashMap::default())
+        Self(Map::default())
     }
 }
 

@@ -24,9 +24,11 @@ mod spares;
 mod table;
 mod windows;
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use cm_endpoint::{Event, Incarnation, Outcome};
+use foldhash::fast::FixedState;
 use hashlink::LinkedHashSet;
 use mr_registry::Pool;
 
@@ -63,7 +65,9 @@ const SERVICE_INTERVAL: Duration = Duration::from_millis(5);
 /// How long the other connections and the tasks may wait, while one connection keeps a thread busy.
 const PASS_INTERVAL: Duration = Duration::from_micros(100);
 
-type Map<K, V> = foldhash::HashMap<K, V>;
+/// With a fixed seed, the same events always have the same effects in the same order. Only members
+/// choose keys.
+type Map<K, V> = HashMap<K, V, FixedState>;
 /// A key between this node and one peer.
 type Route = (Incarnation, Key);
 
