@@ -1,7 +1,12 @@
-//! Tests on the device that has the address in `TENSORVERBS_TEST_HOST`.
+//! Tests on the device that has the address in `TENSORVERBS_TEST_HOST`. Most bodies also run on the
+//! simulated NIC, which keeps that from drifting.
 
-mod rdma_buffered;
-mod rdma_fast_path;
-mod rdma_lifetime;
-mod rdma_queries;
+#[macro_use]
 mod support;
+
+mod buffered;
+mod contract;
+mod fast_path;
+mod lifetime;
+mod queries;
+mod simulation;

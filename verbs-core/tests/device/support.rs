@@ -3,6 +3,26 @@ use std::time::{Duration, Instant};
 
 use verbs_core::*;
 
+use crate::simulation;
+
+/// Makes two tests of each function: on a real device, and on the simulated NIC.
+macro_rules! on_both_devices {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn simulated() {
+                crate::simulation::on_two_devices(|_| super::$name());
+            }
+
+            #[test]
+            #[ignore = "needs an RDMA device"]
+            fn rdma() {
+                super::$name();
+            }
+        }
+    )*};
+}
+
 pub fn deadline() -> Instant {
     Instant::now() + Duration::from_secs(20)
 }
@@ -40,7 +60,11 @@ impl Nic {
         // InfiniBand GIDs are not IP addresses, so any active port will do there.
         let (context, port, gid) = candidates
             .into_iter()
-            .filter(|(.., gid)| gid.gid.to_ip() == host() || gid.gid_type == GidType::InfiniBand)
+            .filter(|(.., gid)| {
+                gid.gid.to_ip() == host()
+                    || gid.gid_type == GidType::InfiniBand
+                    || simulation::is_on()
+            })
             .max_by_key(|(.., gid)| gid.gid_type == GidType::RoceV2)
             .expect("no active port has the address in TENSORVERBS_TEST_HOST");
         let domain = context.create_protection_domain().unwrap();
@@ -63,12 +87,29 @@ impl Nic {
     }
 
     pub fn connect(&self, left: &QueuePair, right: &QueuePair) {
+        self.connect_with(
+            left,
+            right,
+            Access::REMOTE_READ | Access::REMOTE_WRITE,
+            |_| {},
+        );
+    }
+
+    /// `adjust` has the parameters of the left and the right end.
+    pub fn connect_with(
+        &self,
+        left: &QueuePair,
+        right: &QueuePair,
+        access: Access,
+        adjust: impl FnOnce(&mut [ConnectParams; 2]),
+    ) {
         let (left_address, right_address) = (self.address(left), self.address(right));
-        for (queue_pair, params) in [
-            (left, self.params(left_address, right_address)),
-            (right, self.params(right_address, left_address)),
-        ] {
-            let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        let mut params = [
+            self.params(left_address, right_address),
+            self.params(right_address, left_address),
+        ];
+        adjust(&mut params);
+        for (queue_pair, params) in [left, right].into_iter().zip(params) {
             queue_pair.move_to_init(self.port, 0, access).unwrap();
             queue_pair.connect(&params).unwrap();
         }
@@ -76,9 +117,17 @@ impl Nic {
 
     /// Two connected queue pairs, with four slots in each queue.
     pub fn buffered_pair(&self) -> (BufferedQueuePair, BufferedQueuePair) {
+        self.buffered_pair_with(Access::REMOTE_READ | Access::REMOTE_WRITE, |_| {})
+    }
+
+    pub fn buffered_pair_with(
+        &self,
+        access: Access,
+        adjust: impl FnOnce(&mut [ConnectParams; 2]),
+    ) -> (BufferedQueuePair, BufferedQueuePair) {
         let new = || BufferedQueuePair::new(&self.domain, Capacity::new(4, 4)).unwrap();
         let (left, right) = (new(), new());
-        self.connect(left.queue_pair(), right.queue_pair());
+        self.connect_with(left.queue_pair(), right.queue_pair(), access, adjust);
         (left, right)
     }
 
@@ -96,4 +145,8 @@ pub fn finish(queue_pair: &mut BufferedQueuePair) -> Finished {
         .wait(deadline())
         .unwrap()
         .expect("no completion in time")
+}
+
+pub fn failure(queue_pair: &mut BufferedQueuePair) -> CompletionStatus {
+    finish(queue_pair).result.unwrap_err().status()
 }

@@ -2,6 +2,14 @@ use verbs_core::*;
 
 use crate::support::*;
 
+on_both_devices!(
+    the_gid_table_skips_holes,
+    an_unknown_name_lists_the_devices,
+    handles_compare_by_identity_and_do_not_mix,
+    an_oversized_queue_names_the_limit,
+    a_refused_transition_names_the_states_and_the_gid,
+);
+
 fn sysfs(nic: &Nic, file: &str) -> String {
     let path = nic.context.device().sysfs_path().join(file);
     std::fs::read_to_string(path).unwrap().trim().to_owned()
@@ -9,7 +17,7 @@ fn sysfs(nic: &Nic, file: &str) -> String {
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn the_device_and_port_agree_with_sysfs() {
+fn rdma_the_device_and_port_agree_with_sysfs() {
     let nic = Nic::open();
     let (device, port) = (nic.context.device(), nic.context.port(nic.port).unwrap());
     assert!(device.sysfs_path().ends_with(device.name()));
@@ -28,9 +36,7 @@ fn the_device_and_port_agree_with_sysfs() {
     assert_ne!(fork_status().unwrap(), ForkStatus::Unknown);
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
-fn the_gid_table_skips_holes_and_names_the_interface() {
+fn the_gid_table_skips_holes() {
     let nic = Nic::open();
     let table = nic.context.gid_table(nic.port).unwrap();
     let slots = nic.context.port(nic.port).unwrap().gid_table_len;
@@ -41,7 +47,12 @@ fn the_gid_table_skips_holes_and_names_the_interface() {
         nic.context.gid(nic.port, nic.gid.index).unwrap(),
         Some(nic.gid)
     );
+}
 
+#[test]
+#[ignore = "needs an RDMA device"]
+fn rdma_the_gid_table_names_the_interface() {
+    let nic = Nic::open();
     let expected = (nic.gid.gid_type != GidType::InfiniBand).then(|| {
         assert_eq!(nic.gid.gid_type, GidType::RoceV2);
         let name = sysfs(
@@ -54,16 +65,12 @@ fn the_gid_table_skips_holes_and_names_the_interface() {
     assert_eq!(nic.gid.interface_index, expected);
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn an_unknown_name_lists_the_devices() {
     let nic = Nic::open();
     let message = Context::open("absent0").unwrap_err().to_string();
     assert!(message.contains("absent0") && message.contains(nic.context.device().name()));
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn handles_compare_by_identity_and_do_not_mix() {
     let (nic, other) = (Nic::open(), Nic::open());
     assert_eq!(nic.domain, nic.domain.clone());
@@ -76,8 +83,6 @@ fn handles_compare_by_identity_and_do_not_mix() {
     assert!(matches!(result, Err(Error::InvalidArgument(_))));
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn an_oversized_queue_names_the_limit() {
     let nic = Nic::open();
     let most = nic.context.attributes().unwrap().max_completions;
@@ -88,8 +93,6 @@ fn an_oversized_queue_names_the_limit() {
     assert!(matches!(error, Error::OverLimit { limit, .. } if limit == most.into()));
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_refused_transition_names_the_states_and_the_gid() {
     let nic = Nic::open();
     let queue = nic.context.create_completion_queue(2, None).unwrap();

@@ -6,6 +6,12 @@ use verbs_core::*;
 
 use crate::support::*;
 
+on_both_devices!(
+    children_keep_their_parents_alive,
+    a_buffer_in_flight_is_freed_with_its_queue_pair,
+    a_forked_child_leaves_the_parents_objects_alone,
+);
+
 /// A buffer whose drop can be seen in a reference count.
 struct Tracked {
     bytes: [u8; 8],
@@ -44,8 +50,6 @@ fn assert_carries_a_message(
     assert_eq!(*finish(&mut right).buffer, pattern(8));
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn children_keep_their_parents_alive() {
     let nic = Nic::open();
     let (pair, source, target) = (nic.buffered_pair(), nic.patterned(8), nic.zeros(8));
@@ -53,8 +57,6 @@ fn children_keep_their_parents_alive() {
     assert_carries_a_message(pair, source, target);
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_buffer_in_flight_is_freed_with_its_queue_pair() {
     let (nic, token) = (Nic::open(), Arc::new(()));
     let mut queue = BufferedQueuePair::new(&nic.domain, Capacity::new(1, 1)).unwrap();
@@ -74,8 +76,6 @@ fn a_buffer_in_flight_is_freed_with_its_queue_pair() {
     assert_eq!(Arc::strong_count(&token), 1);
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_forked_child_leaves_the_parents_objects_alone() {
     let nic = Nic::open();
     let objects = (nic.buffered_pair(), nic.patterned(8), nic.zeros(8), nic);
@@ -88,7 +88,7 @@ fn a_forked_child_leaves_the_parents_objects_alone() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn the_locked_memory_limit_is_named_with_its_value() {
+fn rdma_the_locked_memory_limit_is_named_with_its_value() {
     // In a child, as the limit and the lost privilege would outlast the test.
     in_forked_child((), |()| {
         let nic = Nic::open();

@@ -5,6 +5,19 @@ use verbs_core::*;
 
 use crate::support::*;
 
+on_both_devices!(
+    a_chain_runs_in_order_and_only_signalled_requests_complete,
+    inline_bytes_need_no_registration_and_are_free_at_once,
+    a_fenced_send_carries_what_the_read_before_it_fetched,
+    a_receive_scatters_and_an_armed_queue_wakes_its_channel_once,
+    a_chain_that_fails_midway_says_how_much_is_live,
+    an_overrun_is_an_async_event,
+    arming_ignores_entries_that_are_already_there,
+    a_bad_segment_fails_and_flushes_even_unsignalled_requests,
+    an_empty_write_does_not_check_its_key,
+    a_full_receive_queue_and_too_many_inline_bytes_are_refused,
+);
+
 /// A raw queue pair, connected to a buffered one.
 struct Rig {
     queue_pair: QueuePair,
@@ -68,8 +81,6 @@ fn segment(buffer: &RegisteredBuffer, range: Range<u32>) -> Segment {
     )
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_chain_runs_in_order_and_only_signalled_requests_complete() {
     let mut rig = Rig::new(64);
     rig.expect_messages(3);
@@ -92,8 +103,6 @@ fn a_chain_runs_in_order_and_only_signalled_requests_complete() {
     assert_eq!(rig.message(), []);
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn inline_bytes_need_no_registration_and_are_free_at_once() {
     let mut rig = Rig::new(64);
     assert!(rig.queue_pair.capacity().inline_bytes >= 64);
@@ -110,8 +119,6 @@ fn inline_bytes_need_no_registration_and_are_free_at_once() {
     assert_eq!(rig.message(), pattern(64));
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_fenced_send_carries_what_the_read_before_it_fetched() {
     let mut rig = Rig::new(64);
     rig.expect_messages(1);
@@ -133,8 +140,6 @@ fn a_fenced_send_carries_what_the_read_before_it_fetched() {
     assert_eq!(rig.message(), pattern(64));
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_receive_scatters_and_an_armed_queue_wakes_its_channel_once() {
     let mut rig = Rig::new(64);
     let channel = rig.completions.channel().unwrap().clone();
@@ -162,8 +167,6 @@ fn a_receive_scatters_and_an_armed_queue_wakes_its_channel_once() {
     assert_eq!(*target, [3, 4, 5, 6, 7, 8, 1, 2]);
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_chain_that_fails_midway_says_how_much_is_live() {
     let mut rig = Rig::new(64);
     rig.expect_messages(1);
@@ -182,8 +185,6 @@ fn a_chain_that_fails_midway_says_how_much_is_live() {
     assert_eq!(rig.message(), [0, 1]);
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn an_overrun_is_an_async_event() {
     let rig = Rig::new(1);
     let events = rig.nic.context.async_events();
@@ -205,4 +206,76 @@ fn an_overrun_is_an_async_event() {
         assert!(Instant::now() < deadline, "no event in time");
         std::thread::yield_now();
     }
+}
+
+fn arming_ignores_entries_that_are_already_there() {
+    let mut rig = Rig::new(64);
+    let target = rig.nic.zeros(8);
+    let receive = ReceiveRequest::new(1, segment(&target, 0..8));
+    // SAFETY: `target` is untouched until the request completes.
+    unsafe { rig.queue_pair.post_receive(&mut [receive]) }.unwrap();
+    rig.peer.send(rig.nic.patterned(8), 0..8, None).unwrap();
+    finish(&mut rig.peer).result.unwrap();
+    rig.completions.arm().unwrap();
+    assert_eq!(rig.next_completion().id(), 1);
+    let channel = rig.completions.channel().unwrap();
+    assert_eq!(channel.try_next_event().unwrap(), None);
+}
+
+fn a_bad_segment_fails_and_flushes_even_unsignalled_requests() {
+    for case in ["key", "domain", "range"] {
+        let mut rig = Rig::new(64);
+        rig.expect_messages(1);
+        let other_domain = rig.nic.context.create_protection_domain().unwrap();
+        let (own, foreign) = (rig.nic.zeros(8), other_domain.register(vec![0; 8]).unwrap());
+        let bad = match case {
+            "key" => Segment::new(own.region().address(), 8, own.region().lkey() ^ 1),
+            "domain" => segment(&foreign, 0..8),
+            _ => segment(&own, 1..9),
+        };
+        let mut chain = [
+            SendRequest::send(1, bad),
+            SendRequest::send(2, Segment::EMPTY),
+        ];
+        // SAFETY: the buffers are untouched until both requests complete.
+        unsafe { rig.queue_pair.post_send(&mut chain) }.unwrap();
+        for expected in [
+            (1, CompletionStatus::LocalProtection),
+            (2, CompletionStatus::Flushed),
+        ] {
+            let completion = rig.next_completion();
+            let status = completion.result().unwrap_err().status();
+            assert_eq!((completion.id(), status), expected, "{case}");
+        }
+        assert_eq!(rig.queue_pair.state().unwrap(), QueuePairState::Error);
+    }
+}
+
+fn an_empty_write_does_not_check_its_key() {
+    let rig = Rig::new(64);
+    let nowhere = RemoteAddress {
+        address: 8,
+        rkey: 8,
+    };
+    let write = SendRequest::write(1, Segment::EMPTY, nowhere).signalled(true);
+    // SAFETY: the request has no local memory.
+    unsafe { rig.queue_pair.post_send(&mut [write]) }.unwrap();
+    rig.next_completion().result().unwrap();
+}
+
+fn a_full_receive_queue_and_too_many_inline_bytes_are_refused() {
+    let rig = Rig::new(256);
+    let capacity = rig.queue_pair.capacity();
+    let depth = capacity.receive_depth as usize;
+    let mut chain = vec![ReceiveRequest::new(0, Segment::EMPTY); depth + 1];
+    // SAFETY: the requests have no local memory.
+    let error = unsafe { rig.queue_pair.post_receive(&mut chain) }.unwrap_err();
+    assert_eq!(error.posted(), depth);
+
+    let bytes = pattern(capacity.inline_bytes as usize + 1);
+    let source = Segment::new(bytes.as_ptr() as u64, bytes.len() as u32, 0);
+    let send = SendRequest::send(1, source).inline(true);
+    // SAFETY: the bytes are readable during the call.
+    let error = unsafe { rig.queue_pair.post_send(&mut [send]) }.unwrap_err();
+    assert_eq!(error.posted(), 0);
 }

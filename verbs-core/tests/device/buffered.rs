@@ -4,15 +4,20 @@ use verbs_core::*;
 
 use crate::support::*;
 
+on_both_devices!(
+    a_send_arrives_with_its_length_and_immediate,
+    a_read_pulls_exposed_memory,
+    only_a_write_with_immediate_uses_a_receive,
+    a_write_to_read_only_memory_fails_and_changes_nothing,
+    revoked_memory_cannot_be_read,
+    a_send_ends_when_the_peer_is_gone_or_not_receiving,
+    a_timeout_keeps_buffers_and_closing_returns_them,
+    a_bad_request_gives_its_buffer_back,
+);
+
 /// Several packets at any MTU.
 const LEN: usize = 50_000;
 
-fn failure(queue_pair: &mut BufferedQueuePair) -> CompletionStatus {
-    finish(queue_pair).result.unwrap_err().status()
-}
-
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_send_arrives_with_its_length_and_immediate() {
     let nic = Nic::open();
     let (mut left, mut right) = nic.buffered_pair();
@@ -36,8 +41,6 @@ fn a_send_arrives_with_its_length_and_immediate() {
     }
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_read_pulls_exposed_memory() {
     let nic = Nic::open();
     let (mut left, _right) = nic.buffered_pair();
@@ -50,8 +53,6 @@ fn a_read_pulls_exposed_memory() {
     assert_eq!(read.buffer.into_inner().unwrap(), pattern(LEN));
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn only_a_write_with_immediate_uses_a_receive() {
     let nic = Nic::open();
     let (mut left, mut right) = nic.buffered_pair();
@@ -82,8 +83,6 @@ fn only_a_write_with_immediate_uses_a_receive() {
     );
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_write_to_read_only_memory_fails_and_changes_nothing() {
     let nic = Nic::open();
     let (mut left, _right) = nic.buffered_pair();
@@ -94,8 +93,6 @@ fn a_write_to_read_only_memory_fails_and_changes_nothing() {
     assert_eq!(target.revoke().unwrap(), [0; 64]);
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn revoked_memory_cannot_be_read() {
     let nic = Nic::open();
     let (mut left, _right) = nic.buffered_pair();
@@ -109,8 +106,6 @@ fn revoked_memory_cannot_be_read() {
     assert_eq!(failure(&mut left), CompletionStatus::RemoteAccess);
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_send_ends_when_the_peer_is_gone_or_not_receiving() {
     let nic = Nic::open();
     let (mut left, _right) = nic.buffered_pair();
@@ -123,8 +118,6 @@ fn a_send_ends_when_the_peer_is_gone_or_not_receiving() {
     assert_eq!(failure(&mut left), CompletionStatus::RetriesExceeded);
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_timeout_keeps_buffers_and_closing_returns_them() {
     let nic = Nic::open();
     let (mut left, _right) = nic.buffered_pair();
@@ -146,8 +139,6 @@ fn a_timeout_keeps_buffers_and_closing_returns_them() {
     }
 }
 
-#[test]
-#[ignore = "needs an RDMA device"]
 fn a_bad_request_gives_its_buffer_back() {
     let (nic, other) = (Nic::open(), Nic::open());
     let (mut left, _right) = nic.buffered_pair();
