@@ -209,8 +209,8 @@ impl Endpoint {
     }
 
     #[cfg(test)]
-    pub(crate) fn with_nics(self, nics: Nics) -> Self {
-        assert!(self.0.nics.set(Ok(Arc::new(nics))).is_ok());
+    pub(crate) fn on_a_host_of_its_own(mut self) -> Self {
+        getrandom::fill(&mut Arc::get_mut(&mut self.0).unwrap().host).unwrap();
         self
     }
 

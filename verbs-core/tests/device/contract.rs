@@ -63,13 +63,15 @@ fn a_message_longer_than_its_receive_fails_both_ends() {
     left.send(nic.patterned(9), 0..9, None).unwrap();
     let received = finish(&mut right);
     assert_eq!(received.buffer[8], 0);
-    let status = received.result.unwrap_err().status();
-    assert_eq!(
-        (failure(&mut left), status),
-        (
-            CompletionStatus::RemoteInvalidRequest,
-            CompletionStatus::LocalLength
-        )
+    use CompletionStatus::*;
+    let statuses = (failure(&mut left), received.result.unwrap_err().status());
+    // The second is Soft-RoCE's way to say it.
+    assert!(
+        matches!(
+            statuses,
+            (RemoteInvalidRequest, LocalLength) | (RemoteOperation, Other)
+        ),
+        "{statuses:?}"
     );
 }
 

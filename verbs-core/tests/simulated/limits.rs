@@ -27,6 +27,20 @@ fn a_send_slot_is_freed_only_by_polling() {
 }
 
 #[test]
+fn a_receive_slot_is_freed_only_by_polling() {
+    let rig = Rig::new(0);
+    // SAFETY: the request has no memory.
+    let post =
+        || unsafe { (rig.b.pair).post_receive(&mut [ReceiveRequest::new(0, Segment::EMPTY)]) };
+    let fill = || (0..).take_while(|_| post().is_ok()).count();
+    assert_eq!(fill(), DEPTH as usize);
+    rig.a.post(SendRequest::send(1, Segment::EMPTY));
+    rig.settle();
+    assert_eq!([fill(), rig.b.poll().len(), fill()], [0, 1, 1]);
+    assert_eq!(rig.misuses(), [Misuse::QueueOverflow]);
+}
+
+#[test]
 fn a_message_over_the_ports_limit_fails() {
     let options = DeviceOptions::default().max_message_size(LEN - 1);
     let rig = Rig::with(0, options, Access::empty());

@@ -12,9 +12,9 @@ mod rail;
 mod receive;
 mod repair;
 pub(crate) mod setup;
-mod slots;
 #[cfg(test)]
-mod strict_tests;
+mod simulated_tests;
+mod slots;
 mod transmit;
 mod window;
 

@@ -61,12 +61,16 @@ impl End {
 
     /// Does what there is to do, and says whether it may sleep.
     pub fn turn(&mut self) -> bool {
+        self.turn_at(Instant::now())
+    }
+
+    pub fn turn_at(&mut self, now: Instant) -> bool {
         if self.error.is_some() {
             return true;
         }
         let (connection, seen) = (&mut self.connection, &mut self.seen);
         let idle = connection
-            .service(Instant::now(), |event| seen.record(event))
+            .service(now, |event| seen.record(event))
             .and_then(|worked| Ok(!worked && connection.arm(|event| seen.record(event))?));
         self.error = idle.as_ref().err().cloned();
         idle.unwrap_or(false)

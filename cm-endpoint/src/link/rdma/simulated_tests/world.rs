@@ -1,0 +1,139 @@
+//! Two hosts on a manual fabric, and an event loop for them on a virtual clock.
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use mr_registry::Pool;
+use verbs_core::simulated::{DeviceOptions, Fabric, Pace, SimulatedDevice};
+
+use crate::support::{End, Memory, PATIENCE, config, endpoint, sleep_on};
+use crate::{Channel, Endpoint, LinkChoice, RdmaConfig, Result};
+
+pub struct Host {
+    pub endpoint: Endpoint,
+    /// Each on a network of its own.
+    pub nics: Vec<SimulatedDevice>,
+}
+
+impl Host {
+    pub fn new(fabric: &Fabric, link: LinkChoice, rails: u8, options: &DeviceOptions) -> Self {
+        // Tests run at once, and share the list of names.
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        let nics = Vec::from_iter((0..rails).map(|rail| {
+            let name = format!("sim{}", MADE.fetch_add(1, Ordering::Relaxed));
+            let options = options.clone().network(rail);
+            fabric.add_device(&name, options).unwrap()
+        }));
+        let rdma = RdmaConfig::default().nics(nics.iter().map(SimulatedDevice::name));
+        let config = config().link(link).rdma(rdma.rdma_cm(false));
+        Self {
+            endpoint: endpoint(config).on_a_host_of_its_own(),
+            nics,
+        }
+    }
+}
+
+pub struct World {
+    pub fabric: Fabric,
+    pub hosts: [Host; 2],
+    pub pool: Pool,
+    pub now: Instant,
+}
+
+impl World {
+    pub fn new(
+        seed: u64,
+        link: impl Into<LinkChoice>,
+        rails: u8,
+        options: [DeviceOptions; 2],
+    ) -> Self {
+        let (fabric, link) = (Fabric::install(Pace::Manual, seed).unwrap(), link.into());
+        Self {
+            hosts: options.map(|options| Host::new(&fabric, link, rails, &options)),
+            fabric,
+            pool: Pool::new(),
+            // A rail rests by the real clock. From here every rest is over, however slow the run.
+            now: Instant::now() + 10 * PATIENCE,
+        }
+    }
+
+    pub fn try_connect(&self) -> [Result<End>; 2] {
+        let (near, far) = UnixStream::pair().unwrap();
+        let [dialer, acceptor] = self.hosts.each_ref().map(|host| &host.endpoint);
+        let mut setups = [
+            dialer.dial_over(Channel::given(near).unwrap()).unwrap(),
+            acceptor.accept_over(Channel::given(far).unwrap()).unwrap(),
+        ];
+        let mut results = [None, None];
+        while results.iter().any(Option::is_none) {
+            for (setup, result) in setups.iter_mut().zip(&mut results) {
+                if result.is_none()
+                    && let Poll::Ready(ended) = setup.progress()
+                {
+                    *result = Some(ended.map(End::new));
+                }
+            }
+            let pending = setups.iter().zip(&results).filter(|it| it.1.is_none());
+            let fds = Vec::from_iter(pending.map(|it| it.0.as_fd()));
+            if !self.fabric.step() && !fds.is_empty() && !sleep_on(&fds, Instant::now()) {
+                (self.fabric).advance(self.fabric.next_timer().expect("the set-up hangs"));
+            }
+        }
+        results.map(Option::unwrap)
+    }
+
+    pub fn connect(&self) -> [End; 2] {
+        self.try_connect().map(Result::unwrap)
+    }
+
+    pub fn set_reachable(&self, rail: usize, is_reachable: bool) {
+        let [a, b] = self.hosts.each_ref().map(|host| &host.nics[rail]);
+        self.fabric.set_reachable(a, b, is_reachable);
+    }
+
+    pub fn holding(&self, bytes: &[u8]) -> Memory {
+        let mut buffer = self.pool.alloc(bytes.len()).unwrap();
+        buffer.as_mut_slice().unwrap().copy_from_slice(bytes);
+        Memory::Pool(buffer)
+    }
+
+    pub fn pass(&mut self, time: Duration) {
+        self.now += time;
+        self.fabric.advance(time);
+    }
+
+    /// Whether an end that has gone to sleep would wake.
+    pub fn wakes(&self, end: &End) -> bool {
+        end.error.is_none()
+            && (end.next_service() <= self.now || sleep_on(&[end.as_fd()], Instant::now()))
+    }
+
+    /// Drives the fabric and the ends until `done`. Time passes whenever nothing else happens.
+    #[track_caller]
+    pub fn until<const N: usize>(
+        &mut self,
+        mut ends: [&mut End; N],
+        done: impl Fn([&End; N]) -> bool,
+    ) {
+        let deadline = self.now + PATIENCE;
+        while !done(ends.each_ref().map(|end| &**end)) {
+            let errors = ends.each_ref().map(|end| &end.error);
+            assert!(self.now < deadline, "it never happened: {errors:?}");
+            let is_idle = (ends.iter_mut()).fold(true, |idle, end| end.turn_at(self.now) & idle);
+            if !self.fabric.step() && is_idle {
+                self.pass(Duration::from_millis(100));
+            }
+        }
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            assert_eq!(self.fabric.violations(), []);
+        }
+    }
+}
