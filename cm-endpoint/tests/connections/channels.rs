@@ -11,6 +11,7 @@ use cm_endpoint::{Channel, Config, Connection, Error, Key, Link, RdmaConfig, Res
 use crate::support::{End, Kind, Memory, Way, config, endpoint, finish, loopback, pattern, until};
 
 on_every_link!(
+    simulated too:
     a_given_socket_carries_any_link,
     a_borrowed_socket_comes_back_clean
 );

@@ -5,6 +5,7 @@ use cm_endpoint::{Error, Outcome, Rights};
 use crate::support::{End, Kind, Memory, Way, pair, pattern, until};
 
 on_every_link!(
+    simulated too:
     a_revoked_lease_cannot_be_read,
     a_cancelled_transfer_ends_without_the_peer,
     borrowed_memory_is_written_only_by_its_owner,

@@ -9,6 +9,7 @@ use cm_endpoint::{Error, MESSAGE_LIMIT};
 use crate::support::{End, PATIENCE, Way, pair, pattern, sleep_on, until};
 
 on_every_link!(
+    simulated too:
     every_size_arrives_whole,
     ten_windows_wait_for_a_sleeping_receiver,
     no_wake_up_is_lost,

@@ -5,6 +5,7 @@ use cm_endpoint::{Error, Link, Outcome, Piece, Rights, Transfer};
 use crate::support::{Kind, Memory, Vast, Way, pair, pattern, until};
 
 on_every_link!(
+    simulated too:
     every_kind_of_memory_is_read_and_written,
     pool_memory_is_neither_copied_nor_registered,
     scattered_pieces_land_in_their_places,

@@ -10,4 +10,6 @@ mod pool;
 mod pool_model;
 mod rdma;
 mod region;
+#[path = "../../../verbs-core/tests/device/simulation.rs"]
+mod simulation;
 mod support;

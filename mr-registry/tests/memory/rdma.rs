@@ -12,6 +12,26 @@ use verbs_core::CompletionStatus;
 use crate::loopback::Loopback;
 use crate::support::*;
 
+/// Runs these on the simulated NIC too. The others need pages that are really pinned.
+macro_rules! simulated_too {
+    ($($name:ident),* $(,)?) => {
+        mod simulated {$(
+            #[test]
+            fn $name() {
+                crate::simulation::strictly(super::$name);
+            }
+        )*}
+    };
+}
+
+simulated_too!(
+    pool_buffers_are_read_and_written_through_one_registration,
+    the_device_enforces_access_rights,
+    a_view_of_a_read_only_file_is_read_in_place,
+    a_new_mapping_at_an_old_address_gives_the_new_data,
+    a_registry_gives_keys_in_the_callers_domain,
+);
+
 fn limit_locked_memory(bytes: usize) {
     let mut sets = capabilities(None).unwrap();
     sets.effective.remove(CapabilitySet::IPC_LOCK);

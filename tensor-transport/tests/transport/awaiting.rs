@@ -6,7 +6,7 @@ use tensor_transport::{ErrorKind, Link};
 
 use crate::support::*;
 
-on_every_link!(tasks_await_operations_on_tokio);
+on_every_link!(simulated too: tasks_await_operations_on_tokio);
 
 #[tokio::main(worker_threads = 2)]
 async fn tasks_await_operations_on_tokio(link: Link) {

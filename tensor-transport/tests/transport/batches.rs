@@ -5,6 +5,7 @@ use tensor_transport::{Batch, ConnectionError, ErrorKind, ExportOptions, Link, P
 use crate::support::*;
 
 on_every_link!(
+    simulated too:
     thousands_of_pages_move_in_one_call,
     a_bad_batch_moves_nothing,
     a_write_that_races_a_withdrawal_is_whole_or_an_error,

@@ -5,7 +5,7 @@ use tensor_transport::{ErrorKind, Link, Node, Piece};
 
 use crate::support::*;
 
-on_every_link!(letters_and_leases_go_round_a_ring);
+on_every_link!(simulated too: letters_and_leases_go_round_a_ring);
 
 fn members<const N: usize>(nodes: [Node; N]) -> [Channel; N] {
     let peers = Vec::from_iter(nodes.iter().map(Node::peer));

@@ -7,6 +7,7 @@ use tensor_transport::{Config, ConnectionError, ErrorKind, Health, Link, Node, S
 use crate::support::*;
 
 on_every_link!(
+    simulated too:
     a_node_sends_to_itself,
     dials_that_cross_make_one_connection,
     a_restarted_peer_is_told_apart

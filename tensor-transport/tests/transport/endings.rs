@@ -7,6 +7,7 @@ use tensor_transport::{ConnectionError, ErrorKind, Link, limits};
 use crate::support::*;
 
 on_every_link!(
+    simulated too:
     deadlines_end_both_sides_and_leave_nothing_behind,
     cancelling_gives_the_tensor_back,
     cancelling_at_any_moment_is_whole_or_an_error,

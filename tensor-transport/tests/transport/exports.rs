@@ -8,6 +8,7 @@ use tensor_transport::{Batch, Descriptor, ErrorKind, ExportOptions, Link, Piece}
 use crate::support::*;
 
 on_every_link!(
+    simulated too:
     a_descriptor_is_fetched_once,
     a_lease_ends_on_expiry_and_on_withdrawal,
     a_shared_export_serves_many

@@ -6,6 +6,7 @@ use tensor_transport::{DType, ErrorKind, Layout, Link, Tensor, View};
 use crate::support::*;
 
 on_every_link!(
+    simulated too:
     every_size_arrives_whichever_side_is_first,
     shapes_and_dtypes_arrive,
     a_mismatch_fails_both_ends,

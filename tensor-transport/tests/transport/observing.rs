@@ -7,6 +7,7 @@ use tensor_transport::{ErrorKind, Link, Publication, Tensor};
 use crate::support::*;
 
 on_every_link!(
+    simulated too:
     checksums_catch_a_changed_source,
     counters_show_what_was_copied
 );

@@ -5,6 +5,7 @@ use tensor_transport::{ConnectionError, ErrorKind, Link};
 use crate::support::*;
 
 on_every_link!(
+    simulated too:
     a_held_buffer_is_not_overwritten,
     one_queue_names_peer_and_buffer,
     one_source_goes_to_many_readers,

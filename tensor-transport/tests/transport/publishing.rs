@@ -7,6 +7,7 @@ use tensor_transport::{ConnectionError, ErrorKind, Link, Node, Publication};
 use crate::support::*;
 
 on_every_link!(
+    simulated too:
     readers_list_and_fetch_all_some_or_a_range,
     a_reader_waits_for_a_newer_version,
     a_reader_never_sees_two_versions,

@@ -2,6 +2,8 @@
 
 mod end;
 mod memory;
+#[path = "../../../../verbs-core/tests/device/simulation.rs"]
+pub mod simulation;
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -15,9 +17,21 @@ pub use memory::{Kind, Memory, Vast, pattern};
 /// Long enough for an emulated host on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Makes a test of each function for each link.
+/// Makes a test of each function for each link. A test that stays in one process can also run
+/// on the simulated NIC.
 macro_rules! on_every_link {
+    (simulated too: $($name:ident),* $(,)?) => {$(
+        on_every_link!($name {
+            #[test]
+            fn simulated() {
+                crate::support::simulation::strictly(|| super::$name(Way::ByHand));
+            }
+        });
+    )*};
     ($($name:ident),* $(,)?) => {$(
+        on_every_link!($name {});
+    )*};
+    ($name:ident { $($more:item)* }) => {
         mod $name {
             use crate::support::Way;
 
@@ -36,8 +50,10 @@ macro_rules! on_every_link {
             fn rdma() {
                 super::$name(Way::RdmaCm);
             }
+
+            $($more)*
         }
-    )*};
+    };
 }
 
 /// A link, and how it is connected.

@@ -1,6 +1,8 @@
 //! Nodes on a chosen link, and data that differs at every position.
 
 pub mod child;
+#[path = "../../../../verbs-core/tests/device/simulation.rs"]
+pub mod simulation;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
@@ -15,9 +17,21 @@ pub const BRIEF: Duration = Duration::from_millis(100);
 pub const SMALL: usize = 100;
 pub const LARGE: usize = 300_001;
 
-/// Makes a test of each function for each link.
+/// Makes a test of each function for each link. A test that stays in one process can also run
+/// on the simulated NIC.
 macro_rules! on_every_link {
+    (simulated too: $($name:ident),* $(,)?) => {$(
+        on_every_link!($name {
+            #[test]
+            fn simulated() {
+                crate::support::simulation::strictly(|| super::$name(Link::Rdma));
+            }
+        });
+    )*};
     ($($name:ident),* $(,)?) => {$(
+        on_every_link!($name {});
+    )*};
+    ($name:ident { $($more:item)* }) => {
         mod $name {
             use tensor_transport::Link;
 
@@ -36,8 +50,10 @@ macro_rules! on_every_link {
             fn rdma() {
                 super::$name(Link::Rdma);
             }
+
+            $($more)*
         }
-    )*};
+    };
 }
 
 /// Asserts that a result is an error of this kind, and gives the error.

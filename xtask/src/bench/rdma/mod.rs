@@ -1,5 +1,5 @@
-//! `cargo xtask bench rdma`: the host's own time on the verbs double, and two hosts beside perftest
-//! and Open MPI.
+//! `cargo xtask bench rdma`: the host's own time on the simulated NIC, and two hosts beside
+//! perftest and Open MPI.
 
 mod all_reduce;
 mod bandwidth;
@@ -23,7 +23,7 @@ const PARTS: [Part; 3] = [
 ];
 const MASTER_PORT: &str = "29500";
 /// Every part builds all of these, as Cargo builds the libraries again for each other selection.
-const BUILD: &str = "build --release --package tensorverbs --package verbs-double \
+const BUILD: &str = "build --release --package tensorverbs --package tensor-transport \
                      --bin tensorverbs --example beside_perftest --bench host_time";
 
 pub fn main(mut args: lexopt::Parser) -> Result<()> {

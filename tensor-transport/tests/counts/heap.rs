@@ -1,4 +1,4 @@
-//! Counts each thread's calls to the allocator. The double has an allocator of its own.
+//! Counts each thread's calls to the allocator.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

@@ -1,6 +1,6 @@
 //! The host's own time for an operation on the RDMA link, against a device that completes at once.
 //!
-//! One thread plays both peers. Every figure includes the double's work: a lock for each post and
+//! One thread plays both peers. Every figure includes the NIC's work: a lock for each post and
 //! poll, the checks of the keys, and the copy of the bytes. Exits with 1 if a target is missed.
 
 #[path = "../tests/counts/bare.rs"]
@@ -13,10 +13,12 @@ use std::time::{Duration, Instant};
 
 use cm_endpoint::Event;
 use tensor_transport::Batch;
-use verbs_double::Double;
+use verbs_core::simulated::SimulatedDevice;
 
 use self::bare::Bare;
-use self::support::{Holder, connections, gathered, nodes, opened, pattern, scattered};
+use self::support::{
+    Holder, connections, gathered, instant_nic, nodes, opened, pattern, scattered,
+};
 
 /// Of a message, a tensor or a piece: so few that copying them hides nothing.
 const BYTES: usize = 64;
@@ -30,10 +32,10 @@ const ROUND: Duration = Duration::from_millis(20);
 type Row = (&'static str, f64, Option<f64>);
 
 fn main() -> ExitCode {
-    let double = Double::load();
+    let nic = instant_nic();
     let parts = [messages, tensors, bare_pieces, pieces, tensor_pieces];
     // The parts take turns, so that a slow spell of the machine falls on all alike.
-    let rounds = [(); ROUNDS].map(|()| Vec::from_iter(parts.iter().flat_map(|part| part(&double))));
+    let rounds = [(); ROUNDS].map(|()| Vec::from_iter(parts.iter().flat_map(|part| part(&nic))));
     println!("| {BYTES} bytes, ns | median | best round | target |\n|---|--:|--:|--:|");
     let mut verdict = ExitCode::SUCCESS;
     for (row, &(name, _, target)) in rounds[0].iter().enumerate() {
@@ -75,8 +77,8 @@ fn measure<const N: usize>(mut run: impl FnMut(&mut [Duration; N])) -> [f64; N] 
     warm
 }
 
-fn messages(double: &Double) -> Vec<Row> {
-    let ([mut a, mut b], message) = (connections(double), pattern(BYTES));
+fn messages(nic: &SimulatedDevice) -> Vec<Row> {
+    let ([mut a, mut b], message) = (connections(nic), pattern(BYTES));
     let [sender, receiver] = measure(|[sender, receiver]| {
         timed(sender, || {
             a.send(&message, &[]).unwrap();
@@ -96,8 +98,8 @@ fn messages(double: &Double) -> Vec<Row> {
     ]
 }
 
-fn tensors(double: &Double) -> Vec<Row> {
-    let [a, b] = nodes(double);
+fn tensors(nic: &SimulatedDevice) -> Vec<Row> {
+    let [a, b] = nodes(nic);
     let bytes = pattern(BYTES);
     let mut tensors = (a.tensor_from(&bytes, [BYTES]).ok()).zip(b.zeros::<u8>([BYTES]).ok());
     let [sender, receiver] = measure(|[sender, receiver]| {
@@ -116,8 +118,8 @@ fn tensors(double: &Double) -> Vec<Row> {
     ]
 }
 
-fn bare_pieces(double: &Double) -> Vec<Row> {
-    let mut bare = Bare::new(double, PIECES as u32, PIECES * BYTES);
+fn bare_pieces(nic: &SimulatedDevice) -> Vec<Row> {
+    let mut bare = Bare::new(nic, PIECES as u32, PIECES * BYTES);
     let [read] = measure(|[total]| {
         timed(total, || {
             bare.read(PIECES, BYTES).unwrap();
@@ -127,8 +129,8 @@ fn bare_pieces(double: &Double) -> Vec<Row> {
     vec![("verbs-core: a READ in a chain", read / PIECES as f64, None)]
 }
 
-fn pieces(double: &Double) -> Vec<Row> {
-    let (mut holder, buffer) = Holder::new(double, PIECES * BYTES);
+fn pieces(nic: &SimulatedDevice) -> Vec<Row> {
+    let (mut holder, buffer) = Holder::new(nic, PIECES * BYTES);
     let (pieces, expected) = (scattered(PIECES, BYTES), gathered(PIECES, BYTES));
     let mut local = Some(buffer);
     let times = measure(|[read, write]| {
@@ -151,8 +153,8 @@ fn pieces(double: &Double) -> Vec<Row> {
     ]
 }
 
-fn tensor_pieces(double: &Double) -> Vec<Row> {
-    let nodes = nodes(double);
+fn tensor_pieces(nic: &SimulatedDevice) -> Vec<Row> {
+    let nodes = nodes(nic);
     let (_export, remote, tensor) = opened(&nodes, PIECES * BYTES);
     let (pieces, expected) = (scattered(PIECES, BYTES), gathered(PIECES, BYTES));
     let batch = || Batch::new(pieces.iter().copied());

@@ -1,4 +1,4 @@
-//! What the RDMA link asks of a device and of the allocator, counted on the double.
+//! What the RDMA link asks of a device and of the allocator, counted on the simulated NIC.
 
 mod allocations;
 mod bare;

@@ -1,24 +1,25 @@
-//! A queue pair on the double with no link above it.
+//! A queue pair on the simulated NIC with no link above it.
 
 use mr_registry::{Access, Region};
+use verbs_core::simulated::SimulatedDevice;
 use verbs_core::{
-    Capacity, CompletionQueue, ConnectParams, PostError, QueuePair, RemoteAddress, Segment,
-    SendRequest, WorkCompletion,
+    Capacity, CompletionQueue, ConnectParams, Context, PostError, QueuePair, RemoteAddress,
+    Segment, SendRequest, WorkCompletion,
 };
-use verbs_double::Double;
 
 /// It is connected to itself, and READs one half of a region into the other.
 pub struct Bare {
     pair: QueuePair,
     completions: CompletionQueue,
     region: Region,
-    pub key: u32,
+    pub lkey: u32,
+    rkey: u32,
     chain: Vec<SendRequest<'static>>,
 }
 
 impl Bare {
-    pub fn new(_: &Double, depth: u32, half_len: usize) -> Self {
-        let context = verbs_core::devices().unwrap()[0].open().unwrap();
+    pub fn new(nic: &SimulatedDevice, depth: u32, half_len: usize) -> Self {
+        let context = Context::open(nic.name()).unwrap();
         let domain = context.create_protection_domain().unwrap();
         let completions = context.create_completion_queue(depth, None).unwrap();
         let pair = domain.create_queue_pair(&completions, &completions, Capacity::new(depth, 0));
@@ -27,8 +28,10 @@ impl Bare {
         let address = pair.new_address(1, 0).unwrap();
         (pair.connect(&ConnectParams::new(1, Some(0), address, address))).unwrap();
         let region = Region::private(2 * half_len, Access::RemoteRead).unwrap();
+        let keys = region.keys(&domain).unwrap();
         Self {
-            key: region.keys(&domain).unwrap().rkey(),
+            lkey: keys.lkey(),
+            rkey: keys.rkey(),
             pair,
             completions,
             region,
@@ -44,9 +47,9 @@ impl Bare {
             let local = start + (index * len) as u64;
             let source = RemoteAddress {
                 address: local + half_len,
-                rkey: self.key,
+                rkey: self.rkey,
             };
-            SendRequest::read(0, Segment::new(local, len as u32, self.key), source)
+            SendRequest::read(0, Segment::new(local, len as u32, self.lkey), source)
                 .signalled(index == count - 1)
         }));
         // SAFETY: the region outlives the queue pair, and only the device touches it.

@@ -1,7 +1,8 @@
-//! Two peers on the double, at either level of the API, that one thread drives.
+//! Two peers on the simulated NIC, at either level of the API, that one thread drives.
 
 use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 
 use cm_endpoint::{
@@ -10,12 +11,21 @@ use cm_endpoint::{
 };
 use mr_registry::{Buffer, Pool};
 use tensor_transport::{Export, ExportOptions, Node, Remote, Tensor};
-use verbs_double::Double;
+use verbs_core::simulated::{DeviceOptions, Fabric, Pace, SimulatedDevice};
 
-fn config(_: &Double) -> Config {
-    Config::new(Key::from_secret("the double's key"))
+/// A device on a fabric of its own, which carries out each request as it is posted.
+pub fn instant_nic() -> SimulatedDevice {
+    // Tests run at once, and share the list of names.
+    static MADE: AtomicU32 = AtomicU32::new(0);
+    let name = format!("sim{}", MADE.fetch_add(1, Ordering::Relaxed));
+    let fabric = Fabric::install(Pace::Instant, 0).unwrap();
+    fabric.add_device(&name, DeviceOptions::default()).unwrap()
+}
+
+fn config(nic: &SimulatedDevice) -> Config {
+    Config::new(Key::from_secret("the tests' key"))
         .link(Link::Rdma)
-        .rdma(RdmaConfig::default().rdma_cm(false))
+        .rdma(RdmaConfig::default().nics([nic.name()]).rdma_cm(false))
 }
 
 /// Bytes in which a piece that lands in the wrong place shows.
@@ -34,8 +44,8 @@ pub fn gathered(count: usize, len: usize) -> Vec<u8> {
 }
 
 /// Nothing services them, so they send no heartbeats and the counts are exact.
-pub fn connections(double: &Double) -> [Connection; 2] {
-    let [here, there] = [(); 2].map(|()| Endpoint::new(config(double)).unwrap());
+pub fn connections(nic: &SimulatedDevice) -> [Connection; 2] {
+    let [here, there] = [(); 2].map(|()| Endpoint::new(config(nic)).unwrap());
     let (near, far) = UnixStream::pair().unwrap();
     let accepting = there.accept_over(Channel::given(far).unwrap()).unwrap();
     let accepting = thread::spawn(|| accepting.wait().unwrap());
@@ -54,8 +64,8 @@ pub struct Holder {
 
 impl Holder {
     /// Also gives a pool buffer of the lease's length.
-    pub fn new(double: &Double, len: usize) -> (Self, Buffer) {
-        let [mut owner, mut connection] = connections(double);
+    pub fn new(nic: &SimulatedDevice, len: usize) -> (Self, Buffer) {
+        let [mut owner, mut connection] = connections(nic);
         let [mut lent, local] = [(); 2].map(|()| Pool::new().alloc(len).unwrap());
         lent.as_mut_slice().unwrap().copy_from_slice(&pattern(len));
         owner.lend_buffer(0, lent, Rights::ReadWrite, b"").unwrap();
@@ -105,8 +115,8 @@ impl Holder {
     }
 }
 
-pub fn nodes(double: &Double) -> [Node; 2] {
-    let builder = Node::builder(config(double)).bind(Ipv4Addr::LOCALHOST.into());
+pub fn nodes(nic: &SimulatedDevice) -> [Node; 2] {
+    let builder = Node::builder(config(nic)).bind(Ipv4Addr::LOCALHOST.into());
     let nodes = [builder.clone(), builder].map(|builder| builder.build().unwrap());
     let address = nodes[1].peer().address().unwrap();
     nodes[0].connect(address).wait().unwrap();

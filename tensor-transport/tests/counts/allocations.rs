@@ -1,10 +1,9 @@
 //! Once warm, sends and batches cost no heap allocation.
 
 use tensor_transport::Batch;
-use verbs_double::Double;
 
 use crate::heap::allocations_in;
-use crate::support::{gathered, nodes, opened, scattered};
+use crate::support::{gathered, instant_nic, nodes, opened, scattered};
 
 /// Queues grow whenever the background threads' timing makes them longer than before, so some
 /// rounds may allocate. A cost for each operation shows in every round.
@@ -14,8 +13,8 @@ fn fewest(mut round: impl FnMut() -> usize) -> usize {
 
 #[test]
 fn small_and_large_sends_allocate_nothing() {
-    let double = Double::load();
-    let [a, b] = nodes(&double);
+    let nic = instant_nic();
+    let [a, b] = nodes(&nic);
     for len in [64, 1 << 20] {
         let (mut source, mut destination) = (a.zeros::<u8>([len]).ok(), b.zeros::<u8>([len]).ok());
         let mut send = || {
@@ -31,8 +30,8 @@ fn small_and_large_sends_allocate_nothing() {
 
 #[test]
 fn a_batch_allocates_nothing_beyond_its_callers_list() {
-    let double = Double::load();
-    let nodes = nodes(&double);
+    let nic = instant_nic();
+    let nodes = nodes(&nic);
     let (_export, remote, local) = opened(&nodes, 1000 * 64);
     let (batch, mut local) = (Batch::new(scattered(1000, 64)), Some(local));
     let round = || {
