@@ -18,6 +18,7 @@ pub struct DeviceOptions {
     pub(super) max_reads: u8,
     pub(super) max_registered_bytes: u64,
     pub(super) receives_first: bool,
+    pub(super) late_writes: bool,
 }
 
 impl Default for DeviceOptions {
@@ -34,6 +35,7 @@ impl Default for DeviceOptions {
             max_reads: 16,
             max_registered_bytes: u64::MAX,
             receives_first: false,
+            late_writes: false,
         }
     }
 }
@@ -72,6 +74,10 @@ impl DeviceOptions {
         /// Whether a receive's completion always passes those of sends that wait to be polled.
         /// By default, the seed decides which comes first.
         receives_first: bool,
+        /// Whether a peer's WRITE can reach memory after it has completed there, or after the
+        /// peer's queue pair has gone. It is in place once this device has added a completion,
+        /// served a READ or destroyed something. By default it is in place when it completes.
+        late_writes: bool,
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -92,6 +92,31 @@ fn a_write_overtakes_a_write_only_with_relaxed_ordering_and_nothing_else_does() 
 }
 
 #[test]
+fn a_late_write_can_land_after_its_completion_but_not_after_a_reads() {
+    let is_late = |late_writes, reads| {
+        outcomes(|seed| {
+            let options = DeviceOptions::default().late_writes(late_writes);
+            let rig = Rig::with(seed, options, Access::empty());
+            rig.write(1);
+            if reads {
+                (rig.a).post(SendRequest::read(2, rig.a.segment(0..1), rig.b.remote()));
+            }
+            while !rig.a.poll().contains(&(1 + u64::from(reads), None)) {
+                assert!(rig.fabric.step());
+            }
+            let is_late = rig.b.bytes().contains(&2);
+            drop(rig.a);
+            while rig.fabric.step() {}
+            assert_eq!(rig.b.bytes(), [1; 4096]);
+            is_late
+        })
+    };
+    assert_eq!(is_late(true, false), [false, true]);
+    assert_eq!(is_late(true, true), [false]);
+    assert_eq!(is_late(false, false), [false]);
+}
+
+#[test]
 fn a_reply_can_be_reported_before_the_send_that_it_answers() {
     let orders = |options: DeviceOptions| {
         outcomes(|seed| {

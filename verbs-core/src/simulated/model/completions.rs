@@ -80,12 +80,13 @@ impl Model {
 
     #[inline]
     pub(super) fn add_completion(&mut self, key: usize, entry: Entry) {
+        let device = self.pairs[entry.pair].device;
+        self.land_writes(device);
         let queue = &mut self.queues[key];
         if queue.has_overrun || queue.entries.len() == queue.capacity {
             return self.overrun(key);
         }
-        let device = &self.devices[self.pairs[entry.pair].device];
-        if device.options.receives_first && entry.send_slots == 0 {
+        if self.devices[device].options.receives_first && entry.send_slots == 0 {
             let may_pass =
                 |it: &&Entry| it.send_slots > 0 && it.completion.status == IBV_WC_SUCCESS;
             let passed = queue.entries.iter().rev().take_while(may_pass).count();

@@ -33,7 +33,8 @@ pub fn runs(from: &[ibv_sge], to: &[ibv_sge], mut part: Range<u32>) -> impl Iter
 fn locate(list: &[ibv_sge], mut offset: u32) -> Option<(u64, u32)> {
     for segment in list {
         if offset < segment.length {
-            return Some((segment.addr + u64::from(offset), segment.length - offset));
+            let address = segment.addr.wrapping_add(offset.into());
+            return Some((address, segment.length - offset));
         }
         offset -= segment.length;
     }

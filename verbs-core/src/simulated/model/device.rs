@@ -1,8 +1,10 @@
 //! Devices, their one port, and the contexts that are open on them.
 
+use std::collections::VecDeque;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use super::events::Events;
+use super::late_writes::LateWrite;
 use super::{Answer, Model};
 use crate::error::at_most;
 use crate::raw::*;
@@ -26,6 +28,7 @@ pub struct Device {
     routable_slot: u32,
     pub registered_bytes: u64,
     pub doomed_calls: Vec<Call>,
+    pub(super) late_writes: VecDeque<LateWrite>,
     pub counts: Counts,
 }
 
@@ -95,6 +98,7 @@ impl Model {
             routable_slot: FIRST_ROUTABLE_SLOT,
             registered_bytes: 0,
             doomed_calls: Vec::new(),
+            late_writes: VecDeque::new(),
             counts: Counts::default(),
         });
         Ok(self.devices.len() - 1)
@@ -146,6 +150,7 @@ impl Model {
 
     pub fn power_off(&mut self, device: usize) {
         self.devices[device].is_powered = false;
+        self.devices[device].late_writes.clear();
         for (_, pair) in self.pairs.iter_mut().filter(|(_, it)| it.device == device) {
             pair.drop_work();
         }

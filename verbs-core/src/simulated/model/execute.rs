@@ -22,6 +22,7 @@ impl Model {
                 Err(Fault::NoReceive) if self.await_receive(key) => {}
                 Err(fault) => self.pairs[key].sends[index].phase = Phase::Failed(fault),
             },
+            Action::Land => self.land_oldest_write(self.pairs[key].device),
             Action::Miss => self.await_answer(key),
             Action::Complete | Action::FlushSend => self.complete_oldest(key),
             Action::FlushReceive => self.fail_receive(key, IBV_WC_WR_FLUSH_ERR),
@@ -53,18 +54,34 @@ impl Model {
         let part = part.expect("a bit is set");
         let start = part * part_len;
         let end = start + part_len.min(request.len - start);
+        if !self.place(peer, &request, &local, start..end) {
+            self.record(self.pairs[key].device, Misuse::UnmappedInUse);
+        }
+        let left = left & !(1 << part);
+        Ok(Phase::Moving { part_len, left })
+    }
+
+    /// Moves part of a request that has passed its checks, and says whether its memory was there.
+    fn place(
+        &mut self,
+        peer: usize,
+        request: &Request,
+        local: &[ibv_sge],
+        part: Range<u32>,
+    ) -> bool {
+        let device = self.pairs[peer].device;
+        if request.kind == Kind::Write && self.devices[device].options.late_writes {
+            return self.hold_back(peer, request, local, part);
+        }
+        self.land_writes(device);
         let mut is_intact = true;
-        self.for_each_run(peer, &request, &local, start..end, |run| {
+        self.for_each_run(peer, request, local, part, |run| {
             // SAFETY: the destination is registered for this, and so is the device's to write.
             let is_copied = unsafe { run.copy_if_mapped() };
             // On hardware, a READ of pinned pages that were unmapped only fetches stale bytes.
             is_intact &= is_copied || (request.kind == Kind::Read && run.has_destination());
         });
-        if !is_intact {
-            self.record(self.pairs[key].device, Misuse::UnmappedInUse);
-        }
-        let left = left & !(1 << part);
-        Ok(Phase::Moving { part_len, left })
+        is_intact
     }
 
     fn cut_into_parts(&mut self, len: u32) -> Phase {

@@ -105,6 +105,7 @@ impl Model {
     pub fn deregister(&mut self, key: u32) {
         let region = self.regions.table.remove((key >> SERIAL_BITS) as usize);
         let device = self.contexts[self.domains[region.domain]].device;
+        self.land_writes(device);
         self.devices[device].registered_bytes -= region.addresses.end - region.addresses.start;
         let mut pairs = self.pairs.iter().map(|(_, pair)| pair);
         if pairs.any(|pair| pair.domain == region.domain && pair.uses(key)) {

@@ -8,6 +8,7 @@ mod copy;
 mod device;
 mod events;
 mod execute;
+mod late_writes;
 mod memory;
 mod post;
 mod queue_pair;

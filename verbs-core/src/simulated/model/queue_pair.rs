@@ -106,6 +106,7 @@ impl Model {
     }
 
     pub fn destroy_pair(&mut self, key: usize) {
+        self.land_writes(self.pairs[key].device);
         self.discard_completions(key);
         self.busy.retain(|&it| it != key);
         self.stalled.retain(|&it| it != key);

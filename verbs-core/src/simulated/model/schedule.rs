@@ -20,6 +20,8 @@ pub enum Action {
     Complete,
     /// Finds that the acknowledgement has been lost.
     Miss,
+    /// Puts the oldest late WRITE of its device in memory.
+    Land,
     FlushSend,
     FlushReceive,
 }
@@ -117,6 +119,9 @@ impl Model {
     fn list_actions(&self, key: usize, mut offer: impl FnMut(Action, u32)) {
         let pair = &self.pairs[key];
         let (odds, oldest) = (&pair.temper, pair.sends.front().map(|it| it.phase));
+        if !self.devices[pair.device].late_writes.is_empty() {
+            offer(Action::Land, 1);
+        }
         if pair.state == IBV_QPS_ERR {
             if oldest.is_some() {
                 offer(Action::FlushSend, odds.completions);

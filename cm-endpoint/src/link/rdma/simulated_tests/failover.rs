@@ -74,12 +74,14 @@ impl Run {
                 .max_reads([1, 16][random.usize(..2)])
                 .max_message_size(32 << 10)
                 .receives_first(random.bool())
+                .late_writes(true)
         });
         let link = match faults {
             Faults::AnyRail => LinkChoice::Auto,
             _ => Link::Rdma.into(),
         };
         let mut world = World::new(seed, link, RAILS as u8, options);
+        world.keeps_socket = link == LinkChoice::Auto || random.bool();
         let mut ends = world.connect();
         world.until(ends.each_mut(), have_every_rail);
         Self {
@@ -100,7 +102,7 @@ impl Run {
             let (side, [a, b]) = (self.random.usize(..2), &mut self.ends);
             let ends = if side == 0 { [a, b] } else { [b, a] };
             self.traffic[side].add(&self.world, ends, &mut self.random);
-            self.is_asleep[side] = false;
+            self.is_asleep = [false; 2];
             for _ in 0..1 << self.random.u8(..8) {
                 self.act(odds);
                 if self.faults != Faults::None && self.random.u8(..100) == 0 {

@@ -26,6 +26,7 @@ struct Errand {
     local: Memory,
     lent: Memory,
     was_cancelled: bool,
+    was_revoked: bool,
     outcome: Option<Outcome>,
     has_arrived: bool,
     is_released: bool,
@@ -45,7 +46,8 @@ impl Traffic {
             0..2 => Style::Read,
             2..4 => Style::WriteWithNotice,
             4 => Style::WriteThenTell,
-            5 => return self.cancel_one(holder, random),
+            5 if random.bool() => return self.cancel_one(holder, random),
+            5 => return self.revoke_a_read(owner),
             _ => {
                 for _ in 0..1 << random.u8(..6) {
                     let len = random.usize(..=MESSAGE_LIMIT) >> random.u8(..10);
@@ -70,7 +72,12 @@ impl Traffic {
         let step = len.div_ceil([1, 1, 2, 40][random.usize(..4)]);
         let piece = |at| Piece::new(at, at, step.min(len - at));
         let pieces = Vec::from_iter((0..len).step_by(step).map(piece));
-        let lease = owner.lend(token as u64, &lent, Rights::ReadWrite);
+        let rights = if style == Style::Read {
+            Rights::Read
+        } else {
+            Rights::ReadWrite
+        };
+        let lease = owner.lend(token as u64, &lent, rights);
         let write = || Transfer::write(token as u64, &lease, local.span(), &pieces);
         let transfer = match style {
             Style::Read => Transfer::read(token as u64, &lease, local.span(), &pieces),
@@ -84,6 +91,7 @@ impl Traffic {
             local,
             lent,
             was_cancelled: false,
+            was_revoked: false,
             outcome: None,
             has_arrived: false,
             is_released: false,
@@ -103,6 +111,15 @@ impl Traffic {
         }
     }
 
+    fn revoke_a_read(&mut self, owner: &mut End) {
+        let is_open = |it: &&mut Errand| it.style == Style::Read && !it.is_released;
+        if let Some(errand) = self.errands.iter_mut().rfind(is_open) {
+            owner.revoke(&errand.lease);
+            errand.was_revoked = true;
+            errand.lent.fill(REUSED);
+        }
+    }
+
     /// Takes the holder's events, and says whether it had any.
     pub fn check_holder(&mut self, holder: &mut End) -> bool {
         let finished = take(&mut holder.seen.finished);
@@ -110,7 +127,12 @@ impl Traffic {
             let (token, errand) = (token as usize, &mut self.errands[token as usize]);
             assert_eq!(errand.outcome.replace(outcome), None, "{token} ended twice");
             let (is_done, lease, style) = (outcome == Outcome::Done, errand.lease, errand.style);
-            assert!(is_done || errand.was_cancelled, "{token}: {outcome:?}");
+            let is_expected = match outcome {
+                Outcome::Cancelled => errand.was_cancelled,
+                Outcome::Revoked => errand.was_revoked,
+                _ => is_done,
+            };
+            assert!(is_expected, "{token}: {outcome:?}");
             let is_right = errand.local.bytes() == pattern(token, lease.len());
             assert!(is_right || !is_done, "{token} read wrong bytes");
             errand.local.fill(REUSED);
@@ -145,7 +167,7 @@ impl Traffic {
             let errand = &mut self.errands[token as usize];
             let is_announced = errand.has_arrived || errand.style == Style::Read;
             assert!(is_announced || !is_done, "{token} was never announced");
-            let is_stale = !errand.has_arrived && errand.lent.bytes().contains(&REUSED);
+            let is_stale = !is_announced && errand.lent.bytes().contains(&REUSED);
             assert!(!is_stale, "{token} was read after it had ended");
             errand.is_released = true;
             errand.lent.fill(REUSED);

@@ -41,6 +41,8 @@ pub struct World {
     pub hosts: [Host; 2],
     pub pool: Pool,
     pub now: Instant,
+    /// Whether a connection keeps the socket that it was set up on.
+    pub keeps_socket: bool,
 }
 
 impl World {
@@ -57,15 +59,20 @@ impl World {
             pool: Pool::new(),
             // A rail rests by the real clock. From here every rest is over, however slow the run.
             now: Instant::now() + 10 * PATIENCE,
+            keeps_socket: true,
         }
     }
 
     pub fn try_connect(&self) -> [Result<End>; 2] {
-        let (near, far) = UnixStream::pair().unwrap();
+        let sockets: [_; 2] = UnixStream::pair().unwrap().into();
+        let [near, far] = sockets.map(|socket| match self.keeps_socket {
+            true => Channel::given(socket).unwrap(),
+            false => Channel::borrowed(&socket).unwrap(),
+        });
         let [dialer, acceptor] = self.hosts.each_ref().map(|host| &host.endpoint);
         let mut setups = [
-            dialer.dial_over(Channel::given(near).unwrap()).unwrap(),
-            acceptor.accept_over(Channel::given(far).unwrap()).unwrap(),
+            dialer.dial_over(near).unwrap(),
+            acceptor.accept_over(far).unwrap(),
         ];
         let mut results = [None, None];
         while results.iter().any(Option::is_none) {
