@@ -39,6 +39,10 @@ pub mod raw;
 #[cfg(feature = "simulated-nic")]
 pub mod simulated;
 
+#[cfg(all(doctest, feature = "simulated-nic"))]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 pub use async_event::{AsyncEvent, AsyncEvents};
 pub use buffer::{ExposedBuffer, RegisteredBuffer};
 pub use completion::{Completed, CompletionError, CompletionStatus, Operation, WorkCompletion};
