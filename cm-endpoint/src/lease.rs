@@ -166,6 +166,10 @@ impl Loans {
         }
     }
 
+    pub fn count(&self) -> usize {
+        self.tables.iter().map(Slab::len).sum()
+    }
+
     pub fn has_direct_slot(&self) -> bool {
         self.tables[0].len() < Board::SLOTS
     }

@@ -80,4 +80,6 @@ pub struct Counters {
     pub retries: u64,
     /// RDMA rails that are up now.
     pub rails: u64,
+    /// This end's leases that the peer has yet to release.
+    pub leases: u64,
 }

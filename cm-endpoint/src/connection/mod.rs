@@ -132,6 +132,7 @@ impl Connection {
     /// What has been done so far.
     pub fn counters(&self) -> Counters {
         let mut counters = self.exchange.counters;
+        counters.leases = self.exchange.loans.count() as u64;
         if let Some(link) = &self.wires.link {
             link.count(&mut counters);
         }

@@ -53,6 +53,8 @@ pub struct LinkReport {
     pub retries: u64,
     /// RDMA rails that are up.
     pub rails: u64,
+    /// Leases on this node's memory that the peer has yet to give back.
+    pub leases: u64,
 }
 
 /// One descriptor that is readable when any connection's is.
@@ -125,6 +127,7 @@ impl Link {
             work_requests: counters.work_requests + earlier(|it| it.work_requests),
             retries: counters.retries + earlier(|it| it.retries),
             rails: counters.rails,
+            leases: counters.leases,
         })
     }
 }
@@ -227,6 +230,7 @@ impl Links {
             let report = LinkReport {
                 connected: false,
                 rails: 0,
+                leases: 0,
                 ..report
             };
             self.ends.insert(incarnation, (cause.clone(), report));

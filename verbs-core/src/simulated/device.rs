@@ -69,6 +69,12 @@ impl SimulatedDevice {
         model.devices[self.key].doomed_calls.push(call);
     }
 
+    /// Takes back the failures that have not happened yet.
+    pub fn stop_failing(&self) {
+        let mut model = self.fabric.runner().lock();
+        model.devices[self.key].doomed_calls.clear();
+    }
+
     /// Ends the device for good, as when its process is killed. Nobody is told, it touches no memory
     /// again, and its name is free. Its objects can still be used and dropped, but do nothing.
     pub fn power_off(&self) {

@@ -1,0 +1,7 @@
+//! The C library's functions that this program replaces. Each has the contract of the original, and
+//! passes on the calls of threads that are not simulated.
+
+mod descriptors;
+mod sockets;
+mod threads;
+mod waiting;

@@ -1,0 +1,67 @@
+//! One seed from start to end.
+
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::job::{Job, PEER_TIMEOUT};
+use crate::os::{self, Conditions};
+use crate::{faults, trace, verdict};
+
+/// Of real time, on however busy a machine.
+const SECONDS_ALLOWED: u32 = 120;
+
+pub fn pick<T: Copy, const N: usize>(random: &mut Rng, choices: [T; N]) -> T {
+    choices[random.usize(..N)]
+}
+
+pub fn run(seed: u64, is_traced: bool) -> ! {
+    std::panic::set_hook(Box::new(|panic| verdict::fail(panic)));
+    if is_traced {
+        trace::start();
+    }
+    let random = &mut Rng::with_seed(seed);
+    let conditions = Conditions {
+        tick: Duration::from_micros(pick(random, [10, 50, 100, 200])),
+        restlessness: pick(random, [0.02, 0.1, 0.4]),
+        latency: Duration::from_micros(pick(random, [5, 100, 1000])),
+        socket_buffer: pick(random, [16 << 10, 64 << 10, 200 << 10]),
+        cores: pick(random, [1, 16]),
+    };
+    os::confine(SECONDS_ALLOWED);
+    os::boot(conditions, random.fork());
+    let job: &Job = Box::leak(Box::new(Job::new(random)));
+    tracing::info!(?conditions, hosts = ?job.hosts, link = %job.link, job.rails);
+
+    job.ranks().for_each(|rank| job.start(rank));
+    thread::scope(|scope| {
+        for fault in &job.faults {
+            scope.spawn(|| faults::strike(fault, job));
+        }
+    });
+    os::wait_until(None, || job.awaits_calm());
+    job.ranks().for_each(|rank| job.life(rank).end_shortage());
+    if job.is_disturbed() {
+        // Whatever was going to notice a fault has then done so.
+        thread::sleep(PEER_TIMEOUT * 3 / 2);
+    }
+    job.declare_calm();
+    os::wait_until(None, || job.has_ended());
+    // The last threads are on their way out.
+    thread::sleep(Duration::from_millis(100));
+    audit(job);
+    verdict::pass()
+}
+
+fn audit(job: &Job) {
+    for rank in job.ranks() {
+        let leftovers = job.life(rank).leftovers();
+        if !leftovers.is_empty() {
+            verdict::fail(format_args!("rank {rank} has left behind {leftovers:?}"));
+        }
+    }
+    if let Some(misuse) = os::nics(|nics| nics.first_misuse()) {
+        verdict::fail(format_args!("a NIC was misused: {misuse}"));
+    }
+}

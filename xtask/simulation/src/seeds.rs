@@ -1,0 +1,60 @@
+//! Many seeds, each in a process of its own.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::process::{Command, ExitCode};
+use std::sync::Mutex;
+use std::{env, thread};
+
+/// More would be the same fault again.
+const MOST_FAILURES: u64 = 10;
+
+struct Progress {
+    left: Range<u64>,
+    failures: u64,
+    counts: BTreeMap<String, u64>,
+}
+
+/// Prints each failure, and then the sums of what the runs counted.
+pub fn run_all(seeds: Range<u64>) -> ExitCode {
+    let progress = Mutex::new(Progress {
+        left: seeds,
+        failures: 0,
+        counts: BTreeMap::new(),
+    });
+    let next = || {
+        let mut progress = progress.lock().unwrap();
+        (progress.left.next()).filter(|_| progress.failures < MOST_FAILURES)
+    };
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| std::iter::from_fn(next).for_each(|seed| run_one(seed, &progress)));
+        }
+    });
+    let progress = progress.into_inner().unwrap();
+    for (name, count) in progress.counts {
+        println!("{count:>10} {name}");
+    }
+    println!("{:>10} seeds failed", progress.failures);
+    ExitCode::from(u8::from(progress.failures > 0))
+}
+
+fn run_one(seed: u64, progress: &Mutex<Progress>) {
+    let mut command = Command::new(env::current_exe().expect("the program has a path"));
+    let output = command.args(["--seed", &seed.to_string()]).output();
+    let output = output.expect("the program can start itself");
+    let mut progress = progress.lock().unwrap();
+    if !output.status.success() {
+        progress.failures += 1;
+        let said = String::from_utf8_lossy(&output.stderr);
+        eprintln!("seed {seed} failed ({}): {}", output.status, said.trim());
+        return eprintln!("    replay it with: cargo xtask simulate --seed {seed} --trace");
+    }
+    for line in String::from_utf8_lossy(&output.stdout).lines() {
+        if let Some((Ok(count), name)) =
+            (line.split_once(' ')).map(|(count, name)| (count.parse::<u64>(), name))
+        {
+            *progress.counts.entry(name.into()).or_default() += count;
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Rounds in which the ranks join a new group on one port, make calls until one fails, and leave.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use gradient_sync::{Group, ReduceOp};
+
+use super::collectives::{Call, Member};
+use crate::job::{CALM_ROUND, TIMEOUT};
+use crate::rank::Rank;
+use crate::{os, verdict};
+
+const MASTER_PORT: u16 = 29500;
+/// A join has several stages, each with the timeout.
+const JOIN_TIME: Duration = TIMEOUT.saturating_mul(5);
+
+/// What one rank does wrong, after the calls of a round.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Blunder {
+    /// It drops the group with a call under way.
+    Leaves,
+    Aborts,
+    Disagrees,
+}
+
+#[derive(Debug)]
+struct Round {
+    calls: Vec<Call>,
+    blunder: Option<(usize, Blunder)>,
+    /// Whether the group's node outlives the round, so that what it still holds can be seen.
+    keeps_node: bool,
+}
+
+pub struct Script(Vec<Round>);
+
+impl Script {
+    pub fn new(random: &mut Rng, size: usize) -> Self {
+        let round = |round| {
+            let blunder = random.choice([Blunder::Leaves, Blunder::Aborts, Blunder::Disagrees]);
+            let blunder = blunder.filter(|_| round != CALM_ROUND && random.u8(..3) == 0);
+            Round {
+                blunder: blunder.map(|blunder| (random.usize(..size), blunder)),
+                calls: (0..random.usize(1..5)).map(|_| Call::new(random)).collect(),
+                keeps_node: round == CALM_ROUND || random.bool(),
+            }
+        };
+        Self((0..=CALM_ROUND).map(round).collect())
+    }
+
+    pub fn run(&self, rank: &Rank) {
+        let mut nodes = Vec::new();
+        rank.each_round(|round| {
+            let round = &self.0[round];
+            let master = os::address_of(rank.job.hosts[0]).to_string();
+            let builder = Group::builder(rank.number, rank.job.ranks().len()).node(rank.node());
+            let builder = builder
+                .master(master, MASTER_PORT)
+                .host(rank.address(0).to_string());
+            let joined = rank.timed("a join", JOIN_TIME, || builder.join());
+            if let Some(group) = rank.judge(joined, round.blunder.is_some()) {
+                nodes.extend(round.keeps_node.then(|| group.transport().clone()));
+                round.play(rank, group);
+            }
+        });
+        rank.audit(&nodes);
+    }
+}
+
+impl Round {
+    fn play(&self, rank: &Rank, group: Group) {
+        let member = Member {
+            rank,
+            group: &group,
+            may_fail: self.blunder.is_some(),
+        };
+        if self
+            .calls
+            .iter()
+            .try_for_each(|call| member.make(call))
+            .is_none()
+        {
+            return;
+        }
+        let Some((culprit, blunder)) = self.blunder else {
+            return;
+        };
+        tracing::info!(culprit, ?blunder);
+        let is_culprit = rank.number == culprit;
+        let len = 20_000 + usize::from(is_culprit && blunder == Blunder::Disagrees);
+        let Some(tensor) = member.judge(group.transport().zeros::<f32>([len])) else {
+            return;
+        };
+        let pending = group.start_all_reduce(tensor, ReduceOp::Sum);
+        match blunder {
+            Blunder::Leaves if is_culprit => return,
+            Blunder::Aborts if is_culprit => group.transport().abort("a blunder"),
+            _ => {}
+        }
+        if member.timed(|| pending.wait()).is_some() {
+            if blunder == Blunder::Disagrees {
+                verdict::fail("a call succeeded though the ranks disagreed");
+            }
+        } else if rank
+            .timed("a call after a failure", Duration::ZERO, || group.barrier())
+            .is_ok()
+        {
+            verdict::fail("a group that had failed passed a barrier");
+        }
+    }
+}
