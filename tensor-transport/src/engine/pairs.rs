@@ -25,7 +25,8 @@ struct RemoteBuffer {
     window: Id,
     grant: Id,
     layout: Layout,
-    free: bool,
+    /// The write that has the buffer until the reader frees it.
+    taken_by: Option<Id>,
 }
 
 impl Engine {
@@ -159,7 +160,7 @@ impl Engine {
             window,
             grant,
             layout,
-            free: true,
+            taken_by: None,
         };
         if let Some(replaced) = self
             .paired
@@ -179,7 +180,10 @@ impl Engine {
             .get_mut(&route)
             .and_then(|paired| paired.buffer.as_mut());
         if let Some(buffer) = buffer.filter(|buffer| buffer.grant == grant) {
-            buffer.free = true;
+            // A NIC may report a write after the answer to it, and the reader may be gone by then.
+            if let Some(write) = buffer.taken_by.take().and_then(|id| self.running(id)) {
+                write.verdict = Some(Ok(()));
+            }
             self.write_next(&route);
         }
     }
@@ -197,7 +201,7 @@ impl Engine {
 
     fn write_next(&mut self, route: &Route) {
         while let Some(PairedPeer {
-            buffer: Some(buffer @ RemoteBuffer { free: true, .. }),
+            buffer: Some(buffer @ RemoteBuffer { taken_by: None, .. }),
             writes,
         }) = self.paired.get_mut(route)
             && let Ok((via, lease)) = self.windows.get(buffer.window)
@@ -213,7 +217,7 @@ impl Engine {
                 continue;
             }
             let notice = buffer.grant.slot();
-            buffer.free = false;
+            buffer.taken_by = Some(id);
             (op.via, op.window) = (Some(via), Some(buffer.window));
             self.windows.enter(buffer.window);
             let transfer = Transfer::write(

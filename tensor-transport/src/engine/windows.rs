@@ -2,7 +2,7 @@
 
 use cm_endpoint::{Lease, Mapping, Transfer};
 
-use super::{Direction, Engine, Id, Kind, Map, Table};
+use super::{Direction, Engine, Id, Kind, Map, Op, Table};
 use crate::ErrorKind;
 
 struct Window {
@@ -127,7 +127,9 @@ impl Engine {
         };
         window.lease = Err(kind.clone());
         if window.users > 0 {
-            for op in self.ops.select(|op| op.window == Some(id)) {
+            // A paired write that is under way may have arrived, and ends by itself.
+            let may_finish = |op: &Op| op.moving && matches!(op.kind, Kind::PairWrite);
+            for op in self.ops.select(|op| op.window == Some(id) && !may_finish(op)) {
                 self.end(op, Err(kind.clone()));
             }
         }

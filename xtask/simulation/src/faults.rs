@@ -14,7 +14,7 @@ const MOST_FAULTS: u32 = 3;
 /// Even all the faults together must then be survived: no timeout of the libraries is so short.
 const HARMLESS: Duration = Duration::from_millis(200 / MOST_FAULTS as u64);
 /// About as many as a rank passes before the calm.
-const POINTS_PER_RANK: u64 = 1500;
+const POINTS_PER_RANK: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -71,7 +71,7 @@ pub fn choose(random: &mut Rng, size: usize, rails: usize) -> Vec<Fault> {
                     ],
                 ),
             },
-            point: random.u64(..POINTS_PER_RANK * size as u64) >> random.u8(..3),
+            point: random.u64(..POINTS_PER_RANK * size as u64) >> random.u8(..2),
             rank: random.usize(..size),
             other: random.usize(..size),
             rail: random.usize(..rails.max(1)),

@@ -36,6 +36,8 @@ pub enum Manner {
     Cancel(Duration),
     Expire(Duration),
     Drop(Duration),
+    /// It aborts the step, which ends the sends and receives of both sides.
+    Abort(Duration),
 }
 
 #[derive(Debug)]
@@ -67,11 +69,12 @@ impl Act {
             os::up_to(random, most)
         };
         let (delays, moments) = ([moment() / 4, moment() / 4], [moment(), moment()]);
-        let manner = |moment| match random.u8(if may_give_up { 0..12 } else { 0..8 }) {
+        let manner = |moment| match random.u8(if may_give_up { 0..16 } else { 0..8 }) {
             0..6 => Manner::Wait,
             6..8 => Manner::Await,
-            8..10 => Manner::Cancel(moment),
-            10 => Manner::Expire(moment),
+            8..12 => Manner::Cancel(moment),
+            12..14 => Manner::Expire(moment),
+            14 => Manner::Abort(moment),
             _ => Manner::Drop(moment),
         };
         Self {
@@ -179,7 +182,7 @@ impl<'a> Side<'a> {
 
     /// Ends the operation in this side's manner. A handle that is dropped has no result.
     pub fn end<T>(&self, operation: Operation<T>) -> Option<Result<T, Failure>> {
-        if let Manner::Cancel(moment) | Manner::Drop(moment) = self.manner {
+        if let Manner::Cancel(moment) | Manner::Drop(moment) | Manner::Abort(moment) = self.manner {
             sleep(moment);
         }
         self.timed(|| match self.manner {
@@ -187,6 +190,10 @@ impl<'a> Side<'a> {
             Manner::Await => Some(pollster::block_on(operation)),
             Manner::Cancel(_) => Some(operation.cancel()),
             Manner::Drop(_) => None,
+            Manner::Abort(_) => {
+                self.node.abort_step(self.act.id as u64, "a change of mind");
+                Some(operation.wait())
+            }
         })
     }
 

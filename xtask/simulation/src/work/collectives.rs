@@ -5,7 +5,7 @@ use std::fmt::Display;
 use fastrand::Rng;
 use gradient_sync::{Group, ParameterServer, Parts, ReduceOp, Sgd};
 
-use crate::job::TIMEOUT;
+use super::groups::TIMEOUT;
 use crate::rank::{Memory, Rank, expect_same};
 use crate::run::pick;
 
@@ -87,7 +87,7 @@ impl Member<'_> {
     }
 
     pub fn timed<T>(&self, call: impl FnOnce() -> gradient_sync::Result<T>) -> Option<T> {
-        self.judge(self.rank.timed("a collective", TIMEOUT, call))
+        self.judge(self.rank.timed("a collective", TIMEOUT * 2 / 3, call))
     }
 
     /// `None` if it has failed.

@@ -6,13 +6,13 @@ use fastrand::Rng;
 use gradient_sync::{Group, ReduceOp};
 
 use super::collectives::{Call, Member};
-use crate::job::{CALM_ROUND, TIMEOUT};
+use crate::job::CALM_ROUND;
 use crate::rank::Rank;
 use crate::{os, verdict};
 
 const MASTER_PORT: u16 = 29500;
-/// A join has several stages, each with the timeout.
-const JOIN_TIME: Duration = TIMEOUT.saturating_mul(5);
+/// Only a join may take so long. Whatever befalls a group, its ranks must hear of it sooner.
+pub const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// What one rank does wrong, after the calls of a round.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,7 +56,7 @@ impl Script {
             let builder = builder
                 .master(master, MASTER_PORT)
                 .host(rank.address(0).to_string());
-            let joined = rank.timed("a join", JOIN_TIME, || builder.join());
+            let joined = rank.timed("a join", 3 * TIMEOUT, || builder.timeout(TIMEOUT).join());
             if let Some(group) = rank.judge(joined, round.blunder.is_some()) {
                 nodes.extend(round.keeps_node.then(|| group.transport().clone()));
                 round.play(rank, group);

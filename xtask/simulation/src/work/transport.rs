@@ -4,19 +4,22 @@ use std::sync::Mutex;
 use std::thread;
 
 use fastrand::Rng;
-use tensor_transport::{Node, Peer};
+use tensor_transport::{Health, Node, Peer};
 
 use super::act::{Act, Kind, Side};
 use super::{keyed, one_sided};
-use crate::job::CALM_ROUND;
+use crate::job::{CALM_ROUND, TIMEOUT};
 use crate::rank::Rank;
+use crate::verdict;
 
 const FIRST_PORT: u16 = 29700;
+/// Each rank leaves as soon as it has done its part of this one, and the others must not mind.
+const LAST_ROUND: usize = CALM_ROUND + 1;
 
 pub struct Script {
     rounds: Vec<Vec<Act>>,
-    /// The latest life of each rank. One that restarts listens where it did.
-    peers: Mutex<Vec<Option<Peer>>>,
+    /// The lives of each rank. One that restarts listens where it did.
+    lives: Mutex<Vec<Vec<Peer>>>,
 }
 
 impl Script {
@@ -24,18 +27,19 @@ impl Script {
         let round = |round| {
             let mut acts: Vec<Act> = Vec::new();
             for index in 0..random.usize(2..size + 3) {
-                let act = Act::new(random, 100 * round + index, size, round != CALM_ROUND);
+                let act = Act::new(random, 100 * round + index, size, round < CALM_ROUND);
                 // Arrivals share one queue.
                 let is_rival = |it: &Act| it.kind == Kind::Pair && it.ranks[0] == act.ranks[0];
-                if act.kind != Kind::Pair || !acts.iter().any(is_rival) {
+                let needs_owner_to_stay = act.kind == Kind::Publish && round == LAST_ROUND;
+                if !(act.kind == Kind::Pair && acts.iter().any(is_rival) || needs_owner_to_stay) {
                     acts.push(act);
                 }
             }
             acts
         };
         Self {
-            rounds: (0..=CALM_ROUND).map(round).collect(),
-            peers: Mutex::new(vec![None; size]),
+            rounds: (0..=LAST_ROUND).map(round).collect(),
+            lives: Mutex::new(vec![Vec::new(); size]),
         }
     }
 
@@ -46,24 +50,43 @@ impl Script {
         let build = |_| rank.judge(builder.clone().build(), false);
         let node = (0..).find_map(build).expect("a shortage ends");
         drop(builder);
-        self.peers.lock().unwrap()[rank.number] = Some(node.peer());
+        self.lives.lock().unwrap()[rank.number].push(node.peer());
 
         rank.each_round(|round| self.play(round, rank, &node));
         for act in self.rounds.iter().flatten() {
             node.unpublish(&act.name());
             act.audit();
         }
+        self.try_stale_handles(rank, &node);
         rank.audit(std::slice::from_ref(&node));
+        self.play(LAST_ROUND, rank, &node);
+    }
+
+    fn try_stale_handles(&self, rank: &Rank, node: &Node) {
+        let lives = self.lives.lock().unwrap().clone();
+        let dead = Vec::from_iter(lives.iter().flat_map(|all| &all[..all.len() - 1]));
+        let descriptors = self.rounds.iter().flatten().filter_map(|act| act.descriptor.get());
+        for descriptor in descriptors.filter(|it| dead.contains(&&it.owner())) {
+            if rank.timed("a stale fetch", TIMEOUT, || node.fetch(descriptor).wait()).is_ok() {
+                verdict::fail("a descriptor outlived its process");
+            }
+        }
+        for &peer in dead {
+            match node.check(peer, TIMEOUT).wait() {
+                Ok(Health::Restarted) => verdict::count("stale handles refused"),
+                other => verdict::fail(format_args!("a peer that restarted seems {other:?}")),
+            }
+        }
     }
 
     fn play(&self, round: usize, rank: &Rank, node: &Node) {
-        let peers = self.peers.lock().unwrap().clone();
+        let lives = self.lives.lock().unwrap().clone();
         let all = self.rounds[round]
             .iter()
             .flat_map(|act| [(act, 0), (act, 1)]);
         let mut own = all.filter(|&(act, end)| act.ranks[end] == rank.number);
         let play = |(act, end): (&Act, usize)| {
-            let peer = peers[act.ranks[1 - end]].expect("every rank has met the others");
+            let peer = *lives[act.ranks[1 - end]].last().expect("they have met");
             let side = Side::new(act, end, rank, node, peer);
             let part = match (act.kind, end) {
                 (Kind::Send, 0) => keyed::send,
