@@ -65,7 +65,7 @@ struct Shared {
     incarnation: Incarnation,
     host: [u8; 32],
     address: Mutex<Option<SocketAddr>>,
-    nics: OnceLock<Attempt<Arc<Nics>>>,
+    nics: OnceLock<Arc<Nics>>,
     standings: Standings,
 }
 
@@ -198,14 +198,13 @@ impl Endpoint {
         *self.0.address.lock()
     }
 
+    /// A failure is not remembered, since it may come of a passing shortage.
     pub(crate) fn nics(&self) -> Attempt<Arc<Nics>> {
-        self.0
-            .nics
-            .get_or_init(|| {
-                let config = &self.0.config;
-                Nics::open(&config.rdma).map(|nics| Arc::new(nics.first_of(&config.nic_ranking)))
-            })
-            .clone()
+        if let Some(nics) = self.0.nics.get() {
+            return Ok(nics.clone());
+        }
+        let nics = Nics::open(&self.0.config.rdma)?.first_of(&self.0.config.nic_ranking);
+        Ok(self.0.nics.get_or_init(|| Arc::new(nics)).clone())
     }
 
     #[cfg(test)]
