@@ -7,7 +7,6 @@
 use std::collections::HashMap;
 
 use mr_registry::Buffer;
-use parking_lot::Mutex;
 use slab::Slab;
 
 use crate::frame::{Header, Kind};
@@ -16,9 +15,6 @@ use crate::{Error, Lease, Result, Straggler};
 /// The flags of a `Release` frame.
 pub(super) const SUCCEEDED: u64 = 1;
 const WAS_LISTED: u64 = 2;
-
-/// Buffers whose connection is gone while a frozen peer may still write to them.
-static STRANDED: Mutex<Vec<(Straggler, Vec<Buffer>)>> = Mutex::new(Vec::new());
 
 struct Lent {
     token: u64,
@@ -133,15 +129,8 @@ impl Drop for Custody {
         }
         self.reclaim();
         let unsafe_to_free = Vec::from_iter(self.lent.drain().map(|(_, lent)| lent.buffer));
-        let straggler = self.straggler.take().filter(|_| !unsafe_to_free.is_empty());
-        let mut stranded = STRANDED.lock();
-        stranded.extend(straggler.map(|peer| (peer, unsafe_to_free)));
+        if let Some(peer) = self.straggler.take().filter(|_| !unsafe_to_free.is_empty()) {
+            peer.strand(unsafe_to_free);
+        }
     }
-}
-
-/// Frees the stranded buffers whose peers have left.
-pub(super) fn sweep() {
-    let free = Vec::from_iter(STRANDED.lock().extract_if(.., |(peer, _)| peer.has_left()));
-    // An adopted value runs its owner's code when dropped, so the lock is not held.
-    drop(free);
 }

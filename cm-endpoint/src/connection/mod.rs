@@ -6,6 +6,7 @@ mod event;
 mod exchange;
 mod liveness;
 mod staging;
+mod stranded;
 mod wiring;
 
 use std::fmt;
@@ -81,7 +82,7 @@ impl Connection {
             timeouts: [own, peers],
             claim,
         } = parts;
-        custody::sweep();
+        stranded::sweep();
         let (reader, writer) = socket.map(socket::split).unwrap_or_default();
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(Error::system("make an epoll set"))?;

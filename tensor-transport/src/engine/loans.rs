@@ -161,11 +161,11 @@ impl Engine {
             .for_each(|(loan, _)| self.loan_released(loan, false));
     }
 
-    /// Nobody will be here to see these peers leave, so their memory is never reused.
-    pub(super) fn leak_stragglers(&mut self) {
+    /// This node will not be here to see these peers leave.
+    pub(super) fn strand_stragglers(&mut self) {
         self.collect_stragglers();
-        for (loan, _) in self.stragglers.drain(..) {
-            std::mem::forget(self.loans.remove(loan));
+        for (loan, straggler) in self.stragglers.drain(..) {
+            straggler.strand(self.loans.remove(loan));
         }
     }
 }

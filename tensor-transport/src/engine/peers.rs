@@ -242,7 +242,7 @@ impl Engine {
         for via in self.links.table.select(|_| true) {
             self.link_ended(via, Cause::Closed);
         }
-        self.leak_stragglers();
+        self.strand_stragglers();
         self.ops
             .select(|op| !op.done)
             .into_iter()

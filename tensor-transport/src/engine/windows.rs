@@ -129,7 +129,10 @@ impl Engine {
         if window.users > 0 {
             // A paired write that is under way may have arrived, and ends by itself.
             let may_finish = |op: &Op| op.moving && matches!(op.kind, Kind::PairWrite);
-            for op in self.ops.select(|op| op.window == Some(id) && !may_finish(op)) {
+            for op in self
+                .ops
+                .select(|op| op.window == Some(id) && !may_finish(op))
+            {
                 self.end(op, Err(kind.clone()));
             }
         }

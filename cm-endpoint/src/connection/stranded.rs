@@ -1,0 +1,22 @@
+//! Memory whose connection is gone while a frozen peer may still write to it.
+
+use parking_lot::Mutex;
+
+use crate::Straggler;
+
+static STRANDED: Mutex<Vec<(Straggler, Box<dyn Send>)>> = Mutex::new(Vec::new());
+
+impl Straggler {
+    /// Keeps `memory` for as long as the peer may write to it. It is dropped by the first connection
+    /// that this process makes after the peer [has left](Self::has_left).
+    pub fn strand(&self, memory: impl Send + 'static) {
+        STRANDED.lock().push((self.share(), Box::new(memory)));
+    }
+}
+
+/// Frees the memory whose peers have left.
+pub(super) fn sweep() {
+    let free = Vec::from_iter(STRANDED.lock().extract_if(.., |(peer, _)| peer.has_left()));
+    // An adopted value runs its owner's code when dropped, so the lock is not held.
+    drop(free);
+}
