@@ -145,33 +145,29 @@ impl Group {
     /// # Errors
     /// As [`barrier`](Self::barrier).
     pub fn split(&self, color: Option<u32>) -> Result<Option<Self>> {
-        let mut colors = vec![0u64; self.size()];
+        let mut turn = self.turn()?;
         let own = color.map_or(0, |color| u64::from(color) + 1);
+        let number = self.0.splits.fetch_add(1, Ordering::Relaxed);
+        let id = hash([self.0.id, number, own].map(|part| part as usize));
+        let mut colors = vec![0u64; self.size()];
         colors[self.rank()] = own;
-        self.turn()?
-            .combine(Call::SPLIT, &mut colors, ReduceOp::Max)?;
+        if let Err(error) = turn.combine(Call::SPLIT, &mut colors, ReduceOp::Max) {
+            // Other ranks may have got further, and be waiting for this one in the new group.
+            if let Ok(channel) = channel::open(self.transport(), id, self.members(|_| true)) {
+                channel.abort(Call::SPLIT.name(), &error.to_string());
+            }
+            return Err(error);
+        }
+        let members = self.members(|rank| colors[rank] == own);
+        let host = self.0.host_of[self.rank()];
+        let group = color.map(|_| Self::over(self.transport(), id, members, host));
+        // Those of another colour may have succeeded, and be waiting in this group's next call.
+        (group.transpose()).inspect_err(|error| turn.abort(Call::SPLIT, error))
+    }
 
-        let id = hash(
-            [
-                self.0.id,
-                self.0.splits.fetch_add(1, Ordering::Relaxed),
-                own,
-            ]
-            .map(|part| part as usize),
-        );
-        let members = (0..self.size())
-            .filter(|&rank| colors[rank] == own)
-            .map(|rank| self.0.channel.member(rank));
-        color
-            .map(|_| {
-                Self::over(
-                    self.transport(),
-                    id,
-                    members.collect(),
-                    self.0.host_of[self.rank()],
-                )
-            })
-            .transpose()
+    fn members(&self, is_wanted: impl Fn(usize) -> bool) -> Vec<Peer> {
+        let ranks = (0..self.size()).filter(|&rank| is_wanted(rank));
+        ranks.map(|rank| self.0.channel.member(rank)).collect()
     }
 
     fn planner(&self) -> Planner {
@@ -193,9 +189,8 @@ impl Group {
 
     /// A second channel among the same ranks, whose calls need no order with the group's.
     pub(crate) fn channel_for_server(&self, number: u32) -> Result<(Arc<Channel>, Workspace)> {
-        let members = (0..self.size()).map(|rank| self.0.channel.member(rank));
         let id = hash([self.0.id as usize, number as usize]);
-        let channel = channel::open(self.transport(), id, members.collect())?;
+        let channel = channel::open(self.transport(), id, self.members(|_| true))?;
         Ok((Arc::new(channel), Workspace::new(self.0.route.clone())))
     }
 }
