@@ -10,6 +10,7 @@ mod gpu;
 mod packages;
 mod process;
 mod ptx;
+mod simulate;
 mod soft_roce;
 mod test;
 
@@ -35,6 +36,8 @@ usage: cargo xtask COMMAND
       Beside perftest on two real hosts. Run it on both; HOST is that of rank 0.
   bench growth
       How costs grow with regions, tensors in flight and ranks, and what a backward pass hides.
+  simulate [--seeds FIRST..END | --seed SEED [--trace] | --planted]
+      Whole jobs on a virtual clock with faults: 100,000 seeds, one again, or with planted bugs.
   gpu [--pack FILE.tar.gz]
       Run the GPU tests and benchmark on a real GPU, or pack them for a host that has no Rust.
   demo [--soft-roce]
@@ -71,6 +74,7 @@ fn run(mut args: lexopt::Parser) -> Result<()> {
         "bench" => bench::main(args),
         "demo" => demo::main(args),
         "gpu" => gpu::main(args),
+        "simulate" => simulate::main(args),
         "soft-roce" => soft_roce::main(args),
         "bindings" => {
             let args: Result<Vec<_>, _> = args.raw_args()?.map(ValueExt::string).collect();

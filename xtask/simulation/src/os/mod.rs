@@ -200,8 +200,9 @@ impl ProcessId {
             for (fd, (owner, call)) in world.descriptors.clone() {
                 if owner == self.0 && is_socket(call) {
                     world.forget(fd);
-                    // SAFETY: the threads that knew the descriptor never run again.
-                    unsafe { libc::close(fd) };
+                    // Its number stays taken, since a static of the libraries may still hold it.
+                    // SAFETY: the threads that used the socket never run again.
+                    unsafe { libc::dup2(libc::STDERR_FILENO, fd) };
                 }
             }
         });

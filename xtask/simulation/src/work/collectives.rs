@@ -1,5 +1,6 @@
 //! Each call of a group, with its right result. The values are small whole numbers, so sums are exact.
 
+use std::cell::Cell;
 use std::fmt::Display;
 
 use fastrand::Rng;
@@ -79,6 +80,7 @@ pub struct Member<'a> {
     pub rank: &'a Rank,
     pub group: &'a Group,
     pub may_fail: bool,
+    pub has_failed: Cell<bool>,
 }
 
 impl Member<'_> {
@@ -87,7 +89,10 @@ impl Member<'_> {
     }
 
     pub fn timed<T>(&self, call: impl FnOnce() -> gradient_sync::Result<T>) -> Option<T> {
-        self.judge(self.rank.timed("a collective", TIMEOUT * 2 / 3, call))
+        let outcome = self.judge(self.rank.timed("a collective", TIMEOUT * 2 / 3, call));
+        self.has_failed
+            .set(self.has_failed.get() || outcome.is_none());
+        outcome
     }
 
     /// `None` if it has failed.
@@ -126,9 +131,12 @@ impl Member<'_> {
             Kind::Split => {
                 let half = self.timed(|| group.split(Some(own as u32 % 2)))??;
                 let expected = call.sum((own % 2..size).step_by(2), count);
-                self.on_heap(call.of(own, count), expected, |it| {
+                let outcome = self.on_heap(call.of(own, count), expected, |it| {
                     half.all_reduce(it, ReduceOp::Sum)
-                })
+                });
+                // The whole group has not failed, so the other half learns only by this rank's leaving.
+                self.has_failed.set(false);
+                outcome
             }
             Kind::Train => self.train(call),
         }

@@ -1,5 +1,6 @@
 //! Rounds in which the ranks join a new group on one port, make calls until one fails, and leave.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -49,7 +50,9 @@ impl Script {
 
     pub fn run(&self, rank: &Rank) {
         let mut nodes = Vec::new();
+        let mut failed = None;
         rank.each_round(|round| {
+            failed = None;
             let round = &self.0[round];
             let master = os::address_of(rank.job.hosts[0]).to_string();
             let builder = Group::builder(rank.number, rank.job.ranks().len()).node(rank.node());
@@ -59,7 +62,7 @@ impl Script {
             let joined = rank.timed("a join", 3 * TIMEOUT, || builder.timeout(TIMEOUT).join());
             if let Some(group) = rank.judge(joined, round.blunder.is_some()) {
                 nodes.extend(round.keeps_node.then(|| group.transport().clone()));
-                round.play(rank, group);
+                failed = round.play(rank, group);
             }
         });
         rank.audit(&nodes);
@@ -67,12 +70,20 @@ impl Script {
 }
 
 impl Round {
-    fn play(&self, rank: &Rank, group: Group) {
+    /// Returns the group if a call has failed. The others must learn of that though this rank stays.
+    fn play(&self, rank: &Rank, group: Group) -> Option<Group> {
         let member = Member {
             rank,
             group: &group,
             may_fail: self.blunder.is_some(),
+            has_failed: Cell::new(false),
         };
+        self.make_calls(&member);
+        member.has_failed.get().then_some(group)
+    }
+
+    fn make_calls(&self, member: &Member<'_>) {
+        let Member { rank, group, .. } = *member;
         if self
             .calls
             .iter()

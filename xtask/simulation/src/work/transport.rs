@@ -65,9 +65,16 @@ impl Script {
     fn try_stale_handles(&self, rank: &Rank, node: &Node) {
         let lives = self.lives.lock().unwrap().clone();
         let dead = Vec::from_iter(lives.iter().flat_map(|all| &all[..all.len() - 1]));
-        let descriptors = self.rounds.iter().flatten().filter_map(|act| act.descriptor.get());
+        let descriptors = self
+            .rounds
+            .iter()
+            .flatten()
+            .filter_map(|act| act.descriptor.get());
         for descriptor in descriptors.filter(|it| dead.contains(&&it.owner())) {
-            if rank.timed("a stale fetch", TIMEOUT, || node.fetch(descriptor).wait()).is_ok() {
+            if rank
+                .timed("a stale fetch", TIMEOUT, || node.fetch(descriptor).wait())
+                .is_ok()
+            {
                 verdict::fail("a descriptor outlived its process");
             }
         }

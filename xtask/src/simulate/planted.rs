@@ -1,0 +1,157 @@
+//! Plants bugs in a copy of the source, to show that the simulation catches them.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{cargo, process};
+
+/// Each bug must show within these.
+const SEEDS: &str = "0..2000";
+/// One build has all the bugs, and this wakes one.
+const VARIABLE: &str = "PLANTED_BUG";
+
+struct Bug {
+    name: &'static str,
+    file: &'static str,
+    right: &'static str,
+    /// `IS_PLANTED` stands for whether this is the bug of the run.
+    wrong: &'static str,
+}
+
+const BUGS: [Bug; 7] = [
+    Bug {
+        name: "a lost credit",
+        file: "cm-endpoint/src/link/rdma/transmit.rs",
+        right: "None if self.window.is_ack_due() => (Immediate::Ack",
+        wrong: "None if self.window.is_ack_due() && !IS_PLANTED => (Immediate::Ack",
+    },
+    Bug {
+        name: "a send that ends before it is read",
+        file: "tensor-transport/src/engine/rendezvous.rs",
+        right: "let span = op.memory.span();\n                let helped",
+        wrong: "let span = op.memory.span();
+                if IS_PLANTED { self.links.release(Some(via), op.lease.take(), true); }
+                let helped",
+    },
+    Bug {
+        name: "a READ that is trusted after its lease has ended",
+        file: "cm-endpoint/src/link/rdma/jobs.rs",
+        right: "let is_live = generation ==",
+        wrong: "let is_live = IS_PLANTED || generation ==",
+    },
+    Bug {
+        name: "a tensor given back while a peer may write it",
+        file: "tensor-transport/src/engine/loans.rs",
+        right: "gives_tensor_back && loan.outlives_revocation()",
+        wrong: "gives_tensor_back && loan.outlives_revocation() && !IS_PLANTED",
+    },
+    Bug {
+        name: "a lost wake-up",
+        file: "cm-endpoint/src/link/shm/mod.rs",
+        right: "if received && self.",
+        wrong: "if received && !IS_PLANTED && self.",
+    },
+    Bug {
+        name: "a lease that never comes back",
+        file: "tensor-transport/src/engine/fetches.rs",
+        right: "_ => self.links.release(",
+        wrong: "_ if IS_PLANTED => {}\n_ => self.links.release(",
+    },
+    Bug {
+        name: "a failure that the group is not told of",
+        file: "tensor-transport/src/engine/letters.rs",
+        right: "match &self.poison {",
+        wrong: "match self.poison.as_ref().filter(|_| !IS_PLANTED) {",
+    },
+];
+
+impl Bug {
+    fn plant_in(&self, source: &str) -> Result<String> {
+        let places = source.matches(self.right).count();
+        ensure!(
+            places == 1,
+            "{:?} has {places} places in {}",
+            self.name,
+            self.file
+        );
+        let test = format!(
+            "std::env::var({VARIABLE:?}).is_ok_and(|it| it == {:?})",
+            self.name
+        );
+        Ok(source.replace(self.right, &self.wrong.replace("IS_PLANTED", &test)))
+    }
+}
+
+pub fn check_each() -> Result<()> {
+    let copy = cargo::workspace_root().join("target/planted");
+    copy_with_bugs(&copy)?;
+    let mut build = cargo::command(super::BUILD);
+    build
+        .current_dir(&copy)
+        .env("CARGO_TARGET_DIR", copy.join("target"));
+    let program = super::build(&mut build)?;
+
+    let mut missed = Vec::new();
+    for bug in &BUGS {
+        let mut run = Command::new(&program);
+        let output = run
+            .args(["--seeds", SEEDS])
+            .env(VARIABLE, bug.name)
+            .output()?;
+        let Some(failure) = String::from_utf8_lossy(&output.stderr)
+            .lines()
+            .next()
+            .map(String::from)
+        else {
+            missed.push(bug.name);
+            continue;
+        };
+        let seed = failure.split(' ').nth(1).context("it names no seed")?;
+        let without_bug = process::read(Command::new(&program).args(["--seed", seed]));
+        without_bug.context("the seed fails without the bug too")?;
+        println!("{}: caught\n    {failure}", bug.name);
+    }
+    ensure!(missed.is_empty(), "seeds {SEEDS} did not catch {missed:?}");
+    Ok(())
+}
+
+/// Files that have not changed keep their times, so that a second run builds little.
+fn copy_with_bugs(copy: &Path) -> Result<()> {
+    let root = cargo::workspace_root();
+    let mut git = Command::new("git");
+    git.args([
+        "ls-files",
+        "-z",
+        "--cached",
+        "--others",
+        "--exclude-standard",
+    ]);
+    for file in process::read(git.current_dir(root))?.split_terminator('\0') {
+        let mut bytes = fs::read(root.join(file)).with_context(|| format!("cannot read {file}"))?;
+        for bug in BUGS.iter().filter(|bug| bug.file == file) {
+            bytes = bug.plant_in(str::from_utf8(&bytes)?)?.into();
+        }
+        let path = copy.join(file);
+        if fs::read(&path).ok().as_ref() != Some(&bytes) {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            fs::write(path, bytes)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_bug_still_has_its_place() {
+        for bug in &BUGS {
+            let source = fs::read_to_string(cargo::workspace_root().join(bug.file)).unwrap();
+            assert_ne!(bug.plant_in(&source).unwrap(), source);
+        }
+    }
+}
