@@ -60,7 +60,7 @@ impl SimulatedDevice {
 
     /// Puts every queue pair that it has now in the error state, with asynchronous events.
     pub fn fail_queue_pairs(&self) {
-        (self.fabric.runner()).with(|model| model.fail_queue_pairs(self.key));
+        (self.fabric.runner()).by_hand(|model| model.fail_queue_pairs(self.key));
     }
 
     /// Makes one more of the next calls of this kind fail.

@@ -15,12 +15,22 @@ pub enum Pace {
     /// Only [`Fabric::step`] moves bytes, and only [`Fabric::advance`] moves time. The fabric has
     /// no thread, reads no clock and never blocks, so the same seed and calls give the same run.
     Manual,
+    /// The same, but each post and poll also takes a few steps, as a real NIC goes on working
+    /// between one call and the next.
+    Interleaved,
     /// Work moves by itself, in small pieces and in every order that verbs allows, on the real
     /// clock. The seed makes the choices, but the timing of threads keeps a run from repeating.
     Automatic,
     /// A request that can be carried out is, whole, before its post returns. For counting and
     /// timing the host's own work.
     Instant,
+}
+
+impl Pace {
+    /// Whether the fabric has a thread, and reads the real clock.
+    pub(super) fn runs_by_itself(self) -> bool {
+        matches!(self, Self::Automatic | Self::Instant)
+    }
 }
 
 /// A set of simulated devices that can reach each other. Clones share it.
@@ -63,12 +73,12 @@ impl Fabric {
     /// Does one small thing that the seed picks, such as placing part of a message or adding a
     /// completion. Returns `false` if there is nothing to do until a post or a timer.
     pub fn step(&self) -> bool {
-        self.runner().with(|model| model.step())
+        self.runner().by_hand(|model| model.step())
     }
 
     /// Moves the time of the retry timers on. Those that expire leave work for `step`.
     pub fn advance(&self, by: Duration) {
-        self.runner().with(|model| model.advance(by));
+        self.runner().by_hand(|model| model.advance(by));
     }
 
     /// How long it is until the next timer expires, if one is running.

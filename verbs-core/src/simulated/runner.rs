@@ -36,7 +36,7 @@ impl Runner {
             is_asleep: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
         });
-        if pace != Pace::Manual {
+        if pace.runs_by_itself() {
             let (shared, name) = (shared.clone(), "simulated-nic".to_owned());
             thread::Builder::new()
                 .name(name)
@@ -62,10 +62,18 @@ impl Runner {
         result
     }
 
+    /// The same for a change that the test makes, which adds no step to those that it asks for.
+    pub fn by_hand<T>(&self, change: impl FnOnce(&mut Model) -> T) -> T {
+        match self.pace.runs_by_itself() {
+            true => self.with(change),
+            false => change(&mut self.lock()),
+        }
+    }
+
     fn keep_going(&self, model: &mut Model) {
         match self.pace {
             Pace::Manual => return,
-            Pace::Automatic => model.take_steps(MOST_STEPS_IN_A_CALL),
+            Pace::Interleaved | Pace::Automatic => model.take_steps(MOST_STEPS_IN_A_CALL),
             Pace::Instant => while model.step() {},
         }
         if model.may_have_work() && self.shared.is_asleep.swap(false, Relaxed) {
@@ -76,7 +84,7 @@ impl Runner {
 
 impl Drop for Runner {
     fn drop(&mut self) {
-        if self.pace != Pace::Manual {
+        if self.pace.runs_by_itself() {
             let _model = self.lock();
             self.shared.is_closed.store(true, Relaxed);
             self.shared.alarm.notify_one();

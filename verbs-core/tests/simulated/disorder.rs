@@ -29,6 +29,25 @@ fn nothing_moves_until_a_step_and_a_seed_repeats_its_run() {
 }
 
 #[test]
+fn polling_alone_moves_an_interleaved_fabric_and_its_seed_repeats_too() {
+    let polls = |seed| {
+        let fabric = Fabric::install(Pace::Interleaved, seed).unwrap();
+        let [end, peer] = [1, 2].map(|fill| {
+            End::new(
+                add_device(&fabric, Default::default()),
+                fill,
+                Access::empty(),
+            )
+        });
+        connect([&end, &peer], |_, _| {});
+        end.post(SendRequest::read(1, end.segment(0..LEN), peer.remote()));
+        (0..100).position(|_| end.poll() == [(1, None)]).unwrap()
+    };
+    assert!((0..20).all(|seed| polls(seed) == polls(seed)));
+    assert!(outcomes(polls).len() > 1);
+}
+
+#[test]
 fn the_last_byte_can_land_first_but_a_completion_follows_them_all() {
     let came_early = outcomes(|seed| {
         let (rig, mut came_early) = (Rig::new(seed), false);

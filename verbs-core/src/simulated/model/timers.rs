@@ -22,7 +22,7 @@ pub struct Clock {
 impl Clock {
     pub fn new(pace: Pace) -> Self {
         Self {
-            start: (pace != Pace::Manual).then(Instant::now),
+            start: pace.runs_by_itself().then(Instant::now),
             advanced: Duration::ZERO,
         }
     }

@@ -1,4 +1,4 @@
-//! Two hosts on a manual fabric, and an event loop for them on a virtual clock.
+//! Two hosts on a fabric that has no thread, and an event loop for them on a virtual clock.
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -52,7 +52,8 @@ impl World {
         rails: u8,
         options: [DeviceOptions; 2],
     ) -> Self {
-        let (fabric, link) = (Fabric::install(Pace::Manual, seed).unwrap(), link.into());
+        let pace = [Pace::Manual, Pace::Interleaved][seed as usize % 2];
+        let (fabric, link) = (Fabric::install(pace, seed).unwrap(), link.into());
         Self {
             hosts: options.map(|options| Host::new(&fabric, link, rails, &options)),
             fabric,
