@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use cm_endpoint::{Channel, Config, Connection, Error, Key, Link, RdmaConfig, Result, Rights};
 
-use crate::support::{End, Kind, Memory, Way, config, endpoint, finish, loopback, pattern, until};
+use crate::support::{
+    End, Kind, Memory, Way, config, endpoint, finish, loopback, pattern, simulation, until,
+};
 
 on_every_link!(
     simulated too:
@@ -130,6 +132,11 @@ fn by_address(configs: [Config; 2]) -> [Result<Connection>; 2] {
     assert!(early.progress().is_pending());
     thread::sleep(Duration::from_millis(100));
     finish([early, late.connect(&addresses[0]).unwrap()])
+}
+
+#[test]
+fn printed_addresses_connect_simulated_nics() {
+    simulation::strictly(printed_addresses_make_a_full_rdma_link);
 }
 
 #[test]

@@ -35,9 +35,11 @@ impl RdmaLink {
     /// Takes the peer's status, from a probe or from the socket.
     pub(super) fn absorb(&mut self, status: Status) {
         self.heard |= std::mem::replace(&mut self.peers_beats, status.beats) != status.beats;
-        self.window.acknowledge_low_bits(status.received, u32::MAX);
         for index in 0..self.rails.len() {
-            if status.retired[index] >= self.rails[index].epoch {
+            let rail = &self.rails[index];
+            if status.retired[index] >= rail.epoch && !matches!(rail.state, State::Down(_)) {
+                // Only now is the count fresh. An old one comes round again after 2^32 frames.
+                self.window.acknowledge_low_bits(status.received, u32::MAX);
                 self.follow_peer_in_retiring(index);
             }
         }

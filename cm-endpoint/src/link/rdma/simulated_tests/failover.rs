@@ -11,8 +11,11 @@ use verbs_core::simulated::{Call, DeviceOptions};
 
 use super::traffic::Traffic;
 use super::world::World;
-use crate::support::{End, PATIENCE};
-use crate::{Link, LinkChoice};
+use crate::link::rdma::memory::Status;
+use crate::link::rdma::{RdmaLink, Terms};
+use crate::setup::Role;
+use crate::support::{End, PATIENCE, pattern};
+use crate::{Link, LinkChoice, Piece, Rights, Transfer};
 
 const USUAL_SEEDS: Range<u64> = 0..100;
 const OPERATIONS: usize = 60;
@@ -40,6 +43,59 @@ fn a_named_link_outlives_a_rail_that_keeps_failing() {
 #[test]
 fn auto_outlives_the_failure_of_any_rail_at_any_step() {
     for_each_seed(Faults::AnyRail);
+}
+
+/// Too rare for the seeds: the writer knows that its WRITE has landed, but the owner hears over the
+/// other rail that this one is given up, and destroys it with the notice still in its queue.
+#[test]
+fn a_notice_that_is_lost_unpolled_is_sent_again() {
+    let mut world = World::new(0, Link::Rdma, 2, Default::default());
+    let [source, lent] = [1, 2].map(|seed| world.holding(&pattern(seed, 1000)));
+    let [mut writer, mut owner] = world.connect();
+    world.until([&mut writer, &mut owner], have_every_rail);
+    // Frames move to the second rail, which is polled last.
+    world.hosts[0].nics[0].fail_queue_pairs();
+    world.until([&mut writer, &mut owner], |ends| !have_every_rail(ends));
+    world.until([&mut writer, &mut owner], have_every_rail);
+
+    // The cut holds up the probe of the owner's next heartbeat.
+    while world.fabric.step() | !writer.turn_at(world.now) | !owner.turn_at(world.now) {}
+    world.set_reachable(0, false);
+    world.pass(Duration::from_secs(1));
+    owner.turn_at(world.now);
+    let lease = owner.lend(0, &lent, Rights::ReadWrite);
+    let write = Transfer::write(0, &lease, source.span(), &[Piece::new(0, 0, 1000)]);
+    writer.start(write.notice(9)).unwrap();
+    world.until([&mut writer], |[it]| !it.seen.finished.is_empty());
+    world.hosts[0].nics[1].fail_queue_pairs();
+    world.until([&mut writer], |[it]| it.counters().rails == 1);
+    world.set_reachable(0, true);
+    world.fabric.advance(world.fabric.next_timer().unwrap());
+    while world.fabric.step() {}
+    owner.turn_at(world.now);
+    assert_eq!((owner.counters().rails, owner.seen.notices.len()), (1, 0));
+
+    writer.release(&lease, true);
+    world.until([&mut writer, &mut owner], |[_, it]| {
+        !it.seen.released.is_empty()
+    });
+    assert_eq!(owner.seen.notices, [9]);
+    assert!(lent.bytes() == source.bytes());
+}
+
+/// Every heartbeat's probe brings back the count from the last retirement, however old.
+#[test]
+fn a_count_of_frames_that_comes_with_no_retirement_acknowledges_nothing() {
+    let world = World::new(0, Link::Rdma, 1, Default::default());
+    let nics = world.hosts[0].endpoint.nics().ok().unwrap();
+    let terms = Terms::agree([].into_iter(), PATIENCE);
+    let mut link = RdmaLink::new(&nics.0, Role::Dialer, terms).unwrap();
+    let first = link.window.reserve();
+    link.absorb(Status {
+        received: 1,
+        ..Status::default()
+    });
+    assert_eq!(link.window.unsent(), first);
 }
 
 fn for_each_seed(faults: Faults) {
