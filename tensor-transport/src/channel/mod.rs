@@ -283,20 +283,26 @@ impl Channel {
     /// If the member is gone, or the letter is over its [limit](Self::letter_limit).
     pub async fn post(&self, to: usize, lane: u64, head: &[u8], payload: &[u8]) -> Result<()> {
         let len = head.len() + payload.len();
-        if len > Self::LETTER_LIMIT {
-            limits::check("a letter's length in bytes", len, self.letter_limit(to))?;
-        }
+        // Only a connection has a limit. Without one, the member's loss is the thing to report.
         self.once_connected(to, |engine, via| {
-            engine.post_letter(via, self.id, lane, [head, payload])
+            if len > Self::LETTER_LIMIT {
+                let limit = Self::limit_within(engine.max_message(self.members[to]));
+                limits::check("a letter's length in bytes", len, limit)?;
+            }
+            engine.post_letter(via, self.id, lane, [head, payload]);
+            Ok(())
         })
-        .await
+        .await?
     }
 
     /// The most bytes in a letter to this member. Once it is connected, that is more than
     /// [`LETTER_LIMIT`](Self::LETTER_LIMIT) on a link where a long letter costs less than a lease.
     pub fn letter_limit(&self, rank: usize) -> usize {
         let engine = self.node.driver().lock().ok();
-        let longest = engine.and_then(|mut engine| engine.max_message(self.members[rank]));
+        Self::limit_within(engine.and_then(|mut engine| engine.max_message(self.members[rank])))
+    }
+
+    fn limit_within(longest: Option<usize>) -> usize {
         Self::LETTER_LIMIT + longest.map_or(0, |longest| longest - cm_endpoint::MESSAGE_LIMIT)
     }
 
