@@ -16,6 +16,7 @@ pub mod copy;
 mod endpoint;
 pub mod environment;
 mod error;
+mod fork;
 mod frame;
 mod key;
 mod lease;

@@ -20,6 +20,7 @@ pub use self::event::{Counters, Event};
 use self::exchange::{Exchange, Handler};
 use self::liveness::Liveness;
 use self::wiring::{FromSocket, Inbound, Wires};
+use crate::fork::Withheld;
 use crate::frame::{Header, Kind};
 use crate::link::DirectLink;
 use crate::link::rdma::Bootstrap;
@@ -39,10 +40,14 @@ use crate::{Error, Lease, Link, Mapping, PeerInfo, Result, Rights, Span, Straggl
 ///
 /// Once `progress`, `arm` or `service` returns an error the connection is over: every transfer has
 /// stopped, every lease is revoked, and no further event comes.
+///
+/// A forked child does not get the connection's sockets, and can only drop it.
 pub struct Connection {
     exchange: Exchange,
     wires: Wires,
     reader: Reader,
+    /// For the socket and the link's descriptor.
+    withheld: Vec<Withheld>,
     liveness: Liveness,
     heard: bool,
     epoll: OwnedFd,
@@ -86,6 +91,7 @@ impl Connection {
         let (reader, writer) = socket.map(socket::split).unwrap_or_default();
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(Error::system("make an epoll set"))?;
+        let mut withheld = Vec::new();
         for fd in reader
             .fd()
             .into_iter()
@@ -93,6 +99,9 @@ impl Connection {
         {
             epoll::add(&epoll, fd, EventData::new_u64(0), EventFlags::IN)
                 .map_err(Error::system("watch a connection"))?;
+            // SAFETY: it is dropped first, both on an early return from here and in `fail`, which
+            // every end of the connection goes through.
+            withheld.push(unsafe { Withheld::new(fd) });
         }
         Ok(Self {
             exchange: Exchange::new(direct.as_ref().map(|link| link.board())),
@@ -101,6 +110,7 @@ impl Connection {
                 writer,
             },
             reader,
+            withheld,
             liveness: Liveness::new(own, peers, Instant::now()),
             heard: false,
             epoll,
@@ -396,6 +406,7 @@ impl Connection {
                 rails: 0,
                 ..self.counters()
             };
+            self.withheld.clear();
             // The link goes first, so that no device is using a registration when it ends.
             self.straggler = self.wires.link.take().and_then(|link| link.retire());
             self.exchange.clear();

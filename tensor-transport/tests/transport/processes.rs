@@ -219,21 +219,19 @@ fn a_forked_child_does_not_hide_its_parents_death(link: Link) {
         node.send_from(parent, "forked", &[forked]).unwrap();
         idle(&node, parent);
     });
-    let (node, mut forked) = (impatient(link), [0i32]);
+    let (node, mut forked) = (node(link), [0i32]);
     let mut child = Child::start(&node, link);
     node.recv_slice(child.peer, "forked", &mut forked).unwrap();
+    let receiving = node.recv(child.peer, "x").timeout(Duration::from_secs(30));
     child.kill();
-    let result = node.recv(child.peer, "x").wait();
+    let result = receiving.wait();
     // SAFETY: the id is that of the sleeping process that this test's child made.
     let killed = unsafe { libc::kill(forked[0], libc::SIGKILL) };
     assert_eq!(
         killed, 0,
         "the forked process should have outlived the wait"
     );
-    assert_fails!(
-        result,
-        ErrorKind::Connection(ConnectionError::Silent(_) | ConnectionError::Lost(_))
-    );
+    assert_fails!(result, ErrorKind::Connection(ConnectionError::Lost(_)));
 }
 
 fn a_program_exits_with_its_own_status_whatever_is_pending(link: Link) {
