@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use mr_registry::remedy;
+
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -29,13 +31,13 @@ pub enum Error {
     )]
     KeyFile { path: PathBuf, problem: String },
 
-    #[error("cannot {action}: {cause}")]
+    #[error("cannot {action}: {cause}{}", remedy(cause))]
     System {
         action: &'static str,
         cause: Arc<io::Error>,
     },
 
-    #[error("cannot listen on {address}: {cause}; choose another port, or end what holds this one")]
+    #[error("cannot listen on {address}: {cause}{}", listening_remedy(cause))]
     Listen {
         address: SocketAddr,
         cause: Arc<io::Error>,
@@ -74,9 +76,7 @@ pub enum Error {
     #[error("the peer already has a connection with this process, or is making one")]
     Duplicate(crate::Incarnation),
 
-    #[error(
-        "no link to the peer works ({0}); mend that, or set TENSORVERBS_LINK=auto on both ends"
-    )]
+    #[error("no link to the peer works ({reasons}); {}", link_remedy(.0), reasons = .0)]
     NoLink(String),
 
     #[error("the peer broke the protocol: {0}")]
@@ -116,6 +116,21 @@ pub enum Error {
 
     #[error("the lease has been released, or did not come in this connection's `Event::Lent`")]
     NotLent,
+}
+
+fn listening_remedy(cause: &io::Error) -> String {
+    match remedy(cause) {
+        none if none.is_empty() => "; choose another port, or end what holds this one".into(),
+        of_a_limit => of_a_limit,
+    }
+}
+
+/// The reasons are text, since they may be the peer's or the dynamic loader's.
+fn link_remedy(reasons: &str) -> &'static str {
+    match reasons.contains("Too many open files") {
+        true => "raise `ulimit -n` at the end that ran out",
+        false => "mend that, or set TENSORVERBS_LINK=auto on both ends",
+    }
 }
 
 /// Only a device's calls give a connection such errors.

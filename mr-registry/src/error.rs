@@ -4,6 +4,8 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rustix::io::Errno;
+
 use crate::device::DeviceId;
 
 /// A result whose error is this crate's [`Error`].
@@ -29,7 +31,10 @@ pub enum Error {
     },
 
     /// The machine, or the process's control group, does not have that much memory left.
-    #[error("cannot allocate {requested} bytes: only {available} bytes of memory are available")]
+    #[error(
+        "cannot allocate {requested} bytes: only {available} bytes of memory are available; free \
+         some, or raise the memory limit of the container or job"
+    )]
     #[non_exhaustive]
     OutOfMemory {
         /// The bytes asked for.
@@ -39,7 +44,10 @@ pub enum Error {
     },
 
     /// The kernel refused to create or map memory.
-    #[error("cannot map {len} bytes: {call} failed: {source}")]
+    #[error(
+        "cannot map {len} bytes: {call} failed: {source}{}",
+        crate::remedy(source)
+    )]
     #[non_exhaustive]
     Map {
         /// The system call that failed.
@@ -190,6 +198,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// The kernel's answer, if it refused to create or map memory.
+    pub(crate) fn errno(&self) -> Option<Errno> {
+        match self {
+            Self::Map { source, .. } => Errno::from_io_error(source),
+            _ => None,
+        }
+    }
+
     /// Adapts a system call's error, for `map_err`.
     pub(crate) fn mapping<E: Into<io::Error>>(
         call: &'static str,

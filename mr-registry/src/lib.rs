@@ -4,6 +4,7 @@ mod allocator;
 mod buffer;
 pub mod device;
 mod error;
+mod limits;
 mod os;
 mod pool;
 mod region;
@@ -14,6 +15,8 @@ mod util;
 pub use allocator::PoolAllocator;
 pub use buffer::Buffer;
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use limits::remedy;
 pub use os::HugePages;
 pub use pool::{Pool, PoolBuilder, PoolStats};
 pub use region::{Access, Keys, Location, Region, WeakRegion};

@@ -112,7 +112,7 @@ pub enum ErrorKind {
     Duplicate { what: &'static str, name: String },
 
     #[error(
-        "the tensor cannot be mapped: that needs the shared-memory link and a publication marked mappable; fetch it instead"
+        "the tensor cannot be mapped: that needs the shared-memory link, a publication marked mappable, and room under `ulimit -n` and `ulimit -v`; fetch it instead"
     )]
     NotMappable,
 

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use super::ForkEpoch;
 use super::mapping::{Advice, Mapping};
 use super::{HUGE_PAGE, HugePages, huge_pages, numa, page_size};
-use crate::{Error, Result};
+use crate::{Error, Result, limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sharing {
@@ -122,6 +122,11 @@ impl Pages {
         }
     }
 
+    /// Commits private pages, where the kernel can, so that they count as used from now on.
+    pub(crate) fn populate(&self) {
+        let _ = (self.mapping).advise(0, self.mapping.len(), Advice::PopulateWrite);
+    }
+
     pub(crate) fn as_ptr(&self) -> *mut u8 {
         self.mapping.as_ptr()
     }
@@ -135,7 +140,7 @@ fn sealed_memfd(len: usize, flags: MemfdFlags) -> Result<OwnedFd> {
     let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file =
         fs::memfd_create(c"mr-registry", flags).map_err(Error::mapping("memfd_create", len))?;
-    fs::ftruncate(&file, len as u64).map_err(Error::mapping("ftruncate", len))?;
+    limits::set_file_len(&file, len).map_err(Error::mapping("ftruncate", len))?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
         .map_err(Error::mapping("fcntl(F_ADD_SEALS)", len))?;
     Ok(file)

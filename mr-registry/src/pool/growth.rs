@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustix::io::Errno;
+
 use super::builder::Source;
 use super::slabs::{Lease, Shape, Slab};
 use super::{Inner, PoolBuilder, Role};
@@ -42,10 +44,19 @@ impl Inner {
                 .sum(),
             Growth::Snug => 0,
         };
-        let len = next_slab_len(&self.settings, held, needed).min(room);
-        let slab = match &self.settings.source {
-            Source::Device(heap) => self.device_slab(&**heap, len, growth)?,
-            _ => self.map_slab(len, growth)?,
+        let mut len = next_slab_len(&self.settings, held, needed).min(room);
+        let slab = loop {
+            let made = match &self.settings.source {
+                Source::Device(heap) => self.device_slab(&**heap, len, growth),
+                _ => self.map_slab(len, growth),
+            };
+            match made {
+                // Address space is short, and only the spare capacity may not fit.
+                Err(error) if len > needed && error.errno() == Some(Errno::NOMEM) => {
+                    len = needed.max(round_up(len / 2, page_size()));
+                }
+                made => break made?,
+            }
         };
         Ok(lock(&self.table).add_and_lease(slab, shape))
     }
@@ -97,7 +108,14 @@ impl Inner {
             Role::Buffers => (Sharing::Shared, Access::RemoteReadWrite),
             Role::Allocator => (Sharing::Private, Access::RemoteRead),
         };
-        let (pages, placed) = Pages::new(len, sharing, self.settings.placement)?;
+        let map = |sharing| Pages::new(len, sharing, self.settings.placement);
+        let (pages, placed) = match map(sharing) {
+            Err(error) if sharing == Sharing::Shared && forbids_memfds(&error) => {
+                tracing::warn!(%error, "the slab is private, so peers on this host get it by staging");
+                map(Sharing::Private).inspect(|(pages, _)| pages.populate())?
+            }
+            other => other?,
+        };
         let start = pages.as_ptr();
         let backing = match &self.settings.source {
             // SAFETY: the backing drops the pin before the pages.
@@ -143,6 +161,14 @@ impl Inner {
             announced_to: Some(self.settings.registry.clone()),
         })
     }
+}
+
+/// A sandbox may forbid them, or large ones. Only peers on this host need them, and only for speed.
+fn forbids_memfds(error: &Error) -> bool {
+    matches!(
+        error.errno(),
+        Some(Errno::PERM | Errno::ACCESS | Errno::NOSYS | Errno::FBIG)
+    )
 }
 
 /// The size of the slab that doubles a pool of `held` bytes and serves a block of `needed` bytes.

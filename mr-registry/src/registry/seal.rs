@@ -8,7 +8,7 @@ use rustix::fs::{MemfdFlags, SealFlags};
 
 use super::Registry;
 use crate::region::{Backing, check_available};
-use crate::{Access, Buffer, Error, Region, Result};
+use crate::{Access, Buffer, Error, Region, Result, limits};
 
 const ALIGNMENT: usize = 64;
 
@@ -35,8 +35,7 @@ impl Registry {
             rustix::fs::memfd_create(c"mr-registry", flags)
                 .map_err(Error::mapping("memfd_create", len))?,
         );
-        file.set_len(len as u64)
-            .map_err(Error::mapping("ftruncate", len))?;
+        limits::set_file_len(&file, len).map_err(Error::mapping("ftruncate", len))?;
         for (part, range) in parts.iter().zip(&ranges) {
             file.write_all_at(part, range.start as u64)
                 .map_err(Error::mapping("write", len))?;

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
 use serde::{Deserialize, Serialize};
@@ -57,16 +57,17 @@ impl Post {
         Ok(())
     }
 
-    /// The next letter, if one is waiting. Its file is missing if this process is out of
-    /// descriptors.
+    /// The next letter, if one is waiting. If this process is out of descriptors, a region's
+    /// file is missing, and the loss of the segment's is an error.
     pub fn receive(&self) -> Result<Option<(Letter, Option<OwnedFd>)>, Errno> {
         let mut bytes = [0; LETTER_LIMIT];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let room = &mut [IoSliceMut::new(&mut bytes)];
-        let len = match rustix::net::recvmsg(&self.0, room, &mut control, RecvFlags::CMSG_CLOEXEC) {
+        let flags = RecvFlags::CMSG_CLOEXEC;
+        let received = match rustix::net::recvmsg(&self.0, room, &mut control, flags) {
             Ok(received) if received.bytes == 0 => return Err(Errno::CONNRESET),
-            Ok(received) => received.bytes,
+            Ok(received) => received,
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             Err(errno) => return Err(errno),
         };
@@ -74,10 +75,10 @@ impl Post {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
-        Ok(Some((
-            postcard::from_bytes(&bytes[..len]).map_err(|_| Errno::PROTO)?,
-            file,
-        )))
+        match postcard::from_bytes(&bytes[..received.bytes]).map_err(|_| Errno::PROTO)? {
+            Letter::Proof(_) if received.flags.contains(ReturnFlags::CTRUNC) => Err(Errno::MFILE),
+            letter => Ok(Some((letter, file))),
+        }
     }
 
     /// Tells the peer that this end has finished with its memory.
