@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod across_namespaces;
 mod agreement;
 mod collectives;
 #[cfg(feature = "cli")]
@@ -14,7 +15,9 @@ mod join;
 #[cfg(feature = "cli")]
 mod launchers;
 mod non_blocking;
+mod sandboxes;
 mod server;
+mod shortages;
 mod spread;
 mod steady_state;
 mod subgroups;

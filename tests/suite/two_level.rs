@@ -1,11 +1,11 @@
 //! Reducing inside each host first.
 
-use std::process::Command;
-use std::{env, fs, thread};
+use std::fs;
 
 use tensorverbs::{Group, Link, ParameterServer, Parts, ReduceOp, Sgd, bf16};
 
 use crate::support::model::{host_sum, noise, noises};
+use crate::support::two_hosts::with_two_hosts;
 use crate::support::{Job, Memory, assert_same_bits, hosts_of};
 
 on_every_link!(every_reduction_adds_inside_each_host_first);
@@ -110,19 +110,6 @@ fn every_reduction_adds_inside_each_host_first(link: Link) {
     });
 }
 
-const IN_SANDBOX: &str = "SUITE_IN_SANDBOX";
-
-/// Two hosts with a cable between them. It runs in a mount and network namespace of its own.
-const TWO_HOSTS: &str = r#"
-    mount -t tmpfs none /run
-    ip netns add 1 && ip netns add 2
-    ip link add cable netns 1 type veth peer name cable netns 2
-    for host in 1 2; do
-        ip -n $host address add 192.0.2.$host/24 dev cable
-        ip -n $host link set lo up && ip -n $host link set cable up
-    done
-    exec "$@""#;
-
 fn bytes_sent_by_this_host() -> usize {
     let table = fs::read_to_string("/proc/self/net/dev").unwrap();
     let row = table
@@ -135,26 +122,11 @@ fn bytes_sent_by_this_host() -> usize {
 #[test]
 #[ignore = "needs iproute2 and user namespaces; `cargo xtask test namespaces` runs it"]
 fn across_namespaces_each_byte_leaves_a_host_once() {
+    with_two_hosts(count_the_bytes_on_the_cable);
+}
+
+fn count_the_bytes_on_the_cable() {
     const COUNT: usize = 2 << 20;
-    if env::var_os(IN_SANDBOX).is_none() {
-        let mut sandbox = Command::new("unshare");
-        sandbox.args([
-            "--map-root-user",
-            "--net",
-            "--mount",
-            "sh",
-            "-ec",
-            TWO_HOSTS,
-            "sh",
-        ]);
-        sandbox.arg(env::current_exe().unwrap()).args([
-            "--exact",
-            thread::current().name().unwrap(),
-            "--ignored",
-        ]);
-        sandbox.env("PATH", format!("{}:/usr/sbin", env::var("PATH").unwrap()));
-        return assert!(sandbox.env(IN_SANDBOX, "1").status().unwrap().success());
-    }
     let names = ["1", "2", "2", "1", "1", "2"];
     // Flat, each of a host's three ranks sends half of its input, and its sixth of the result thrice.
     for (two_level, crossings) in [("on", 1.0), ("off", 3.0)] {

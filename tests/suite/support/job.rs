@@ -3,24 +3,22 @@
 use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::{Read, Seek};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::OwnedFd;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{self, Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::Signal;
 use tensorverbs::{Group, Link};
 
 use super::folder::{self, SharedFolder};
+use super::reserve_port;
 
 /// In a rank's process, which of its test's jobs it belongs to.
 const JOB_NUMBER: &str = "SUITE_JOB";
+const COPY: &str = "SUITE_COPY";
 const LIMIT: Duration = Duration::from_secs(200);
-/// A rank that reaches the end of its closure exits with this, which no accident would.
-const FINISHED: i32 = 42;
 
 thread_local! {
     static JOBS_SO_FAR: Cell<usize> = const { Cell::new(0) };
@@ -29,19 +27,25 @@ thread_local! {
 pub struct Job {
     link: Link,
     size: usize,
-    victim: Option<usize>,
+    copies: usize,
+    victim: Option<(usize, Signal)>,
     variables: Vec<(Option<usize>, &'static str, OsString)>,
-    namespaces: Vec<&'static str>,
+    /// For a rank, the words that come before its program.
+    wrappers: Vec<(usize, Vec<String>)>,
 }
 
 impl Job {
+    /// A rank that reaches the end of its closure exits with this, which no accident would.
+    pub const FINISHED: i32 = 42;
+
     pub fn new(link: Link, size: usize) -> Self {
         Self {
             link,
             size,
+            copies: 1,
             victim: None,
             variables: Vec::new(),
-            namespaces: Vec::new(),
+            wrappers: Vec::new(),
         }
     }
 
@@ -74,14 +78,37 @@ impl Job {
     }
 
     /// Starts each rank in the network namespace of this name.
-    pub fn in_namespaces(mut self, names: &[&'static str]) -> Self {
-        self.namespaces = names.into();
+    pub fn in_namespaces(self, names: &[&'static str]) -> Self {
+        (names.iter().enumerate()).fold(self, |job, (rank, name)| {
+            job.under(rank, &["ip", "netns", "exec", name])
+        })
+    }
+
+    /// Starts this rank through a command, inside any that it has already.
+    pub fn under(mut self, rank: usize, command: &[&str]) -> Self {
+        let words = command.iter().map(|&word| word.into());
+        self.wrappers.push((rank, words.collect()));
         self
     }
 
+    /// Runs the job so many times at once, each on a port of its own.
+    pub fn copies(mut self, count: usize) -> Self {
+        self.copies = count;
+        self
+    }
+
+    /// Which of its job's copies this rank belongs to.
+    pub fn copy() -> usize {
+        env::var(COPY).unwrap().parse().unwrap()
+    }
+
     /// This rank must die of SIGKILL.
-    pub fn victim(mut self, rank: usize) -> Self {
-        self.victim = Some(rank);
+    pub fn victim(self, rank: usize) -> Self {
+        self.dying_of(rank, Signal::KILL)
+    }
+
+    pub fn dying_of(mut self, rank: usize, signal: Signal) -> Self {
+        self.victim = Some((rank, signal));
         self
     }
 
@@ -105,31 +132,37 @@ impl Job {
             Err(_) => self.supervise(&number),
             Ok(own) if own == number => {
                 body(env::var("LOCAL_RANK").unwrap().parse().unwrap());
-                process::exit(FINISHED);
+                process::exit(Self::FINISHED);
             }
             Ok(_) => {}
         }
     }
 
     fn supervise(&self, number: &str) {
-        let (_reservation, master) = reserve_port(match self.link {
+        let host = match self.link {
             Link::Rdma => env::var("TENSORVERBS_TEST_HOST").unwrap().parse().unwrap(),
             _ => Ipv4Addr::LOCALHOST.into(),
-        });
-        let mut ranks = Vec::from_iter((0..self.size).map(|rank| self.start(rank, number, master)));
+        };
+        let ports = Vec::from_iter((0..self.copies).map(|_| reserve_port(host)));
+        let mut ranks = Vec::from_iter((0..self.copies * self.size).map(|index| {
+            let (copy, rank) = (index / self.size, index % self.size);
+            self.start(rank, number, copy, ports[copy].1)
+        }));
         let deadline = Instant::now() + LIMIT;
         let mut problems = String::new();
-        for (number, rank) in ranks.iter_mut().enumerate() {
+        for (index, rank) in ranks.iter_mut().enumerate() {
+            let (copy, number) = (index / self.size, index % self.size);
             while rank.child.try_wait().unwrap().is_none() && Instant::now() < deadline {
                 thread::sleep(Duration::from_millis(5));
             }
             let status = rank.child.try_wait().unwrap();
-            let is_right = status.is_some_and(|status| match self.victim == Some(number) {
-                true => status.signal() == Some(Signal::KILL.as_raw()),
-                false => status.code() == Some(FINISHED),
+            let is_right = status.is_some_and(|status| match self.victim {
+                Some((it, signal)) if it == number => status.signal() == Some(signal.as_raw()),
+                _ => status.code() == Some(Self::FINISHED),
             });
             if !is_right {
-                problems += &format!("\nrank {number} of {} ended with {status:?}", self.size);
+                problems += &format!("\nrank {number} of {}, in copy {copy},", self.size);
+                problems += &format!(" ended with {status:?}");
                 rank.output.rewind().unwrap();
                 rank.output.read_to_string(&mut problems).unwrap();
             }
@@ -137,19 +170,18 @@ impl Job {
         assert!(problems.is_empty(), "job {number} failed:{problems}");
     }
 
-    fn start(&self, rank: usize, number: &str, master: SocketAddr) -> Rank {
+    fn start(&self, rank: usize, number: &str, copy: usize, master: SocketAddr) -> Rank {
         let test = thread::current().name().unwrap().to_owned();
         let output = tempfile::tempfile().unwrap();
-        let mut command = Command::new(env::current_exe().unwrap());
-        if let Some(namespace) = self.namespaces.get(rank) {
-            command = Command::new("ip");
-            command
-                .args(["netns", "exec", namespace])
-                .arg(env::current_exe().unwrap());
-        }
+        let wrappers = self.wrappers.iter().filter(|(it, _)| *it == rank);
+        let mut words = (wrappers.flat_map(|(_, words)| words).map(OsString::from))
+            .chain([env::current_exe().unwrap().into()]);
+        let mut command = Command::new(words.next().unwrap());
         command
+            .args(words)
             .args(["--exact", &test, "--include-ignored", "--nocapture"])
             .env(JOB_NUMBER, number)
+            .env(COPY, copy.to_string())
             .env("RANK", rank.to_string())
             .env("LOCAL_RANK", rank.to_string())
             .env("WORLD_SIZE", self.size.to_string())
@@ -180,22 +212,4 @@ impl Drop for Rank {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
-}
-
-/// Keeps other tests off a port, without keeping rank 0 from listening on it.
-pub fn reserve_port(ip: IpAddr) -> (OwnedFd, SocketAddr) {
-    let family = if ip.is_ipv4() {
-        AddressFamily::INET
-    } else {
-        AddressFamily::INET6
-    };
-    let socket =
-        rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap();
-    rustix::net::sockopt::set_socket_reuseaddr(&socket, true).unwrap();
-    rustix::net::bind(&socket, &SocketAddr::new(ip, 0)).unwrap();
-    let address = rustix::net::getsockname(&socket)
-        .unwrap()
-        .try_into()
-        .unwrap();
-    (socket, address)
 }

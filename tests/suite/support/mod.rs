@@ -1,18 +1,24 @@
 //! What the tests share.
 
+pub mod clock;
 mod folder;
 pub mod heap;
 mod job;
+pub mod log;
 mod memory;
 pub mod model;
 pub mod packets;
+mod port;
+pub mod traffic;
+pub mod two_hosts;
 
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 pub use self::folder::SharedFolder;
-pub use self::job::{Job, reserve_port};
+pub use self::job::Job;
 pub use self::memory::Memory;
+pub use self::port::reserve_port;
 
 /// Makes three tests of each function that takes a link.
 macro_rules! on_every_link {

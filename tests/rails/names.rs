@@ -1,5 +1,4 @@
-//! A job on two hosts. `cargo xtask test rails` runs this on both at once.
-#![cfg(feature = "cli")]
+//! Hosts whose own names are of no use.
 
 use std::process::{Command, Stdio};
 

@@ -1,5 +1,9 @@
 //! Ranks that die or stall.
 
+mod freezes;
+mod idling;
+mod signals;
+
 use std::thread;
 use std::time::Duration;
 
@@ -7,7 +11,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use tensorverbs::tensor_transport::ErrorKind;
 use tensorverbs::{Error, Group, Link, Optimizer, ParameterServer, ReduceOp, Step};
 
-use crate::support::{Job, Memory, assert_mentions};
+use crate::support::{Job, Memory, SharedFolder, assert_mentions, clock, eventually};
 
 on_every_link!(
     every_survivor_names_a_killed_rank,
@@ -29,15 +33,20 @@ fn every_survivor_names_a_killed_rank(link: Link) {
         (Memory::PoolSlice, 200_000),
         (Memory::Heap, 10),
     ];
+    let folder = SharedFolder::new();
+    let killed = folder.join("killed");
     for (victim, (memory, count)) in cases.into_iter().enumerate() {
-        Job::new(link, 4).victim(victim).run(|group| {
+        let job = Job::new(link, 4).sharing(&folder).victim(victim);
+        job.run(|group| {
             let input = vec![group.rank() as f32; count];
             let reduce = || memory.all_reduce(&group, &input, ReduceOp::Sum);
             reduce().unwrap();
             group.barrier().unwrap();
             if group.rank() == victim {
-                thread::spawn(|| {
+                let killed = killed.clone();
+                thread::spawn(move || {
                     thread::sleep(Duration::from_millis(200));
+                    clock::mark(&killed);
                     kill_process(getpid(), Signal::KILL).unwrap();
                 });
             }
@@ -53,6 +62,24 @@ fn every_survivor_names_a_killed_rank(link: Link) {
             let later = group.barrier().unwrap_err();
             assert!(matches!(kind(&later), ErrorKind::Poisoned(_)), "{later}");
             assert_mentions(later, &[&format!("rank {victim}")]);
+            clock::assert_within(Duration::from_secs(2), &killed);
+        });
+    }
+}
+
+#[test]
+fn a_long_letter_to_a_dead_rank_names_the_rank_and_not_the_length() {
+    for link in [Link::Shm, Link::Tcp] {
+        Job::new(link, 2).victim(1).run(|group| {
+            let node = group.transport();
+            signal(&group, 1, "joined");
+            if group.rank() == 1 {
+                kill_process(getpid(), Signal::KILL).unwrap();
+            }
+            eventually(|| node.peers().is_empty());
+            // These links take it in one letter, which is longer than RDMA's.
+            let error = (group.all_reduce(&mut [1f32; 4096], ReduceOp::Sum)).unwrap_err();
+            assert_eq!(error.rank(), Some(1), "{error}");
         });
     }
 }

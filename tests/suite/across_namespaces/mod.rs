@@ -1,0 +1,4 @@
+//! Ranks in namespaces of their own. `cargo xtask test namespaces` runs these.
+
+mod containers;
+mod partitions;
