@@ -46,15 +46,16 @@ impl Runner {
     }
 
     /// For changes that leave no new work.
-    #[inline]
     pub fn lock(&self) -> MutexGuard<'_, Model> {
-        self.shared.lock()
+        let mut model = self.shared.lock();
+        model.note_change();
+        model
     }
 
     /// Makes a change, and sees to it that the work it leaves gets done.
     #[inline]
     pub fn with<T>(&self, change: impl FnOnce(&mut Model) -> T) -> T {
-        let mut model = self.lock();
+        let mut model = self.shared.lock();
         let result = change(&mut model);
         if model.may_have_work() {
             self.keep_going(&mut model);

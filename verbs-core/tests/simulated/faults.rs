@@ -175,6 +175,36 @@ fn failed_queue_pairs_flush_their_work_and_wake_a_sleeper() {
 }
 
 #[test]
+fn an_instant_fabric_heeds_each_fault_after_requests_that_worked() {
+    let faults: [fn(End) -> Option<End>; 5] = [
+        |_| None,
+        |peer| peer.pair.move_to_error().ok().map(|()| peer),
+        |peer| Some(peer).inspect(|it| it.device.fail_queue_pairs()),
+        |peer| Some(peer).inspect(|it| it.device.set_port_up(false)),
+        |peer| Some(peer).inspect(|it| it.device.power_off()),
+    ];
+    for fault in faults {
+        let fabric = Fabric::install(Pace::Instant, 0).unwrap();
+        let end = |fill| {
+            End::new(
+                add_device(&fabric, Default::default()),
+                fill,
+                Access::empty(),
+            )
+        };
+        let (a, b) = (end(1), end(2));
+        connect([&a, &b], |_, _| {});
+        let write = SendRequest::write(1, Segment::EMPTY, b.remote());
+        a.post(write);
+        assert_eq!(a.poll(), [(1, None)]);
+        let _b = fault(b);
+        a.post(write);
+        fabric.advance(ALL_TRIES);
+        assert_eq!(a.poll(), [(1, Some(RetriesExceeded))]);
+    }
+}
+
+#[test]
 fn a_doomed_call_fails_once() {
     let rig = Rig::unconnected(0, DeviceOptions::default(), Access::empty());
     let (End { domain, pair, .. }, queue) = (&rig.a, &rig.a.completions);

@@ -62,11 +62,18 @@ unsafe extern "C" fn post_send(
     unsafe {
         let (runner, key) = find(pair);
         runner.with(|model| {
-            let instant_peer = model.ring_doorbell(key);
+            let short_cut = model.ring_doorbell(key);
             while let Some(raw) = next.as_ref() {
-                let posted = segments(raw.sg_list, raw.num_sge).and_then(|local| {
-                    model.post_send(key, instant_peer, &decode(raw, local)?, local)
-                });
+                if let Some(cut) = &short_cut
+                    && let Ok(local @ ([] | [_])) = segments(raw.sg_list, raw.num_sge)
+                    && let Ok(request) = decode(raw, local)
+                    && model.post_at_once(key, cut, &request, local.first())
+                {
+                    next = raw.next;
+                    continue;
+                }
+                let posted = segments(raw.sg_list, raw.num_sge)
+                    .and_then(|local| model.post_send(key, decode(raw, local)?, local));
                 if let Err(errno) = posted {
                     *refused = next;
                     return errno;
@@ -120,6 +127,6 @@ unsafe extern "C" fn req_notify_cq(queue: *mut ibv_cq, solicited_only: c_int) ->
     }
     // SAFETY: the queue is alive.
     let (runner, key) = unsafe { find(queue) };
-    runner.lock().queues[key].is_armed = true;
+    runner.with(|model| model.queues[key].is_armed = true);
     0
 }

@@ -5,7 +5,6 @@ use super::{Kind, Model, Request, require};
 use crate::raw::*;
 
 impl Model {
-    #[inline(always)]
     pub(super) fn check_here(
         &self,
         key: usize,
@@ -15,10 +14,7 @@ impl Model {
         let pair = &self.pairs[key];
         let limit = self.devices[pair.device].options.max_message_size;
         require(request.len <= limit, Fault::TooLong)?;
-        let right = match request.kind {
-            Kind::Read => IBV_ACCESS_LOCAL_WRITE,
-            Kind::Send | Kind::Write => 0,
-        };
+        let right = request.local_right();
         let is_registered = |segment| self.regions.allow(pair.domain, segment, right);
         require(
             request.has(IBV_SEND_INLINE) || local.iter().all(is_registered),
@@ -27,7 +23,6 @@ impl Model {
     }
 
     /// `reads` is the number of earlier READs that the peer is still serving.
-    #[inline(always)]
     pub(super) fn check_at_peer(
         &self,
         key: usize,
@@ -36,11 +31,7 @@ impl Model {
         reads: u8,
     ) -> Result<(), Fault> {
         let (mtu, peer) = (self.pairs[key].settings.mtu, &self.pairs[peer]);
-        let right = match request.kind {
-            Kind::Send => 0,
-            Kind::Write => IBV_ACCESS_REMOTE_WRITE,
-            Kind::Read => IBV_ACCESS_REMOTE_READ,
-        };
+        let right = request.remote_right();
         // Unequal MTUs show only in a message that one end takes for several packets.
         let is_valid = (mtu == peer.settings.mtu || request.len <= mtu.min(peer.settings.mtu))
             && request.len <= self.devices[peer.device].options.max_message_size
@@ -61,20 +52,5 @@ impl Model {
             }
         }
         Ok(())
-    }
-
-    /// Whether a request with none before it would neither wait nor fail.
-    #[inline(always)]
-    pub(super) fn may_go_at_once(
-        &self,
-        key: usize,
-        peer: usize,
-        request: &Request,
-        local: &[ibv_sge],
-    ) -> bool {
-        (request.kind != Kind::Read || self.pairs[key].settings.reads_out > 0)
-            && self.pairs[peer].state != IBV_QPS_ERR
-            && self.check_here(key, request, local).is_ok()
-            && self.check_at_peer(key, peer, request, 0).is_ok()
     }
 }

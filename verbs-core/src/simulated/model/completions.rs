@@ -78,7 +78,7 @@ impl Model {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_completion(&mut self, key: usize, entry: Entry) {
         let device = self.pairs[entry.pair].device;
         self.land_writes(device);
@@ -113,7 +113,7 @@ impl Model {
     }
 
     /// Takes the oldest completion. Only this frees the slots of a queue pair.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, key: usize) -> Option<ibv_wc> {
         let entry = self.queues[key].entries.pop_front()?;
         let pair = &mut self.pairs[entry.pair];

@@ -14,7 +14,6 @@ pub struct Run {
 }
 
 /// The runs that carry `part` of a message from one list to the other. Both must cover it.
-#[inline(always)]
 pub fn runs(from: &[ibv_sge], to: &[ibv_sge], mut part: Range<u32>) -> impl Iterator<Item = Run> {
     std::iter::from_fn(move || {
         if part.is_empty() {
@@ -29,7 +28,6 @@ pub fn runs(from: &[ibv_sge], to: &[ibv_sge], mut part: Range<u32>) -> impl Iter
 }
 
 /// The address of a message's byte, and how many bytes of its segment start there.
-#[inline(always)]
 fn locate(list: &[ibv_sge], mut offset: u32) -> Option<(u64, u32)> {
     for segment in list {
         if offset < segment.length {
@@ -44,7 +42,6 @@ fn locate(list: &[ibv_sge], mut offset: u32) -> Option<(u64, u32)> {
 impl Run {
     /// # Safety
     /// The source is readable, and the destination is the device's to write.
-    #[inline(always)]
     pub unsafe fn copy(&self) {
         // SAFETY: the caller's promise.
         unsafe { ptr::copy(self.from as *const u8, self.to as *mut u8, self.len) };

@@ -166,7 +166,6 @@ impl Model {
     }
 
     /// Whether packets pass between two devices.
-    #[inline]
     pub(super) fn are_joined(&self, a: usize, b: usize) -> bool {
         let (near, far) = (&self.devices[a], &self.devices[b]);
         (near.is_up && near.is_powered && far.is_up && far.is_powered)

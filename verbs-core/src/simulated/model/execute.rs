@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::completions::Entry;
-use super::copy::{Run, runs};
+use super::copy::runs;
 use super::request::{Fault, Phase, Posted};
 use super::schedule::Action;
 use super::{Kind, Model, Request};
@@ -31,12 +31,8 @@ impl Model {
 
     /// Everything is checked again for each part, since memory can be deregistered at any time.
     fn try_move(&mut self, key: usize, index: usize, reads: u8) -> Result<Phase, Fault> {
-        let Posted {
-            request,
-            local,
-            phase,
-            ..
-        } = self.pairs[key].sends[index];
+        let posted = &self.pairs[key].sends[index];
+        let (request, local, phase) = (posted.request, posted.local.clone(), posted.phase);
         self.check_here(key, &request, &local)?;
         let peer = self.answering_peer(key).ok_or(Fault::NoAnswer)?;
         self.pairs[key].retries.note_answer();
@@ -74,14 +70,18 @@ impl Model {
             return self.hold_back(peer, request, local, part);
         }
         self.land_writes(device);
-        let mut is_intact = true;
-        self.for_each_run(peer, request, local, part, |run| {
+        let remote = [request.remote()];
+        let (from, to): (&[ibv_sge], &[ibv_sge]) = match request.kind {
+            Kind::Send => (local, &self.pairs[peer].receives[0].room),
+            Kind::Write => (local, &remote),
+            Kind::Read => (&remote, local),
+        };
+        runs(from, to, part).all(|run| {
             // SAFETY: the destination is registered for this, and so is the device's to write.
             let is_copied = unsafe { run.copy_if_mapped() };
             // On hardware, a READ of pinned pages that were unmapped only fetches stale bytes.
-            is_intact &= is_copied || (request.kind == Kind::Read && run.has_destination());
-        });
-        is_intact
+            is_copied || (request.kind == Kind::Read && run.has_destination())
+        })
     }
 
     fn cut_into_parts(&mut self, len: u32) -> Phase {
@@ -89,25 +89,6 @@ impl Model {
         let part_len = grains.max(1).saturating_mul(GRAIN);
         let left = ((1_u32 << len.div_ceil(part_len)) - 1) as u8;
         Phase::Moving { part_len, left }
-    }
-
-    /// The request must have passed its checks.
-    #[inline(always)]
-    pub(super) fn for_each_run(
-        &self,
-        peer: usize,
-        request: &Request,
-        local: &[ibv_sge],
-        part: Range<u32>,
-        copy: impl FnMut(Run),
-    ) {
-        let remote = [request.remote()];
-        let (from, to): (&[ibv_sge], &[ibv_sge]) = match request.kind {
-            Kind::Send => (local, &self.pairs[peer].receives[0].room),
-            Kind::Write => (local, &remote),
-            Kind::Read => (&remote, local),
-        };
-        runs(from, to, part).for_each(copy);
     }
 
     /// Completes the peer's receive, if the request uses one.
@@ -139,7 +120,7 @@ impl Model {
         self.report_receive(key, completion);
     }
 
-    #[inline]
+    #[inline(always)]
     fn report_receive(&mut self, key: usize, mut completion: ibv_wc) {
         let pair = &mut self.pairs[key];
         let Some(receive) = pair.receives.pop_front() else {

@@ -39,15 +39,15 @@ impl Regions {
     /// Whether the segment is empty, or lies in its key's region and that has these rights.
     #[inline(always)]
     pub fn allow(&self, domain: usize, segment: &ibv_sge, access: u32) -> bool {
-        let region = self.table.get((segment.lkey >> SERIAL_BITS) as usize);
-        segment.length == 0
-            || region.is_some_and(|region| {
-                region.key == segment.lkey
-                    && region.domain == domain
-                    && region.access & access == access
-                    && region.addresses.contains(&segment.addr)
-                    && u64::from(segment.length) <= region.addresses.end - segment.addr
-            })
+        let Some(region) = self.table.get((segment.lkey >> SERIAL_BITS) as usize) else {
+            return segment.length == 0;
+        };
+        let is_allowed = region.key == segment.lkey
+            && region.domain == domain
+            && region.access & access == access
+            && region.addresses.contains(&segment.addr)
+            && u64::from(segment.length) <= region.addresses.end - segment.addr;
+        is_allowed || segment.length == 0
     }
 
     pub fn is_relaxed(&self, key: u32) -> bool {

@@ -8,6 +8,7 @@ mod copy;
 mod device;
 mod events;
 mod execute;
+mod instant;
 mod late_writes;
 mod memory;
 mod post;
@@ -53,6 +54,8 @@ pub struct Model {
     /// The queue pairs that may have a timer running.
     stalled: Vec<usize>,
     is_instant: bool,
+    /// Counts what may have made a short cut wrong.
+    changes: u64,
     clock: Clock,
     random: Rng,
     misuses: Vec<(usize, Misuse)>,
@@ -73,6 +76,7 @@ impl Model {
             busy: Vec::new(),
             stalled: Vec::new(),
             is_instant: pace == Pace::Instant,
+            changes: 0,
             clock: Clock::new(pace),
             random: Rng::with_seed(seed),
             misuses: Vec::new(),

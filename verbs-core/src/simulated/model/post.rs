@@ -1,90 +1,59 @@
 //! Taking requests onto a queue pair.
 
 use super::copy::runs;
+use super::instant::ShortCut;
 use super::request::{Phase, Posted, Receive, Segments, total_len};
 use super::{Answer, Kind, Model, Request, require};
 use crate::raw::*;
 use crate::simulated::Misuse;
 
 impl Model {
-    /// Starts a chain of sends. Returns the peer, if they may be carried out as they are posted.
-    #[inline]
-    pub fn ring_doorbell(&mut self, key: usize) -> Option<usize> {
+    /// Starts a chain of sends.
+    #[inline(always)]
+    pub fn ring_doorbell(&mut self, key: usize) -> Option<ShortCut> {
         self.devices[self.pairs[key].device].counts.doorbells += 1;
-        let peer = self.answering_peer(key)?;
-        // The peer answers a packet out of sequence by asking for those that it missed.
-        self.pairs[key].retries.stop_awaiting_answer();
-        self.is_instant.then_some(peer)
+        if !matches!(&self.pairs[key].short_cut, Some(cut) if self.is_fresh(cut)) {
+            self.look_for_peer(key);
+        }
+        self.pairs[key].short_cut
+    }
+
+    #[inline(never)]
+    fn look_for_peer(&mut self, key: usize) {
+        if let Some(peer) = self.answering_peer(key) {
+            // The peer answers a packet out of sequence by asking for those that it missed.
+            self.pairs[key].retries.stop_awaiting_answer();
+            self.pairs[key].short_cut = self.short_cut(key, peer);
+        }
     }
 
     /// # Safety
     /// The segments meet the terms of [`QueuePair::post_send`](crate::QueuePair::post_send).
-    #[inline(always)]
-    pub unsafe fn post_send(
-        &mut self,
-        key: usize,
-        instant_peer: Option<usize>,
-        request: &Request,
-        local: &[ibv_sge],
-    ) -> Answer {
-        if !self.take_send_slot(key, request, local)? {
-            return Ok(());
-        }
-        let pair = &self.pairs[key];
-        if let Some(peer) = instant_peer
-            && pair.sends.is_empty()
-            && pair.state == IBV_QPS_RTS
-            && self.may_go_at_once(key, peer, request, local)
-        {
-            // SAFETY: both ends have just been checked against their registrations.
-            let copy = |run: super::copy::Run| unsafe { run.copy() };
-            self.for_each_run(peer, request, local, 0..request.len, copy);
-            self.deliver(peer, request);
-            self.report_send(key, request, IBV_WC_SUCCESS);
-        } else {
-            // SAFETY: the same contract.
-            unsafe { self.enqueue(key, *request, local) };
-        }
-        Ok(())
-    }
-
-    /// Returns `false` if the device is powered off, and so swallows the request.
-    #[inline(always)]
-    fn take_send_slot(&mut self, key: usize, request: &Request, local: &[ibv_sge]) -> Answer<bool> {
+    #[inline(never)]
+    pub unsafe fn post_send(&mut self, key: usize, request: Request, local: &[ibv_sge]) -> Answer {
         let pair = &mut self.pairs[key];
-        let (device, is_inline) = (pair.device, request.has(IBV_SEND_INLINE));
         let may_be_inline =
             request.kind != Kind::Read && request.len <= pair.capacity.max_inline_data;
         let is_valid = matches!(pair.state, IBV_QPS_RTS | IBV_QPS_ERR)
             && local.len() <= pair.capacity.max_send_sge as usize
-            && (may_be_inline || !is_inline);
+            && (may_be_inline || !request.has(IBV_SEND_INLINE));
         require(is_valid, libc::EINVAL)?;
+        let device = pair.device;
         if !self.devices[device].is_powered {
-            return Ok(false);
+            return Ok(());
         }
         if pair.taken_send_slots == pair.capacity.max_send_wr {
             self.record(device, Misuse::QueueOverflow);
             return Err(libc::ENOMEM);
         }
-        let is_signalled = pair.signals_all || request.has(IBV_SEND_SIGNALED);
-        pair.taken_send_slots += 1;
-        pair.unsignalled = (pair.unsignalled + 1) * u32::from(!is_signalled);
-        let is_stuck = pair.unsignalled == pair.capacity.max_send_wr && pair.state == IBV_QPS_RTS;
-
-        let counts = &mut self.devices[device].counts;
-        counts.requests += 1;
-        counts.inline += u64::from(is_inline);
-        counts.signalled += u64::from(is_signalled);
-        *match request.kind {
-            Kind::Send => &mut counts.sent_bytes,
-            Kind::Write => &mut counts.written_bytes,
-            Kind::Read => &mut counts.read_bytes,
-        } += u64::from(request.len);
-        if is_stuck {
+        pair.take_send_slot(&request, &mut self.devices[device].counts);
+        if pair.unsignalled == pair.capacity.max_send_wr && pair.state == IBV_QPS_RTS {
             self.record(device, Misuse::NothingSignalled);
         }
         self.audit_segments(device, local);
-        Ok(true)
+        // SAFETY: the same contract.
+        unsafe { self.enqueue(key, request, local) };
+        Ok(())
     }
 
     /// # Safety
@@ -117,7 +86,7 @@ impl Model {
 
     /// # Safety
     /// The segments meet the terms of [`QueuePair::post_receive`](crate::QueuePair::post_receive).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_receive(&mut self, key: usize, id: u64, room: &[ibv_sge]) -> Answer {
         let pair = &mut self.pairs[key];
         let is_valid = pair.state != IBV_QPS_RESET

@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 
+use super::instant::ShortCut;
 use super::request::{Posted, Receive};
 use super::schedule::Temper;
 use super::states::{Path, Settings};
 use super::timers::Retries;
-use super::{Answer, MAX_SEGMENTS, Model, Subject, require};
+use super::{Answer, Kind, MAX_SEGMENTS, Model, Request, Subject, require};
 use crate::raw::*;
-use crate::simulated::Call;
+use crate::simulated::{Call, Counts};
 
 /// Numbers have 24 bits, and the lowest are special.
 const NUMBERS: std::ops::Range<u32> = 16..1 << 24;
@@ -37,6 +38,7 @@ pub struct QueuePair {
     pub(super) unreported: u32,
     pub(super) retries: Retries,
     pub(super) temper: Temper,
+    pub(super) short_cut: Option<ShortCut>,
     pub(super) is_busy: bool,
 }
 
@@ -51,6 +53,25 @@ impl QueuePair {
         let receives = self.receives.iter().map(|it| &it.room);
         let mut lists = sends.map(|it| &it.local).chain(receives);
         self.state != IBV_QPS_ERR && lists.any(|list| list.iter().any(|it| it.lkey == key))
+    }
+
+    #[inline(always)]
+    pub(super) fn take_send_slot(&mut self, request: &Request, counts: &mut Counts) {
+        let is_signalled = self.signals_all || request.has(IBV_SEND_SIGNALED);
+        self.taken_send_slots += 1;
+        self.unsignalled = if is_signalled {
+            0
+        } else {
+            self.unsignalled + 1
+        };
+        counts.requests += 1;
+        counts.inline += u64::from(request.has(IBV_SEND_INLINE));
+        counts.signalled += u64::from(is_signalled);
+        *match request.kind {
+            Kind::Send => &mut counts.sent_bytes,
+            Kind::Write => &mut counts.written_bytes,
+            Kind::Read => &mut counts.read_bytes,
+        } += u64::from(request.len);
     }
 
     pub(super) fn drop_work(&mut self) {
@@ -101,6 +122,7 @@ impl Model {
             unreported: 0,
             retries: Retries::default(),
             temper: Temper::new(&mut self.random),
+            short_cut: None,
             is_busy: false,
         }))
     }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use super::remote_key;
 use crate::raw::*;
 
-pub const MAX_SEGMENTS: usize = 4;
+pub const MAX_SEGMENTS: usize = 30;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -38,6 +38,23 @@ impl Request {
         self.kind == Kind::Send || self.immediate.is_some()
     }
 
+    #[inline]
+    pub fn local_right(&self) -> u32 {
+        match self.kind {
+            Kind::Read => IBV_ACCESS_LOCAL_WRITE,
+            Kind::Send | Kind::Write => 0,
+        }
+    }
+
+    #[inline]
+    pub fn remote_right(&self) -> u32 {
+        match self.kind {
+            Kind::Send => 0,
+            Kind::Write => IBV_ACCESS_REMOTE_WRITE,
+            Kind::Read => IBV_ACCESS_REMOTE_READ,
+        }
+    }
+
     /// The far end of a READ or WRITE, as the peer's own requests would name it.
     #[inline]
     pub fn remote(&self) -> ibv_sge {
@@ -49,18 +66,18 @@ impl Request {
     }
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Segments {
-    list: [ibv_sge; MAX_SEGMENTS],
-    count: usize,
+#[derive(Clone)]
+pub enum Segments {
+    One(ibv_sge),
+    Other(Box<[ibv_sge]>),
 }
 
 impl Segments {
-    #[inline]
+    #[inline(always)]
     pub fn new(given: &[ibv_sge]) -> Self {
-        Self {
-            list: std::array::from_fn(|index| given.get(index).copied().unwrap_or_default()),
-            count: given.len(),
+        match *given {
+            [only] => Self::One(only),
+            _ => Self::Other(given.into()),
         }
     }
 }
@@ -68,9 +85,12 @@ impl Segments {
 impl Deref for Segments {
     type Target = [ibv_sge];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[ibv_sge] {
-        &self.list[..self.count]
+        match self {
+            Self::One(only) => std::slice::from_ref(only),
+            Self::Other(list) => list,
+        }
     }
 }
 

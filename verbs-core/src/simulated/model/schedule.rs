@@ -68,6 +68,7 @@ impl<T> Lottery<T> {
 
 impl Model {
     pub(super) fn wake(&mut self, key: usize) {
+        self.note_change();
         if !std::mem::replace(&mut self.pairs[key].is_busy, true) {
             self.busy.push(key);
         }

@@ -70,6 +70,7 @@ impl Model {
             && (!has(IBV_QP_PKEY_INDEX) || attr.pkey_index == 0)
             && (!has(IBV_QP_MIN_RNR_TIMER) || attr.min_rnr_timer < 32);
         require(is_valid, libc::EINVAL)?;
+        self.note_change();
         match (from, to) {
             (_, IBV_QPS_RESET) => self.reset(key),
             (_, IBV_QPS_ERR) => self.fail(key, None),
@@ -151,14 +152,12 @@ impl Model {
     }
 
     /// The path of a queue pair, if packets pass along it.
-    #[inline]
     pub(super) fn open_path(&self, key: usize) -> Option<Path> {
         let pair = &self.pairs[key];
         (pair.path).filter(|it| !it.has_lost_its_gid && self.are_joined(pair.device, it.device))
     }
 
     /// The queue pair that would answer this one now.
-    #[inline]
     pub(super) fn answering_peer(&self, key: usize) -> Option<usize> {
         let (pair, path) = (&self.pairs[key], self.open_path(key)?);
         let peer = self.pairs.get(path.pair)?;
