@@ -14,40 +14,77 @@ pub(crate) fn available_memory() -> usize {
 fn available_under(root: &Path) -> usize {
     let meminfo = read(&root.join("proc/meminfo"));
     let kibibytes = |name| field(&meminfo, name).map(|count| count.saturating_mul(1024));
-    let groups = read(&root.join("proc/self/cgroup"));
-    groups
+    let machine = Room {
+        memory: kibibytes("MemAvailable:").unwrap_or(usize::MAX),
+        swap: kibibytes("SwapFree:").unwrap_or(0),
+    };
+    let room = read(&root.join("proc/self/cgroup"))
         .lines()
         .filter_map(|line| group_headroom(&root.join("sys/fs/cgroup"), line))
-        .chain(kibibytes("MemAvailable:"))
-        .min()
-        .unwrap_or(usize::MAX)
-        .saturating_add(kibibytes("SwapFree:").unwrap_or(0))
-        .min(isize::MAX as usize)
+        .fold(machine, Room::least);
+    (room.memory.saturating_add(room.swap)).min(isize::MAX as usize)
+}
+
+/// A container often may not use the machine's swap.
+struct Room {
+    memory: usize,
+    swap: usize,
+}
+
+impl Room {
+    fn least(self, other: Self) -> Self {
+        Self {
+            memory: self.memory.min(other.memory),
+            swap: self.swap.min(other.swap),
+        }
+    }
 }
 
 /// The headroom of the group that a line of `/proc/self/cgroup` names, and of its ancestors.
-fn group_headroom(mount: &Path, line: &str) -> Option<usize> {
+fn group_headroom(mount: &Path, line: &str) -> Option<Room> {
     let (_, rest) = line.split_once(':')?;
     let (controllers, group) = rest.split_once(':')?;
-    let (mount, limit_file, unreclaimable) = match controllers {
-        "" => (mount.to_owned(), "memory.max", ["anon", "shmem"]),
-        "memory" => (
-            mount.join("memory"),
-            "memory.limit_in_bytes",
-            ["total_rss", "total_shmem"],
-        ),
+    let (mount, room_in): (_, fn(&Path) -> Room) = match controllers {
+        "" => (mount.to_owned(), version_2_room),
+        "memory" => (mount.join("memory"), version_1_room),
         _ => return None,
     };
     Path::new(group.trim_start_matches('/'))
         .ancestors()
-        .filter_map(|group| {
-            let folder = mount.join(group);
-            let limit: usize = read(&folder.join(limit_file)).trim().parse().ok()?;
-            let stat = read(&folder.join("memory.stat"));
-            let used = unreclaimable.iter().filter_map(|name| field(&stat, name));
-            Some(used.fold(limit, usize::saturating_sub))
-        })
-        .min()
+        .map(|group| room_in(&mount.join(group)))
+        .reduce(Room::least)
+}
+
+fn version_2_room(folder: &Path) -> Room {
+    let swapped = number(folder, "memory.swap.current").unwrap_or(0);
+    Room {
+        memory: left_of(number(folder, "memory.max"), folder, &["anon", "shmem"]),
+        swap: number(folder, "memory.swap.max").map_or(usize::MAX, |it| it.saturating_sub(swapped)),
+    }
+}
+
+fn version_1_room(folder: &Path) -> Room {
+    let limit = number(folder, "memory.limit_in_bytes");
+    // The second limit is on memory and swap together. Where neither is set, both are the same vast number.
+    let swap = (number(folder, "memory.memsw.limit_in_bytes").filter(|&it| it < 1 << 62))
+        .map(|both| both.saturating_sub(limit.unwrap_or(0)));
+    Room {
+        memory: left_of(limit, folder, &["total_rss", "total_shmem"]),
+        swap: left_of(swap, folder, &["total_swap"]),
+    }
+}
+
+/// What the group's use of these unreclaimable kinds leaves of `limit`.
+fn left_of(limit: Option<usize>, folder: &Path, kinds: &[&str]) -> usize {
+    limit.map_or(usize::MAX, |limit| {
+        let stat = read(&folder.join("memory.stat"));
+        let used = kinds.iter().filter_map(|name| field(&stat, name));
+        used.fold(limit, usize::saturating_sub)
+    })
+}
+
+fn number(folder: &Path, file: &str) -> Option<usize> {
+    read(&folder.join(file)).trim().parse().ok()
 }
 
 fn read(path: &Path) -> String {
@@ -115,6 +152,29 @@ mod tests {
             ),
         ]);
         assert_eq!(available, 6000);
+    }
+
+    #[test]
+    fn a_group_gets_only_the_swap_that_it_may_use() {
+        let meminfo = ("proc/meminfo", "MemAvailable: 1000 kB\nSwapFree: 24 kB\n");
+        let version_2 = [
+            meminfo,
+            ("proc/self/cgroup", "0::/\n"),
+            ("sys/fs/cgroup/memory.max", "9000\n"),
+            ("sys/fs/cgroup/memory.swap.max", "500\n"),
+            ("sys/fs/cgroup/memory.swap.current", "100\n"),
+        ];
+        assert_eq!(available_with(&version_2), 9400);
+        let version_1 = |both| {
+            available_with(&[
+                meminfo,
+                ("proc/self/cgroup", "4:memory:/\n"),
+                ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9000\n"),
+                ("sys/fs/cgroup/memory/memory.memsw.limit_in_bytes", both),
+            ])
+        };
+        assert_eq!(version_1("9000"), 9000);
+        assert_eq!(version_1("9223372036854771712"), 9000 + 24 * 1024);
     }
 
     #[test]

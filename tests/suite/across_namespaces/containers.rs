@@ -90,10 +90,9 @@ fn a_read_only_home_serves_if_it_has_a_key_and_is_named_if_not() {
 #[test]
 #[ignore = "needs user namespaces"]
 fn a_control_groups_memory_limit_is_an_error_and_not_a_kill() {
-    // Only the files are there, so nothing enforces the limit. Swap would count as room.
+    // Only the files are there, so nothing enforces the limit.
     const SCRIPT: &str = "mount -t tmpfs none /sys/fs/cgroup; mkdir /sys/fs/cgroup/memory
-        echo 'SwapFree: 0 kB' > /sys/fs/cgroup/meminfo
-        mount --bind /sys/fs/cgroup/meminfo /proc/meminfo";
+        echo 0 | tee /sys/fs/cgroup/memory.swap.max > /sys/fs/cgroup/memory/memory.memsw.limit_in_bytes";
     contained(auto(), &[1], SCRIPT).run_unjoined(|_| {
         let join = || tensorverbs::join_from_env().unwrap();
         assert_survives(join, &["memory limit of the container"], |_, room| {
