@@ -24,8 +24,8 @@ const PINNED: &str = "pinned KiB";
 const REMEMBERED_ENDS: u64 = 2 * 4096;
 
 const MEASURES: [Measure; 9] = [
-    // Queues and tables keep the room of their fullest moment.
-    measure(HEAP, 1024, |_| heap::held() as u64 / 1024),
+    // Queues and tables keep the room of their fullest moment, which on TCP may be a frame of 1 MiB.
+    measure(HEAP, 2048, |_| heap::held() as u64 / 1024),
     // The C library keeps some of what is freed.
     measure("private KiB", 32 << 10, |_| status("RssAnon:")),
     measure("shared KiB", 0, |_| shared_kibibytes()),
