@@ -9,6 +9,8 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use super::{HUGE_PAGE, page_size};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+/// Another thread may take a place first. After so many, the mapping does without its alignment.
+const ATTEMPTS: usize = 16;
 
 /// `memmap2` cannot choose a mapping's alignment, and huge pages need one.
 pub(super) struct Mapping {
@@ -22,58 +24,41 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Maps `len` bytes, a whole number of pages, of `file` or else of private zeroed memory.
+    /// Maps `len` bytes, a whole number of pages, of `file` or else of private zeroed memory. They
+    /// start on a huge-page boundary if a huge page would fit.
+    ///
+    /// The place is only suggested. `MAP_FIXED` over a reservation would secure it, but when that
+    /// fails the reservation may be gone, and its addresses may already be another thread's.
     pub(super) fn new(len: usize, file: Option<BorrowedFd<'_>>) -> Result<Self> {
-        let mapping = Self::reserve(len)?;
-        let at = mapping.ptr.cast();
-        // SAFETY: the fixed mapping replaces only the reservation, which nothing refers to.
-        unsafe {
-            match file {
-                Some(file) => mm::mmap(
-                    at,
-                    len,
-                    READ_WRITE,
-                    MapFlags::SHARED | MapFlags::FIXED,
-                    file,
-                    0,
-                ),
-                None => {
-                    mm::mmap_anonymous(at, len, READ_WRITE, MapFlags::PRIVATE | MapFlags::FIXED)
+        if len >= HUGE_PAGE {
+            for _ in 0..ATTEMPTS {
+                let mapping = Self::near(free_boundary(len)?, len, READ_WRITE, file)?;
+                if mapping.ptr.addr().is_multiple_of(HUGE_PAGE) {
+                    return Ok(mapping);
                 }
             }
-        }?;
-        Ok(mapping)
+        }
+        Self::near(0, len, READ_WRITE, file)
     }
 
-    /// Claims inaccessible address space, on a huge-page boundary if a huge page would fit.
-    fn reserve(len: usize) -> Result<Self> {
-        let align = if len >= HUGE_PAGE {
-            HUGE_PAGE
-        } else {
-            page_size()
-        };
-        let padded = len.checked_add(align - page_size()).ok_or(Errno::NOMEM)?;
-        // SAFETY: the kernel chooses an unused address.
-        let base = unsafe {
-            mm::mmap_anonymous(
-                ptr::null_mut(),
-                padded,
-                ProtFlags::empty(),
-                MapFlags::PRIVATE,
-            )
-        }?
-        .cast::<u8>();
-        let head = base.addr().next_multiple_of(align) - base.addr();
-        let ptr = base.wrapping_add(head);
-        drop(Self {
-            ptr: base,
-            len: head,
-        });
-        drop(Self {
-            ptr: ptr.wrapping_add(len),
-            len: padded - head - len,
-        });
-        Ok(Self { ptr, len })
+    fn near(
+        address: usize,
+        len: usize,
+        access: ProtFlags,
+        file: Option<BorrowedFd<'_>>,
+    ) -> Result<Self> {
+        let hint = ptr::without_provenance_mut(address);
+        // SAFETY: without `MAP_FIXED`, the kernel takes only addresses that are unused.
+        let start = unsafe {
+            match file {
+                Some(file) => mm::mmap(hint, len, access, MapFlags::SHARED, file, 0),
+                None => mm::mmap_anonymous(hint, len, access, MapFlags::PRIVATE),
+            }
+        }?;
+        Ok(Self {
+            ptr: start.cast(),
+            len,
+        })
     }
 
     pub(super) fn as_ptr(&self) -> *mut u8 {
@@ -100,11 +85,16 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.len > 0 {
-            // SAFETY: the range is ours alone. If the call fails, it merely stays mapped.
-            let _ = unsafe { mm::munmap(self.ptr.cast(), self.len) };
-        }
+        // SAFETY: the range is ours alone. If the call fails, it merely stays mapped.
+        let _ = unsafe { mm::munmap(self.ptr.cast(), self.len) };
     }
+}
+
+/// A huge-page boundary from which `len` bytes were unused a moment ago.
+fn free_boundary(len: usize) -> Result<usize> {
+    let padded = (len.checked_add(HUGE_PAGE - page_size())).ok_or(Errno::NOMEM)?;
+    let room = Mapping::near(0, padded, ProtFlags::empty(), None)?;
+    Ok(room.ptr.addr().next_multiple_of(HUGE_PAGE))
 }
 
 /// The `madvise` requests in use. Not every C library defines the newer numbers.
@@ -116,4 +106,36 @@ pub(super) enum Advice {
     PopulateWrite = 23,
     /// Linux 6.1 and later.
     Collapse = 25,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::fd::AsFd;
+    use std::thread;
+
+    use rustix::fs::{MemfdFlags, memfd_create};
+
+    use super::*;
+
+    #[test]
+    fn a_refused_mapping_unmaps_nothing_of_another_threads() {
+        // Linux looks for huge pages only after it has cleared the addresses that were asked for.
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
+        let file = memfd_create(c"refused", flags).map(File::from);
+        let file = file.unwrap_or_else(|_| File::open("/dev/null").unwrap());
+        let is_mapped = |it: &Mapping| {
+            // SAFETY: the call fails if the range is not mapped, and otherwise does nothing.
+            unsafe { mm::msync(it.ptr.cast(), it.len, mm::MsyncFlags::ASYNC) }.is_ok()
+        };
+        thread::scope(|scope| {
+            let refused = scope
+                .spawn(|| (0..20_000).all(|_| Mapping::new(1 << 40, Some(file.as_fd())).is_err()));
+            while !refused.is_finished() {
+                let mappings = [(); 4].map(|()| Mapping::new(1 << 27, None).unwrap());
+                assert!(mappings.iter().all(is_mapped));
+            }
+            assert!(refused.join().unwrap());
+        });
+    }
 }
