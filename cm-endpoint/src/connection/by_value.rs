@@ -1,5 +1,7 @@
 //! Lending, reading and writing with no `unsafe`: the connection owns each buffer meanwhile.
 
+use std::io;
+
 use mr_registry::Buffer;
 
 use super::Connection;
@@ -50,7 +52,7 @@ impl Connection {
     ) -> Result<Lease, Refused> {
         let checked = self
             .check_message(message.len(), self.max_message() - Lease::ENCODED_LIMIT)
-            .and_then(|()| check_writable(&buffer, rights != Rights::Read));
+            .and_then(|()| check_buffer(&buffer, rights != Rights::Read));
         if let Err(error) = checked {
             return Err(Refused { error, buffer });
         }
@@ -129,14 +131,20 @@ impl Connection {
         if !self.exchange.custody.is_borrowed(&transfer.lease) {
             return Err(Error::NotLent);
         }
-        check_writable(buffer, transfer.direction == Direction::Read)?;
+        check_buffer(buffer, transfer.direction == Direction::Read)?;
         transfer.check()
     }
 }
 
-fn check_writable(buffer: &Buffer, is_needed: bool) -> Result<()> {
-    if is_needed && !buffer.is_writable() {
+fn check_buffer(buffer: &Buffer, is_written: bool) -> Result<()> {
+    if is_written && !buffer.is_writable() {
         return Err(Error::ReadOnlyBuffer);
     }
-    Ok(())
+    // A forked child does not own what is in its parent's pool.
+    match buffer.region().check_host_access() {
+        Err(error @ mr_registry::Error::Forked) => {
+            Err(Error::system("use a buffer")(io::Error::other(error)))
+        }
+        _ => Ok(()),
+    }
 }

@@ -70,6 +70,24 @@ fn a_goodbye_in_shared_memory_outlives_its_sender() {
 }
 
 #[test]
+fn a_forked_child_cannot_lend_its_parents_buffer() {
+    let [mut a, _b] = pair(Way::Tcp);
+    let buffer = mr_registry::Pool::new().alloc(1).unwrap();
+    let mut status = -1;
+    // SAFETY: the child only allocates and frees memory, which glibc allows after a fork.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            let lent = a.lend_buffer(0, buffer, Rights::ReadWrite, b"");
+            let is_refused = lent.is_err_and(|it| it.to_string().contains("parent process"));
+            libc::_exit(i32::from(!is_refused));
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert_eq!(status, 0);
+}
+
+#[test]
 fn a_forked_child_that_drops_a_connection_leaves_it_whole() {
     let lent = Memory::holding(Kind::Pool, &pattern(2, 100));
     let local = Memory::blank(Kind::Pool, 100);

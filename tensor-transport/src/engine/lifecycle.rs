@@ -45,9 +45,11 @@ impl Engine {
         )?;
         op.refusal.clone().map_or(Ok(()), Err)?;
         op.key.as_ref().map_or(Ok(()), |key| key.check())?;
-        if op.fills_memory() && matches!(&op.memory, Memory::Owned(tensor) if !tensor.is_writable())
-        {
-            return Err(ErrorKind::ReadOnly);
+        if let Memory::Owned(tensor) = &op.memory {
+            tensor.storage.check_not_inherited()?;
+            if op.fills_memory() && !tensor.is_writable() {
+                return Err(ErrorKind::ReadOnly);
+            }
         }
         self.check_welcome(op.peer, op.step())?;
         match &op.kind {

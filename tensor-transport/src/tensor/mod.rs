@@ -109,8 +109,9 @@ impl Tensor {
     /// Blocks until the work that the tensor comes [after](Self::after) is over.
     ///
     /// # Errors
-    /// After `timeout`, or if the device fails.
+    /// After `timeout`, if the device fails, or in a forked child whose parent has the tensor too.
     pub fn synchronize(&self, timeout: Duration) -> Result<()> {
+        self.storage.check_not_inherited()?;
         Ok(self.storage.fences.wait_at_most(timeout)?)
     }
 
@@ -125,10 +126,12 @@ impl Tensor {
 
     /// `source` has the tensor's size, and the caller has borrowed it.
     pub(crate) fn fill_from(&mut self, source: &Span) -> Result<()> {
+        assert_eq!(source.len(), self.byte_len());
         if !self.is_writable() {
             return Err(ErrorKind::ReadOnly.into());
         }
-        // SAFETY: writable storage is the only way to its bytes, and is borrowed exclusively.
+        // SAFETY: the lengths match, and writable storage, which is borrowed exclusively, is the
+        // only way to its bytes.
         Ok(unsafe { anywhere::copy(source, &self.storage.settled()?) }?)
     }
 

@@ -57,11 +57,19 @@ impl Storage {
         self.shared.get_or_insert_with(share).clone()
     }
 
+    /// Fails in a forked child, if its parent has the same pages and may be using them.
+    #[inline]
+    pub fn check_not_inherited(&self) -> Result<(), ErrorKind> {
+        let region = self.buffer().region();
+        match region.device_memory() {
+            None => Ok(region.check_host_access()?),
+            Some(_) => Ok(()),
+        }
+    }
+
     /// The memory, once the user's work on it is over. It is for a blocking call.
     pub fn settled(&self) -> Result<Span, ErrorKind> {
-        if self.location() == Location::Host {
-            self.buffer().region().check_host_access()?;
-        }
+        self.check_not_inherited()?;
         self.fences.wait()?;
         Ok(self.span())
     }

@@ -10,6 +10,7 @@ mod channels;
 mod connections;
 mod endings;
 mod exports;
+mod inherited;
 mod keyed;
 mod observing;
 mod paired;
