@@ -83,12 +83,16 @@ impl<'a> StretchMut<'a> {
         })
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn as_ptr(&self) -> *mut u8 {
         self.0.span.as_ptr()
     }
 
     pub fn copy_from(&mut self, source: &Stretch<'_>) -> Result<()> {
-        assert_eq!(self.0.len(), source.len());
+        assert_eq!(self.len(), source.len());
         // SAFETY: the borrows keep both valid, and apart.
         Ok(unsafe { copy(&source.span, &self.0.span) }?)
     }

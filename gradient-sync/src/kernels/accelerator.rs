@@ -150,8 +150,12 @@ impl Accelerator {
             gradients.len() / size_of::<f32>(),
             gradients.as_ptr().cast(),
         );
+        assert_eq!(
+            (residuals.len(), rounded.len()),
+            (gradients.len(), count * size_of::<u16>())
+        );
         let (residuals, rounded) = (residuals.as_ptr().cast(), rounded.as_ptr().cast());
-        // SAFETY: all three are borrowed until the kernel is done.
+        // SAFETY: all three hold `count` elements, and are borrowed until the kernel is done.
         self.finish(unsafe {
             self.gpu
                 .compress(self.stream.as_raw(), from, residuals, rounded, count)

@@ -224,6 +224,9 @@ impl Region {
 
     /// The memfd that holds the memory, if there is one. Its size is sealed, and its offset 0 is
     /// [`as_ptr`](Self::as_ptr).
+    ///
+    /// Like a remote key, it reaches the bytes whoever has borrowed them. It is for passing to a
+    /// trusted peer: writing to it here is as unsound as writing to `/proc/self/mem`.
     pub fn shared_file(&self) -> Option<BorrowedFd<'_>> {
         self.0.backing.file()
     }
