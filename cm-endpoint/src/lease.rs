@@ -1,11 +1,14 @@
 //! Leases: the right to read or write a range of a peer's memory.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering, fence};
+mod board;
+#[cfg(test)]
+mod models;
 
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
+pub(crate) use self::board::Board;
+use self::board::{Mapped, Words};
 use crate::Span;
 use crate::link::rdma::MAX_RAILS;
 
@@ -85,53 +88,6 @@ impl Lease {
     }
 }
 
-/// The generation of each direct lease, where the peer can read it. Zero means ended.
-#[derive(Clone)]
-pub(crate) struct Board {
-    words: *const AtomicU32,
-    _memory: Arc<dyn Send + Sync>,
-}
-
-// SAFETY: the words are atomics, in memory that `_memory` keeps mapped.
-unsafe impl Send for Board {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Board {}
-
-impl Board {
-    /// Leases beyond this many at once are served rather than direct.
-    pub const SLOTS: usize = 16 * 1024;
-    pub const BYTES: usize = Self::SLOTS * size_of::<u32>();
-
-    /// # Safety
-    /// `start` is aligned, and `memory` keeps [`Self::BYTES`] there that serve nothing else.
-    pub unsafe fn new(start: *mut u8, memory: Arc<dyn Send + Sync>) -> Self {
-        Self {
-            words: start.cast(),
-            _memory: memory,
-        }
-    }
-
-    fn word(&self, slot: u32) -> Option<&AtomicU32> {
-        // SAFETY: in bounds, and valid while `self` lives, by the contract of `new`.
-        ((slot as usize) < Self::SLOTS).then(|| unsafe { &*self.words.add(slot as usize) })
-    }
-
-    fn set(&self, slot: u32, generation: u32) {
-        if let Some(word) = self.word(slot) {
-            word.store(generation, Ordering::Release);
-            // A reader that sees what the owner writes next must also see this.
-            fence(Ordering::Release);
-        }
-    }
-
-    /// Whether `lease` outlasted every read that came before this call.
-    pub fn is_live(&self, lease: &Lease) -> bool {
-        fence(Ordering::Acquire);
-        self.word(lease.slot)
-            .is_some_and(|word| word.load(Ordering::Relaxed) == lease.generation)
-    }
-}
-
 /// A lease as its owner keeps it. A revoked one stays until it is released, so that its
 /// registration outlives the peer's last READ: a READ that is refused kills the queue pair.
 pub(crate) struct Loan {
@@ -147,17 +103,17 @@ pub(crate) struct Loan {
 }
 
 /// The leases that this end has given out.
-pub(crate) struct Loans {
+pub(crate) struct Loans<W = Mapped> {
     /// Those with a word on the board, and those beyond it. One table would go on handing out the
     /// high slots of a burst, since the last to be freed is the first to be used.
     tables: [Slab<Loan>; 2],
-    board: Option<Board>,
+    board: Option<Board<W>>,
     last_generation: u32,
     process: u32,
 }
 
-impl Loans {
-    pub fn new(board: Option<Board>) -> Self {
+impl<W: Words> Loans<W> {
+    pub fn new(board: Option<Board<W>>) -> Self {
         Self {
             tables: Default::default(),
             board,
@@ -257,7 +213,7 @@ mod tests {
 
     #[test]
     fn leases_are_direct_again_after_a_burst_beyond_the_board() {
-        let (mut loans, span) = (Loans::new(None), Span::foreign(std::ptr::null(), 0));
+        let (mut loans, span) = (<Loans>::new(None), Span::foreign(std::ptr::null(), 0));
         let open = |token| loans.open(token, span.clone(), false, Route::Served, false);
         let leases = Vec::from_iter((0..2 * Board::SLOTS as u64).map(open));
         assert!(!loans.has_direct_slot());

@@ -8,6 +8,7 @@ extern crate self as cm_endpoint;
 #[allow(unused, reason = "each test binary uses a part")]
 mod support;
 
+mod atomic;
 pub mod cm;
 mod config;
 mod connection;

@@ -8,7 +8,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use mr_registry::device::Device;
 use rustix::fs::SealFlags;
 
-use super::post::Post;
+use super::post::{Letter, Post};
 use super::segment;
 use crate::Lease;
 use crate::lease::Board;
@@ -18,6 +18,13 @@ pub(super) struct Presence {
     pub post: Arc<Post>,
     pub board: Board,
     pub process: u32,
+}
+
+impl Presence {
+    pub fn wake_peer(&self) {
+        // A full socket wakes the peer anyway, and `service` reports a closed one.
+        let _ = self.post.send(&Letter::Wake, None);
+    }
 }
 
 impl Drop for Presence {

@@ -4,6 +4,7 @@ mod bulk;
 mod devices;
 mod mapping;
 mod post;
+mod rings;
 mod segment;
 pub(crate) mod setup;
 
@@ -21,6 +22,7 @@ pub(crate) use self::devices::Reach;
 use self::mapping::{Imported, Presence};
 pub use self::mapping::{Mapping, SealedBytes, Straggler};
 use self::post::{Letter, Post};
+use self::rings::Rings;
 use self::segment::Segment;
 use super::{DirectLink, Sink};
 use crate::copy::copy_part;
@@ -39,7 +41,7 @@ struct Copying {
 }
 
 struct ShmLink {
-    segment: Segment,
+    rings: Rings<Segment>,
     presence: Arc<Presence>,
     /// This process's regions that the peer has been sent, by id.
     exported: HashMap<u64, WeakRegion>,
@@ -60,7 +62,7 @@ impl ShmLink {
             process: std::process::id(),
         });
         Self {
-            segment,
+            rings: Rings::new(segment),
             presence,
             exported: HashMap::default(),
             imported: HashMap::default(),
@@ -70,11 +72,6 @@ impl ShmLink {
             cancelled: VecDeque::new(),
             peers_beats: 0,
         }
-    }
-
-    fn wake_peer(&self) {
-        // A full socket wakes the peer anyway, and `service` reports a closed one.
-        let _ = self.presence.post.send(&Letter::Wake, None);
     }
 
     fn read_post(&mut self) -> Result<()> {
@@ -164,20 +161,12 @@ impl DirectLink for ShmLink {
     }
 
     fn try_send(&mut self, header: &Header, body: Body<'_>) -> bool {
-        let sent = self.segment.push(header, body);
-        if sent && self.segment.peer_awaits_frame() {
-            self.wake_peer();
-        }
-        sent
+        (self.rings).send(header, body, || self.presence.wake_peer())
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        let received = self
-            .segment
-            .drain(|header, body| sink.frame(header, body))?;
-        if received && self.segment.peer_awaits_room() {
-            self.wake_peer();
-        }
+        let take = |header: &Header, body: &[u8]| sink.frame(header, body);
+        let received = self.rings.receive(take, || self.presence.wake_peer())?;
         let copying = self.is_copying();
         if copying {
             self.copy_some(sink);
@@ -190,25 +179,25 @@ impl DirectLink for ShmLink {
     }
 
     fn arm(&mut self, wants_room: bool) -> bool {
-        self.segment.fall_asleep(wants_room);
+        self.rings.fall_asleep(wants_room);
         !self.is_copying()
     }
 
     fn service(&mut self, _now: Instant, beat: bool) -> Result<bool> {
         self.read_post()?;
         if beat {
-            self.segment.beat();
+            self.rings.memory().beat();
             let post = &self.presence.post;
             self.exported.retain(|&id, region| {
                 region.is_alive() || post.send(&Letter::Forget { id }, None).is_err()
             });
         }
-        let beats = self.segment.peers_beats();
+        let beats = self.rings.memory().peers_beats();
         Ok(std::mem::replace(&mut self.peers_beats, beats) != beats)
     }
 
     fn board(&self) -> Board {
-        self.segment.own_board()
+        self.rings.memory().own_board()
     }
 
     fn export(&mut self, span: &mut Span, _writable: bool) -> Route {
