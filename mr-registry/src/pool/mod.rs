@@ -4,6 +4,7 @@ mod best_fit;
 mod builder;
 mod free_tree;
 mod growth;
+mod memcheck;
 mod slabs;
 mod stats;
 
@@ -137,6 +138,7 @@ impl Pool {
                 }
             }
         };
+        memcheck::allow(ptr.addr(), len);
         // SAFETY: the lease is the sole right to at least `len` initialised bytes at `ptr`.
         Ok((unsafe { Buffer::leased(ptr, len, lease) }, contents))
     }

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::PoolStats;
 use super::best_fit::{Allocation, BestFit};
 use super::growth::Growth;
+use super::{PoolStats, memcheck};
 use crate::os::{ForkEpoch, page_size};
 use crate::util::lock;
 use crate::{Region, Registry};
@@ -88,10 +88,10 @@ impl SlabTable {
 
     /// Adds a slab and leases its start, in one step so that no other thread takes the space.
     pub(super) fn add_and_lease(&mut self, slab: Slab, shape: Shape) -> (*mut u8, Lease) {
+        let (start, len) = (slab.region.as_ptr().addr(), slab.region.len());
+        memcheck::forbid(start, len);
         let vacant = self.entries.vacant_entry();
-        let first_block =
-            self.space
-                .add_slab(vacant.key(), slab.region.as_ptr().addr(), slab.region.len());
+        let first_block = self.space.add_slab(vacant.key(), start, len);
         vacant.insert(Entry {
             slab: Arc::new(slab),
             first_block,
@@ -120,8 +120,10 @@ impl SlabTable {
     }
 
     fn free(&mut self, block: usize) {
+        let Allocation { start, len, .. } = self.space.free(block);
+        memcheck::forbid(start, len);
         self.counts.buffers -= 1;
-        self.counts.allocated_bytes -= self.space.free(block).len;
+        self.counts.allocated_bytes -= len;
     }
 
     /// Takes out the idle slabs that `choose` picks, for the caller to drop once it has unlocked.
