@@ -50,7 +50,7 @@ const BUGS: [Bug; 7] = [
     },
     Bug {
         name: "a lost wake-up",
-        file: "cm-endpoint/src/link/shm/mod.rs",
+        file: "cm-endpoint/src/link/shm/rings.rs",
         right: "if received && self.",
         wrong: "if received && !IS_PLANTED && self.",
     },
