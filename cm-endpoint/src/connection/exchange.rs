@@ -241,9 +241,10 @@ impl Exchange {
                     true => Kind::ReadPages,
                     false => kind,
                 };
-                // SAFETY: the piece was checked against the span, whose owner keeps it unchanged
-                // while the stream is here. The stream stays until the outlet stops borrowing, or
-                // is removed by a caller that detaches the outlet.
+                // SAFETY: the piece was checked against the span, whose owner keeps it valid while
+                // the stream is here. The stream stays until the outlet stops borrowing, or is
+                // removed by a caller that detaches the outlet. The bytes are only copied, so
+                // holders who race on one writable lease get no worse than a mix of old and new.
                 let sent = unsafe {
                     let body = std::slice::from_raw_parts(source.at(chunk.local), len);
                     outlet.try_send_bulk(&Header::new(kind, id, chunk.remote, len), body)
