@@ -50,8 +50,10 @@ impl Config {
             "PMIX_NAMESPACE",
             "SLURM_JOB_ID",
         ];
+        // torchrun gives every job this id unless it is told another.
+        let id_in = |name| variable(name).filter(|id| name != launchers[1] || id != "none");
         Ok(Self::new(Key::from_env()?)
-            .job(launchers.into_iter().find_map(variable).unwrap_or_default())
+            .job(launchers.into_iter().find_map(id_in).unwrap_or_default())
             .link::<LinkChoice>(link.unwrap_or_default())
             .peer_timeout(peer_timeout)
             .rdma(rdma))
@@ -62,6 +64,30 @@ impl Config {
     pub fn job(mut self, job: impl Into<String>) -> Self {
         self.job = job.into();
         self
+    }
+
+    /// Sets a part of the job apart: it connects only to the part with the same name.
+    #[doc(hidden)]
+    pub fn narrow_job(&mut self, part: &str) {
+        self.job = format!("{}\0{part}", self.job);
+    }
+
+    /// `text`, a space, and a proof that a member wrote it.
+    #[doc(hidden)]
+    pub fn sign(&self, text: &str) -> String {
+        format!("{text} {}", self.signature(text))
+    }
+
+    /// Whether `signed` came from a member's [`sign`](Self::sign).
+    #[doc(hidden)]
+    pub fn has_signed(&self, signed: &str) -> bool {
+        signed.rsplit_once(' ').is_some_and(|(text, shown)| {
+            blake3::Hash::from_hex(shown).is_ok_and(|shown| shown == self.signature(text))
+        })
+    }
+
+    fn signature(&self, text: &str) -> blake3::Hash {
+        (self.key).mac(&[b"signature", self.job.as_bytes(), text.as_bytes()])
     }
 
     /// Which link to use.

@@ -8,12 +8,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 
 use crate::link::rdma::Nics;
-use crate::setup::{self, Attempt, Role, Wire, Wish};
+use crate::setup::{self, Attempt, Role, Wish};
 use crate::standing::Standings;
 use crate::{Channel, Config, Connection, Error, Link, LinkChoice, Offer, Result, Setup};
 
@@ -259,13 +258,7 @@ impl Listener {
     /// # Errors
     /// If the process is out of descriptors.
     pub fn try_accept(&self) -> Result<Option<Setup>> {
-        match rustix::net::accept_with(&self.socket, SOCKET_FLAGS) {
-            Ok(socket) => {
-                setup::over(self.endpoint.clone(), Wire::Socket(socket), Role::Acceptor).map(Some)
-            }
-            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => Ok(None),
-            Err(errno) => Err(Error::system("accept a connection")(errno)),
-        }
+        setup::accept(&self.endpoint, &self.socket)
     }
 
     /// Refuses callers from now on and frees the port, even while another thread is polling.

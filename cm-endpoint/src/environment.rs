@@ -37,11 +37,13 @@ pub fn parsed<T>(
 /// # Errors
 /// [`Error::Setting`] if it holds anything else.
 pub fn seconds(name: &'static str) -> Result<Option<Duration>> {
-    parsed(name, "a positive number of seconds", |text| {
-        Duration::try_from_secs_f64(text.parse().ok()?)
-            .ok()
-            .filter(|time| !time.is_zero())
-    })
+    parsed(name, "a positive number of seconds", seconds_in)
+}
+
+pub(crate) fn seconds_in(text: &str) -> Option<Duration> {
+    Duration::try_from_secs_f64(text.parse().ok()?)
+        .ok()
+        .filter(|time| !time.is_zero())
 }
 
 /// A variable that is on or off, in any of the usual spellings.
@@ -61,10 +63,14 @@ pub fn switch(name: &'static str) -> Result<Option<bool>> {
 /// A variable that holds a whole number, in decimal or with `0x`.
 pub(crate) fn number<T: TryFrom<u64>>(name: &'static str, max: u64) -> Result<Option<T>> {
     parsed(name, &format!("a number from 0 to {max}"), |text| {
-        let number = match text.to_ascii_lowercase().strip_prefix("0x") {
-            Some(hex) => u64::from_str_radix(hex, 16).ok()?,
-            None => text.parse().ok()?,
-        };
-        T::try_from(number).ok().filter(|_| number <= max)
+        number_in(text, max)
     })
+}
+
+pub(crate) fn number_in<T: TryFrom<u64>>(text: &str, max: u64) -> Option<T> {
+    let number = match text.to_ascii_lowercase().strip_prefix("0x") {
+        Some(hex) => u64::from_str_radix(hex, 16).ok()?,
+        None => text.parse().ok()?,
+    };
+    T::try_from(number).ok().filter(|_| number <= max)
 }

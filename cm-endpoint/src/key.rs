@@ -1,13 +1,17 @@
 //! The secret that members of a job share.
 
 use std::fmt;
-use std::fs::{self, DirBuilder, OpenOptions};
-use std::io::{self, Write};
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::environment::variable;
 use crate::{Error, Result};
+
+/// A key file may be a pipe, and a wrong path may lead to a device that has no end.
+const LONGEST_FILE: u64 = 64 * 1024;
 
 /// A shared secret. Only processes that hold it can connect. It never prints.
 #[derive(Clone)]
@@ -26,10 +30,16 @@ impl Key {
     /// Reads the secret from a file, less a byte-order mark and surrounding white space.
     ///
     /// # Errors
-    /// [`Error::KeyFile`] if the file is unreadable or empty.
+    /// [`Error::KeyFile`] if the file is unreadable, empty or longer than 64 KiB.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let bytes = fs::read(path).map_err(|cause| unusable(path, cause))?;
+        let mut bytes = Vec::new();
+        let read = |file: File| file.take(LONGEST_FILE + 1).read_to_end(&mut bytes);
+        let len = (File::open(path).and_then(read)).map_err(|cause| unusable(path, cause))?;
+        if len as u64 > LONGEST_FILE {
+            let problem = format!("it is over the limit of {LONGEST_FILE} bytes");
+            return Err(unusable(path, problem));
+        }
         match bytes
             .strip_prefix("\u{feff}".as_bytes())
             .unwrap_or(&bytes)
@@ -47,7 +57,9 @@ impl Key {
     /// [`Error::KeyFile`] if the file cannot be read or made, or if other users can read the one
     /// in the config folder.
     pub fn from_env() -> Result<Self> {
-        if let Some(secret) = variable("TENSORVERBS_KEY") {
+        // As text, all bytes that are not UTF-8 would be alike.
+        let secret = std::env::var_os("TENSORVERBS_KEY").unwrap_or_default();
+        if let secret @ [_, ..] = secret.as_bytes().trim_ascii() {
             return Ok(Self::from_secret(secret));
         }
         if let Some(path) = variable("TENSORVERBS_KEY_FILE") {
@@ -171,5 +183,11 @@ mod tests {
                 .to_string()
                 .contains("empty")
         );
+    }
+
+    #[test]
+    fn a_file_without_an_end_is_refused() {
+        let message = Key::from_file("/dev/zero").unwrap_err().to_string();
+        assert!(message.contains("limit of 65536 bytes"), "{message}");
     }
 }

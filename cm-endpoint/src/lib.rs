@@ -19,6 +19,8 @@ pub mod environment;
 mod error;
 mod fork;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod key;
 mod lease;
 mod link;

@@ -2,17 +2,26 @@
 //!
 //! Each end sends the magic, its version and a nonce. The dialer then shows a keyed hash of its
 //! role, both nonces and the job's id, and the acceptor shows its own only if that was right.
+//!
+//! The dialer also shows a keyed hash of the incarnation that it wants. Whoever has taken over a dead
+//! member's port can so not pass the proof on to a living one, and get in there.
 
 use super::{Role, Stream};
 use crate::key::random;
-use crate::{Config, Error, Key, Result};
+use crate::{Endpoint, Error, Incarnation, Key, Result};
 
 const MAGIC: &[u8; 6] = b"TVERBS";
 /// Raise it with any change to frames, messages or the shared segment.
-const VERSION: u16 = 2;
+const VERSION: u16 = 3;
 
 /// Returns a key that belongs to this connection alone.
-pub(super) async fn authenticate(stream: &Stream, role: Role, config: &Config) -> Result<Key> {
+pub(super) async fn authenticate(
+    stream: &Stream,
+    role: Role,
+    endpoint: &Endpoint,
+    wanted: Option<Incarnation>,
+) -> Result<Key> {
+    let config = endpoint.config();
     let own: [u8; 32] = random().map_err(Error::system("get random bytes"))?;
     stream
         .write(&[MAGIC.as_slice(), &VERSION.to_le_bytes(), &own].concat())
@@ -42,26 +51,35 @@ pub(super) async fn authenticate(stream: &Stream, role: Role, config: &Config) -
         .key
         .derive(&[&opening, &dialers, &acceptors, config.job.as_bytes()]);
     let proof = |role: Role| session.mac(&[b"member", &[role as u8]]);
+    let addressee = |it: Option<Incarnation>| {
+        let name = it.as_ref().map(Incarnation::to_string).unwrap_or_default();
+        session.mac(&[b"addressee", name.as_bytes()])
+    };
+    let restarted = session.mac(&[b"restarted"]);
 
-    if role == Role::Dialer {
-        stream.write(proof(role).as_bytes()).await?;
-    }
     let mut shown = [0; 32];
+    if role == Role::Dialer {
+        let claims = [proof(role), addressee(wanted)].map(<[u8; 32]>::from);
+        stream.write(claims.as_flattened()).await?;
+        stream.read(&mut shown).await?;
+        return match shown {
+            _ if proof(role.other()) == shown => Ok(session),
+            _ if restarted == shown => Err(Error::Restarted),
+            _ => Err(Error::NotAMember),
+        };
+    }
+    let mut sought = [0; 32];
     stream.read(&mut shown).await?;
-    let is_member = proof(role.other()) == shown;
-    if role == Role::Acceptor {
+    stream.read(&mut sought).await?;
+    let (answer, verdict) = if proof(role.other()) != shown {
         // A stranger gets zeros, which tell it why it was refused and nothing about the key.
-        stream
-            .write(&if is_member {
-                proof(role).into()
-            } else {
-                [0; 32]
-            })
-            .await?;
-    }
-    if is_member {
-        Ok(session)
+        ([0; 32], Err(Error::NotAMember))
+    } else if addressee(None) != sought && addressee(Some(endpoint.incarnation())) != sought {
+        let cause = "it dialled another process";
+        (restarted.into(), Err(Error::lost(cause)))
     } else {
-        Err(Error::NotAMember)
-    }
+        (proof(role).into(), Ok(()))
+    };
+    stream.write(&answer).await?;
+    verdict.map(|()| session)
 }

@@ -11,7 +11,7 @@ mod stream;
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -26,10 +26,9 @@ pub(crate) use self::negotiate::Wish;
 pub use self::offer::Offer;
 pub(crate) use self::proof::prove;
 pub(crate) use self::reactor::{Reactor, sleep_until_readable};
-pub(crate) use self::session::{Attempt, Role, Session, Setback};
-use self::stream::Stream;
-pub(crate) use self::stream::Wire;
-use crate::endpoint::tcp_socket;
+pub(crate) use self::session::{Attempt, Introduction, Role, Session, Setback};
+pub(crate) use self::stream::{Stream, Wire};
+use crate::endpoint::{SOCKET_FLAGS, tcp_socket};
 use crate::{Connection, Endpoint, Error, Result};
 
 type Steps = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
@@ -87,12 +86,12 @@ impl Setup {
     /// With a `target`, the wire is a socket that has yet to be connected to it.
     fn start(
         endpoint: Endpoint,
+        reactor: Arc<Reactor>,
         wire: Wire,
         role: Role,
         target: Option<SocketAddr>,
         wish: Wish,
     ) -> Result<Self> {
-        let reactor = Arc::new(Reactor::new().map_err(Error::system("start a connection"))?);
         let authenticated = Arc::new(AtomicBool::new(false));
         let stream = Stream::new(wire, reactor.clone(), endpoint.config().peer_timeout);
         let remote = target.or_else(|| peer_address(stream.fd()));
@@ -135,6 +134,7 @@ pub(crate) fn dial(endpoint: Endpoint, address: SocketAddr, wish: Wish) -> Resul
     sockopt::set_socket_reuseaddr(&socket, true).map_err(Error::system("make a socket"))?;
     Setup::start(
         endpoint,
+        new_reactor()?,
         Wire::Socket(socket),
         Role::Dialer,
         Some(address),
@@ -144,7 +144,31 @@ pub(crate) fn dial(endpoint: Endpoint, address: SocketAddr, wish: Wish) -> Resul
 
 /// Starts a set-up over a wire that leads to the peer already.
 pub(crate) fn over(endpoint: Endpoint, wire: Wire, role: Role) -> Result<Setup> {
-    Setup::start(endpoint, wire, role, None, Wish::AnyConnection)
+    Setup::start(
+        endpoint,
+        new_reactor()?,
+        wire,
+        role,
+        None,
+        Wish::AnyConnection,
+    )
+}
+
+/// Takes the next caller last, so that it goes on waiting if descriptors are short.
+pub(crate) fn accept(endpoint: &Endpoint, listener: &OwnedFd) -> Result<Option<Setup>> {
+    let reactor = new_reactor()?;
+    let wire = match rustix::net::accept_with(listener, SOCKET_FLAGS) {
+        Ok(socket) => Wire::Socket(socket),
+        Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return Ok(None),
+        Err(errno) => return Err(Error::system("accept a connection")(errno)),
+    };
+    let (role, wish) = (Role::Acceptor, Wish::AnyConnection);
+    Setup::start(endpoint.clone(), reactor, wire, role, None, wish).map(Some)
+}
+
+fn new_reactor() -> Result<Arc<Reactor>> {
+    let reactor = Reactor::new().map_err(Error::system("start a connection"))?;
+    Ok(Arc::new(reactor))
 }
 
 /// `None` unless `fd` is a connected IP socket.

@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::session::Introduction;
-use super::{Attempt, Role, Session, Setback, Stream, Wire, handshake, peer_address, prove};
+use super::{
+    Attempt, Introduction, Role, Session, Setback, Stream, Wire, handshake, peer_address, prove,
+};
 use crate::connection::Parts;
 use crate::link::{DirectLink, rdma, shm};
 use crate::standing::Claim;
@@ -26,7 +27,11 @@ pub(super) async fn negotiate(
     wish: Wish,
     authenticated: Arc<AtomicBool>,
 ) -> Result<Connection> {
-    let key = handshake::authenticate(&stream, role, endpoint.config()).await?;
+    let wanted = match wish {
+        Wish::AnyConnection => None,
+        Wish::OnlyConnection(wanted) => wanted,
+    };
+    let key = handshake::authenticate(&stream, role, &endpoint, wanted).await?;
     authenticated.store(true, Ordering::Relaxed);
     let (peer, claim) = introduce(&endpoint, &stream, role, wish).await?;
 
@@ -109,9 +114,6 @@ async fn introduce(
     let peer: Introduction = stream.receive().await?;
     let dialling = match wish {
         Wish::AnyConnection => None,
-        Wish::OnlyConnection(Some(wanted)) if wanted != peer.incarnation => {
-            return Err(Error::Restarted);
-        }
         Wish::OnlyConnection(_) => Some(endpoint.standings().ask(peer.incarnation)?),
     };
     stream.send(&(own, dialling.is_some())).await?;

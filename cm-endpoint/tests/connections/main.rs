@@ -12,4 +12,5 @@ mod messages;
 mod processes;
 mod rdma;
 mod settings;
+mod strangers;
 mod transfers;

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use mr_registry::{Access, Region};
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::ShmLink;
@@ -13,37 +14,56 @@ use crate::link::DirectLink;
 use crate::setup::{Attempt, Role, Session};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-const BACKLOG: usize = 64;
+const BACKLOG: usize = 4096;
+/// Anyone on the host can see a name once it is bound, and race the dialer to fill its queue.
+const ATTEMPTS: u8 = 8;
 
 pub(crate) async fn establish(session: &Session) -> Attempt<Box<dyn DirectLink>> {
     if session.peer.host != session.endpoint.host() {
         return Err("the peer is on another host".into());
     }
-    // Each step ends with both ends' verdicts, so neither waits on the Unix socket for a stranger.
-    let link = match session.role {
-        Role::Acceptor => {
-            let listener = session
-                .step("listen on a Unix socket", listen(session))
-                .await?;
-            session.pause().await?;
-            let link = session
-                .step("share memory", admit(session, &listener))
-                .await?;
-            session.pause().await?;
-            link
+    for attempt in 0..ATTEMPTS {
+        let link = match session.role {
+            Role::Acceptor => as_acceptor(session, attempt).await?,
+            Role::Dialer => as_dialer(session, attempt).await?,
+        };
+        if let Some(link) = link {
+            return Ok(Box::new(link));
         }
-        Role::Dialer => {
-            session.pause().await?;
-            let post = session
-                .step("reach the Unix socket", connect(session))
-                .await?;
-            session.pause().await?;
-            session
-                .step("map shared memory", join(session, post))
-                .await?
-        }
+    }
+    Err("strangers keep filling the Unix socket's queue".into())
+}
+
+/// Each step ends with both ends' verdicts, so neither waits on the Unix socket for a stranger.
+/// `None` if the dialer found no room in the queue.
+async fn as_acceptor(session: &Session, attempt: u8) -> Attempt<Option<ShmLink>> {
+    let listener = session
+        .step("listen on a Unix socket", listen(session, attempt))
+        .await?;
+    let (_, is_queued) = session
+        .trade("wait", Ok::<_, String>(()), |()| false)
+        .await?;
+    if !is_queued {
+        return Ok(None);
+    }
+    let link = session
+        .step("share memory", admit(session, &listener))
+        .await?;
+    session.pause().await.map(|()| Some(link))
+}
+
+async fn as_dialer(session: &Session, attempt: u8) -> Attempt<Option<ShmLink>> {
+    session.pause().await?;
+    let post = connect(session, attempt);
+    let (Some(post), _) = session
+        .trade("reach the Unix socket", post, Option::is_some)
+        .await?
+    else {
+        return Ok(None);
     };
-    Ok(Box::new(link))
+    session.pause().await?;
+    let link = session.step("map shared memory", join(session, post));
+    link.await.map(Some)
 }
 
 fn socket() -> io::Result<OwnedFd> {
@@ -56,8 +76,9 @@ fn socket() -> io::Result<OwnedFd> {
 }
 
 /// An abstract name, which leaves no file behind, and which only the two ends can predict.
-fn address(session: &Session) -> io::Result<SocketAddrUnix> {
-    let name = format!("tensorverbs-{}", session.token("unix name", Role::Acceptor));
+fn address(session: &Session, attempt: u8) -> io::Result<SocketAddrUnix> {
+    let token = session.token(&format!("unix name {attempt}"), Role::Acceptor);
+    let name = format!("tensorverbs-{token}");
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
 }
 
@@ -65,18 +86,21 @@ fn proof(session: &Session, role: Role) -> blake3::Hash {
     session.token("unix proof", role)
 }
 
-fn listen(session: &Session) -> io::Result<OwnedFd> {
+fn listen(session: &Session, attempt: u8) -> io::Result<OwnedFd> {
     let listener = socket()?;
-    rustix::net::bind(&listener, &address(session)?)?;
+    rustix::net::bind(&listener, &address(session, attempt)?)?;
     rustix::net::listen(&listener, BACKLOG as i32)?;
     Ok(listener)
 }
 
-fn connect(session: &Session) -> io::Result<Post> {
+fn connect(session: &Session, attempt: u8) -> io::Result<Option<Post>> {
     let post = Post(socket()?);
-    rustix::net::connect(&post, &address(session)?)?;
+    match rustix::net::connect(&post, &address(session, attempt)?) {
+        Err(Errno::AGAIN) => return Ok(None),
+        connected => connected?,
+    }
     post.send(&Letter::Proof(proof(session, Role::Dialer).into()), None)?;
-    Ok(post)
+    Ok(Some(post))
 }
 
 fn admit(session: &Session, listener: &OwnedFd) -> io::Result<ShmLink> {

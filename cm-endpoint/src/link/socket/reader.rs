@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use zerocopy::FromBytes;
 
-use super::{MAX_BODY, PADDING};
+use super::{MAX_BODY, MAX_BULK, PADDING};
 use crate::frame::Header;
 use crate::{Error, Result};
 
@@ -127,14 +127,15 @@ impl Reader {
             let Ok((header, after)) = Header::read_from_prefix(rest) else {
                 break;
             };
-            if header.kind()?.is_bulk() {
+            let is_bulk = header.kind()?.is_bulk();
+            if header.body_len() > if is_bulk { MAX_BULK } else { MAX_BODY } {
+                return Err(Error::Protocol("a frame is over the size limit"));
+            } else if is_bulk {
                 let Some(after) = after.get(PADDING.len()..) else {
                     break;
                 };
                 self.bulk = Some((header, 0));
                 rest = after;
-            } else if header.body_len() > MAX_BODY {
-                return Err(Error::Protocol("a frame is over the size limit"));
             } else if let Some((body, after)) = after.split_at_checked(header.body_len()) {
                 receiver.frame(&header, body)?;
                 rest = after;
