@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use smallvec::SmallVec;
 
 use crate::{ErrorKind, limits};
@@ -13,7 +13,35 @@ use crate::{ErrorKind, limits};
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Key {
     pub(crate) step: Option<u64>,
-    name: SmallVec<[u8; 48]>,
+    #[serde(serialize_with = "write_name", deserialize_with = "read_name")]
+    name: Name,
+}
+
+/// It holds UTF-8.
+type Name = SmallVec<[u8; 48]>;
+
+fn write_name<S: Serializer>(name: &Name, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(std::str::from_utf8(name).unwrap_or_default())
+}
+
+fn read_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Name, D::Error> {
+    deserializer.deserialize_str(NameVisitor)
+}
+
+/// Checks a name where it lies, before it is copied.
+struct NameVisitor;
+
+impl de::Visitor<'_> for NameVisitor {
+    type Value = Name;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a name")
+    }
+
+    fn visit_str<E: de::Error>(self, name: &str) -> Result<Name, E> {
+        limits::check_name(name.as_bytes()).map_err(E::custom)?;
+        Ok(Name::from_slice(name.as_bytes()))
+    }
 }
 
 impl Key {
@@ -28,11 +56,7 @@ impl Key {
     }
 
     pub(crate) fn check(&self) -> Result<(), ErrorKind> {
-        limits::check(
-            "a name's length in bytes",
-            self.name.len(),
-            limits::NAME_BYTES,
-        )
+        limits::check_name(&self.name)
     }
 }
 

@@ -4,6 +4,8 @@ pub mod channel;
 mod driver;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod key;
 pub mod limits;
 mod node;

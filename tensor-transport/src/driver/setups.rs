@@ -1,33 +1,69 @@
 //! Connections in the making. They advance with the engine unlocked, so none holds up traffic.
 
+use std::os::fd::{AsFd, AsRawFd};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use cm_endpoint::{Connection, Error as Cause, Setup};
 use rustix::event::PollFd;
+use rustix::process::{Resource, getrlimit};
 use smallvec::SmallVec;
 
 use super::{Shared, bell};
 use crate::engine::{Dial, earliest};
+use crate::limits;
 
-/// Callers that have yet to prove the key. One more pushes the oldest out.
-const MAX_STRANGERS: usize = 256;
 /// Few enough that a member gets through its handshake while a crowd is calling.
 const ACCEPTS_PER_PASS: usize = 16;
 /// The pause after `accept` fails, as it does for as long as descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Its socket, and the epoll set and the timer of its set-up.
+const DESCRIPTORS_OF_CALLER: usize = 3;
+/// A caller is safe from being pushed out for so long, for each that the node may hold. Silent
+/// callers so leave the listener's queue at one rate, however few descriptors there are.
+const GRACE_PER_PLACE: Duration = Duration::from_millis(2);
+const LEAST_GRACE: Duration = Duration::from_millis(8);
+/// How often a member that is too slow for a crowded listener tries again.
+const REDIALS: usize = 16;
+
+/// No caller is accepted until then, or until there are fewer strangers than this.
+type Pause = (Instant, usize);
 
 struct Pending {
     setup: Setup,
     /// `None` for a caller.
     dial: Option<Dial>,
+    since: Instant,
+    redials: usize,
+}
+
+impl Pending {
+    fn new(setup: Setup, dial: Option<Dial>) -> Self {
+        Self {
+            setup,
+            dial,
+            since: Instant::now(),
+            redials: 0,
+        }
+    }
+
+    /// Whether it is a caller that has yet to prove the key.
+    fn is_stranger(&self) -> bool {
+        self.dial.is_none() && !self.setup.is_authenticated()
+    }
+
+    fn may_have_been_pushed_out(&self) -> bool {
+        !self.setup.is_authenticated()
+            && self.since.elapsed() >= LEAST_GRACE
+            && self.redials < REDIALS
+    }
 }
 
 pub(super) struct Setups<'a> {
     shared: &'a Shared,
     /// Oldest first.
     pending: Vec<Pending>,
-    paused_until: Option<Instant>,
+    pause: Option<Pause>,
 }
 
 impl<'a> Setups<'a> {
@@ -35,16 +71,13 @@ impl<'a> Setups<'a> {
         Self {
             shared,
             pending: Vec::new(),
-            paused_until: None,
+            pause: None,
         }
     }
 
     pub fn dial(&mut self, dial: Dial) {
         match self.shared.endpoint.dial_once(dial.address, dial.expected) {
-            Ok(setup) => self.add(Pending {
-                setup,
-                dial: Some(dial),
-            }),
+            Ok(setup) => self.add(Pending::new(setup, Some(dial))),
             Err(cause) => self.finish(Some(dial), Err(cause)),
         }
     }
@@ -52,11 +85,10 @@ impl<'a> Setups<'a> {
     /// Sleeps on the set-ups, the listener and `others`, attends to the first two, and says which
     /// of the others are ready.
     pub fn sleep(&mut self, others: [Option<PollFd<'_>>; 2], until: Option<Instant>) -> [bool; 2] {
-        self.paused_until.take_if(|until| Instant::now() >= *until);
-        let listener = self
-            .shared
-            .listener()
-            .filter(|_| self.paused_until.is_none());
+        self.pause = (self.pause)
+            .filter(|&(until, count)| Instant::now() < until && self.strangers().count() >= count);
+        let paused_until = self.pause.map(|(until, _)| until);
+        let listener = self.shared.listener().filter(|_| paused_until.is_none());
         let [first, second] = others;
         let optional = [first, second, listener.map(bell::readable)];
         let present = optional.each_ref().map(Option::is_some);
@@ -66,7 +98,7 @@ impl<'a> Setups<'a> {
             .map(|pending| bell::readable(&pending.setup));
         let mut fds: SmallVec<[PollFd<'_>; 8]> =
             optional.into_iter().flatten().chain(setups).collect();
-        bell::sleep(&mut fds, earliest([until, self.paused_until]));
+        bell::sleep(&mut fds, earliest([until, paused_until]));
 
         let ready: SmallVec<[bool; 8]> = fds.into_iter().map(|fd| bell::is_ready(&fd)).collect();
         let mut ready = ready.into_iter();
@@ -80,35 +112,60 @@ impl<'a> Setups<'a> {
         [first, second]
     }
 
+    fn strangers(&self) -> impl Iterator<Item = &Pending> {
+        self.pending.iter().filter(|pending| pending.is_stranger())
+    }
+
     fn accept(&mut self) {
         for _ in 0..ACCEPTS_PER_PASS {
-            match self
-                .shared
-                .listener()
-                .map_or(Ok(None), |listener| listener.try_accept())
-            {
-                Ok(Some(setup)) => self.add(Pending { setup, dial: None }),
+            let listener = self.shared.listener();
+            let allowed = match listener.map_or(Ok(None), |listener| listener.try_accept()) {
                 Ok(None) => break,
+                Ok(Some(setup)) => {
+                    self.add(Pending::new(setup, None));
+                    self.allowed_strangers()
+                }
+                Err(_) if self.strangers().next().is_some() => self.strangers().count(),
                 Err(cause) => {
                     tracing::warn!(%cause, "not accepting connections for a moment");
-                    self.paused_until = Some(Instant::now() + ACCEPT_PAUSE);
+                    self.pause = Some((Instant::now() + ACCEPT_PAUSE, 0));
                     break;
                 }
+            };
+            self.pause = self.make_room(allowed);
+            if self.pause.is_some() {
+                break;
             }
         }
-        let is_stranger =
-            |pending: &Pending| pending.dial.is_none() && !pending.setup.is_authenticated();
-        let mut surplus = self
-            .pending
-            .iter()
-            .filter(|pending| is_stranger(pending))
-            .count()
-            .saturating_sub(MAX_STRANGERS);
-        self.pending.retain(|pending| {
-            let pushed_out = surplus > 0 && is_stranger(pending);
-            surplus -= usize::from(pushed_out);
-            !pushed_out
-        });
+    }
+
+    /// They get a quarter of the descriptors that would be free without them. The system hands out
+    /// the lowest number that is free, so theirs tell how many are in use.
+    fn allowed_strangers(&self) -> usize {
+        let numbers = self.strangers().map(|it| it.setup.as_fd().as_raw_fd());
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let free = limit.saturating_sub(numbers.max().unwrap_or(0) as u64) as usize;
+        let room = free / DESCRIPTORS_OF_CALLER + self.strangers().count();
+        (room / 4).clamp(2, limits::UNAUTHENTICATED_CALLERS)
+    }
+
+    /// Pushes the oldest strangers out until there are fewer than `allowed`, or says how long to
+    /// pause because the oldest has not had its time.
+    fn make_room(&mut self, allowed: usize) -> Option<Pause> {
+        let grace = LEAST_GRACE.max(GRACE_PER_PLACE * allowed as u32);
+        loop {
+            let count = Some(self.strangers().count()).filter(|&count| count >= allowed)?;
+            let oldest = self.pending.iter().position(Pending::is_stranger)?;
+            let due = self.pending[oldest].since + grace;
+            if Instant::now() < due {
+                return Some((due, count));
+            }
+            // Its proof may have come while this thread was busy.
+            let mut pending = self.pending.remove(oldest);
+            if self.advance(&mut pending) && !pending.is_stranger() {
+                self.pending.push(pending);
+            }
+        }
     }
 
     fn add(&mut self, mut pending: Pending) {
@@ -122,8 +179,18 @@ impl<'a> Setups<'a> {
         let Poll::Ready(result) = pending.setup.progress() else {
             return true;
         };
-        if let (None, Err(cause)) = (pending.dial, &result) {
-            tracing::debug!(caller = ?pending.setup.remote_address(), %cause, "refused a caller");
+        match (pending.dial, &result) {
+            (None, Err(cause)) => {
+                tracing::debug!(caller = ?pending.setup.remote_address(), %cause, "refused a caller");
+            }
+            (Some(dial), Err(Cause::Lost(_))) if pending.may_have_been_pushed_out() => {
+                if let Ok(setup) = self.shared.endpoint.dial_once(dial.address, dial.expected) {
+                    (pending.setup, pending.since) = (setup, Instant::now());
+                    pending.redials += 1;
+                    return self.advance(pending);
+                }
+            }
+            _ => {}
         }
         self.finish(pending.dial, result);
         false

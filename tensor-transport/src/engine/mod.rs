@@ -8,6 +8,8 @@ mod chores;
 mod deadlines;
 mod exports;
 mod fetches;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod gate;
 mod letters;
 mod lifecycle;
@@ -365,6 +367,9 @@ impl Engine {
             Message::Help { op, lease } => self.help(via, op, lease),
             Message::Answer { op, refusal } => {
                 if self.is_running_on(op, via) {
+                    if refusal.is_none() && !self.ops.get(op).is_some_and(Op::awaits_answer) {
+                        return Err(malformed);
+                    }
                     self.end(op, refusal.map_or(Ok(()), |refusal| Err(refusal.into())));
                 }
             }

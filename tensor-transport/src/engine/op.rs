@@ -255,6 +255,15 @@ impl Op {
         )
     }
 
+    /// Whether the peer's word is all that it needs to succeed.
+    pub(super) fn awaits_answer(&self) -> bool {
+        match &self.kind {
+            Kind::Send { .. } | Kind::Notify(_) | Kind::Ping { .. } => true,
+            Kind::Move { notice, .. } => notice.is_some() && !self.moving,
+            _ => false,
+        }
+    }
+
     /// Whether it writes its memory, or lets a peer do so.
     pub(super) fn fills_memory(&self) -> bool {
         matches!(

@@ -107,7 +107,7 @@ fn outward_address(listening_on: IpAddr, interfaces: &[(String, IpAddr)]) -> IpA
         .map_or(loopback, |&(_, ip)| ip)
 }
 
-pub(super) fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
+pub(crate) fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|ports| !ports.is_empty())
 }

@@ -152,6 +152,12 @@ impl NodeBuilder {
         self
     }
 
+    /// For the join, which signs with the key and keeps its callers apart by job id.
+    #[doc(hidden)]
+    pub fn config(&mut self) -> &mut Config {
+        &mut self.config
+    }
+
     /// Starts the node and its one background thread.
     ///
     /// # Errors

@@ -13,6 +13,8 @@ use std::{fmt, io};
 use cm_endpoint::{Config, Span};
 use mr_registry::Pool;
 
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::address::parse_ports;
 pub use self::builder::NodeBuilder;
 pub use self::health::Health;
 pub use self::messages::Notice;

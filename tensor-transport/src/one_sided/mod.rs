@@ -8,6 +8,8 @@ mod version;
 
 pub use export::{Descriptor, Export, ExportOptions};
 pub use paired::{Arrival, PairedBuffer};
+#[cfg(any(test, fuzzing))]
+pub(crate) use publication::Manifest;
 pub use publication::Publication;
 pub use remote::{Batch, Remote};
 pub use version::Version;

@@ -1,6 +1,6 @@
 //! The publisher's side of a set of tensors that changes by whole versions.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,13 +9,23 @@ use crate::{ErrorKind, Failure, Key, Layout, Node, Result, Tensor, View};
 
 /// What a version holds.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Manifest {
+pub(crate) struct Manifest {
     pub tensors: Vec<Listed>,
     pub metadata: BTreeMap<String, String>,
 }
 
+impl Manifest {
+    /// Also gives each name's place in the list. No name may come twice.
+    pub fn decode(bytes: &[u8]) -> Option<(Self, HashMap<String, usize>)> {
+        let manifest: Self = postcard::from_bytes(bytes).ok()?;
+        let names = manifest.tensors.iter().map(|listed| listed.name.clone());
+        let index = HashMap::from_iter(names.zip(0..));
+        (index.len() == manifest.tensors.len()).then_some((manifest, index))
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Listed {
+pub(crate) struct Listed {
     pub name: String,
     pub layout: Layout,
     pub checksum: Option<u32>,
@@ -157,5 +167,20 @@ impl Node {
         if let Ok(mut engine) = self.driver().lock() {
             engine.unpublish(&name.into());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_that_has_a_name_twice_is_refused() {
+        let decode = |names: [&str; 2]| {
+            let tensors = names.map(|name| (name, Layout::flat(crate::DType::U8, 1), None::<u32>));
+            Manifest::decode(&postcard::to_stdvec(&(&tensors[..], 0u8)).unwrap())
+        };
+        assert!(decode(["a", "b"]).is_some());
+        assert!(decode(["a", "a"]).is_none());
     }
 }

@@ -51,18 +51,12 @@ impl Node {
 impl Version {
     fn from_endings(node: &Node, endings: Endings<'_>) -> Result<Self> {
         let (publisher, bytes) = (its_peer(node, endings)?, its_tensor(node, endings)?);
-        let manifest = postcard::from_bytes::<Manifest>(bytes.as_bytes()?);
-        let (Ok(manifest), &Value::Version(number), Some(name)) =
+        let manifest = Manifest::decode(bytes.as_bytes()?);
+        let (Some((manifest, index)), &Value::Version(number), Some(name)) =
             (manifest, &endings[0].value, endings[0].key.clone())
         else {
             return Err(ErrorKind::Malformed("list of tensors").into());
         };
-        let index = manifest
-            .tensors
-            .iter()
-            .map(|listed| listed.name.clone())
-            .zip(0..)
-            .collect();
         Ok(Self {
             node: node.clone(),
             publisher,

@@ -19,13 +19,13 @@ impl Layout {
     /// Checks `shape`. An empty one is a scalar.
     ///
     /// # Errors
-    /// Above [`limits::DIMENSIONS`], or if the size overflows.
+    /// Above [`limits::DIMENSIONS`] or [`limits::TENSOR_BYTES`].
     pub fn new(dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
         let shape = shape.as_ref();
-        limits::check("the number of dimensions", shape.len(), limits::DIMENSIONS)?;
+        limits::check_dimensions(shape.len())?;
         let count = shape.iter().fold(1usize, |n, &dim| n.saturating_mul(dim));
         let bytes = count.saturating_mul(dtype.size());
-        limits::check("a tensor's size in bytes", bytes, isize::MAX as usize)?;
+        limits::check("a tensor's size in bytes", bytes, limits::TENSOR_BYTES)?;
         Ok(Self {
             dtype,
             shape: shape.into(),
@@ -98,8 +98,34 @@ impl Serialize for Layout {
 
 impl<'de> Deserialize<'de> for Layout {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (code, shape) = <(u8, SmallVec<[usize; 6]>)>::deserialize(deserializer)?;
+        let (code, Shape(shape)) = Deserialize::deserialize(deserializer)?;
         let dtype = DType::from_code(code).ok_or_else(|| de::Error::custom("unknown dtype"))?;
         Self::new(dtype, shape).map_err(de::Error::custom)
+    }
+}
+
+/// Reading one stops at the limit, whatever length it claims.
+#[derive(Default)]
+struct Shape(SmallVec<[usize; 6]>);
+
+impl<'de> Deserialize<'de> for Shape {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
+    }
+}
+
+impl<'de> de::Visitor<'de> for Shape {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a shape")
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(mut self, mut lens: A) -> Result<Self, A::Error> {
+        while let Some(len) = lens.next_element()? {
+            limits::check_dimensions(self.0.len() + 1).map_err(de::Error::custom)?;
+            self.0.push(len);
+        }
+        Ok(self)
     }
 }

@@ -7,6 +7,7 @@ mod awaiting;
 mod batches;
 mod callbacks;
 mod channels;
+mod claims;
 mod connections;
 mod endings;
 mod exports;

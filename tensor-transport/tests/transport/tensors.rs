@@ -32,7 +32,7 @@ fn impossible_shapes_are_refused() {
         ErrorKind::Limit { .. }
     );
     assert_fails!(node.zeros::<f32>([1; 33]), ErrorKind::Limit { .. });
-    assert_fails!(node.zeros::<u8>([1 << 50]), ErrorKind::Memory(_));
+    assert_fails!(node.zeros::<u8>([1 << 44]), ErrorKind::Memory(_));
     assert_fails!(
         node.tensor_from(&[1u8; 5], [2, 3]),
         ErrorKind::Size { bytes: 5, .. }
