@@ -79,7 +79,7 @@ pub enum Error {
     #[error("rank {rank} sent a message that makes no sense; run the same release on every rank")]
     Garbled { rank: usize },
 
-    #[error("cannot build the parameter server: on rank {rank}, {problem}")]
+    #[error("cannot build the parameter server: on rank {rank}, {}", printable(.problem))]
     Build { rank: usize, problem: String },
 
     #[error("there is no parameter named {name:?}")]
@@ -103,7 +103,7 @@ pub enum Error {
     )]
     NoOptimizer { name: String },
 
-    #[error("cannot {action} the checkpoint in {folder:?}: on rank {rank}, {problem}")]
+    #[error("cannot {action} the checkpoint in {folder:?}: on rank {rank}, {}", printable(.problem))]
     Checkpoint {
         action: &'static str,
         folder: PathBuf,
@@ -158,14 +158,17 @@ pub enum JoinError {
     #[error(
         "{} did not arrive in time{}; if that is only slowness, raise TENSORVERBS_TIMEOUT",
         list(.ranks),
-        .refusal.as_ref().map(|why| format!(", and a caller was refused ({why})")).unwrap_or_default()
+        .refusal.as_ref().map(|why| format!(", and a caller was refused ({})", printable(why))).unwrap_or_default()
     )]
     Missing {
         ranks: Vec<usize>,
         refusal: Option<String>,
     },
 
-    #[error("two processes claim rank {rank}; give each its own RANK")]
+    #[error(
+        "two processes claim rank {rank}; give each its own RANK, and each job its own MASTER_PORT \
+         or TENSORVERBS_JOB"
+    )]
     Duplicate { rank: usize },
 
     #[error(
@@ -185,8 +188,10 @@ pub enum JoinError {
     Loopback { rank: usize, other: usize },
 
     #[error(
-        "rank 0 did not answer at {address} within {timeout:?} ({cause}); check MASTER_ADDR and \
-         MASTER_PORT, or raise TENSORVERBS_TIMEOUT"
+        "rank 0 did not answer at {} within {timeout:?} ({}); check MASTER_ADDR and \
+         MASTER_PORT, or raise TENSORVERBS_TIMEOUT",
+        printable(.address),
+        printable(.cause)
     )]
     NoAnswer {
         address: String,
@@ -195,12 +200,18 @@ pub enum JoinError {
     },
 
     #[error(
-        "rank 0 cannot post its address ({cause}); mend that, or set MASTER_ADDR and MASTER_PORT"
+        "rank 0 cannot post its address ({}); mend that, or set MASTER_ADDR and MASTER_PORT",
+        printable(.cause)
     )]
     Store { cause: String },
 
-    #[error("rank 0 gave up or died before every rank had arrived ({cause})")]
+    #[error("rank 0 gave up or died before every rank had arrived ({})", printable(.cause))]
     Abandoned { cause: String },
+}
+
+/// Words that may come from another rank or a file, with nothing that a terminal would act on.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
 
 fn list(ranks: &[usize]) -> String {

@@ -4,6 +4,8 @@ mod channel;
 mod checkpoint;
 mod collective;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod group;
 mod join;
 mod kernels;

@@ -20,5 +20,6 @@ mod server;
 mod shortages;
 mod spread;
 mod steady_state;
+mod strangers;
 mod subgroups;
 mod two_level;

@@ -2,12 +2,14 @@
 
 use std::fs::{self, File, TryLockError};
 use std::hash::{BuildHasher, RandomState};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
-use super::{Manifest, Result, cannot};
+use super::{Manifest, Result, cannot, open};
 
 const MANIFEST: &str = "checkpoint.json";
+/// Room for about 20 million pieces.
+const LONGEST_MANIFEST: u64 = 1 << 30;
 const SHARDS_PREFIX: &str = "shards-";
 const ID_DIGITS: usize = 15;
 
@@ -23,13 +25,27 @@ pub(crate) fn shard_path(folder: &Path, id: u64, rank: usize) -> PathBuf {
 /// The manifest's text, or `None` if no save to this folder has finished.
 pub(crate) fn read_manifest(folder: &Path) -> Result<Option<Vec<u8>>> {
     let path = folder.join(MANIFEST);
-    match fs::read(&path) {
+    let read = |(file, size): (File, u64)| {
+        check_length(size)?;
+        let mut text = Vec::new();
+        file.take(size).read_to_end(&mut text).map(|_| text)
+    };
+    match open(&path).and_then(read) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) if error.kind() == ErrorKind::NotADirectory => {
             Err("it is a file; give the folder that was saved to".into())
         }
         read => read.map(Some).map_err(cannot("read", &path)),
     }
+}
+
+fn check_length(manifest: u64) -> io::Result<()> {
+    if manifest > LONGEST_MANIFEST {
+        return Err(io::Error::other(format!(
+            "its {manifest} bytes are over the limit of {LONGEST_MANIFEST}"
+        )));
+    }
+    Ok(())
 }
 
 /// A checkpoint that is being written beside the last. Dropping it uncommitted removes it.
@@ -82,8 +98,9 @@ impl Draft {
         }
         let (draft, last) = (shards.join(MANIFEST), self.folder.join(MANIFEST));
         let write = |mut file: File| {
-            file.write_all(&manifest.encode())
-                .and_then(|()| file.sync_all())
+            let text = manifest.encode();
+            check_length(text.len() as u64)?;
+            file.write_all(&text).and_then(|()| file.sync_all())
         };
         File::create_new(&draft)
             .and_then(write)

@@ -10,6 +10,8 @@ use super::Result;
 
 const FORMAT: &str = "tensorverbs-checkpoint";
 const VERSION: u64 = 1;
+/// No job gets there, and counting on from there cannot overflow.
+const MOST_STEPS: u64 = 1 << 53;
 
 /// What every version starts with.
 #[derive(Deserialize)]
@@ -112,6 +114,12 @@ impl Manifest {
         }
         let manifest: Self = serde_json::from_str(envelope.contents.get()).map_err(damaged)?;
         manifest.check_pieces()?;
+        let updates = manifest.parameters.iter().map(|entry| entry.updates);
+        if let Some(count) = updates.chain([manifest.steps]).find(|&it| it > MOST_STEPS) {
+            return Err(format!(
+                "it counts {count} steps, over the limit of {MOST_STEPS}"
+            ));
+        }
         Ok(manifest)
     }
 

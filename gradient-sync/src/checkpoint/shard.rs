@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use tensor_transport::DType;
 
-use super::{Result, cannot};
+use super::{Result, cannot, open};
 use crate::collective::chunks;
 use crate::stretch::Stretch;
 
@@ -135,8 +135,7 @@ pub(crate) struct ShardReader {
 
 impl ShardReader {
     pub fn open(path: PathBuf, dtype: DType, header_crc32: u32) -> Result<Self> {
-        let mut file = File::open(&path).map_err(cannot("open", &path))?;
-        let size = file.metadata().map_err(cannot("read", &path))?.len();
+        let (mut file, size) = open(&path).map_err(cannot("open", &path))?;
         let damaged = |what: &str| format!("{path:?} is damaged: {what}");
         let mut read = |bytes: &mut [u8]| match file.read_exact(bytes) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
@@ -146,7 +145,11 @@ impl ShardReader {
         };
         let mut prefix = [0; PREFIX];
         read(&mut prefix)?;
-        let mut json = vec![0; u64::from_le_bytes(prefix).min(size).min(LONGEST_HEADER) as usize];
+        let mut json = match u64::from_le_bytes(prefix) {
+            len if len > size => return Err(damaged("it ends within its header")),
+            len if len > LONGEST_HEADER => return Err(damaged("its header is too long")),
+            len => vec![0; len as usize],
+        };
         read(&mut json)?;
         if crc32fast::hash(&json) != header_crc32 {
             return Err(damaged("its header does not match its checksum"));

@@ -38,6 +38,8 @@ pub(super) struct Placement {
     pub rank: usize,
     pub size: usize,
     pub meeting: Meeting,
+    /// The Slurm step that all the ranks are tasks of. Its job's other steps have the same job id.
+    pub step: Option<String>,
 }
 
 /// How the ranks find rank 0.
@@ -52,7 +54,7 @@ pub(super) enum Meeting {
     File(Option<String>, PathBuf),
 }
 
-struct Variables<F>(F);
+pub(super) struct Variables<F>(pub F);
 
 impl<F: Fn(&str) -> Option<String>> Variables<F> {
     fn get(&self, name: &str) -> Option<String> {
@@ -71,7 +73,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         self.get(name).map(parse).transpose()
     }
 
-    fn placement(&self) -> Result<Placement> {
+    pub fn placement(&self) -> Result<Placement> {
         let is_used =
             |(_, names): &(_, [&str; 2])| names.iter().any(|name| self.get(name).is_some());
         let (launcher, [rank, size]) = LAUNCHERS.into_iter().find(is_used).unwrap_or(LAUNCHERS[0]);
@@ -87,6 +89,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
             rank,
             size,
             meeting: self.meeting(launcher, size)?,
+            step: (self.get("SLURM_STEP_ID")).filter(|_| matches!(launcher, Launcher::Slurm)),
         })
     }
 
@@ -208,7 +211,8 @@ mod tests {
                 Placement {
                     rank,
                     size,
-                    meeting
+                    meeting,
+                    step: None,
                 }
             );
         }

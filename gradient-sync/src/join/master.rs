@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket}
 use std::sync::Arc;
 use std::{fmt, io};
 
-use tensor_transport::{Link, Node, NodeBuilder};
+use tensor_transport::{Config, Node, NodeBuilder};
 
 use super::store::Store;
 use crate::{Error, JoinError, Result};
@@ -106,8 +106,8 @@ impl Master {
     }
 
     /// Starts the node at which rank 0 takes the others' greetings.
-    pub fn open_desk(&self, builder: NodeBuilder) -> Result<Node> {
-        let builder = builder.link(Link::Tcp);
+    pub fn open_desk(&self, mut builder: NodeBuilder) -> Result<Node> {
+        let config = builder.config().clone();
         let (host, store) = match self {
             Self::Known(_, port) => {
                 return Ok(builder.listen((self.bind_ip(), *port).into()).build()?);
@@ -120,7 +120,7 @@ impl Master {
             if host.is_some() && !desk.is_address_chosen() {
                 address.set_ip(Ipv4Addr::UNSPECIFIED.into());
             }
-            let posted = store.set(ADDRESS_KEY, address.to_string().as_bytes());
+            let posted = store.set(ADDRESS_KEY, config.sign(&address.to_string()).as_bytes());
             posted.map_err(|error| JoinError::Store {
                 cause: error.to_string(),
             })?;
@@ -138,23 +138,28 @@ impl Master {
         }
     }
 
-    /// The addresses to dial. Ask again before each try: a name may come up late, and a store may
-    /// still hold the address of a rank 0 that was killed.
-    pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+    /// The addresses to dial, and whether they come from the user or a member. Ask again before each
+    /// try: a name may come up late, and a store may still hold the address of a rank 0 that was killed.
+    pub fn resolve(&self, config: &Config) -> io::Result<(Vec<SocketAddr>, bool)> {
         let (host, store) = match self {
-            Self::Known(host, port) => return host.resolve(*port),
+            Self::Known(host, port) => return Ok((host.resolve(*port)?, true)),
             Self::Posted(host, store) => (host, store),
         };
-        let posted = store
-            .get(ADDRESS_KEY)?
-            .and_then(|bytes| String::from_utf8(bytes).ok()?.parse().ok());
-        let address: SocketAddr =
-            posted.ok_or_else(|| io::Error::other("it has posted no address"))?;
-        match host {
-            Some(host) if address.ip().is_unspecified() => host.resolve(address.port()),
-            _ => Ok(vec![address]),
-        }
+        let posted = store.get(ADDRESS_KEY)?.unwrap_or_default();
+        let (address, is_signed) = read_posted(&posted, config)
+            .ok_or_else(|| io::Error::other("it has posted no address"))?;
+        let addresses = match host {
+            Some(host) if address.ip().is_unspecified() => host.resolve(address.port())?,
+            _ => vec![address],
+        };
+        Ok((addresses, is_signed))
     }
+}
+
+pub(super) fn read_posted(value: &[u8], config: &Config) -> Option<(SocketAddr, bool)> {
+    let text = str::from_utf8(value).ok()?;
+    let address = text.split(' ').next()?.parse().ok()?;
+    Some((address, config.has_signed(text)))
 }
 
 /// Whether a socket on the IPv6 wildcard would take callers of both families.

@@ -1,6 +1,8 @@
 //! How processes become a group.
 
 mod environment;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod host;
 mod master;
 #[cfg(feature = "cuda")]
@@ -14,7 +16,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensor_transport::{ConnectionError, ErrorKind, LinkChoice, NodeBuilder};
+use tensor_transport::{ConnectionError, ErrorKind, Link, LinkChoice, NodeBuilder};
 
 use self::environment::{MAX_SIZE, Meeting, Placement};
 use self::master::{Host, Master};
@@ -48,6 +50,7 @@ impl GroupBuilder {
                 rank,
                 size,
                 meeting: Meeting::Unknown("the master's address"),
+                step: None,
             },
             store: None,
             node: None,
@@ -130,6 +133,7 @@ impl GroupBuilder {
             rank,
             size,
             meeting,
+            step,
         } = self.placement;
         if !(1..=MAX_SIZE).contains(&size) {
             return Err(Error::Setting {
@@ -160,9 +164,13 @@ impl GroupBuilder {
             (node, members)
         } else {
             let master = master_of(meeting, self.store)?;
+            let mut for_meeting = node.clone().link(Link::Tcp);
+            if let Some(step) = step {
+                for_meeting.config().narrow_job(&step);
+            }
             match rank {
-                0 => rendezvous::host(node, &master, size)?,
-                _ => rendezvous::attend(node, &master, rank, size)?,
+                0 => rendezvous::host(node, for_meeting, &master, size)?,
+                _ => rendezvous::attend(node, for_meeting, &master, rank, size)?,
             }
         };
         let group = Group::over(&node, WORLD_CHANNEL, members, host);

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tensor_transport::{ConnectionError, ErrorKind, Link, Node, NodeBuilder, Peer, Tensor};
+use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Peer, Tensor};
 
 use super::master::Master;
-use super::roster::{Entry, Hello, Roster, Verdict};
+use super::roster::{Entry, Hello, Roster, Verdict, members};
 use crate::{Error, JoinError, Result};
 
 const HELLO: &str = "hello";
@@ -28,13 +28,24 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 /// Rank 0's part. Returns its node and every rank's peer.
 pub(super) fn host(
     builder: NodeBuilder,
+    for_meeting: NodeBuilder,
     master: &Master,
     size: usize,
 ) -> Result<(Node, Vec<Peer>)> {
     check_open_files(size)?;
     let ip = master.bind_ip();
+    let here = match ip {
+        ip if ip.is_loopback() => ip,
+        _ => Ipv4Addr::LOCALHOST.into(),
+    };
     // The known port first, so that the node's random one cannot take it.
-    let desk = master.open_desk(builder.clone())?;
+    let desk = master.open_desk(for_meeting.clone()).inspect_err(|_| {
+        if let Master::Known(_, port) = master
+            && let Err(error) = warn_rival(for_meeting, (here, *port).into(), size)
+        {
+            tracing::debug!(%error, "no rank 0 with this key and job id holds the port");
+        }
+    })?;
     let node = builder.default_bind(ip).build()?;
     let mut roster = Roster::new(size, entry_of(&node, ip)?);
     let callers = collect(&desk, &mut roster)?;
@@ -57,11 +68,26 @@ pub(super) fn host(
             tracing::debug!(error = %failure.error(), "a rank did not take the roster");
         }
     }
-    let here = match ip {
-        ip if ip.is_loopback() => ip,
-        _ => Ipv4Addr::LOCALHOST.into(),
-    };
     Ok((node, members(verdict?, here)))
+}
+
+/// The port may be held by the rank 0 of another job, which nothing tells apart from this one. It
+/// would take this job's ranks for its own, so its join is made to fail too.
+fn warn_rival(for_meeting: NodeBuilder, address: SocketAddr, size: usize) -> Result<()> {
+    let caller = for_meeting.no_listener().timeout(LAST_CALL).build()?;
+    let hello = Hello {
+        rank: 0,
+        size,
+        entry: Entry {
+            peer: caller.peer(),
+            address,
+        },
+        is_local: true,
+        patience: LAST_CALL,
+    };
+    let rival = caller.connect(address).wait()?;
+    caller.send(rival, HELLO, encode(&caller, &hello)?).wait()?;
+    Ok(())
 }
 
 /// Rank 0 is connected to every rank at once. Those that found no descriptor would only seem late.
@@ -130,13 +156,14 @@ impl Wake for Unpark {
 /// The part of every other rank.
 pub(super) fn attend(
     builder: NodeBuilder,
+    for_meeting: NodeBuilder,
     master: &Master,
     rank: usize,
     size: usize,
 ) -> Result<(Node, Vec<Peer>)> {
-    let caller = builder.clone().link(Link::Tcp).no_listener().build()?;
+    let caller = for_meeting.clone().no_listener().build()?;
     let deadline = Instant::now() + timeout_of(&caller);
-    let (desk, dialled) = reach(&caller, master, deadline)?;
+    let (desk, dialled) = reach(&caller, for_meeting, master, deadline)?;
     let abandoned = |cause: String| JoinError::Abandoned { cause };
     let route = caller.report(desk).and_then(|report| report.local_address);
     let route = route.ok_or_else(|| abandoned("it hung up".into()))?;
@@ -166,20 +193,36 @@ pub(super) fn attend(
 }
 
 /// Dials until rank 0 answers, and returns the address at which it did.
-fn reach(caller: &Node, master: &Master, deadline: Instant) -> Result<(Peer, SocketAddr)> {
+fn reach(
+    caller: &Node,
+    mut for_meeting: NodeBuilder,
+    master: &Master,
+    deadline: Instant,
+) -> Result<(Peer, SocketAddr)> {
     let mut pause = FIRST_PAUSE;
     let mut cause = String::from("the name has no address");
+    let mut first_refusal = None;
     loop {
-        let addresses = master.resolve().unwrap_or_else(|error| {
+        let resolved = master.resolve(for_meeting.config());
+        let (addresses, is_trusted) = resolved.unwrap_or_else(|error| {
             cause = error.to_string();
-            Vec::new()
+            (Vec::new(), false)
         });
         for address in addresses {
-            match caller.connect(address).deadline(deadline).wait() {
-                Ok(desk) => return Ok((desk, address)),
-                Err(failure) if is_final(failure.error()) => return Err(failure.into()),
-                Err(failure) => cause = failure.error().to_string(),
+            let error = match is_trusted {
+                true => match caller.connect(address).deadline(deadline).wait() {
+                    Ok(desk) => return Ok((desk, address)),
+                    Err(failure) => failure.into(),
+                },
+                false => probe(for_meeting.clone(), address, deadline),
+            };
+            // Rank 0 may be about to post its address over one that is left from another job.
+            if is_final(&error)
+                && (is_trusted || first_refusal.get_or_insert(Instant::now()).elapsed() > LAST_CALL)
+            {
+                return Err(error.into());
             }
+            cause = error.to_string();
         }
         thread::sleep(pause.min(deadline.saturating_duration_since(Instant::now())));
         pause = LONGEST_PAUSE.min(pause * 3 / 2);
@@ -191,6 +234,21 @@ fn reach(caller: &Node, master: &Master, deadline: Instant) -> Result<(Peer, Soc
             }));
         }
     }
+}
+
+/// Finds out what is wrong with an address that no member has posted, and lets a rank 0 there know
+/// too. A stranger would pass a member's proof on to the real rank 0, so this shows one that no
+/// listener takes.
+fn probe(
+    mut for_meeting: NodeBuilder,
+    address: SocketAddr,
+    deadline: Instant,
+) -> tensor_transport::Error {
+    for_meeting.config().narrow_job("a probe");
+    let deadline = deadline.min(Instant::now() + LAST_CALL);
+    let dial = |node: Node| Ok(node.connect(address).deadline(deadline).wait()?);
+    let dialled = for_meeting.no_listener().build().and_then(dial);
+    dialled.err().unwrap_or(ConnectionError::NotAMember.into())
 }
 
 /// Cut to a length that no deadline overflows with.
@@ -218,11 +276,6 @@ fn entry_of(node: &Node, ip: IpAddr) -> Result<Entry<Peer>> {
         address.set_ip(ip);
     }
     Ok(Entry { peer, address })
-}
-
-fn members(roster: Vec<Entry<Peer>>, master: IpAddr) -> Vec<Peer> {
-    let member = |entry: Entry<Peer>| entry.peer.with_address(entry.address_from(master));
-    roster.into_iter().map(member).collect()
 }
 
 fn encode(node: &Node, message: &impl Serialize) -> Result<Tensor> {

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tensor_transport::Peer;
 
 use crate::JoinError;
 
@@ -36,6 +37,11 @@ impl<P> Entry<P> {
             self.address
         }
     }
+}
+
+pub(super) fn members(roster: Vec<Entry<Peer>>, master: IpAddr) -> Vec<Peer> {
+    let member = |entry: Entry<Peer>| entry.peer.with_address(entry.address_from(master));
+    roster.into_iter().map(member).collect()
 }
 
 pub(super) type Verdict<P> = Result<Vec<Entry<P>>, JoinError>;

@@ -1,13 +1,17 @@
 //! Places where rank 0 can leave its address for the others.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::{fmt, fs};
 
+/// Far more than a signed address takes. No more of a value is read.
+pub(super) const LONGEST_VALUE: u64 = 1024;
+
 /// A key-value store that every rank can reach, such as etcd, Redis or a shared folder.
 ///
-/// Only rank 0's address passes through it. Ranks still prove the key to each other, so the store
-/// need not be private. Each job needs its own keys, and makes one join at a time through them.
+/// Only rank 0's address passes through it, signed with the key. So the store need not be private:
+/// whoever can write to it can fail a join, but cannot enter it. Each job needs its own keys, and
+/// makes one join at a time through them.
 pub trait Store: Send + Sync {
     /// Stores `value`, in place of any earlier one. An empty value may be kept as none.
     ///
@@ -54,8 +58,9 @@ impl Store for FileStore {
     }
 
     fn get(&self, _: &str) -> io::Result<Option<Vec<u8>>> {
-        fs::read(&self.0)
-            .map(Some)
-            .map_err(|error| self.explain(error))
+        let mut value = Vec::new();
+        let read = |file: fs::File| file.take(LONGEST_VALUE).read_to_end(&mut value);
+        (fs::File::open(&self.0).and_then(read)).map_err(|error| self.explain(error))?;
+        Ok(Some(value))
     }
 }

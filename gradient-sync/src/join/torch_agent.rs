@@ -8,7 +8,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use super::master::Host;
-use super::store::Store;
+use super::store::{LONGEST_VALUE, Store};
 
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;
@@ -18,8 +18,6 @@ const MAGIC: u32 = 0x3C85_F7CE;
 const READY: u8 = 0;
 
 const PATIENCE: Duration = Duration::from_secs(10);
-/// Far more than an address takes.
-const LONGEST_VALUE: u64 = 1024;
 
 pub(super) struct AgentStore {
     pub host: Host,

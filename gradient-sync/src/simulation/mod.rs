@@ -39,7 +39,11 @@ fn seat() -> (Arc<Network>, usize) {
 
 /// Runs `body` on every rank of a new group, and returns what each gave. `host_of` has each rank's
 /// host.
-fn simulate<T: Send>(host_of: &[u64], seed: u64, body: impl Fn(Group) -> T + Sync) -> Vec<T> {
+pub(crate) fn simulate<T: Send>(
+    host_of: &[u64],
+    seed: u64,
+    body: impl Fn(Group) -> T + Sync,
+) -> Vec<T> {
     // It only lends its pool, and connects to nobody.
     let node = Node::builder(Config::new(Secret::from_secret("a simulation")));
     let node = node.no_listener().build().unwrap();
