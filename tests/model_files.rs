@@ -2,7 +2,9 @@
 #![cfg(feature = "cli")]
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -46,8 +48,11 @@ struct Server {
 
 impl Server {
     fn start(file: &Path, host: &str, link: &str) -> Self {
-        let mut process = tensorverbs("serve")
-            .arg(file)
+        Self::of(tensorverbs("serve").arg(file), host, link)
+    }
+
+    fn of(serve: &mut Command, host: &str, link: &str) -> Self {
+        let mut process = serve
             .args(["--listen", &format!("{host}:0"), "--link", link])
             .spawn()
             .unwrap();
@@ -299,4 +304,81 @@ fn a_bad_file_is_named_with_its_problem() {
         1,
         "absent\": No such file",
     );
+}
+
+#[test]
+fn a_header_cannot_claim_memory_or_write_to_the_terminal() {
+    let folder = tempfile::tempdir().unwrap();
+    let with_header = |json: &str| [&json.len().to_le_bytes(), json.as_bytes()].concat();
+    let tensor = |name: &str, dtype: &str, start: u64, len: u64| {
+        let end = start + len;
+        format!(r#""{name}":{{"dtype":"{dtype}","shape":[{len}],"data_offsets":[{start},{end}]}}"#)
+    };
+    let only = |tensor: String| with_header(&format!("{{{tensor}}}"));
+    // Their sizes and the header's add up to more than 64 bits hold.
+    let eighth = u64::MAX / 8;
+    let vast = (0..8).map(|index| tensor(&index.to_string(), "U8", index * eighth, eighth));
+    for (start, size, problem) in [
+        (only(tensor("\\u001b[2J", "U8", 1, 1)), 1000, "[2J"),
+        (only(tensor("w", "\\u001b[2J\\n", 0, 1)), 1000, "[2J"),
+        (only(Vec::from_iter(vast).join(",")), 1000, "truncated"),
+        (only(tensor("w", "U8", 0, 1)), 1 << 40, "header says"),
+        ((1u64 << 39).to_le_bytes().into(), 1 << 40, "over the limit"),
+    ] {
+        let path = folder.path().join("bad");
+        std::fs::write(&path, start).unwrap();
+        // The rest is a hole, which takes no room.
+        let file = std::fs::File::options().write(true).open(&path);
+        file.unwrap().set_len(size).unwrap();
+        let mut serve = tensorverbs("serve");
+        let output = serve.arg(path).args(["--listen", "127.0.0.1:0"]).output();
+        let output = output.unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        let is_printable = !said.trim_end().contains(char::is_control);
+        assert!(said.contains(problem) && is_printable, "{said:?}");
+        assert_eq!(output.status.code(), Some(1));
+    }
+}
+
+#[test]
+fn a_servers_names_stay_inside_the_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let inner = folder.path().join("inner");
+    std::fs::create_dir(&inner).unwrap();
+    let node = Node::builder(Config::new(Secret::from_secret(KEY)));
+    let node = node.bind([127, 0, 0, 1].into()).build().unwrap();
+    let fetch_one = |name: &str| {
+        let model = Publication::new().tensor(name, node.zeros::<u8>([1]).unwrap());
+        node.publish("model", model).unwrap();
+        let mut command = fetch(&node.peer().to_string(), "model".as_ref());
+        command.current_dir(&inner).output().unwrap()
+    };
+    for name in ["../outside", "\x1b[2J"] {
+        let output = fetch_one(name);
+        assert!(![output.stdout, output.stderr].concat().contains(&0x1b));
+        let bytes = std::fs::read(inner.join("model")).unwrap();
+        assert_eq!(SafeTensors::deserialize(&bytes).unwrap().names(), [name]);
+    }
+    let refusal = String::from_utf8(fetch_one("__metadata__").stderr).unwrap();
+    assert!(refusal.contains("cannot hold a tensor named"), "{refusal}");
+    assert_eq!(names_in(folder.path()), ["inner"]);
+    assert_eq!(names_in(&inner), ["model"]);
+}
+
+#[test]
+fn a_server_tells_a_reader_with_another_key_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    // Neither is UTF-8.
+    let [right, wrong] = [b"\xfe", b"\xff"].map(|key| OsStr::from_bytes(key));
+    let mut serve = tensorverbs("serve");
+    serve.arg(write_model(folder.path(), 0));
+    let server = Server::of(serve.env("TENSORVERBS_KEY", right), "127.0.0.1", "auto");
+    let copy = folder.path().join("copy");
+    let fetch_with = |key| {
+        let mut fetch = fetch(&server.address, &copy);
+        fetch.env("TENSORVERBS_KEY", key).spawn().unwrap()
+    };
+    assert_ends(fetch_with(wrong), 1, "different key");
+    assert!(!copy.exists());
+    assert_ends(fetch_with(right), 0, "fetched");
 }

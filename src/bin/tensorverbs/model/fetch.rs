@@ -96,6 +96,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 fn header(model: &Version) -> Result<(Vec<u8>, usize)> {
     let (mut tensors, mut size) = (Vec::new(), 0usize);
     for (name, layout) in model.tensors() {
+        ensure!(
+            name != "__metadata__",
+            "safetensors cannot hold a tensor named {name:?}"
+        );
         let dtype = dtypes::to_file(layout.dtype())
             .with_context(|| format!("safetensors has no {}", layout.dtype()))?;
         let end = size

@@ -1,18 +1,22 @@
 //! `tensorverbs serve`.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
-use safetensors::{SafeTensorError, SafeTensors};
+use safetensors::tensor::Metadata;
 use tensorverbs::tensor_transport::{Buffer, Layout, Publication};
 use tensorverbs::{LinkChoice, Pool, Tensor};
 
 use super::{PUBLICATION, dtypes, node_builder};
+
+/// As in the safetensors crate.
+const LONGEST_HEADER: u64 = 100_000_000;
 
 /// Serve a safetensors model to any number of readers, until stopped.
 ///
@@ -44,8 +48,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .checksums(true)
         .build()?;
     let path = &arguments.file;
-    let file = read(path, node.pool()).with_context(|| format!("cannot read {path:?}"))?;
-    let (model, count) = parse(&file).with_context(|| format!("cannot serve {path:?}"))?;
+    let (header, file) =
+        read(path, node.pool()).with_context(|| format!("cannot read {path:?}"))?;
+    let (model, count) =
+        publication(&header, &file).with_context(|| format!("cannot serve {path:?}"))?;
     node.publish(PUBLICATION, model)?;
 
     // Readers are served whether or not anyone still reads these lines.
@@ -63,33 +69,47 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
 }
 
-/// Pool memory, unlike a mapping of the file, reaches readers on this host with no staging, and
-/// is safe from the file being changed.
-fn read(path: &Path, pool: &Pool) -> Result<Buffer> {
+/// Reads the header, and only then the tensors. Pool memory, unlike a mapping of the file, reaches
+/// readers on this host with no staging, and is safe from the file being changed.
+fn read(path: &Path, pool: &Pool) -> Result<(Metadata, Buffer)> {
+    // Opening a pipe would wait for its writer.
+    ensure!(path.metadata()?.is_file(), "it is not a regular file");
     let mut file = File::open(path)?;
-    let metadata = file.metadata()?;
-    ensure!(metadata.is_file(), "it is not a regular file");
-    let mut buffer = pool.alloc(metadata.len().try_into()?)?;
-    file.read_exact(buffer.as_mut_slice()?)?;
-    Ok(buffer.into_read_only())
+    let header = read_header(&mut file)?;
+    // The whole file, so that each tensor is aligned as it is there.
+    let size = file.stream_position()? as usize + header.data_len();
+    let mut buffer = pool.alloc(size)?;
+    file.read_exact_at(buffer.as_mut_slice()?, 0)?;
+    Ok((header, buffer.into_read_only()))
 }
 
-fn parse(file: &Buffer) -> Result<(Publication, usize)> {
-    let bytes = file.as_slice()?;
-    let header = match SafeTensors::read_metadata(bytes) {
-        Ok((_, header)) => header,
-        Err(_) if bytes.starts_with(b"version https://git-lfs") => {
-            bail!("it is a Git LFS pointer; get the model itself with `git lfs pull`")
-        }
-        Err(SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength) => {
-            bail!(
-                "its {} bytes are not as many as its header says; it may be truncated",
-                bytes.len()
-            )
-        }
-        Err(error) => bail!("it is not a safetensors file ({error})"),
-    };
-    let data = bytes.len() - header.data_len();
+fn read_header(file: &mut File) -> Result<Metadata> {
+    let size = file.metadata()?.len();
+    let truncated =
+        || format!("its {size} bytes are not as many as its header says; it may be truncated");
+    let mut prefix = [0; 8];
+    ensure!(size >= 8, "it is not a safetensors file (it has no header)");
+    file.read_exact(&mut prefix)?;
+    ensure!(
+        prefix != *b"version ",
+        "it is a Git LFS pointer; get the model itself with `git lfs pull`"
+    );
+    let len = u64::from_le_bytes(prefix);
+    ensure!(
+        len <= LONGEST_HEADER,
+        "it is not a safetensors file (its header would be over the limit of {LONGEST_HEADER} bytes)"
+    );
+    let data_len = (size - 8).checked_sub(len).with_context(truncated)?;
+    let mut json = vec![0; len as usize];
+    file.read_exact(&mut json)?;
+    let header: Metadata = serde_json::from_slice(&json)
+        .map_err(|error| anyhow!("it is not a safetensors file ({error})"))?;
+    ensure!(header.data_len() as u64 == data_len, truncated());
+    Ok(header)
+}
+
+fn publication(header: &Metadata, file: &Buffer) -> Result<(Publication, usize)> {
+    let data = file.len() - header.data_len();
     let mut tensors = Vec::from_iter(header.tensors());
     tensors.sort_by(|(one, info), (other, others)| {
         (info.data_offsets, one).cmp(&(others.data_offsets, other))
