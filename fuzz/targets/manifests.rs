@@ -1,0 +1,24 @@
+//! Checkpoints, the lists of publications, and a join's greetings and rosters.
+#![no_main]
+
+use gradient_sync::Group;
+use gradient_sync::fuzz::Checkpoints;
+use tensor_transport::{Config, Link, Node, Secret};
+
+thread_local! {
+    /// Unlike a static, it is dropped at the end, and so removes its folder.
+    static CHECKPOINTS: Checkpoints = Checkpoints::new(group());
+}
+
+fn group() -> Group {
+    let config = Config::new(Secret::from_secret("the fuzzer's key")).link(Link::Tcp);
+    let node = Node::builder(config).no_listener();
+    Group::builder(0, 1).node(node).join().unwrap()
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| match input {
+    [0..64, rest @ ..] => tensor_transport::fuzz::publication(rest),
+    [64..128, rest @ ..] => gradient_sync::fuzz::roster(rest),
+    [_, rest @ ..] => CHECKPOINTS.with(|it| it.load_altered(rest)),
+    [] => {}
+});
