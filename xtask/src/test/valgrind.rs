@@ -36,7 +36,8 @@ pub const BRIEF: &[Run] = &[
     MEMCHECK_SEES_THE_POOL,
 ];
 
-/// It leaves out what times, counts or limits something that valgrind changes.
+/// It leaves out what times, counts or limits something that valgrind changes, and forks beside
+/// other threads, whose memory the child loses.
 pub const THOROUGH: &[Run] = &[
     (
         "suite",
@@ -44,7 +45,7 @@ pub const THOROUGH: &[Run] = &[
     ),
     (
         "transport",
-        "batches:: callbacks:: channels:: endings:: exports:: inherited:: keyed:: paired:: \
+        "batches:: callbacks:: channels:: endings:: exports:: keyed:: paired:: \
          publishing:: tensors:: checksums",
     ),
     (
@@ -62,7 +63,7 @@ pub const THOROUGH: &[Run] = &[
         "cm_endpoint",
         "copy:: link::socket:: link::shm::bulk:: sixteen_full_queues unlike_devices a_named_link_outlives",
     ),
-    ("device", "simulated"),
+    ("device", "simulated --skip=a_forked_child"),
     MEMCHECK_SEES_THE_POOL,
 ];
 
