@@ -8,11 +8,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 
+use crate::fork::Withheld;
 use crate::link::rdma::Nics;
-use crate::setup::{self, Attempt, Role, Wish};
+use crate::setup::{self, Attempt, Role, Setback, Wish};
 use crate::standing::Standings;
 use crate::{Channel, Config, Connection, Error, Link, LinkChoice, Offer, Result, Setup};
 
@@ -129,6 +131,8 @@ impl Endpoint {
         self.advertise(address);
         Ok(Listener {
             endpoint: self.clone(),
+            // SAFETY: the field is dropped before the socket's.
+            _withheld: unsafe { Withheld::new(socket.as_fd()) },
             socket,
             address,
         })
@@ -202,6 +206,7 @@ impl Endpoint {
         if let Some(nics) = self.0.nics.get() {
             return Ok(nics.clone());
         }
+        check_spare_descriptors()?;
         let nics = Nics::open(&self.0.config.rdma)?.first_of(&self.0.config.nic_ranking);
         Ok(self.0.nics.get_or_init(|| Arc::new(nics)).clone())
     }
@@ -225,6 +230,16 @@ impl fmt::Debug for Endpoint {
     }
 }
 
+/// A process remembers a failure to load libibverbs or its providers, so a shortage must not cause one.
+fn check_spare_descriptors() -> Attempt<()> {
+    const NEEDED: usize = 8;
+    let open = |_| rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+    match (0..NEEDED).map(open).collect::<Result<Vec<_>, _>>() {
+        Err(errno @ Errno::MFILE) => Err(Setback::Unusable(errno.to_string())),
+        _ => Ok(()),
+    }
+}
+
 pub(crate) fn tcp_socket(address: SocketAddr) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() {
         AddressFamily::INET
@@ -243,6 +258,7 @@ pub(crate) fn tcp_socket(address: SocketAddr) -> io::Result<OwnedFd> {
 #[derive(Debug)]
 pub struct Listener {
     endpoint: Endpoint,
+    _withheld: Withheld,
     socket: OwnedFd,
     address: SocketAddr,
 }

@@ -175,9 +175,10 @@ impl GroupBuilder {
         };
         let group = Group::over(&node, WORLD_CHANNEL, members, host);
         // A rank that found no link to this one may have gone before this one could find the same.
+        // So may one that this one lacked the descriptors to let in.
         group.map_err(|error| {
             node.last_refusal()
-                .filter(is_no_link)
+                .filter(explains_a_failed_join)
                 .map_or(error, Error::from)
         })
     }
@@ -199,9 +200,9 @@ fn master_of(meeting: Meeting, store: Option<Arc<dyn Store>>) -> Result<Master> 
     })
 }
 
-fn is_no_link(error: &tensor_transport::Error) -> bool {
+fn explains_a_failed_join(error: &tensor_transport::Error) -> bool {
     matches!(
         error.kind(),
-        ErrorKind::Connection(ConnectionError::NoLink(_))
+        ErrorKind::Connection(ConnectionError::NoLink(_) | ConnectionError::System { .. })
     )
 }

@@ -200,12 +200,12 @@ fn reach(
     deadline: Instant,
 ) -> Result<(Peer, SocketAddr)> {
     let mut pause = FIRST_PAUSE;
-    let mut cause = String::from("the name has no address");
+    let mut cause = None;
     let mut first_refusal = None;
     loop {
         let resolved = master.resolve(for_meeting.config());
         let (addresses, is_trusted) = resolved.unwrap_or_else(|error| {
-            cause = error.to_string();
+            cause = Some(error.to_string());
             (Vec::new(), false)
         });
         for address in addresses {
@@ -222,7 +222,10 @@ fn reach(
             {
                 return Err(error.into());
             }
-            cause = error.to_string();
+            // The deadline may cut the last try short, and the one before it says more.
+            if cause.is_none() || Instant::now() < deadline {
+                cause = Some(error.to_string());
+            }
         }
         thread::sleep(pause.min(deadline.saturating_duration_since(Instant::now())));
         pause = LONGEST_PAUSE.min(pause * 3 / 2);
@@ -230,7 +233,7 @@ fn reach(
             return Err(Error::Join(JoinError::NoAnswer {
                 address: master.to_string(),
                 timeout: caller.timeout(),
-                cause,
+                cause: cause.unwrap_or_else(|| "the name has no address".into()),
             }));
         }
     }

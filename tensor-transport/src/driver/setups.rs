@@ -129,6 +129,7 @@ impl<'a> Setups<'a> {
                 Err(cause) => {
                     tracing::warn!(%cause, "not accepting connections for a moment");
                     self.pause = Some((Instant::now() + ACCEPT_PAUSE, 0));
+                    self.finish(None, Err(cause));
                     break;
                 }
             };
@@ -206,7 +207,15 @@ impl<'a> Setups<'a> {
             (Some(dial), result) => lock().dialled(dial, result, Instant::now()),
             (None, Ok(connection)) => lock().accepted(connection, Instant::now()),
             // These say what to mend. Others come of port scans and of dials that crossed.
-            (None, Err(cause @ (Cause::NotAMember | Cause::Version { .. } | Cause::NoLink(_)))) => {
+            (
+                None,
+                Err(
+                    cause @ (Cause::NotAMember
+                    | Cause::Version { .. }
+                    | Cause::NoLink(_)
+                    | Cause::System { .. }),
+                ),
+            ) => {
                 *self.shared.last_refusal.lock() = Some(cause.into());
             }
             (None, Err(_)) => {}

@@ -225,6 +225,7 @@ fn a_forked_child_does_not_hide_its_parents_death(link: Link) {
     let receiving = node.recv(child.peer, "x").timeout(Duration::from_secs(30));
     child.kill();
     let result = receiving.wait();
+    let restarted = builder(link).listen(child.peer.address().unwrap()).build();
     // SAFETY: the id is that of the sleeping process that this test's child made.
     let killed = unsafe { libc::kill(forked[0], libc::SIGKILL) };
     assert_eq!(
@@ -232,6 +233,7 @@ fn a_forked_child_does_not_hide_its_parents_death(link: Link) {
         "the forked process should have outlived the wait"
     );
     assert_fails!(result, ErrorKind::Connection(ConnectionError::Lost(_)));
+    restarted.expect("the port should be free");
 }
 
 fn a_program_exits_with_its_own_status_whatever_is_pending(link: Link) {

@@ -12,11 +12,7 @@ use crate::support::clock::load_during;
 use crate::support::traffic::{Round, Training, swap};
 use crate::support::{Job, SharedFolder, assert_mentions, eventually};
 
-#[test]
-fn a_caller_says_so_over_shared_memory_and_tcp() {
-    a_caller_that_runs_out_at_any_stage_says_so(Link::Shm);
-    a_caller_that_runs_out_at_any_stage_says_so(Link::Tcp);
-}
+on_every_link!(a_caller_that_runs_out_at_any_stage_says_so);
 
 const LIMIT: u64 = 200;
 const REMEDY: [&str; 1] = ["ulimit -n"];
@@ -112,6 +108,7 @@ fn a_rank_that_runs_out_at_any_stage_of_a_job_says_so_and_the_next_job_works() {
         match outcome {
             Ok(()) => assert!(spare > 5),
             Err(error) if spare == MOST_SPARE => panic!("{error}"),
+            Err(error) if is_short => assert_mentions(error, &REMEDY),
             Err(_) => {}
         }
     });
