@@ -8,6 +8,7 @@ use std::{env, thread};
 
 /// More would be the same fault again.
 const MOST_FAILURES: u64 = 10;
+const REPORT_INTERVAL: u64 = 2500;
 
 struct Progress {
     left: Range<u64>,
@@ -44,6 +45,9 @@ fn run_one(seed: u64, progress: &Mutex<Progress>) {
     let output = command.args(["--seed", &seed.to_string()]).output();
     let output = output.expect("the program can start itself");
     let mut progress = progress.lock().unwrap();
+    if (seed + 1).is_multiple_of(REPORT_INTERVAL) {
+        eprintln!("at seed {seed}, {} have failed", progress.failures);
+    }
     if !output.status.success() {
         progress.failures += 1;
         let said = String::from_utf8_lossy(&output.stderr);
