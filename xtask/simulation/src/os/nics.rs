@@ -1,4 +1,4 @@
-//! The hosts' RDMA cards, on the strict simulated NIC, which moves only when it is run from here.
+//! The hosts' RDMA cards, on the strict simulated NIC.
 
 use std::time::Duration;
 
@@ -66,9 +66,11 @@ impl Nics {
         let options = DeviceOptions::default()
             .max_queue_depth(pick(&mut random, [8, 32, 1024, 1024]))
             .max_message_size(pick(&mut random, [64 << 10, 1 << 30]))
-            .max_inline_bytes(pick(&mut random, [0, 256]));
+            .max_inline_bytes(pick(&mut random, [0, 256]))
+            .late_writes(random.bool());
+        let pace = pick(&mut random, [Pace::Manual, Pace::Interleaved]);
         Self {
-            fabric: Fabric::install(Pace::Manual, random.u64(..)).expect("it is the first"),
+            fabric: Fabric::install(pace, random.u64(..)).expect("it is the first"),
             options,
             cards: Vec::new(),
             random,
