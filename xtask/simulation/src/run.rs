@@ -44,7 +44,7 @@ pub fn run(seed: u64, is_traced: bool) -> ! {
     job.ranks().for_each(|rank| job.life(rank).end_shortage());
     if job.is_disturbed() {
         // Whatever was going to notice a fault has then done so.
-        thread::sleep(PEER_TIMEOUT * 3 / 2);
+        thread::sleep(PEER_TIMEOUT * 5 / 4);
     }
     job.declare_calm();
     os::wait_until(None, || job.has_ended());

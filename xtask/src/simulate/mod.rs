@@ -26,7 +26,12 @@ pub fn main(mut args: lexopt::Parser) -> Result<()> {
         }
     }
     arguments.extend(is_traced.then(|| "--trace".into()));
-    process::run(Command::new(build(&mut cargo::command(BUILD))?).args(arguments))
+    process::run(
+        Command::new(build(
+            cargo::command(BUILD).args(["--profile", "simulation"]),
+        )?)
+        .args(arguments),
+    )
 }
 
 fn build(command: &mut Command) -> Result<PathBuf> {

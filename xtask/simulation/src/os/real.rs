@@ -95,6 +95,10 @@ pub fn confine(seconds: u32) {
         libc::CPU_SET(libc::sched_getcpu() as usize, &mut cores);
         libc::sched_setaffinity(0, size_of_val(&cores), &cores);
         libc::alarm(seconds);
+        // One heap that never shrinks saves most page faults.
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 16 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, c_int::MAX);
     }
 }
 

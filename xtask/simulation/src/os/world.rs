@@ -168,7 +168,12 @@ impl World {
             self.ring_timers();
             self.nics.run(self.now);
             self.network.deliver(self.now);
-            if let Some(next) = self.choose() {
+            // Looking at the descriptors costs most, so it is often put off while others can run.
+            let looks = self.random.bool();
+            if let Some(next) = self
+                .choose(looks)
+                .or_else(|| (!looks).then(|| self.choose(true))?)
+            {
                 let mixed = self.digest ^ next as u64 ^ (self.now.as_nanos() as u64) << 8;
                 self.digest = mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23);
                 self.thread(next).wait = None;
@@ -192,15 +197,21 @@ impl World {
         });
     }
 
-    fn choose(&mut self) -> Option<usize> {
+    /// Returns where the threads' descriptors start in `watched`.
+    fn look_at_descriptors(&mut self) -> usize {
         self.watched.clear();
         self.network.list_descriptors(&mut self.watched);
-        let mut at = self.watched.len();
+        let at = self.watched.len();
         let waits = self.threads.values().filter_map(|it| it.wait.as_ref());
         self.watched.extend(waits.flat_map(|it| &it.descriptors));
         real::look_at(&mut self.watched);
         self.network.collect(&self.watched[..at], self.now);
+        at
+    }
 
+    fn choose(&mut self, looks: bool) -> Option<usize> {
+        let start = looks.then(|| self.look_at_descriptors());
+        let mut events = start.map_or(&[][..], |at| &self.watched[at..]).iter();
         let (mut choice, mut candidates) = (None, 0);
         for (&number, thread) in &self.threads {
             let is_ready = match &thread.wait {
@@ -209,11 +220,10 @@ impl World {
                     return Some(number);
                 }
                 Some(wait) => {
-                    let own = &self.watched[at..][..wait.descriptors.len()];
-                    at += own.len();
+                    let own = events.by_ref().take(wait.descriptors.len());
                     // SAFETY: the closure's owner is waiting, so the closure is still there.
                     let holds = |condition: &Condition| unsafe { (*condition.0)() };
-                    own.iter().any(|it| it.revents != 0)
+                    own.filter(|it| it.revents != 0).count() > 0
                         || wait.time.is_some_and(|time| time <= self.now)
                         || wait.condition.as_ref().is_some_and(holds)
                 }

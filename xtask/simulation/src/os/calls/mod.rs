@@ -2,6 +2,7 @@
 //! passes on the calls of threads that are not simulated.
 
 mod descriptors;
+mod memory;
 mod sockets;
 mod threads;
 mod waiting;

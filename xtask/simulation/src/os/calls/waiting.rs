@@ -14,6 +14,9 @@ use crate::os::{self, THREAD, Time};
 /// What the clocks show at the start, so that the libraries can look back.
 const UPTIME: Duration = Duration::from_secs(1000);
 
+/// A thread yields when it has nothing to do, and would otherwise spin through much of a run.
+const LONGEST_YIELD: Duration = Duration::from_micros(200);
+
 fn is_simulated() -> bool {
     THREAD.get().is_some()
 }
@@ -46,7 +49,10 @@ unsafe extern "C" fn clock_gettime(clock: clockid_t, out: &mut timespec) -> c_in
 #[unsafe(no_mangle)]
 extern "C" fn sched_yield() -> c_int {
     if is_simulated() {
-        os::switch(|world, thread| world.stand_down(thread));
+        os::switch(|world, thread| {
+            world.now += os::up_to(&mut world.random, LONGEST_YIELD);
+            world.stand_down(thread);
+        });
     }
     0
 }
