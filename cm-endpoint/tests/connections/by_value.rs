@@ -8,6 +8,7 @@ use mr_registry::{Buffer, Pool, Registry};
 use crate::support::{End, Way, pair, pattern, until};
 
 on_every_link!(
+    simulated too:
     buffers_are_read_written_and_given_back,
     a_refused_call_gives_its_buffer_back,
     a_cancelled_or_revoked_read_gives_its_buffer_back,

@@ -7,6 +7,7 @@ use cm_endpoint::{Error, MESSAGE_LIMIT, Outcome, Rights};
 use crate::support::{Kind, Memory, Way, connect, endpoint, pair, pattern, until};
 
 on_every_link!(
+    simulated too:
     a_goodbye_comes_after_everything_sent,
     a_dropped_peer_is_lost,
     a_silent_peer_is_given_up_and_an_idle_one_is_not,

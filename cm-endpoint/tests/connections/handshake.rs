@@ -14,6 +14,7 @@ use crate::support::{
 };
 
 on_every_link!(
+    simulated too:
     crossing_dials_make_one_connection,
     an_endpoint_can_dial_its_own_listener,
     a_cut_at_any_byte_fails_both_ends,
