@@ -108,6 +108,9 @@ pub enum Error {
     #[error("a device failed to move its memory: {0}")]
     Device(Arc<mr_registry::Error>),
 
+    #[error("a handler of this connection's events panicked, so some may be lost; connect anew")]
+    Panicked,
+
     #[error("the lease does not allow writing")]
     ReadOnly,
 

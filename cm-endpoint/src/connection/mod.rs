@@ -52,6 +52,8 @@ pub struct Connection {
     heard: bool,
     epoll: OwnedFd,
     watching_for_room: bool,
+    /// Stays set if a handler unwinds, which leaves frames and completions half dealt with.
+    is_in_step: bool,
     failure: Option<Error>,
     straggler: Option<Straggler>,
     peer: PeerInfo,
@@ -115,6 +117,7 @@ impl Connection {
             heard: false,
             epoll,
             watching_for_room: false,
+            is_in_step: false,
             failure: None,
             straggler: None,
             peer,
@@ -348,6 +351,9 @@ impl Connection {
     }
 
     fn step(&mut self, on_socket: bool, handler: Handler<'_>) -> Result<bool> {
+        if std::mem::replace(&mut self.is_in_step, true) {
+            return Err(Error::Panicked);
+        }
         let Wires { link, writer } = &mut self.wires;
         let received = self.exchange.counters.messages_received;
         let mut worked = on_socket && writer.flush();
@@ -366,7 +372,9 @@ impl Connection {
         if self.exchange.staging.has_work() {
             worked |= self.exchange.stage(&mut self.wires, handler)?;
         }
-        Ok(self.exchange.has_pumping() && self.exchange.pump(&mut self.wires, handler) || worked)
+        worked |= self.exchange.has_pumping() && self.exchange.pump(&mut self.wires, handler);
+        self.is_in_step = false;
+        Ok(worked)
     }
 
     fn run_timers(&mut self, now: Instant, handler: Handler<'_>) -> Result<bool> {

@@ -1,5 +1,6 @@
 //! How connections end.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use cm_endpoint::{Error, MESSAGE_LIMIT, Outcome, Rights};
@@ -10,6 +11,7 @@ on_every_link!(
     simulated too:
     a_goodbye_comes_after_everything_sent,
     a_dropped_peer_is_lost,
+    a_handler_that_panics_ends_its_connection,
     a_silent_peer_is_given_up_and_an_idle_one_is_not,
 );
 
@@ -25,6 +27,20 @@ fn a_goodbye_comes_after_everything_sent(way: Way) {
     assert!(b.seen.messages == sent);
     assert!(matches!(b.send(b"late", &[]), Err(Error::Closed)));
     assert!(matches!(b.progress(|_| panic!()), Err(Error::Closed)));
+}
+
+fn a_handler_that_panics_ends_its_connection(way: Way) {
+    let [mut a, mut b] = pair(way);
+    a.send(b"first", &[]).unwrap();
+    until([&mut a], |[a]| a.is_flushed());
+    let panics = || while b.progress(|_| panic!("on purpose")).is_ok() {};
+    assert!(catch_unwind(AssertUnwindSafe(panics)).is_err());
+    a.send(b"second", &[]).unwrap();
+    until([&mut a, &mut b], |[_, b]| {
+        b.error.is_some() || !b.seen.messages.is_empty()
+    });
+    assert_eq!(b.seen.messages, [[0; 0]; 0]);
+    assert!(matches!(b.error, Some(Error::Panicked)), "{:?}", b.error);
 }
 
 fn a_dropped_peer_is_lost(way: Way) {
