@@ -6,11 +6,13 @@ mod bindings;
 mod cargo;
 mod demo;
 mod device;
+mod fuzz;
 mod gpu;
 mod packages;
 mod process;
 mod ptx;
 mod simulate;
+mod soak;
 mod soft_roce;
 mod test;
 
@@ -23,25 +25,29 @@ const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
   test [STAGE...] [--filter TEXT] [--package NAME]
-      Run every check, or the stages named: fmt, shellcheck, python, clippy, host,
-      namespaces, gpu-double, kernels, demo, rdma, rdma-sys, rails, demo-soft-roce. Only when
-      named: rdma-sys-all, vast, footprint, launchers.
+      Run every check, or the stages named: fmt, shellcheck, python, clippy, host, compile-fail,
+      valgrind, namespaces, gpu-double, kernels, demo, rdma, rdma-sys, rails, demo-soft-roce.
+      Only when named: rdma-sys-all, valgrind-all, vast, footprint, launchers.
   bench
       Run every benchmark of docs/performance.md, or one of these parts.
   bench peers [--rounds N] [--filter TEXT] [--chart FILE.svg]
       Shared memory and TCP, beside Open MPI, UCX, Gloo, NIXL and Mooncake.
   bench rdma [double|perftest|allreduce]... [--rounds N]
-      The host's own time on a test double, and two emulated hosts beside perftest and Open MPI.
+      The host's own time on a simulated NIC, and two emulated hosts beside perftest and Open MPI.
   bench rdma --server HOST --rank 0|1 --device NAME [--rounds N]
       Beside perftest on two real hosts. Run it on both; HOST is that of rank 0.
   bench growth
       How costs grow with regions, tensors in flight and ranks, and what a backward pass hides.
   simulate [--seeds FIRST..END | --seed SEED [--trace] | --planted]
       Whole jobs on a virtual clock with faults: 100,000 seeds, one again, or with planted bugs.
+  fuzz [--minutes N] [TARGET...]
+      Fuzz frames, messages, addresses and manifests, or those named, for 10 minutes each.
   gpu [--pack FILE.tar.gz]
       Run the GPU tests and benchmark on a real GPU, or pack them for a host that has no Rust.
   demo [--soft-roce]
       Train a small network in four processes, here or on two emulated RDMA hosts.
+  soak [--minutes N] [--soft-roce]
+      Check traffic for 20 minutes while peers are killed, and fail if anything leaks.
   soft-roce [--hosts 1|2] [--timeout SECONDS] [--memory MIB] -- COMMAND...
       Run a command on emulated hosts that have RDMA devices.
   bindings [--check]
@@ -73,8 +79,10 @@ fn run(mut args: lexopt::Parser) -> Result<()> {
         "test" => test::main(args),
         "bench" => bench::main(args),
         "demo" => demo::main(args),
+        "fuzz" => fuzz::main(args),
         "gpu" => gpu::main(args),
         "simulate" => simulate::main(args),
+        "soak" => soak::main(args),
         "soft-roce" => soft_roce::main(args),
         "bindings" => {
             let args: Result<Vec<_>, _> = args.raw_args()?.map(ValueExt::string).collect();

@@ -1,8 +1,10 @@
 //! `cargo xtask test`: runs the stages in turn, and sums them up.
 
+mod compile_fail;
 mod device_suite;
 mod libtest;
 mod stages;
+mod valgrind;
 
 use std::env;
 use std::time::Instant;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::device_suite::{self, Device};
-use super::libtest;
+use super::{compile_fail, libtest, valgrind};
 use crate::packages::{self, Unavailable};
 use crate::process::{self, Output, Process};
 use crate::{cargo, demo, gpu, soft_roce};
@@ -18,12 +18,16 @@ use crate::{cargo, demo, gpu, soft_roce};
 pub type Stage = (&'static str, fn(&Selection) -> Result<String>);
 
 /// Every stage, cheapest first.
-pub const STAGES: [Stage; 13] = [
+pub const STAGES: [Stage; 15] = [
     ("fmt", fmt),
     ("shellcheck", shellcheck),
     ("python", python),
     ("clippy", clippy),
     ("host", host),
+    ("compile-fail", |selection| {
+        compile_fail::check(selection.cargo("test --no-run"))
+    }),
+    ("valgrind", |_| memcheck(valgrind::BRIEF)),
     ("namespaces", namespaces),
     ("gpu-double", gpu_double),
     ("kernels", kernels),
@@ -35,10 +39,11 @@ pub const STAGES: [Stage; 13] = [
 ];
 
 /// Stages that run only when named, because they need more time, memory or software than CI has.
-pub const LONG_STAGES: [Stage; 4] = [
+pub const LONG_STAGES: [Stage; 5] = [
     ("rdma-sys-all", |selection| {
         rdma_sys_of(selection, "test --no-run")
     }),
+    ("valgrind-all", |_| memcheck(valgrind::THOROUGH)),
     ("vast", vast),
     ("footprint", footprint),
     ("launchers", launchers),
@@ -165,6 +170,10 @@ fn kernels(_: &Selection) -> Result<String> {
     let test = cargo::command("test --release --lib --package gradient-sync --package tensorverbs");
     let passed = cargo_test(test, &["kernels::".to_owned(), "optimizer::".to_owned()])?;
     Ok(format!("{passed} tests, optimised"))
+}
+
+fn memcheck(runs: &[valgrind::Run]) -> Result<String> {
+    valgrind::check(Selection::default().cargo("test --no-run"), runs)
 }
 
 fn vast(selection: &Selection) -> Result<String> {

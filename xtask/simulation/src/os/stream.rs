@@ -58,9 +58,9 @@ impl Stream {
     }
 
     pub fn collect(&mut self, events: &[pollfd], random: &mut Rng, now: Time, latency: Duration) {
-        for end in 0..2 {
-            self.flows[1 - end].is_blocked &= events[end].revents & !POLLIN == 0;
-            while events[end].revents & !POLLOUT != 0 && self.has_room(end) {
+        for (end, event) in events.iter().enumerate() {
+            self.flows[1 - end].is_blocked &= event.revents & !POLLIN == 0;
+            while event.revents & !POLLOUT != 0 && self.has_room(end) {
                 // Now and then a frame is cut at an odd place.
                 let most = match random.u8(..16) {
                     0 => random.usize(1..64),
