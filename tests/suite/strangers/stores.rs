@@ -92,9 +92,9 @@ fn a_stranger_that_posts_its_own_address_cannot_pass_a_rank_on_to_rank_0() {
             SocketAddr::new(master().ip(), posted.port())
         };
         relay(front, rank_0, 0);
-        run_agent(move |posted| match posted.split_once(' ') {
-            Some((_, signature)) => answer(&format!("{own} {signature}")),
-            None => answer(""),
+        run_agent(move |posted| match posted.split(' ').next() {
+            None | Some("") => answer(""),
+            Some(address) => answer(&posted.replace(address, &own.to_string())),
         });
     };
     let job = Job::new(Link::Tcp, 2).env_of(0, "TENSORVERBS_TIMEOUT", "6");
