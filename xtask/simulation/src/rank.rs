@@ -3,10 +3,11 @@
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Mutex;
+use std::thread::sleep;
 use std::time::Duration;
 
 use mr_registry::{HugePages, Registry};
-use tensor_transport::{Config, Node, NodeBuilder, Pool, RdmaConfig, Secret, Tensor};
+use tensor_transport::{Config, LinkReport, Node, NodeBuilder, Pool, RdmaConfig, Secret, Tensor};
 use zerocopy::IntoBytes;
 
 use crate::job::{CALM_ROUND, Job, PEER_TIMEOUT, TIMEOUT};
@@ -16,6 +17,8 @@ use crate::{os, verdict};
 const GRACE: Duration = Duration::from_secs(2);
 /// With no fault, heartbeats come every second. A call that needs one has lost its wake-up.
 const PROMPT: Duration = Duration::from_millis(800);
+/// For what is on its way to arrive.
+const SETTLING: Duration = Duration::from_millis(200);
 const CANARY: u8 = 0xab;
 /// No fault excuses these, as every rank runs the same correct program.
 const INEXCUSABLE: [&str; 4] = [
@@ -135,7 +138,7 @@ impl Rank {
 
     /// For when every rank has finished with these nodes, and none has left.
     pub fn audit(&self, nodes: &[Node]) {
-        std::thread::sleep(Duration::from_millis(200));
+        sleep(SETTLING);
         let canaries = std::mem::take(&mut *self.canaries.lock().unwrap());
         for mut canary in canaries {
             if canary.bytes().iter().any(|&byte| byte != CANARY) {
@@ -143,20 +146,27 @@ impl Rank {
             }
         }
         for node in nodes {
-            let reports = Vec::from_iter(node.peers().into_iter().filter_map(|it| node.report(it)));
-            let leases: u64 = reports.iter().map(|report| report.leases).sum();
-            let buffers = node.pool().stats().buffers;
-            if (leases, buffers) != (0, 0) {
-                verdict::fail(format_args!(
-                    "{leases} leases and {buffers} buffers never came back"
-                ));
+            // A send whose handle was dropped keeps its tensor until its timeout.
+            let deadline = os::time_awake() + TIMEOUT;
+            while let held @ ((1.., _) | (_, 1..)) = leases_and_buffers(node) {
+                if os::time_awake() > deadline {
+                    verdict::fail(format_args!("{held:?} leases and buffers never came back"));
+                }
+                sleep(SETTLING);
             }
-            reports
-                .iter()
-                .for_each(|it| verdict::count(format!("connections on {}", it.link)));
+            reports(node).for_each(|it| verdict::count(format!("connections on {}", it.link)));
         }
         self.job.meet(self.number);
     }
+}
+
+fn reports(node: &Node) -> impl Iterator<Item = LinkReport> {
+    node.peers().into_iter().filter_map(|it| node.report(it))
+}
+
+fn leases_and_buffers(node: &Node) -> (u64, usize) {
+    let leases = reports(node).map(|report| report.leases).sum();
+    (leases, node.pool().stats().buffers)
 }
 
 pub fn expect_same<T: PartialEq>(what: impl Display, actual: &[T], expected: &[T]) {
