@@ -4,7 +4,6 @@ use std::sync::{Arc, Mutex};
 
 use tensor_transport::{ErrorKind, Link, Publication, Tensor};
 
-use crate::support::child::{Child, when_child};
 use crate::support::*;
 
 on_every_link!(
@@ -118,24 +117,13 @@ impl std::io::Write for Log {
     }
 }
 
-/// In a process of its own: a span that another test first meets while the subscriber is being
-/// installed can stay disabled.
 #[test]
 fn each_operation_has_a_span_with_its_peer_and_its_end() {
-    when_child(Link::Shm, |node, parent| {
-        check_spans();
-        node.send_from(parent, "checked", &[0u8]).unwrap();
-    });
-    let node = node(Link::Shm);
-    let child = Child::start(&node, Link::Shm);
-    node.recv(child.peer, "checked").wait().unwrap();
-}
-
-fn check_spans() {
     let log = Log::default();
     let writer = log.clone();
     tracing_subscriber::fmt()
         .with_max_level(tracing::Level::DEBUG)
+        .with_ansi(false)
         .with_writer(move || writer.clone())
         .init();
     let (a, b) = pair(Link::Shm);
