@@ -93,6 +93,8 @@ fn counters_show_what_was_copied(link: Link) {
     let _buffer = b
         .pair(a.peer(), "x", b.zeros::<u8>([LARGE]).unwrap())
         .unwrap();
+    // Bringing up the second rail takes requests too.
+    eventually(|| !simulation::is_on() || reports().iter().all(|it| it.rails == 2));
     sync(&b, &a);
     let before = reports()[0].work_requests;
     a.write_paired(&[b.peer()], "x", patterned(&a, LARGE, 0))
