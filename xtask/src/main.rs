@@ -32,7 +32,7 @@ usage: cargo xtask COMMAND
       Run every benchmark of docs/performance.md, or one of these parts.
   bench peers [--rounds N] [--filter TEXT] [--chart FILE.svg]
       Shared memory and TCP, beside Open MPI, UCX, Gloo, NIXL and Mooncake.
-  bench rdma [double|perftest|allreduce]... [--rounds N]
+  bench rdma [host-time|perftest|allreduce]... [--rounds N]
       The host's own time on a simulated NIC, and two emulated hosts beside perftest and Open MPI.
   bench rdma --server HOST --rank 0|1 --device NAME [--rounds N]
       Beside perftest on two real hosts. Run it on both; HOST is that of rank 0.

@@ -17,7 +17,7 @@ use crate::{cargo, process};
 type Part = (&'static str, fn(usize) -> Result<()>);
 
 const PARTS: [Part; 3] = [
-    ("double", |_| host_time()),
+    ("host-time", |_| host_time()),
     ("perftest", bandwidth::on_guests),
     ("allreduce", all_reduce::on_guests),
 ];
