@@ -86,12 +86,13 @@ impl Bug {
 }
 
 pub fn check_each() -> Result<()> {
-    let copy = cargo::workspace_root().join("target/planted");
+    let folder = cargo::workspace_root().join("target/planted");
+    let copy = folder.join("source");
     copy_with_bugs(&copy)?;
     let mut build = cargo::command(super::BUILD);
     build
         .current_dir(&copy)
-        .env("CARGO_TARGET_DIR", copy.join("target"));
+        .env("CARGO_TARGET_DIR", folder.join("target"));
     let program = super::build(&mut build)?;
 
     let mut missed = Vec::new();
@@ -118,8 +119,10 @@ pub fn check_each() -> Result<()> {
     Ok(())
 }
 
-/// Files that have not changed keep their times, so that a second run builds little.
 fn copy_with_bugs(copy: &Path) -> Result<()> {
+    if copy.exists() {
+        fs::remove_dir_all(copy)?;
+    }
     let root = cargo::workspace_root();
     let mut git = Command::new("git");
     git.args([
@@ -135,10 +138,8 @@ fn copy_with_bugs(copy: &Path) -> Result<()> {
             bytes = bug.plant_in(str::from_utf8(&bytes)?)?.into();
         }
         let path = copy.join(file);
-        if fs::read(&path).ok().as_ref() != Some(&bytes) {
-            path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            fs::write(path, bytes)?;
-        }
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::write(path, bytes)?;
     }
     Ok(())
 }
