@@ -136,6 +136,11 @@ impl Engine {
             incarnation,
             address: connection.peer().address(),
         };
+        // A peer agrees to a second connection only once it has let go of the first. Kept as a
+        // spare, the second would outlive the first unused, and make every later dial a duplicate.
+        if let Some(stale) = self.links.established(peer).filter(|_| peer != self.own) {
+            self.link_ended(stale, Cause::Lost("it has connected again".into()));
+        }
         let primary = (dialled || peer != self.own) && self.links.established(peer).is_none();
         let via = match self.links.primary.get(&incarnation) {
             Some(&via) if primary => via,
