@@ -16,6 +16,14 @@ pub fn workspace_root() -> &'static Path {
         .expect("xtask is a folder of the workspace")
 }
 
+/// The files of the checkout that Git does not ignore, from the top folder.
+pub fn source_files() -> Result<Vec<String>> {
+    let mut git = Command::new("git");
+    git.args("ls-files -z --cached --others --exclude-standard".split(' '));
+    let listing = process::read(git.current_dir(workspace_root()))?;
+    Ok(listing.split_terminator('\0').map(String::from).collect())
+}
+
 /// `cargo` with these space-separated arguments, in the top folder.
 pub fn command(arguments: &str) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));

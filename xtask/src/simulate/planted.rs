@@ -124,15 +124,7 @@ fn copy_with_bugs(copy: &Path) -> Result<()> {
         fs::remove_dir_all(copy)?;
     }
     let root = cargo::workspace_root();
-    let mut git = Command::new("git");
-    git.args([
-        "ls-files",
-        "-z",
-        "--cached",
-        "--others",
-        "--exclude-standard",
-    ]);
-    for file in process::read(git.current_dir(root))?.split_terminator('\0') {
+    for file in &cargo::source_files()? {
         let mut bytes = fs::read(root.join(file)).with_context(|| format!("cannot read {file}"))?;
         for bug in BUGS.iter().filter(|bug| bug.file == file) {
             bytes = bug.plant_in(str::from_utf8(&bytes)?)?.into();

@@ -133,18 +133,9 @@ fn python(_: &Selection) -> Result<String> {
 /// Runs `linter` on the files of the checkout that it is for.
 fn lint(mut linter: Command, is_for: fn(&Path) -> bool) -> Result<String> {
     let root = cargo::workspace_root();
-    let mut git = Command::new("git");
-    git.args([
-        "ls-files",
-        "-z",
-        "--cached",
-        "--others",
-        "--exclude-standard",
-    ]);
-    let files = process::read(git.current_dir(root))
-        .context(Unavailable("the scripts are found with Git".to_owned()))?;
-    let scripts = (files.split_terminator('\0')).filter(|file| is_for(&root.join(file)));
-    let scripts = Vec::from_iter(scripts);
+    let mut scripts =
+        cargo::source_files().context(Unavailable("the scripts are found with Git".to_owned()))?;
+    scripts.retain(|file| is_for(&root.join(file)));
     process::run(linter.args(&scripts).current_dir(root))?;
     Ok(format!("{} scripts", scripts.len()))
 }
