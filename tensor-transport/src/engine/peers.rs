@@ -136,12 +136,13 @@ impl Engine {
             incarnation,
             address: connection.peer().address(),
         };
+        // A node holds both ends of a connection to itself, and sends on the one that it dialled.
+        let primary = dialled || peer != self.own;
         // A peer agrees to a second connection only once it has let go of the first. Kept as a
         // spare, the second would outlive the first unused, and make every later dial a duplicate.
-        if let Some(stale) = self.links.established(peer).filter(|_| peer != self.own) {
+        if let Some(stale) = self.links.established(peer).filter(|_| primary) {
             self.link_ended(stale, Cause::Lost("it has connected again".into()));
         }
-        let primary = (dialled || peer != self.own) && self.links.established(peer).is_none();
         let via = match self.links.primary.get(&incarnation) {
             Some(&via) if primary => via,
             _ => self.links.table.insert(Link::new(peer)),

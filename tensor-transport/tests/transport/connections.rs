@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
+use cm_endpoint::Endpoint;
 use tensor_transport::{Config, ConnectionError, ErrorKind, Health, Link, Node, Secret};
 
 use crate::support::*;
@@ -87,6 +88,30 @@ fn a_restarted_peer_is_told_apart(link: Link) {
     );
     assert_eq!(a.connect(address).wait().unwrap(), b.peer());
     assert_pattern(&a.fetch(&export.descriptor()).wait().unwrap(), LARGE, 2);
+}
+
+/// As when two dials cross, and the winner fails at the peer's end only.
+#[test]
+fn a_second_connection_replaces_the_one_that_the_peer_has_lost() {
+    let (node, remote) = (node(Link::Tcp), Endpoint::new(config(Link::Tcp)).unwrap());
+    let address = node.peer().address().unwrap();
+    let connect = || remote.dial(address).unwrap().wait().unwrap();
+    let _forgotten = connect();
+    let peer = node.accept().wait().unwrap();
+    let on_the_first = node.recv(peer, "x");
+
+    let second = connect();
+    let failure = assert_fails!(
+        on_the_first.wait(),
+        ErrorKind::Connection(ConnectionError::Lost(_))
+    );
+    assert!(failure.to_string().contains("connected again"), "{failure}");
+    assert_eq!(node.accept().wait().unwrap(), peer);
+    assert_eq!(node.peers(), [peer]);
+
+    // The second is the one in use: its end leaves no spare behind.
+    drop(second);
+    eventually(|| node.peers().is_empty());
 }
 
 #[test]

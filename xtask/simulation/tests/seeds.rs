@@ -40,9 +40,3 @@ fn a_seed_replays_its_whole_schedule_even_when_traced() {
         last = run;
     }
 }
-
-/// Two dials cross, and the winner fails at one end only, which lets the loser through as well.
-#[test]
-fn a_second_connection_replaces_the_one_that_the_peer_has_lost() {
-    assert!(simulate(&["--seed", "81575"]).contains("1 seeds passed"));
-}
