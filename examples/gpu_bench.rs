@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use tensorverbs::gpu_direct::kernels::{Element, Shard, Update};
+use tensorverbs::gpu_direct::kernels::{DType, Shard, Update};
 use tensorverbs::{Gpu, Group, Node, Tensor};
 
 const WARM_UPS: usize = 2;
@@ -118,8 +118,7 @@ fn adamw(group: &Group, gpu: &Gpu, count: usize) -> Result<f64> {
         (0..4).map(|_| node.tensor_from(&vec![0.5f32; count], [count])),
     )?;
     let state = [arrays[2].as_ptr(), arrays[3].as_ptr()];
-    let shard =
-        Shard::new(Element::F32, arrays[0].as_ptr(), arrays[1].as_ptr(), count).state(&state);
+    let shard = Shard::new(DType::F32, arrays[0].as_ptr(), arrays[1].as_ptr(), count).state(&state);
     let update = Update::adamw(10, 1e-3, [0.9, 0.999], 1e-8, 0.01);
     alone(group, || {
         // SAFETY: the four arrays are apart, have `count` elements, and outlast the kernel.

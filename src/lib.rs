@@ -26,13 +26,16 @@
 //! crates themselves, from [`gradient_sync`] down to [`verbs_core`].
 
 pub use gradient_sync::{
-    Adam, AdamW, Error, Gradients, Group, GroupBuilder, Optimizer, OwnPart, ParameterServer, Parts,
-    Pending, ReduceOp, Result, ServerBuilder, Sgd, Step, StepReport, Weight, Weights,
+    Adam, AdamW, Collective, Error, Gradients, Group, GroupBuilder, JoinError, Optimizer, OwnPart,
+    ParameterServer, Parts, RawPart, ReduceOp, Result, ServerBuilder, Sgd, Step, StepReport, Store,
+    Weight, Weights,
 };
 pub use half::{bf16, f16};
-pub use mr_registry::Pool;
 pub use tensor_transport::{
-    Config, DType, Element, Link, LinkChoice, Node, NodeBuilder, Operation, Peer, Secret, Tensor,
+    Arrival, Batch, Config, DType, Descriptor, Element, Error as TransportError,
+    ErrorKind as TransportErrorKind, Export, ExportOptions, Failure, Health, Key, Layout, Link,
+    LinkChoice, LinkReport, Location, Node, NodeBuilder, Notice, Operation, PairedBuffer, Peer,
+    Piece, Pool, Publication, RdmaConfig, Remote, Secret, Tensor, Version, View,
 };
 #[cfg(feature = "cuda")]
 pub use tensor_transport::{Gpu, gpu_direct};

@@ -209,8 +209,8 @@ fn a_failed_fetch_leaves_the_old_file_and_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
     let output = folder.path().join("old");
     std::fs::write(&output, "as it was").unwrap();
-    let node = Node::builder(Config::new(Secret::from_secret(KEY)).link(Link::Tcp))
-        .bind([127, 0, 0, 1].into());
+    let node =
+        Node::builder(Config::new(Secret::new(KEY)).link(Link::Tcp)).bind([127, 0, 0, 1].into());
     let node = node.checksums(true).build().unwrap();
     let address = node.peer().to_string();
     let start = || fetch(&address, &output).spawn().unwrap();
@@ -345,7 +345,7 @@ fn a_servers_names_stay_inside_the_file() {
     let folder = tempfile::tempdir().unwrap();
     let inner = folder.path().join("inner");
     std::fs::create_dir(&inner).unwrap();
-    let node = Node::builder(Config::new(Secret::from_secret(KEY)));
+    let node = Node::builder(Config::new(Secret::new(KEY)));
     let node = node.bind([127, 0, 0, 1].into()).build().unwrap();
     let fetch_one = |name: &str| {
         let model = Publication::new().tensor(name, node.zeros::<u8>([1]).unwrap());

@@ -71,7 +71,7 @@ struct Pair {
 
 impl Pair {
     fn new(link: Link, count: usize, keys: Keys) -> Result<Self> {
-        let config = Config::new(Secret::from_secret(job::secret())).link(link);
+        let config = Config::new(Secret::new(job::secret())).link(link);
         let builder = Node::builder(config).bind(Ipv4Addr::LOCALHOST.into());
         let pair = Self {
             sender: builder.clone().build()?,

@@ -109,6 +109,7 @@ fn step_for(event: Event<'_>) -> Step {
         Event::Lent {
             lease,
             message: b"capitalise",
+            ..
         } => Step::Request(lease),
         Event::Transferred {
             outcome: Outcome::Done,
@@ -127,7 +128,7 @@ fn step_for(event: Event<'_>) -> Step {
 #[test]
 fn the_reply_is_capitalised() {
     for link in [cm_endpoint::Link::Shm, cm_endpoint::Link::Tcp] {
-        let config = Config::new(cm_endpoint::Key::from_secret("a test")).link(link);
+        let config = Config::new(cm_endpoint::Secret::new("a test")).link(link);
         assert_eq!(call(config, b"abc").unwrap().as_slice().unwrap(), b"ABC");
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::environment::{number, parsed, seconds, switch, variable};
-use crate::{Error, Key, LinkChoice, Result};
+use crate::{Error, LinkChoice, Result, Secret};
 
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Longer timeouts are cut to this, so that no deadline overflows.
@@ -13,7 +13,7 @@ const TOP_SERVICE_LEVEL: u8 = 15;
 /// Who may connect, and over what.
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub(crate) key: Key,
+    pub(crate) key: Secret,
     pub(crate) job: String,
     pub(crate) link: LinkChoice,
     pub(crate) peer_timeout: Duration,
@@ -23,7 +23,7 @@ pub struct Config {
 
 impl Config {
     /// The defaults: no job id, any link, and a peer timeout of 30 s.
-    pub fn new(key: Key) -> Self {
+    pub fn new(key: Secret) -> Self {
         Self {
             key,
             job: String::new(),
@@ -52,7 +52,7 @@ impl Config {
         ];
         // torchrun gives every job this id unless it is told another.
         let id_in = |name| variable(name).filter(|id| name != launchers[1] || id != "none");
-        Ok(Self::new(Key::from_env()?)
+        Ok(Self::new(Secret::from_env()?)
             .job(launchers.into_iter().find_map(id_in).unwrap_or_default())
             .link::<LinkChoice>(link.unwrap_or_default())
             .peer_timeout(peer_timeout)

@@ -81,7 +81,7 @@ impl Endpoint {
     /// If a setting is out of range, or the system gives no random numbers.
     pub fn new(config: Config) -> Result<Self> {
         config.rdma.check()?;
-        let random = crate::key::random().map_err(Error::system("get random bytes"))?;
+        let random = crate::secret::random().map_err(Error::system("get random bytes"))?;
         let incarnation = Incarnation(u64::from_le_bytes(random));
         // Where the boot id is hidden every host looks alike, and trying shared memory settles it.
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -265,7 +265,7 @@ pub struct Listener {
 
 impl Listener {
     /// The address that it is bound to.
-    pub fn address(&self) -> SocketAddr {
+    pub fn local_address(&self) -> SocketAddr {
         self.address
     }
 

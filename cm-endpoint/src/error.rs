@@ -29,6 +29,7 @@ pub enum Error {
         "cannot use the key file {path:?}: {problem}; set TENSORVERBS_KEY to the same secret in \
          every process, or TENSORVERBS_KEY_FILE to a file that holds it"
     )]
+    #[non_exhaustive]
     KeyFile { path: PathBuf, problem: String },
 
     #[error("cannot {action}: {cause}{}", remedy(cause))]
@@ -38,6 +39,7 @@ pub enum Error {
     },
 
     #[error("cannot listen on {address}: {cause}{}", listening_remedy(cause))]
+    #[non_exhaustive]
     Listen {
         address: SocketAddr,
         cause: Arc<io::Error>,
@@ -47,6 +49,7 @@ pub enum Error {
         "cannot reach {address}: {cause}; check that the peer is running and that no firewall is \
          in the way"
     )]
+    #[non_exhaustive]
     Unreachable {
         address: SocketAddr,
         cause: Arc<io::Error>,
@@ -68,6 +71,7 @@ pub enum Error {
         "the peer speaks protocol version {theirs} and this process speaks {ours}; run the same \
          release on both"
     )]
+    #[non_exhaustive]
     Version { ours: u16, theirs: u16 },
 
     #[error("the peer restarted: another process now answers at its address; connect to it anew")]
@@ -95,6 +99,7 @@ pub enum Error {
     Silent(Duration),
 
     #[error("a message of {len} bytes is over this link's limit of {limit}; lend it instead")]
+    #[non_exhaustive]
     MessageTooLong { len: usize, limit: usize },
 
     #[error("{len} bytes at offset {offset} lie outside the {size} bytes of the {side} buffer")]

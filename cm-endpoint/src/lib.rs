@@ -15,16 +15,17 @@ mod connection;
 #[doc(hidden)]
 pub mod copy;
 mod endpoint;
+#[doc(hidden)]
 pub mod environment;
 mod error;
 mod fork;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod key;
 mod lease;
 mod link;
 mod piece_list;
+mod secret;
 mod setup;
 mod span;
 mod standing;
@@ -32,13 +33,13 @@ mod tagged_queue;
 mod transfer;
 
 pub use config::{Config, RdmaConfig};
-pub use connection::{Connection, Counters, Event, Refused};
+pub use connection::{Connection, ConnectionStats, Event, Refused};
 pub use endpoint::{Endpoint, Incarnation, Listener, PeerInfo};
 pub use error::{Error, Result};
-pub use key::Key;
 pub use lease::{Lease, Rights};
 pub use link::shm::{Mapping, SealedBytes, Straggler};
 pub use link::{Link, LinkChoice, MESSAGE_LIMIT};
+pub use secret::Secret;
 pub use setup::{Channel, Offer, Setup};
 pub use span::Span;
 pub use transfer::{Outcome, Piece, Transfer};

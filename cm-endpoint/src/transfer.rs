@@ -25,7 +25,7 @@ impl Piece {
     }
 
     /// Its length.
-    pub fn bytes(&self) -> u64 {
+    pub fn byte_len(&self) -> u64 {
         self.len
     }
 }
@@ -50,6 +50,7 @@ impl From<&Requested> for Piece {
 
 /// How a transfer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Outcome {
     /// Every byte was moved.
     Done,
@@ -145,9 +146,10 @@ impl Transfer {
     pub const NOTICE_BITS: u32 = 22;
 
     /// The token of the transfers that a connection makes for its peer. Cancelling it fails those.
-    pub const RESERVED_TOKEN: u64 = u64::MAX;
+    pub(crate) const RESERVED_TOKEN: u64 = u64::MAX;
 
-    /// Reads `pieces` of `lease` into `local`. `token` comes back in the completion.
+    /// Reads `pieces` of `lease` into `local`. `token` comes back in the completion. It may be
+    /// anything but `u64::MAX`, which the connection uses for itself.
     pub fn read(token: u64, lease: &Lease, local: Span, pieces: &[Piece]) -> Self {
         let plan = Plan::new(pieces.iter().copied());
         Self {

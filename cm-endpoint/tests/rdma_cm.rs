@@ -4,9 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cm_endpoint::cm::{CmError, CmId, ConnectOptions, Event, Listener, ReadDepths};
+use cm_endpoint::cm::{CmError, CmEvent, CmId, CmListener, ConnectOptions, ReadDepths};
 use verbs_core::{
-    Access, BufferedQueuePair, Capacity, Context, Finished, ProtectionDomain, QueuePair,
+    AccessFlags, BufferedQueuePair, Capacity, Context, Finished, ProtectionDomain, QueuePair,
     QueuePairState,
 };
 
@@ -24,8 +24,8 @@ fn shortly() -> Instant {
     Instant::now() + Duration::from_millis(200)
 }
 
-fn listen() -> Listener {
-    Listener::bind((host(), 0).into()).unwrap()
+fn listen() -> CmListener {
+    CmListener::bind((host(), 0).into()).unwrap()
 }
 
 struct End {
@@ -63,7 +63,7 @@ impl End {
             .unwrap();
     }
 
-    fn event(&mut self) -> Event {
+    fn event(&mut self) -> CmEvent {
         self.id.next_event(deadline()).unwrap().unwrap()
     }
 
@@ -83,9 +83,9 @@ fn connect(dialling: &ConnectOptions<'_>, accepting: &ConnectOptions<'_>) -> (En
         .id
         .start_accept(server.queue.queue_pair(), accepting)
         .unwrap();
-    assert!(matches!(client.event(), Event::Accepted { .. }));
+    assert!(matches!(client.event(), CmEvent::Accepted { .. }));
     client.id.finish_connect(client.queue.queue_pair()).unwrap();
-    assert_eq!(server.event(), Event::Established);
+    assert_eq!(server.event(), CmEvent::Established);
     (client, server)
 }
 
@@ -94,7 +94,7 @@ fn connect_plainly() -> (End, End) {
 }
 
 fn assert_reads_and_writes(from: &mut End, to: &End) {
-    let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
+    let access = AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE;
     let exposed = to.domain.expose(vec![7; 20_000], access).unwrap();
     let buffer = from.domain.register(vec![0; 20_000]).unwrap();
     from.queue
@@ -115,7 +115,7 @@ fn assert_reads_and_writes(from: &mut End, to: &End) {
 
 const _: () = {
     const fn shareable<T: Send + Sync>() {}
-    shareable::<(CmId, Listener, CmError)>();
+    shareable::<(CmId, CmListener, CmError)>();
 };
 
 mod rdma {
@@ -134,7 +134,7 @@ mod rdma {
             id.accept(queue_pair, &ConnectOptions::new(b"welcome"), deadline())
                 .unwrap();
             let message = server.finished();
-            assert_eq!(server.event(), Event::Disconnected);
+            assert_eq!(server.event(), CmEvent::Disconnected);
             let (id, queue_pair) = server.parts();
             id.disconnect(queue_pair, deadline()).unwrap();
             message.buffer[..message.result.unwrap().byte_len as usize].to_vec()
@@ -199,7 +199,7 @@ mod rdma {
     fn a_dropped_id_disconnects_and_the_answer_flushes_the_survivor() {
         let (client, mut server) = connect_plainly();
         drop(client);
-        assert_eq!(server.event(), Event::Disconnected);
+        assert_eq!(server.event(), CmEvent::Disconnected);
         assert!(server.queue.poll().unwrap().is_none());
         let (id, queue_pair) = server.parts();
         id.start_disconnect(queue_pair).unwrap();
@@ -270,7 +270,7 @@ mod rdma {
         let listener = listen();
         assert_eq!(listener.local_address().ip(), host());
         assert_ne!(listener.local_address().port(), 0);
-        let error = Listener::bind(listener.local_address()).unwrap_err();
+        let error = CmListener::bind(listener.local_address()).unwrap_err();
         assert!(matches!(error, CmError::Bind { .. }), "{error}");
     }
 
@@ -278,7 +278,7 @@ mod rdma {
     #[ignore = "needs an RDMA device"]
     fn a_wildcard_listener_learns_the_device_and_options_apply() {
         let any = (Ipv4Addr::UNSPECIFIED, 0).into();
-        let mut listener = Listener::bind_with_type_of_service(any, 104).unwrap();
+        let mut listener = CmListener::bind_with_type_of_service(any, 104).unwrap();
         let peer = (host(), listener.local_address().port()).into();
         let mut id = CmId::new().unwrap();
         id.set_type_of_service(104).unwrap();

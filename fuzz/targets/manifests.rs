@@ -11,7 +11,7 @@ thread_local! {
 }
 
 fn group() -> Group {
-    let config = Config::new(Secret::from_secret("the fuzzer's key")).link(Link::Tcp);
+    let config = Config::new(Secret::new("the fuzzer's key")).link(Link::Tcp);
     let node = Node::builder(config).no_listener();
     Group::builder(0, 1).node(node).join().unwrap()
 }

@@ -1,7 +1,7 @@
 //! Averages two arrays on this process's GPU, and lists the NICs that are near it.
 
 use gpu_direct::Gpu;
-use gpu_direct::kernels::{Element, Op, Reduction};
+use gpu_direct::kernels::{DType, ReduceOp, Reduction};
 
 fn main() -> Result<(), gpu_direct::Error> {
     let gpu = Gpu::for_local_rank()?;
@@ -10,7 +10,7 @@ fn main() -> Result<(), gpu_direct::Error> {
     gpu.upload(&2f32.to_ne_bytes(), &mut second)?;
 
     let stream = gpu.stream()?;
-    let average = Reduction::new(Element::F32, Op::Sum).divided_by(2);
+    let average = Reduction::new(DType::F32, ReduceOp::Sum).divided_by(2);
     let (sources, targets) = ([first.as_ptr(), second.as_ptr()], [first.as_mut_ptr()]);
     // SAFETY: each buffer holds one `f32`, and is left alone until the stream is idle.
     unsafe { gpu.reduce(stream.as_raw(), &average, &sources, &targets, 1) }?;

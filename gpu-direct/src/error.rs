@@ -3,8 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use mr_registry::DeviceId;
 use mr_registry::Location;
-use mr_registry::device::DeviceId;
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,6 +1,6 @@
 //! Device memory that a framework owns.
 
-use mr_registry::{Buffer, Location, Region, Registry, Span};
+use mr_registry::{Buffer, Location, Region, Registry, Subregion};
 
 use crate::driver::Kind;
 use crate::{Error, Gpu, Result};
@@ -39,9 +39,9 @@ impl Gpu {
         let is_here = |region: &Region| region.location() == Location::Device(self.id());
         if let Some(chunk) = registry.find(ptr, len).filter(is_here) {
             let offset = ptr.addr() - chunk.as_ptr().addr();
-            let span = Span::new(chunk, offset..offset + len)?;
+            let subregion = Subregion::new(chunk, offset..offset + len)?;
             // SAFETY: the caller gives the buffer the right to the bytes.
-            return Ok(unsafe { Buffer::from_span(&span, owner) });
+            return Ok(unsafe { Buffer::from_subregion(&subregion, owner) });
         }
         self.check_range(ptr, len)?;
         // SAFETY: as above, and the region holds the owner.

@@ -139,6 +139,7 @@ impl Gpu {
     }
 
     /// The GPU as its regions name it.
+    #[doc(hidden)]
     pub fn as_device(&self) -> &Arc<dyn Device> {
         self.0.device.get_or_init(|| Arc::new(self.clone()))
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use mr_registry::device::{Device, DeviceHeap, DeviceMemory, Passport, Way};
 use mr_registry::{Access, Buffer, Region, Result};
 use parking_lot::Mutex;
-use verbs_core::{Access as Flags, MemoryRegion, ProtectionDomain};
+use verbs_core::{AccessFlags, MemoryRegion, ProtectionDomain};
 
 use crate::driver::{Context, address, check_not_forked, cuda, log_leak};
 use crate::ipc::Export;
@@ -51,7 +51,7 @@ unsafe impl DeviceMemory for Memory {
         self.gpu.as_device()
     }
 
-    fn register(&self, pd: &ProtectionDomain, access: Flags) -> Result<MemoryRegion> {
+    fn register(&self, pd: &ProtectionDomain, access: AccessFlags) -> Result<MemoryRegion> {
         self.gpu.report(check_not_forked())?;
         let nic = pd.context().device().name();
         let refuse = |reason: &Arc<str>| mr_registry::Error::Unreachable {

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::{fmt, fs, ptr};
 
 use parking_lot::Mutex;
-use verbs_core::{Access, MemoryRegion, ProtectionDomain};
+use verbs_core::{AccessFlags, MemoryRegion, ProtectionDomain};
 
 use crate::driver::{cuda, sys};
 use crate::{Error, Gpu, Result};
@@ -64,7 +64,8 @@ impl Gpu {
         }
         let probe = self.pool().alloc(1)?;
         let (start, len) = (probe.region().as_ptr(), probe.region().len());
-        let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_WRITE;
+        let access =
+            AccessFlags::LOCAL_WRITE | AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE;
         // SAFETY: the registration ends before the buffer does, and nobody learns its keys.
         Ok(unsafe { register(self, pd, crate::driver::address(start), len, access) }.0)
     }
@@ -79,7 +80,7 @@ pub(crate) unsafe fn register(
     pd: &ProtectionDomain,
     start: u64,
     len: usize,
-    access: Access,
+    access: AccessFlags,
 ) -> (Route, Option<MemoryRegion>) {
     let mut route = Route {
         nic: pd.context().device().name().to_owned(),
@@ -146,7 +147,7 @@ unsafe fn by_dma_buf(
     pd: &ProtectionDomain,
     start: u64,
     len: usize,
-    access: Access,
+    access: AccessFlags,
 ) -> Result<MemoryRegion, String> {
     if !gpu.0.has_dma_buf {
         return Err("the driver exports none, which takes its open kernel module".to_owned());
@@ -183,7 +184,7 @@ unsafe fn by_peer_memory(
     pd: &ProtectionDomain,
     start: u64,
     len: usize,
-    access: Access,
+    access: AccessFlags,
 ) -> Result<MemoryRegion, String> {
     let start = ptr::with_exposed_provenance_mut(start as usize);
     // SAFETY: the caller vouches for the memory, which only the kernel looks at.

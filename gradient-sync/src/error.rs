@@ -25,9 +25,11 @@ pub enum Error {
         "{name} is not set; start the ranks with `tensorverbs launch --ranks N -- COMMAND`, or give \
          each RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
     )]
+    #[non_exhaustive]
     Unset { name: &'static str },
 
     #[error("{name} is {value:?}, but must be {expected}")]
+    #[non_exhaustive]
     Setting {
         name: &'static str,
         value: String,
@@ -42,12 +44,14 @@ pub enum Error {
          calls in the same order",
         .first.0, .first.1, .second.0, .second.1
     )]
+    #[non_exhaustive]
     Mismatch {
         first: (usize, Call),
         second: (usize, Call),
     },
 
     #[error("{what} has a length of {len}, but the other arguments call for {expected}")]
+    #[non_exhaustive]
     Length {
         what: &'static str,
         len: usize,
@@ -57,6 +61,7 @@ pub enum Error {
     #[error(
         "the ranks disagree: in all_to_all, rank {from} sends {sent} elements to rank {to}, which expects {expected}"
     )]
+    #[non_exhaustive]
     PartsDiffer {
         from: usize,
         to: usize,
@@ -65,9 +70,11 @@ pub enum Error {
     },
 
     #[error("{op} is not defined for {dtype}")]
+    #[non_exhaustive]
     Unsupported { dtype: DType, op: ReduceOp },
 
     #[error("there is no rank {rank} in a group of {size}")]
+    #[non_exhaustive]
     NoSuchRank { rank: usize, size: usize },
 
     #[error(
@@ -77,21 +84,27 @@ pub enum Error {
     Busy,
 
     #[error("rank {rank} sent a message that makes no sense; run the same release on every rank")]
+    #[non_exhaustive]
     Garbled { rank: usize },
 
     #[error("cannot build the parameter server: on rank {rank}, {}", printable(.problem))]
+    #[non_exhaustive]
     Build { rank: usize, problem: String },
 
     #[error("there is no parameter named {name:?}")]
+    #[non_exhaustive]
     NoSuchParameter { name: String },
 
     #[error("the gradient of {name:?} cannot be borrowed twice")]
+    #[non_exhaustive]
     BorrowedTwice { name: String },
 
     #[error("the gradient of {name:?} has been marked, and is the server's until the step")]
+    #[non_exhaustive]
     AlreadyMarked { name: String },
 
     #[error("cannot {action} {when}")]
+    #[non_exhaustive]
     OutOfTurn {
         action: &'static str,
         when: &'static str,
@@ -101,9 +114,11 @@ pub enum Error {
         "{name:?} has no optimizer; give the builder one, or update it yourself between \
          sum_gradients and hand_out_weights"
     )]
+    #[non_exhaustive]
     NoOptimizer { name: String },
 
     #[error("cannot {action} the checkpoint in {folder:?}: on rank {rank}, {}", printable(.problem))]
+    #[non_exhaustive]
     Checkpoint {
         action: &'static str,
         folder: PathBuf,
@@ -160,6 +175,7 @@ pub enum JoinError {
         list(.ranks),
         .refusal.as_ref().map(|why| format!(", and a caller was refused ({})", printable(why))).unwrap_or_default()
     )]
+    #[non_exhaustive]
     Missing {
         ranks: Vec<usize>,
         refusal: Option<String>,
@@ -169,12 +185,14 @@ pub enum JoinError {
         "two processes claim rank {rank}; give each its own RANK, and each job its own MASTER_PORT \
          or TENSORVERBS_JOB"
     )]
+    #[non_exhaustive]
     Duplicate { rank: usize },
 
     #[error(
         "rank {rank} has a world size of {size}, but rank 0 has {expected}; give every process the \
          same WORLD_SIZE"
     )]
+    #[non_exhaustive]
     WorldSize {
         rank: usize,
         size: usize,
@@ -185,6 +203,7 @@ pub enum JoinError {
         "rank {rank} was told to use a loopback address, which rank {other} cannot reach from its \
          host; choose another address or interface"
     )]
+    #[non_exhaustive]
     Loopback { rank: usize, other: usize },
 
     #[error(
@@ -193,6 +212,7 @@ pub enum JoinError {
         printable(.address),
         printable(.cause)
     )]
+    #[non_exhaustive]
     NoAnswer {
         address: String,
         timeout: Duration,
@@ -203,9 +223,11 @@ pub enum JoinError {
         "rank 0 cannot post its address ({}); mend that, or set MASTER_ADDR and MASTER_PORT",
         printable(.cause)
     )]
+    #[non_exhaustive]
     Store { cause: String },
 
     #[error("rank 0 gave up or died before every rank had arrived ({})", printable(.cause))]
+    #[non_exhaustive]
     Abandoned { cause: String },
 }
 

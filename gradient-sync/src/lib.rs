@@ -19,7 +19,7 @@ mod tree;
 
 pub use collective::{Call, Parts};
 pub use error::{Error, JoinError, Result};
-pub use group::{Group, Pending};
+pub use group::{Collective, Group};
 pub use join::{GroupBuilder, Store};
 pub use kernels::instruction_set;
 pub use optimizer::{Adam, AdamW, Optimizer, Sgd, Step};

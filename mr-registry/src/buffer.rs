@@ -6,8 +6,8 @@ use std::{fmt, slice};
 
 use crate::pool::Lease;
 use crate::region::Owner;
-use crate::span::checked_len;
-use crate::{Error, Location, Region, Result, Span};
+use crate::subregion::checked_len;
+use crate::{Error, Location, Region, Result, Subregion};
 
 /// The owner of a range of registrable memory.
 ///
@@ -80,14 +80,14 @@ impl Buffer {
     ///
     /// The bytes must be initialised. While `owner` lives, nothing else may write to them, nor read
     /// them if the region is writable.
-    pub unsafe fn from_span(span: &Span, owner: impl Send + 'static) -> Self {
+    pub unsafe fn from_subregion(subregion: &Subregion, owner: impl Send + 'static) -> Self {
         let held = Held {
-            region: span.region().clone(),
-            writable: span.region().is_writable(),
+            region: subregion.region().clone(),
+            writable: subregion.region().is_writable(),
             _lease: None,
             owner: Some(Owner::new(owner, |_| ()).0),
         };
-        Self::held(span.as_ptr(), span.len(), held)
+        Self::held(subregion.as_ptr(), subregion.len(), held)
     }
 
     fn held(ptr: *mut u8, len: usize, held: Held) -> Self {

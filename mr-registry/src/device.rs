@@ -4,7 +4,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use verbs_core::{Access as Flags, MemoryRegion, ProtectionDomain};
+use verbs_core::{AccessFlags, MemoryRegion, ProtectionDomain};
 
 use crate::{Buffer, Region, Result};
 
@@ -135,7 +135,7 @@ pub unsafe trait DeviceMemory: Send + Sync + 'static {
     fn device(&self) -> &Arc<dyn Device>;
 
     /// Registers the memory with a NIC. A refusal is asked for again, so it must be cheap to repeat.
-    fn register(&self, pd: &ProtectionDomain, access: Flags) -> Result<MemoryRegion>;
+    fn register(&self, pd: &ProtectionDomain, access: AccessFlags) -> Result<MemoryRegion>;
 
     /// Lets other processes on this host [`open`](Device::open) the memory.
     fn passport(&self) -> Result<Passport>;

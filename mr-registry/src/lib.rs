@@ -2,6 +2,7 @@
 
 mod allocator;
 mod buffer;
+#[doc(hidden)]
 pub mod device;
 mod error;
 mod limits;
@@ -9,16 +10,17 @@ mod os;
 mod pool;
 mod region;
 mod registry;
-mod span;
+mod subregion;
 mod util;
 
 pub use allocator::PoolAllocator;
 pub use buffer::Buffer;
+pub use device::{DeviceId, Fence};
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use limits::remedy;
 pub use os::HugePages;
 pub use pool::{Pool, PoolBuilder, PoolStats};
-pub use region::{Access, Keys, Location, Region, WeakRegion};
+pub use region::{Access, Location, MemoryKeys, Region, WeakRegion};
 pub use registry::{Registry, RegistryStats};
-pub use span::Span;
+pub use subregion::Subregion;

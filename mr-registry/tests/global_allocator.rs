@@ -171,7 +171,7 @@ fn rdma_reads_a_plain_vec_and_only_trimming_deregisters_it() {
         let slab = region_of(&values).unwrap();
         assert!(!slab.is_registered(&device.pd));
         let offset = values.as_ptr().addr() - slab.as_ptr().addr();
-        let source = mr_registry::Span::new(slab, offset..offset + values.len()).unwrap();
+        let source = mr_registry::Subregion::new(slab, offset..offset + values.len()).unwrap();
         let copy = lone_pool().build().alloc(values.len()).unwrap();
         device.read(&copy, source).unwrap();
         assert!(holds(&copy, 5));

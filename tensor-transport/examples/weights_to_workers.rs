@@ -9,7 +9,7 @@ use tensor_transport::{Config, ErrorKind, Node, Publication, Result, Secret};
 const STEPS: u64 = 5;
 
 fn main() -> Result<()> {
-    let config = Config::new(Secret::from_secret("use a secret of your own"));
+    let config = Config::new(Secret::new("use a secret of your own"));
     let trainer = Node::builder(config.clone())
         .bind(Ipv4Addr::LOCALHOST.into())
         .build()?;

@@ -49,6 +49,7 @@ pub enum ErrorKind {
     #[error(
         "{source_layout} does not go into {destination}; the dtype and the number of elements must agree"
     )]
+    #[non_exhaustive]
     Mismatch {
         source_layout: Box<Layout>,
         destination: Box<Layout>,
@@ -58,11 +59,13 @@ pub enum ErrorKind {
     WrongType { asked: DType, actual: DType },
 
     #[error("{layout} takes {} bytes, not {bytes}", layout.byte_len())]
+    #[non_exhaustive]
     Size { layout: Box<Layout>, bytes: usize },
 
     #[error(
         "{layout} with strides {strides:?} from element {first} does not lie in {stored} elements"
     )]
+    #[non_exhaustive]
     Strides {
         layout: Box<Layout>,
         strides: Vec<isize>,
@@ -86,6 +89,7 @@ pub enum ErrorKind {
     NotNeighbours,
 
     #[error("{what} is {value}, over the limit of {limit}")]
+    #[non_exhaustive]
     Limit {
         what: &'static str,
         value: usize,
@@ -95,6 +99,7 @@ pub enum ErrorKind {
     #[error(
         "the bytes arrived with checksum {arrived:08x} but left with {sent:08x}; something wrote to the source while it travelled, or the hardware is at fault"
     )]
+    #[non_exhaustive]
     Checksum { sent: u32, arrived: u32 },
 
     #[error(
@@ -103,12 +108,15 @@ pub enum ErrorKind {
     LeaseEnded,
 
     #[error("version {version} has been superseded or withdrawn; ask for the newest")]
+    #[non_exhaustive]
     Superseded { version: u64 },
 
     #[error("there is no {what} {name:?}")]
+    #[non_exhaustive]
     NotFound { what: &'static str, name: String },
 
     #[error("there already is a {what} {name:?}")]
+    #[non_exhaustive]
     Duplicate { what: &'static str, name: String },
 
     #[error(

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+#[doc(hidden)]
 pub mod channel;
 mod driver;
 mod engine;
@@ -15,16 +16,14 @@ mod peer;
 mod tensor;
 
 pub use cm_endpoint::{
-    Config, Error as ConnectionError, Incarnation, Key as Secret, Link, LinkChoice, Piece,
-    RdmaConfig,
+    Config, Error as ConnectionError, Incarnation, Link, LinkChoice, Piece, RdmaConfig, Secret,
 };
 pub use engine::LinkReport;
 pub use error::{Error, ErrorKind, Failure, Result};
 #[cfg(feature = "cuda")]
 pub use gpu_direct::{self, Gpu};
 pub use key::Key;
-pub use mr_registry::device::Fence;
-pub use mr_registry::{Buffer, Location, Pool};
+pub use mr_registry::{Buffer, DeviceId, Fence, Location, Pool};
 pub use node::{Health, Node, NodeBuilder, Notice};
 pub use one_sided::{
     Arrival, Batch, Descriptor, Export, ExportOptions, PairedBuffer, Publication, Remote, Version,

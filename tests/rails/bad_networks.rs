@@ -31,7 +31,7 @@ fn meet(name: &str) {
 }
 
 fn join(port: u16, link: impl Into<LinkChoice>, peer_timeout: Duration) -> Group {
-    let config = Config::new(Secret::from_secret("two hosts")).peer_timeout(peer_timeout);
+    let config = Config::new(Secret::new("two hosts")).peer_timeout(peer_timeout);
     let builder = Group::builder(rank(), 2).master("192.0.2.1", port);
     let builder = builder.node(Node::builder(config)).link(link);
     builder.timeout(PATIENCE).join().unwrap()

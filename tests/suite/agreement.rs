@@ -97,7 +97,8 @@ fn bad_arguments_fail_on_every_rank(link: Link) {
                 error,
                 Error::NoSuchRank {
                     rank: usize::MAX,
-                    size: 2
+                    size: 2,
+                    ..
                 }
             ),
             "{error}"

@@ -89,7 +89,13 @@ fn a_missing_rank_0_is_named() {
 fn a_duplicate_rank_is_named() {
     Job::new(Link::Tcp, 3)
         .env_of(2, "RANK", "1")
-        .run_unjoined(|_| assert_eq!(join_error(), JoinError::Duplicate { rank: 1 }));
+        .run_unjoined(|_| {
+            let error = join_error();
+            assert!(
+                matches!(error, JoinError::Duplicate { rank: 1, .. }),
+                "{error}"
+            );
+        });
 }
 
 #[test]
@@ -133,7 +139,7 @@ fn strangers_and_silent_members_do_not_fail_the_join() {
                 let node = node.link(Link::Tcp).no_listener().build().unwrap();
                 (node.connect(&master).wait().is_ok(), node)
             };
-            let outsider = call(Node::builder(Config::new(Secret::from_secret("another"))));
+            let outsider = call(Node::builder(Config::new(Secret::new("another"))));
             let member = call(NodeBuilder::from_env().unwrap());
             assert_eq!((outsider.0, member.0), (false, true));
             (silent, babbling, member)
@@ -161,7 +167,7 @@ fn auto_picks_shared_memory_and_a_loopback_job_stays_on_loopback() {
 #[test]
 fn bad_settings_are_refused_before_any_wait() {
     let refusal = |builder: GroupBuilder| {
-        let node = Node::builder(Config::new(Secret::from_secret("key")));
+        let node = Node::builder(Config::new(Secret::new("key")));
         builder.node(node).join().unwrap_err()
     };
     assert_mentions(refusal(Group::builder(0, 0)), &["size is \"0\""]);

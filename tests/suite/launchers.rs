@@ -132,8 +132,7 @@ impl Store for SharedMap {
 }
 
 fn through(store: &SharedMap, rank: usize) -> GroupBuilder {
-    let node =
-        Node::builder(Config::new(Secret::from_secret("a store"))).bind([127, 0, 0, 22].into());
+    let node = Node::builder(Config::new(Secret::new("a store"))).bind([127, 0, 0, 22].into());
     Group::builder(rank, 3).node(node).store(store.clone())
 }
 

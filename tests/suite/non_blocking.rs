@@ -51,7 +51,7 @@ fn a_waker_may_wait_for_the_next_call_on_the_spot() {
 
 const COUNTS: [usize; 6] = [90_001, 3, 0, 20_000, 1000, 70_000];
 
-fn start_sums(group: &Group) -> [tensorverbs::Pending<Tensor>; 6] {
+fn start_sums(group: &Group) -> [tensorverbs::Collective<Tensor>; 6] {
     COUNTS.map(|count| {
         let tensor = group
             .transport()

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use verbs_core::{
-    Access, BufferedQueuePair, Capacity, ConnectParams, Context, GidType, QueuePair,
+    AccessFlags, BufferedQueuePair, Capacity, ConnectParams, Context, GidType, QueuePair,
     RegisteredBuffer,
 };
 
@@ -67,7 +67,7 @@ fn connect(context: &Context, left: &QueuePair, right: &QueuePair) -> Result<()>
         (left, left_address, right_address),
         (right, right_address, left_address),
     ] {
-        queue_pair.move_to_init(PORT, 0, Access::empty())?;
+        queue_pair.move_to_init(PORT, 0, AccessFlags::empty())?;
         queue_pair.connect(&ConnectParams::new(PORT, Some(gid_index), local, remote))?;
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
-use crate::{Access, Error, MemoryRegion, ProtectionDomain, RemoteAddress, Result};
+use crate::{AccessFlags, Error, MemoryRegion, ProtectionDomain, RemoteAddress, Result};
 
 /// A buffer that is held still, and untouched, for as long as it is registered.
 struct Pinned<B> {
@@ -21,7 +21,7 @@ unsafe impl<B: Send> Send for Pinned<B> {}
 unsafe impl<B: Send> Sync for Pinned<B> {}
 
 impl<B: AsMut<[u8]> + 'static> Pinned<B> {
-    fn register(domain: &ProtectionDomain, buffer: B, access: Access) -> Result<Self> {
+    fn register(domain: &ProtectionDomain, buffer: B, access: AccessFlags) -> Result<Self> {
         let mut owner = NonNull::from(Box::leak(Box::new(buffer)));
         // SAFETY: nothing else refers to the box, and it is not touched again until it is freed.
         let bytes = NonNull::from(unsafe { owner.as_mut() }.as_mut());
@@ -105,14 +105,14 @@ pub struct ExposedBuffer<B = Vec<u8>>(Pinned<B>);
 impl ProtectionDomain {
     /// Registers a buffer, such as a `Vec<u8>` or a memory map, for local requests.
     pub fn register<B: AsMut<[u8]> + 'static>(&self, buffer: B) -> Result<RegisteredBuffer<B>> {
-        Pinned::register(self, buffer, Access::LOCAL_WRITE).map(RegisteredBuffer)
+        Pinned::register(self, buffer, AccessFlags::LOCAL_WRITE).map(RegisteredBuffer)
     }
 
     /// Registers a buffer for peers to use as `access` allows.
     pub fn expose<B: AsMut<[u8]> + 'static>(
         &self,
         buffer: B,
-        access: Access,
+        access: AccessFlags,
     ) -> Result<ExposedBuffer<B>> {
         Pinned::register(self, buffer, access).map(ExposedBuffer)
     }

@@ -36,13 +36,13 @@ impl WorkCompletion {
         // SAFETY: both fields of the union are a `u32`.
         let immediate = u32::from_be(unsafe { entry.__bindgen_anon_1.imm_data });
         Ok(Completed {
-            operation: match entry.opcode {
-                raw::IBV_WC_SEND => Operation::Send,
-                raw::IBV_WC_RDMA_WRITE => Operation::Write,
-                raw::IBV_WC_RDMA_READ => Operation::Read,
-                raw::IBV_WC_RECV => Operation::Receive,
-                raw::IBV_WC_RECV_RDMA_WITH_IMM => Operation::WriteArrived,
-                _ => Operation::Other,
+            opcode: match entry.opcode {
+                raw::IBV_WC_SEND => Opcode::Send,
+                raw::IBV_WC_RDMA_WRITE => Opcode::Write,
+                raw::IBV_WC_RDMA_READ => Opcode::Read,
+                raw::IBV_WC_RECV => Opcode::Receive,
+                raw::IBV_WC_RECV_RDMA_WITH_IMM => Opcode::WriteArrived,
+                _ => Opcode::Other,
             },
             byte_len: entry.byte_len,
             immediate: (entry.wc_flags & raw::IBV_WC_WITH_IMM != 0).then_some(immediate),
@@ -65,7 +65,7 @@ impl fmt::Debug for WorkCompletion {
 #[non_exhaustive]
 pub struct Completed {
     /// What was done.
-    pub operation: Operation,
+    pub opcode: Opcode,
     /// How many bytes arrived. It means nothing for a send or a WRITE.
     pub byte_len: u32,
     /// The sender's immediate value, in host byte order.
@@ -75,7 +75,7 @@ pub struct Completed {
 /// The kind of request that succeeded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Operation {
+pub enum Opcode {
     /// A send.
     Send,
     /// A WRITE.

@@ -69,7 +69,7 @@ impl Drop for DeviceList {
 /// The protocol family that a device speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Transport {
+pub enum TransportType {
     /// InfiniBand or RoCE. A port's [`LinkLayer`](crate::LinkLayer) tells them apart.
     InfiniBand,
     /// iWARP, which has no immediate data and connects only through rdma_cm.
@@ -86,7 +86,7 @@ pub struct Device {
     name: String,
     node_name: String,
     sysfs_path: PathBuf,
-    transport: Transport,
+    transport: TransportType,
 }
 
 impl Device {
@@ -98,9 +98,9 @@ impl Device {
             node_name: c_text(&entry.dev_name),
             sysfs_path: OsStr::from_bytes(&c_bytes(&entry.ibdev_path)).into(),
             transport: match entry.transport_type {
-                raw::IBV_TRANSPORT_IB => Transport::InfiniBand,
-                raw::IBV_TRANSPORT_IWARP => Transport::Iwarp,
-                _ => Transport::Other,
+                raw::IBV_TRANSPORT_IB => TransportType::InfiniBand,
+                raw::IBV_TRANSPORT_IWARP => TransportType::Iwarp,
+                _ => TransportType::Other,
             },
             list,
             index,
@@ -119,7 +119,7 @@ impl Device {
     }
 
     /// The protocol family that the device speaks.
-    pub fn transport(&self) -> Transport {
+    pub fn transport(&self) -> TransportType {
         self.transport
     }
 

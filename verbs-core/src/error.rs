@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use rustix::process::{Resource, getrlimit};
 
-use crate::{Access, Gid, PostError, QueuePairState};
+use crate::{AccessFlags, Gid, PostError, QueuePairState};
 
 /// The result of a verbs call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -20,6 +20,7 @@ pub enum Unavailable {
         "cannot load {library} ({reason}); install rdma-core \
          (on Debian: libibverbs1, librdmacm1 and ibverbs-providers)"
     )]
+    #[non_exhaustive]
     LibraryMissing {
         /// The library's file name.
         library: &'static str,
@@ -28,6 +29,7 @@ pub enum Unavailable {
     },
     /// A library lacks a function that is needed.
     #[error("{library} has no {symbol}; install a newer rdma-core")]
+    #[non_exhaustive]
     LibraryTooOld {
         /// The library's file name.
         library: &'static str,
@@ -101,7 +103,7 @@ pub enum Error {
         /// The size of the registration.
         bytes: usize,
         /// The rights that were asked for.
-        access: Access,
+        access: AccessFlags,
         /// The operating system's error.
         cause: io::Error,
     },

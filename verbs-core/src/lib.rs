@@ -45,15 +45,15 @@ struct Readme;
 
 pub use async_event::{AsyncEvent, AsyncEvents};
 pub use buffer::{ExposedBuffer, RegisteredBuffer};
-pub use completion::{Completed, CompletionError, CompletionStatus, Operation, WorkCompletion};
+pub use completion::{Completed, CompletionError, CompletionStatus, Opcode, WorkCompletion};
 pub use completion_channel::CompletionChannel;
 pub use completion_queue::{CompletionQueue, CompletionQueueId};
 pub use context::{Context, DeviceAttributes};
-pub use device::{Device, Transport, devices};
+pub use device::{Device, TransportType, devices};
 pub use error::{Error, Result, Unavailable};
 pub use fork::{ForkStatus, fork_status};
 pub use gid::{Gid, GidEntry, GidType};
-pub use memory_region::{Access, MemoryRegion, RemoteAddress};
+pub use memory_region::{AccessFlags, MemoryRegion, RemoteAddress};
 pub use port::{LinkLayer, Mtu, PortAttributes, PortState};
 pub use protection_domain::ProtectionDomain;
 pub use queue_pair::{

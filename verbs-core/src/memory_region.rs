@@ -12,7 +12,7 @@ use crate::{Error, ProtectionDomain, Result, raw};
 bitflags::bitflags! {
     /// What the device and peers may do with memory. The local device may always read it.
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-    pub struct Access: u32 {
+    pub struct AccessFlags: u32 {
         /// The local device may write it, for receives and READs.
         const LOCAL_WRITE = raw::IBV_ACCESS_LOCAL_WRITE;
         /// Peers may WRITE it. Registration adds `LOCAL_WRITE`, which verbs requires with it.
@@ -25,7 +25,7 @@ bitflags::bitflags! {
     }
 }
 
-impl Access {
+impl AccessFlags {
     fn with_implied(self) -> Self {
         if self.contains(Self::REMOTE_WRITE) {
             self | Self::LOCAL_WRITE
@@ -53,7 +53,7 @@ pub struct MemoryRegion {
     len: usize,
     lkey: u32,
     rkey: u32,
-    access: Access,
+    access: AccessFlags,
     domain: ProtectionDomain,
     creator: Creator,
 }
@@ -70,12 +70,12 @@ impl ProtectionDomain {
     ///
     /// The range stays allocated until the region is dropped, and is not reused if
     /// [`MemoryRegion::deregister`] says that it failed. No Rust reference covers bytes while the
-    /// device writes them, which with [`Access::REMOTE_WRITE`] is whenever a peer chooses.
+    /// device writes them, which with [`AccessFlags::REMOTE_WRITE`] is whenever a peer chooses.
     pub unsafe fn register_raw(
         &self,
         address: *mut u8,
         len: usize,
-        access: Access,
+        access: AccessFlags,
     ) -> Result<MemoryRegion> {
         if len == 0 {
             return Err(Error::InvalidArgument("cannot register an empty range"));
@@ -89,7 +89,7 @@ impl ProtectionDomain {
                 // Only this entry point drops optional flags that the kernel does not know.
                 Some(register) => register(domain, start, len, device_address, access.bits()),
                 None => {
-                    let flags = (access - Access::RELAXED_ORDERING).bits() as c_int;
+                    let flags = (access - AccessFlags::RELAXED_ORDERING).bits() as c_int;
                     (functions.ibv_reg_mr)(domain, start, len, flags)
                 }
             }
@@ -110,7 +110,7 @@ impl ProtectionDomain {
         offset: u64,
         len: usize,
         address: u64,
-        access: Access,
+        access: AccessFlags,
     ) -> Result<MemoryRegion> {
         let register = self.context().functions().ibv_reg_dmabuf_mr;
         let register = register.ok_or(Error::Unsupported("ibv_reg_dmabuf_mr"))?;
@@ -127,7 +127,7 @@ impl ProtectionDomain {
     }
 }
 
-fn pinning_error(bytes: usize, access: Access, cause: io::Error) -> Error {
+fn pinning_error(bytes: usize, access: AccessFlags, cause: io::Error) -> Error {
     Error::locked_memory(Some(bytes), &cause).unwrap_or(Error::Register {
         bytes,
         access,
@@ -141,7 +141,7 @@ impl MemoryRegion {
         raw: NonNull<raw::ibv_mr>,
         address: u64,
         len: usize,
-        access: Access,
+        access: AccessFlags,
     ) -> Self {
         // SAFETY: both callers pass a region that they have just registered.
         let raw::ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
@@ -165,7 +165,7 @@ impl MemoryRegion {
 
     /// The size in bytes.
     #[inline]
-    pub fn size(&self) -> usize {
+    pub fn byte_len(&self) -> usize {
         self.len
     }
 
@@ -190,7 +190,7 @@ impl MemoryRegion {
     }
 
     /// The rights that the memory was registered with.
-    pub fn access(&self) -> Access {
+    pub fn access(&self) -> AccessFlags {
         self.access
     }
 

@@ -9,9 +9,9 @@ use rustix::io::Errno;
 use verbs_core::QueuePair;
 
 use super::error::{CmError, Result};
-use super::{BoundDevice, CmId, ConnectOptions, ConnectRequest, Event, Listener};
+use super::{BoundDevice, CmEvent, CmId, CmListener, ConnectOptions, ConnectRequest};
 
-impl Listener {
+impl CmListener {
     /// Waits for a request. `None` means that the deadline passed.
     pub fn next_request(&mut self, deadline: Instant) -> Result<Option<ConnectRequest>> {
         wait(self, deadline, Self::try_next_request)
@@ -20,7 +20,7 @@ impl Listener {
 
 impl CmId {
     /// Waits for an event. `None` means that the deadline passed.
-    pub fn next_event(&mut self, deadline: Instant) -> Result<Option<Event>> {
+    pub fn next_event(&mut self, deadline: Instant) -> Result<Option<CmEvent>> {
         wait(self, deadline, Self::try_next_event)
     }
 
@@ -32,9 +32,13 @@ impl CmId {
         deadline: Instant,
     ) -> Result<BoundDevice> {
         self.start_resolve_address(source, peer, remaining(deadline))?;
-        self.wait_for(Event::AddressResolved, "resolving the address of", deadline)?;
+        self.wait_for(
+            CmEvent::AddressResolved,
+            "resolving the address of",
+            deadline,
+        )?;
         self.start_resolve_route(remaining(deadline))?;
-        self.wait_for(Event::RouteResolved, "finding a route to", deadline)?;
+        self.wait_for(CmEvent::RouteResolved, "finding a route to", deadline)?;
         self.resolved_device()
     }
 
@@ -47,7 +51,7 @@ impl CmId {
     ) -> Result<Vec<u8>> {
         self.start_connect(queue_pair, options)?;
         loop {
-            if let Event::Accepted { private_data } = self.next_step("connecting to", deadline)? {
+            if let CmEvent::Accepted { private_data } = self.next_step("connecting to", deadline)? {
                 self.finish_connect(queue_pair)?;
                 return Ok(private_data);
             }
@@ -62,7 +66,7 @@ impl CmId {
         deadline: Instant,
     ) -> Result<()> {
         self.start_accept(queue_pair, options)?;
-        self.wait_for(Event::Established, "accepting", deadline)
+        self.wait_for(CmEvent::Established, "accepting", deadline)
     }
 
     /// Flushes the queue pair, tells the peer, and waits until the peer has disconnected too.
@@ -74,19 +78,19 @@ impl CmId {
         Ok(())
     }
 
-    fn wait_for(&mut self, wanted: Event, step: &'static str, deadline: Instant) -> Result<()> {
+    fn wait_for(&mut self, wanted: CmEvent, step: &'static str, deadline: Instant) -> Result<()> {
         while self.next_step(step, deadline)? != wanted {}
         Ok(())
     }
 
-    fn next_step(&mut self, step: &'static str, deadline: Instant) -> Result<Event> {
+    fn next_step(&mut self, step: &'static str, deadline: Instant) -> Result<CmEvent> {
         match self.event_in_time(step, deadline)? {
-            Event::Disconnected => Err(CmError::Disconnected { peer: self.peer }),
+            CmEvent::Disconnected => Err(CmError::Disconnected { peer: self.peer }),
             event => Ok(event),
         }
     }
 
-    fn event_in_time(&mut self, step: &'static str, deadline: Instant) -> Result<Event> {
+    fn event_in_time(&mut self, step: &'static str, deadline: Instant) -> Result<CmEvent> {
         let peer = self.peer;
         self.next_event(deadline)?
             .ok_or(CmError::TimedOut { step, peer })

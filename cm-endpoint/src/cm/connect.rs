@@ -1,6 +1,6 @@
 //! Taking a caller's queue pair through the states of a connection, without blocking.
 
-use verbs_core::{QueuePair, Transport, raw};
+use verbs_core::{QueuePair, TransportType, raw};
 
 use super::error::{CmError, Result};
 use super::options::private_data_len;
@@ -14,7 +14,7 @@ impl CmId {
         self.advance(queue_pair, raw::IBV_QPS_INIT)
     }
 
-    /// Asks the listener for a connection, after [`RouteResolved`](super::Event::RouteResolved).
+    /// Asks the listener for a connection, after [`RouteResolved`](super::CmEvent::RouteResolved).
     pub fn start_connect(
         &mut self,
         queue_pair: &QueuePair,
@@ -26,15 +26,15 @@ impl CmId {
             .connect(options, queue_pair.number(), self.depths)
     }
 
-    /// Completes the connection, after [`Accepted`](super::Event::Accepted). The queue pair can
+    /// Completes the connection, after [`Accepted`](super::CmEvent::Accepted). The queue pair can
     /// then send; no further event says so.
     pub fn finish_connect(&mut self, queue_pair: &QueuePair) -> Result<()> {
         self.make_ready(queue_pair)?;
         self.handle.establish()
     }
 
-    /// Accepts a request from a [`Listener`](super::Listener). Send nothing until
-    /// [`Established`](super::Event::Established), or until the peer's first message.
+    /// Accepts a request from a [`CmListener`](super::CmListener). Send nothing until
+    /// [`Established`](super::CmEvent::Established), or until the peer's first message.
     pub fn start_accept(
         &mut self,
         queue_pair: &QueuePair,
@@ -47,7 +47,7 @@ impl CmId {
             .accept(options, queue_pair.number(), self.depths)
     }
 
-    /// Turns down a request from a [`Listener`](super::Listener), with a reason for the peer.
+    /// Turns down a request from a [`CmListener`](super::CmListener), with a reason for the peer.
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         self.handle.reject(private_data)
     }
@@ -83,7 +83,7 @@ impl CmId {
             return Err(CmError::WrongDevice { expected, actual });
         }
         match device.transport() {
-            Transport::InfiniBand => Ok(()),
+            TransportType::InfiniBand => Ok(()),
             _ => Err(CmError::UnsupportedTransport(expected)),
         }
     }

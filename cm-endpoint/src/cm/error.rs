@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use verbs_core::Unavailable;
 
-use super::MAX_PRIVATE_DATA;
+use super::PRIVATE_DATA_LIMIT;
 
 pub(super) type Result<T> = std::result::Result<T, CmError>;
 
@@ -108,7 +108,7 @@ pub enum CmError {
     #[error("{0} is neither an InfiniBand nor a RoCE device; use another link")]
     UnsupportedTransport(String),
     /// The private data has this many bytes, which is too many.
-    #[error("{0} bytes of private data do not fit; the most is {MAX_PRIVATE_DATA}")]
+    #[error("{0} bytes of private data do not fit; the most is {PRIVATE_DATA_LIMIT}")]
     PrivateDataTooLong(usize),
     /// A step was taken before the one that it needs.
     #[error("{0}")]

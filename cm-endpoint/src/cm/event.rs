@@ -14,12 +14,13 @@ const INVALID_SERVICE_ID: i32 = 8;
 /// A step in a connection's life. Failures arrive as a [`CmError`] instead.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Event {
+pub enum CmEvent {
     /// The id now has a [`device`](super::CmId::device). Resolve the route next.
     AddressResolved,
     /// The id is ready to connect.
     RouteResolved,
     /// The listener accepted. Call [`finish_connect`](super::CmId::finish_connect).
+    #[non_exhaustive]
     Accepted {
         /// What the listener sent, padded with zeros.
         private_data: Vec<u8>,
@@ -34,7 +35,7 @@ pub enum Event {
 }
 
 /// Gives `None` for the events that call for nothing, such as the end of the time-wait state.
-pub(super) fn interpret(event: RawEvent, peer: SocketAddr) -> Result<Option<Event>> {
+pub(super) fn interpret(event: RawEvent, peer: SocketAddr) -> Result<Option<CmEvent>> {
     let RawEvent {
         kind,
         status,
@@ -42,12 +43,12 @@ pub(super) fn interpret(event: RawEvent, peer: SocketAddr) -> Result<Option<Even
         ..
     } = event;
     match kind {
-        raw::RDMA_CM_EVENT_ADDR_RESOLVED => Ok(Some(Event::AddressResolved)),
-        raw::RDMA_CM_EVENT_ROUTE_RESOLVED => Ok(Some(Event::RouteResolved)),
-        raw::RDMA_CM_EVENT_CONNECT_RESPONSE => Ok(Some(Event::Accepted { private_data })),
-        raw::RDMA_CM_EVENT_ESTABLISHED => Ok(Some(Event::Established)),
-        raw::RDMA_CM_EVENT_DISCONNECTED => Ok(Some(Event::Disconnected)),
-        raw::RDMA_CM_EVENT_ADDR_CHANGE => Ok(Some(Event::AddressChanged)),
+        raw::RDMA_CM_EVENT_ADDR_RESOLVED => Ok(Some(CmEvent::AddressResolved)),
+        raw::RDMA_CM_EVENT_ROUTE_RESOLVED => Ok(Some(CmEvent::RouteResolved)),
+        raw::RDMA_CM_EVENT_CONNECT_RESPONSE => Ok(Some(CmEvent::Accepted { private_data })),
+        raw::RDMA_CM_EVENT_ESTABLISHED => Ok(Some(CmEvent::Established)),
+        raw::RDMA_CM_EVENT_DISCONNECTED => Ok(Some(CmEvent::Disconnected)),
+        raw::RDMA_CM_EVENT_ADDR_CHANGE => Ok(Some(CmEvent::AddressChanged)),
         raw::RDMA_CM_EVENT_ADDR_ERROR | raw::RDMA_CM_EVENT_ROUTE_ERROR => Err(CmError::NoRoute {
             peer,
             cause: status_error(status),

@@ -9,7 +9,7 @@ use verbs_core::raw;
 use super::error::{CmError, Result};
 use super::event::interpret;
 use super::handle::Handle;
-use super::{Event, ReadDepths};
+use super::{CmEvent, ReadDepths};
 
 /// The device and port that an id's traffic uses.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,7 +86,7 @@ impl CmId {
         started.map_err(|cause| CmError::NoRoute { peer, cause })
     }
 
-    /// Starts to find a path to the peer, after [`Event::AddressResolved`].
+    /// Starts to find a path to the peer, after [`CmEvent::AddressResolved`].
     pub fn start_resolve_route(&mut self, timeout: Duration) -> Result<()> {
         self.resolved_device()?;
         let started = self.handle.resolve_route(timeout);
@@ -97,7 +97,7 @@ impl CmId {
     }
 
     /// Takes one event, if there is any. After an error, drop the id.
-    pub fn try_next_event(&mut self) -> Result<Option<Event>> {
+    pub fn try_next_event(&mut self) -> Result<Option<CmEvent>> {
         while let Some((event, _)) = self.handle.try_next_event()? {
             match event.kind {
                 raw::RDMA_CM_EVENT_CONNECT_RESPONSE => {

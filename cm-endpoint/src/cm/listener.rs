@@ -24,12 +24,12 @@ pub struct ConnectRequest {
 
 /// An rdma_cm listener. Its descriptor is readable while a request is waiting.
 #[derive(Debug)]
-pub struct Listener {
+pub struct CmListener {
     handle: Handle,
     address: SocketAddr,
 }
 
-impl Listener {
+impl CmListener {
     /// Listens on `address`. Port 0 picks a free port, and an unspecified IP means every device.
     pub fn bind(address: SocketAddr) -> Result<Self> {
         Self::listen(Handle::new()?, address)
@@ -73,7 +73,7 @@ impl Listener {
     }
 }
 
-impl AsFd for Listener {
+impl AsFd for CmListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.handle.as_fd()
     }

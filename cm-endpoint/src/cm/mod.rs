@@ -1,18 +1,18 @@
 //! Safe wrappers over rdma_cm, which connects queue pairs by IP address on InfiniBand and RoCE.
 //!
 //! The queue pair is yours: make it on the device that [`CmId::device`] names, in any protection
-//! domain. Each [`CmId`] and [`Listener`] has a descriptor of its own for an event loop. The `start_`
-//! calls return at once, and an [`Event`] or an error follows:
+//! domain. Each [`CmId`] and [`CmListener`] has a descriptor of its own for an event loop. The `start_`
+//! calls return at once, and an [`CmEvent`] or an error follows:
 //!
 //! | side | call | then |
 //! |---|---|---|
-//! | dialling | [`CmId::start_resolve_address`] | [`Event::AddressResolved`] |
-//! | | [`CmId::start_resolve_route`] | [`Event::RouteResolved`] |
-//! | | [`CmId::prepare`], post receives, [`CmId::start_connect`] | [`Event::Accepted`] |
+//! | dialling | [`CmId::start_resolve_address`] | [`CmEvent::AddressResolved`] |
+//! | | [`CmId::start_resolve_route`] | [`CmEvent::RouteResolved`] |
+//! | | [`CmId::prepare`], post receives, [`CmId::start_connect`] | [`CmEvent::Accepted`] |
 //! | | [`CmId::finish_connect`] | connected |
-//! | listening | [`Listener::try_next_request`] | a new [`CmId`] |
-//! | | [`CmId::prepare`], post receives, [`CmId::start_accept`] | [`Event::Established`] |
-//! | both | [`CmId::start_disconnect`] | [`Event::Disconnected`] |
+//! | listening | [`CmListener::try_next_request`] | a new [`CmId`] |
+//! | | [`CmId::prepare`], post receives, [`CmId::start_accept`] | [`CmEvent::Established`] |
+//! | both | [`CmId::start_disconnect`] | [`CmEvent::Disconnected`] |
 //!
 //! [`CmId::resolve`], [`CmId::connect`], [`CmId::accept`] and [`CmId::disconnect`] run those steps
 //! and wait, up to a deadline.
@@ -45,7 +45,7 @@ mod listener;
 mod options;
 
 pub use error::CmError;
-pub use event::Event;
+pub use event::CmEvent;
 pub use id::{BoundDevice, CmId};
-pub use listener::{ConnectRequest, Listener};
-pub use options::{ConnectOptions, MAX_PRIVATE_DATA, ReadDepths};
+pub use listener::{CmListener, ConnectRequest};
+pub use options::{ConnectOptions, PRIVATE_DATA_LIMIT, ReadDepths};

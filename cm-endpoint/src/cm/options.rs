@@ -5,7 +5,7 @@ use verbs_core::{QueuePair, raw};
 use super::error::{CmError, Result};
 
 /// The most private data that every connect, accept and reject can carry.
-pub const MAX_PRIVATE_DATA: usize = 56;
+pub const PRIVATE_DATA_LIMIT: usize = 56;
 
 /// How many READs a connection allows at once, from this side's point of view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ impl ReadDepths {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ConnectOptions<'a> {
-    /// Up to [`MAX_PRIVATE_DATA`] bytes for the peer. They arrive padded with zeros, so they must
+    /// Up to [`PRIVATE_DATA_LIMIT`] bytes for the peer. They arrive padded with zeros, so they must
     /// carry their own length.
     pub private_data: &'a [u8],
     /// Upper bounds, which the device and the peer may lower. The default is all that they allow.
@@ -95,7 +95,7 @@ impl<'a> ConnectOptions<'a> {
 
 pub(super) fn private_data_len(data: &[u8]) -> Result<u8> {
     match data.len() {
-        len @ ..=MAX_PRIVATE_DATA => Ok(len as u8),
+        len @ ..=PRIVATE_DATA_LIMIT => Ok(len as u8),
         len => Err(CmError::PrivateDataTooLong(len)),
     }
 }

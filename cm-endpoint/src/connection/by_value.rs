@@ -42,7 +42,7 @@ impl Connection {
     ///
     /// # Errors
     /// If the connection has ended, if `rights` allow writing to a read-only buffer, or if
-    /// `message` comes within 128 bytes of [`max_message`](Self::max_message).
+    /// `message` comes within 128 bytes of [`message_limit`](Self::message_limit).
     pub fn lend_buffer(
         &mut self,
         token: u64,
@@ -51,7 +51,7 @@ impl Connection {
         message: &[u8],
     ) -> Result<Lease, Refused> {
         let checked = self
-            .check_message(message.len(), self.max_message() - Lease::ENCODED_LIMIT)
+            .check_message(message.len(), self.message_limit() - Lease::ENCODED_LIMIT)
             .and_then(|()| check_buffer(&buffer, rights != Rights::Read));
         if let Err(error) = checked {
             return Err(Refused { error, buffer });

@@ -13,6 +13,7 @@ pub enum Event<'a> {
     /// The peer's next message. Messages arrive once each, in the order they were sent.
     Message(&'a [u8]),
     /// A transfer has ended, and its local memory is free again.
+    #[non_exhaustive]
     Finished {
         /// As given to the [`Transfer`].
         token: u64,
@@ -20,6 +21,7 @@ pub enum Event<'a> {
         outcome: Outcome,
     },
     /// The peer is done with a lease, and the lent memory is free again.
+    #[non_exhaustive]
     Released {
         /// As given to [`Connection::lend`].
         token: u64,
@@ -29,6 +31,7 @@ pub enum Event<'a> {
     /// A peer's transfer with this [`notice`](Transfer::notice) has moved its bytes.
     Notice(u32),
     /// The peer has called [`Connection::lend_buffer`]. This comes in order with its messages.
+    #[non_exhaustive]
     Lent {
         /// To read or write, and then to [`release`](Connection::release).
         lease: Lease,
@@ -36,6 +39,7 @@ pub enum Event<'a> {
         message: &'a [u8],
     },
     /// The peer is done with a buffer from [`Connection::lend_buffer`].
+    #[non_exhaustive]
     Returned {
         /// As given with the buffer.
         token: u64,
@@ -45,6 +49,7 @@ pub enum Event<'a> {
         buffer: Buffer,
     },
     /// A [`Connection::read_into`] or [`Connection::write_from`] has ended.
+    #[non_exhaustive]
     Transferred {
         /// As given with the buffer.
         token: u64,
@@ -58,7 +63,7 @@ pub enum Event<'a> {
 /// What a connection has done so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Counters {
+pub struct ConnectionStats {
     /// Messages sent.
     pub messages_sent: u64,
     /// Messages received.

@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::custody::{Custody, SUCCEEDED};
 use super::staging::{News, Staging};
-use super::{Counters, Event};
+use super::{ConnectionStats, Event};
 use crate::copy::copy_part;
 use crate::frame::{Body, Header, Kind};
 use crate::lease::{Board, Loans};
@@ -67,7 +67,7 @@ enum Stopper {
 pub(super) struct Exchange {
     pub loans: Loans,
     pub custody: Custody,
-    pub counters: Counters,
+    pub counters: ConnectionStats,
     pub staging: Staging,
     /// By token. A read's number here is its id on the wire.
     reads: TaggedQueue<u64, ServedRead>,
@@ -83,7 +83,7 @@ impl Exchange {
         Self {
             loans: Loans::new(board),
             custody: Custody::default(),
-            counters: Counters::default(),
+            counters: ConnectionStats::default(),
             staging: Staging::default(),
             reads: TaggedQueue::default(),
             streams: TaggedQueue::default(),

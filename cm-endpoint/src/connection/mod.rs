@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 pub use self::by_value::Refused;
-pub use self::event::{Counters, Event};
+pub use self::event::{ConnectionStats, Event};
 use self::exchange::{Exchange, Handler};
 use self::liveness::Liveness;
 use self::wiring::{FromSocket, Inbound, Wires};
@@ -144,7 +144,7 @@ impl Connection {
     }
 
     /// What has been done so far.
-    pub fn counters(&self) -> Counters {
+    pub fn stats(&self) -> ConnectionStats {
         let mut counters = self.exchange.counters;
         counters.leases = self.exchange.loans.count() as u64;
         if let Some(link) = &self.wires.link {
@@ -155,7 +155,7 @@ impl Connection {
 
     /// The longest message that is best sent rather than lent. At least
     /// [`MESSAGE_LIMIT`](crate::MESSAGE_LIMIT).
-    pub fn max_message(&self) -> usize {
+    pub fn message_limit(&self) -> usize {
         let link = self.wires.link.as_ref();
         link.map_or(socket::MAX_BODY, |link| link.max_body())
     }
@@ -164,10 +164,10 @@ impl Connection {
     /// and waits its turn, so the caller bounds how many it sends ahead.
     ///
     /// # Errors
-    /// [`Error::MessageTooLong`] above [`max_message`](Self::max_message).
+    /// [`Error::MessageTooLong`] above [`message_limit`](Self::message_limit).
     pub fn send(&mut self, head: &[u8], payload: &[u8]) -> Result<()> {
         let len = head.len() + payload.len();
-        self.check_message(len, self.max_message())?;
+        self.check_message(len, self.message_limit())?;
         self.exchange.counters.messages_sent += 1;
         self.exchange.counters.message_bytes += len as u64;
         self.exchange.send(
@@ -219,6 +219,7 @@ impl Connection {
     }
 
     /// Whether this end's devices can copy straight to and from the peer's pool, and the reverse.
+    #[doc(hidden)]
     pub fn shares_memory(&self) -> bool {
         self.link == Link::Shm
     }
@@ -410,9 +411,9 @@ impl Connection {
 
     fn fail(&mut self, error: Error) -> Error {
         if self.failure.is_none() {
-            self.exchange.counters = Counters {
+            self.exchange.counters = ConnectionStats {
                 rails: 0,
-                ..self.counters()
+                ..self.stats()
             };
             self.withheld.clear();
             // The link goes first, so that no device is using a registration when it ends.

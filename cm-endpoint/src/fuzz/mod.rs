@@ -6,7 +6,7 @@ mod setups;
 use arbitrary::{Result, Unstructured};
 
 use crate::link::rdma::Address;
-use crate::{Config, Endpoint, Key, LinkChoice, RdmaConfig, environment};
+use crate::{Config, Endpoint, LinkChoice, RdmaConfig, Secret, environment};
 
 /// Plays the input to a set-up, or to a connection on a socket or on shared memory.
 pub fn frames(input: &[u8]) {
@@ -54,7 +54,7 @@ fn mostly(input: &mut Unstructured<'_>, usual: u64) -> Result<u64> {
 fn endpoint() -> Endpoint {
     thread_local! {
         static ENDPOINT: Endpoint = {
-            let config = Config::new(Key::from_secret("the fuzzer's key"));
+            let config = Config::new(Secret::new("the fuzzer's key"));
             Endpoint::new(config.rdma(RdmaConfig::default().nics(["no_such_nic"]))).unwrap()
         };
     }

@@ -12,7 +12,7 @@ use arbitrary::{Result, Unstructured};
 use super::{assert_printable, endpoint};
 use crate::link::{DirectLink, shm};
 use crate::setup::{Introduction, Reactor, Role, Session, Stream, Wire};
-use crate::{Channel, Connection, Key, LinkChoice, Setup};
+use crate::{Channel, Connection, LinkChoice, Secret, Setup};
 
 /// The magic, the version and the nonce.
 const OPENING: usize = 40;
@@ -109,7 +109,7 @@ fn damage(input: &mut Unstructured<'_>, bytes: &mut Vec<u8>) -> Result<()> {
 /// Both ends of a shared-memory link, with no connection over them.
 pub(super) fn shm_links() -> [Box<dyn DirectLink>; 2] {
     let (key, timeout) = (
-        crate::key::random::<32>().unwrap(),
+        crate::secret::random::<32>().unwrap(),
         Duration::from_secs(600),
     );
     let session = |socket: UnixStream, role| Session {
@@ -129,7 +129,7 @@ pub(super) fn shm_links() -> [Box<dyn DirectLink>; 2] {
             keeps_socket: true,
         },
         local_address: None,
-        key: Key::from_secret(key),
+        key: Secret::new(key),
     };
     let (one, other) = UnixStream::pair().unwrap();
     let sessions = [session(one, Role::Dialer), session(other, Role::Acceptor)];

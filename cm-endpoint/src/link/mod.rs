@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::shm::Reach;
 use crate::frame::{Body, Header};
 use crate::lease::{Board, Route};
-use crate::{Counters, Error, Lease, Mapping, Outcome, Result, Span, Straggler, Transfer};
+use crate::{ConnectionStats, Error, Lease, Mapping, Outcome, Result, Span, Straggler, Transfer};
 
 /// The longest message that every link takes.
 pub const MESSAGE_LIMIT: usize = 16 * 1024 - Header::LEN;
@@ -177,7 +177,7 @@ pub(crate) trait DirectLink: Send {
         false
     }
 
-    fn count(&self, _counters: &mut Counters) {}
+    fn count(&self, _counters: &mut ConnectionStats) {}
 
     /// Ends the link. Afterwards only a straggler can touch this process's memory.
     fn retire(self: Box<Self>) -> Option<Straggler>;

@@ -7,8 +7,8 @@
 //! member's port can so not pass the proof on to a living one, and get in there.
 
 use super::{Role, Stream};
-use crate::key::random;
-use crate::{Endpoint, Error, Incarnation, Key, Result};
+use crate::secret::random;
+use crate::{Endpoint, Error, Incarnation, Result, Secret};
 
 const MAGIC: &[u8; 6] = b"TVERBS";
 /// Raise it with any change to frames, messages or the shared segment.
@@ -20,7 +20,7 @@ pub(super) async fn authenticate(
     role: Role,
     endpoint: &Endpoint,
     wanted: Option<Incarnation>,
-) -> Result<Key> {
+) -> Result<Secret> {
     let config = endpoint.config();
     let own: [u8; 32] = random().map_err(Error::system("get random bytes"))?;
     stream

@@ -79,7 +79,7 @@ impl Setup {
     }
 
     /// The other end of the TCP socket.
-    pub fn remote_address(&self) -> Option<SocketAddr> {
+    pub fn peer_address(&self) -> Option<SocketAddr> {
         self.remote
     }
 

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Stream, Wire};
-use crate::{Endpoint, Error, Incarnation, Key, LinkChoice};
+use crate::{Endpoint, Error, Incarnation, LinkChoice, Secret};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -69,7 +69,7 @@ pub(crate) struct Session {
     pub peer: Introduction,
     /// This end of the socket, if it is a TCP socket.
     pub local_address: Option<SocketAddr>,
-    pub key: Key,
+    pub key: Secret,
 }
 
 impl Session {

@@ -73,7 +73,7 @@ fn a_refused_call_gives_its_buffer_back(way: Way) {
     let buffer = || pooled(&pool, b"some bytes");
     let frozen = || buffer().into_read_only();
     let lease = lend(&mut owner, &mut holder, frozen(), Rights::Read);
-    let (all, long) = (whole(&lease), vec![0; owner.max_message()]);
+    let (all, long) = (whole(&lease), vec![0; owner.message_limit()]);
     let mut refusals = vec![
         holder.read_into(0, &lease, frozen(), &all),
         holder.write_from(0, &lease, buffer(), &all),

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::Duration;
 
-use cm_endpoint::{Channel, Config, Connection, Error, Key, Link, RdmaConfig, Result, Rights};
+use cm_endpoint::{Channel, Config, Connection, Error, Link, RdmaConfig, Result, Rights, Secret};
 
 use crate::support::{
     End, Kind, Memory, Way, config, endpoint, finish, loopback, pattern, simulation, until,
@@ -153,7 +153,7 @@ fn printed_addresses_make_a_full_rdma_link() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn an_rdma_offer_admits_only_members_and_sound_addresses() {
-    let stranger = Config::new(Key::from_secret("another key"));
+    let stranger = Config::new(Secret::new("another key"));
     for refused in by_address([config(), stranger]) {
         assert!(matches!(refused, Err(Error::NotAMember)), "{refused:?}");
     }

@@ -6,7 +6,7 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cm_endpoint::{Config, Connection, Endpoint, Error, Key, Link, Listener, Result};
+use cm_endpoint::{Config, Connection, Endpoint, Error, Link, Listener, Result, Secret};
 
 use crate::support::{
     End, PATIENCE, Way, answer, config, connect, endpoint, finish, loopback, pair_with,
@@ -65,7 +65,7 @@ fn a_link_that_was_named_is_never_replaced() {
 
 #[test]
 fn a_wrong_key_or_job_is_refused_at_both_ends() {
-    let stranger = Config::new(Key::from_secret("another key"));
+    let stranger = Config::new(Secret::new("another key"));
     for wrong in [stranger, config().job("another job")] {
         for error in [errors(wrong.clone(), config()), errors(config(), wrong)].concat() {
             assert!(matches!(error, Error::NotAMember), "{error}");
@@ -79,7 +79,7 @@ fn what_is_not_a_peer_is_told_apart() {
         .listen(loopback())
         .unwrap();
     let refusal = |bytes: &[u8]| {
-        let mut caller = TcpStream::connect(listener.address()).unwrap();
+        let mut caller = TcpStream::connect(listener.local_address()).unwrap();
         caller.write_all(bytes).unwrap();
         listener.accept(Instant::now() + PATIENCE).unwrap_err()
     };
@@ -94,7 +94,7 @@ fn what_is_not_a_peer_is_told_apart() {
 fn a_taken_port_and_a_closed_one_are_named() {
     let endpoint = endpoint(config());
     let listener = endpoint.listen(loopback()).unwrap();
-    let taken = listener.address();
+    let taken = listener.local_address();
     let error = endpoint.listen(taken).unwrap_err();
     assert!(matches!(error, Error::Listen { address, .. } if address == taken));
 
@@ -110,9 +110,9 @@ fn a_restarted_peer_is_not_taken_for_the_old_one() {
     let (dialer, old, new) = (endpoint(config()), endpoint(config()), endpoint(config()));
     let listener = old.listen(loopback()).unwrap();
     listener.close();
-    let listener = new.listen(listener.address()).unwrap();
+    let listener = new.listen(listener.local_address()).unwrap();
     let attempt = |expected: &Endpoint| {
-        let dial = dialer.dial_once(listener.address(), Some(expected.incarnation()));
+        let dial = dialer.dial_once(listener.local_address(), Some(expected.incarnation()));
         let mut dial = dial.unwrap();
         let accept = answer(&mut dial, &listener);
         finish([dial, accept])
@@ -133,7 +133,7 @@ fn crossing_dials_make_one_connection(way: Way) {
         let made = thread::scope(|scope| {
             let dial = |from: usize| {
                 start.wait();
-                let dial = endpoints[from].dial_once(listeners[1 - from].address(), None);
+                let dial = endpoints[from].dial_once(listeners[1 - from].local_address(), None);
                 dial.unwrap().wait()
             };
             let accept = |at: usize| accept(&listeners[at]);
@@ -156,7 +156,7 @@ fn crossing_dials_make_one_connection(way: Way) {
 fn an_endpoint_can_dial_its_own_listener(way: Way) {
     let endpoint = endpoint(way.config());
     let listener = endpoint.listen(loopback()).unwrap();
-    let mut dial = endpoint.dial_once(listener.address(), None).unwrap();
+    let mut dial = endpoint.dial_once(listener.local_address(), None).unwrap();
     let accept = answer(&mut dial, &listener);
     let [mut a, mut b] = finish([dial, accept]).map(|made| End::new(made.unwrap()));
     assert_eq!(a.peer().incarnation(), endpoint.incarnation());
@@ -217,7 +217,7 @@ fn a_cut_at_any_byte_fails_both_ends(way: Way) {
             let mut limits = [u64::MAX; 2];
             limits[side] = cut;
             let heard = thread::scope(|scope| {
-                scope.spawn(|| proxy(&front, listener.address(), limits));
+                scope.spawn(|| proxy(&front, listener.local_address(), limits));
                 let accepting = scope.spawn(|| talk(accept(&listener)));
                 let dialled = talk(dialer.dial(front.local_addr().unwrap()).unwrap().wait());
                 [accepting.join().unwrap(), dialled]

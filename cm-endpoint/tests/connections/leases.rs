@@ -71,15 +71,12 @@ fn bytes_that_change_in_the_socket_are_never_taken_for_good() {
     let [mut owner, mut holder] = pair(Way::Tcp);
     for _ in 0..10 {
         let mut lent = Memory::holding(Kind::Foreign, &pattern(1, LEN));
-        let (local, before) = (
-            Memory::blank(Kind::Pool, LEN),
-            owner.counters().served_bytes,
-        );
+        let (local, before) = (Memory::blank(Kind::Pool, LEN), owner.stats().served_bytes);
         let lease = owner.lend(0, &lent, Rights::Read);
         holder.read_all(4, &lease, &local);
         // The owner's turn comes last, so the holder has yet to read the last bytes.
         until([&mut holder, &mut owner], |[_, it]| {
-            it.counters().served_bytes == before + LEN as u64 && it.is_flushed()
+            it.stats().served_bytes == before + LEN as u64 && it.is_flushed()
         });
         owner.revoke(&lease);
         lent.fill(0xab);
@@ -136,7 +133,7 @@ fn borrowed_memory_is_written_only_by_its_owner(way: Way) {
     assert!(lease.is_writable() && !lease.is_direct());
     holder.write_all(0, &lease, &local);
     // The bytes leave, and the owner revokes before it has looked at them.
-    until([&mut holder], |[it]| it.counters().served_bytes == 100);
+    until([&mut holder], |[it]| it.stats().served_bytes == 100);
     owner.revoke(&lease);
     settle(&mut holder, &mut owner);
     assert_eq!(holder.seen.finished, [(0, Outcome::Revoked)]);

@@ -17,7 +17,7 @@ on_every_link!(
 
 pub fn every_size_arrives_whole(way: Way) {
     let [mut a, mut b] = pair(way);
-    let limit = a.max_message();
+    let limit = a.message_limit();
     assert!(limit >= MESSAGE_LIMIT);
     let edges = (8..17).flat_map(|bit| [-25, -24, -1, 0, 1].map(|off| ((1 << bit) + off) as usize));
     let sizes = (0..230).chain(edges).chain([limit - 1, limit]);
@@ -39,7 +39,7 @@ pub fn every_size_arrives_whole(way: Way) {
     });
     for end in [&a, &b] {
         assert!(end.seen.messages == sent);
-        let counters = end.counters();
+        let counters = end.stats();
         assert_eq!(counters.messages_sent, sent.len() as u64);
         assert_eq!(counters.messages_received, sent.len() as u64);
         assert_eq!(counters.message_bytes, sent.concat().len() as u64);

@@ -30,7 +30,7 @@ impl Peer {
         let child = Command::new(env::current_exe().unwrap())
             .args(["--include-ignored", "--exact"])
             .arg(thread::current().name().unwrap())
-            .env(DIAL, listener.address().to_string())
+            .env(DIAL, listener.local_address().to_string())
             .stdout(Stdio::null())
             .spawn();
         let peer = Self(child.unwrap());

@@ -53,7 +53,7 @@ fn thirty_mebibytes_are_split_to_fit_the_port() {
     assert!(lent.bytes() == local.bytes());
     assert_eq!(holder.seen.finished, [(0, Outcome::Done)]);
     assert_eq!(owner.seen.notices, [5]);
-    let counters = holder.counters();
+    let counters = holder.stats();
     assert_eq!((counters.direct_bytes, counters.retries), (LEN as u64, 0));
 }
 

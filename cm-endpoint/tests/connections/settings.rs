@@ -60,7 +60,7 @@ fn the_environment_sets_what_the_api_sets() {
     let described = with_variables(&variables, describe);
     assert_eq!(described, format!("{:?}", expected.rdma(rdma)));
 
-    let defaults = Config::new(cm_endpoint::Key::from_secret("a key"));
+    let defaults = Config::new(cm_endpoint::Secret::new("a key"));
     let described = with_variables(&variables.map(|(name, _)| (name, "")), describe);
     assert_eq!(described, format!("{defaults:?}"));
 }

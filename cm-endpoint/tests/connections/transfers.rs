@@ -78,20 +78,20 @@ fn pool_memory_is_neither_copied_nor_registered(way: Way) {
         it.seen.finished.len() == 2
     });
 
-    let (moved, counters) = (2 * LEN as u64, holder.counters());
+    let (moved, counters) = (2 * LEN as u64, holder.stats());
     let expected = if way == Way::Tcp {
         (0, moved)
     } else {
         (moved, 0)
     };
     assert_eq!((counters.direct_bytes, counters.served_bytes), expected);
-    assert_eq!(counters.registrations + owner.counters().registrations, 0);
+    assert_eq!(counters.registrations + owner.stats().registrations, 0);
     assert_eq!(counters.work_requests > 0, way.link() == Link::Rdma);
 
     // The counter does count: foreign memory of this size is registered for the one lease.
     let foreign = Memory::blank(Kind::Foreign, LEN);
     owner.lend(1, &foreign, Rights::Read);
-    let registrations = owner.counters().registrations;
+    let registrations = owner.stats().registrations;
     assert_eq!(registrations, u64::from(way.link() == Link::Rdma));
     drop(owner);
 }

@@ -27,7 +27,7 @@ fn transfers_are_striped_over_both_rails() {
     );
     assert!(!end.peer().is_on_this_host());
     host.carry_on_both_rails(&mut end);
-    let counters = end.counters();
+    let counters = end.stats();
     assert_eq!((counters.served_bytes, counters.retries), (0, 0));
     host.part(end);
 }
@@ -46,7 +46,7 @@ fn a_rail_that_loses_its_acknowledgements_doubles_nothing() {
         host.swap("it is cut");
         cut
     });
-    let counters = end.counters();
+    let counters = end.stats();
     assert!(counters.retries > 0 && counters.served_bytes == 0);
     assert!(counters.rails == 1 || host.number == 2);
     drop(cut);
@@ -63,7 +63,7 @@ fn an_unplugged_rail_is_taken_back_with_its_gid_at_another_index() {
     await_rails(&mut end, 2);
     let cut = host.carry(&mut end, LONG, || (host.number == 2).then(|| host.unplug()));
     if let Some(cut) = cut {
-        let counters = end.counters();
+        let counters = end.stats();
         assert!(counters.retries > 0 && counters.rails == 1);
         assert_eq!(counters.direct_bytes, 2 * LONG[0] as u64);
         drop(cut);
@@ -81,13 +81,13 @@ fn auto_finishes_on_tcp_when_every_rail_dies_and_returns_later() {
     await_rails(&mut end, 2);
     let cut_both = || (host.number == 2).then(|| [host.mute(0), host.mute(1)]);
     let cuts = host.carry(&mut end, LONG, cut_both);
-    assert!(end.counters().served_bytes >= LONG[1] as u64);
-    assert!(end.counters().rails == 0 || host.number == 1);
+    assert!(end.stats().served_bytes >= LONG[1] as u64);
+    assert!(end.stats().rails == 0 || host.number == 1);
     drop(cuts);
 
-    let served = end.counters().served_bytes;
+    let served = end.stats().served_bytes;
     host.carry_on_both_rails(&mut end);
-    assert_eq!(end.counters().served_bytes, served);
+    assert_eq!(end.stats().served_bytes, served);
     host.part(end);
 }
 
@@ -144,7 +144,7 @@ fn rails_that_keep_failing_lose_and_double_nothing() {
             }
         }
     });
-    let counters = end.counters();
+    let counters = end.stats();
     assert!(counters.retries > 0, "{counters:?}");
     host.part(end);
 }
@@ -187,7 +187,7 @@ fn a_notice_comes_once_whichever_way_its_rail_is_cut() {
             end.start(write.notice(9)).unwrap();
             until([&mut end], |[it]| !it.seen.finished.is_empty());
             assert_eq!(std::mem::take(&mut end.seen.finished), [(0, Outcome::Done)]);
-            assert_eq!(end.counters().rails, 1);
+            assert_eq!(end.stats().rails, 1);
             end.release(&lease, true);
         }
         assert!(host.agree(&mut end, true));

@@ -76,7 +76,7 @@ impl Host {
             return endpoint.dial(self.swap("").parse().unwrap())?.wait();
         }
         let listener = endpoint.listen(format!("{network}.1:0").parse().unwrap())?;
-        self.swap(&listener.address().to_string());
+        self.swap(&listener.local_address().to_string());
         Ok(listener.accept(Instant::now() + PATIENCE)?.unwrap())
     }
 

@@ -63,7 +63,7 @@ fn a_ranking_picks_its_first_working_nic_unless_one_is_named() {
         let mut end = host.connect(config);
         host.carry(&mut end, SHORT, || ());
         let reason = end.reason();
-        assert_eq!(end.counters().rails, 1);
+        assert_eq!(end.stats().rails, 1);
         assert!(reason.contains(used), "{reason}");
         host.part(end);
     }
@@ -90,7 +90,7 @@ fn a_second_rail_that_drops_full_packets_is_never_used() {
     for _ in 0..3 {
         host.carry(&mut end, [2 << 20; 2], || ());
     }
-    let counters = end.counters();
+    let counters = end.stats();
     assert_eq!((counters.rails, counters.retries), (1, 0));
     assert!(host.agree(&mut end, true));
     drop(narrow);
@@ -191,7 +191,7 @@ fn stages_64_mib_from(limited: u8) {
     lens[usize::from(limited) - 1] = 64 << 20;
     let mut end = host.connect(config().link(Link::Rdma));
     host.carry(&mut end, lens, || ());
-    assert!(end.counters().served_bytes >= 64 << 20);
+    assert!(end.stats().served_bytes >= 64 << 20);
     host.part(end);
 }
 

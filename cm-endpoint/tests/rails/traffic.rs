@@ -10,7 +10,7 @@ use crate::support::{End, pattern, until};
 const MESSAGES: usize = 100;
 
 pub fn await_rails(end: &mut End, count: u64) {
-    until([end], |[it]| it.counters().rails == count);
+    until([end], |[it]| it.stats().rails == count);
 }
 
 impl Host {

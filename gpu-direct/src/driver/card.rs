@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 
-use mr_registry::device::DeviceId;
+use mr_registry::DeviceId;
 
 use super::{cuda, start, sys};
 use crate::{Error, Result};

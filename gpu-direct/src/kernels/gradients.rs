@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::Element;
+use super::DType;
 use super::launch::Extent;
 use crate::driver::address;
 use crate::{Gpu, Result};
@@ -34,7 +34,7 @@ impl Gpu {
     pub unsafe fn sum_squares(
         &self,
         stream: *mut c_void,
-        element: Element,
+        element: DType,
         values: *const u8,
         count: usize,
         sums: *mut f64,
@@ -47,7 +47,7 @@ impl Gpu {
         ])?;
         let (values, sums) = (address(values), address(sums.cast()));
         // The sums are stored one at a time, so their place must not slow the loads.
-        Extent::new(count, [(sums, Element::F64)])?;
+        Extent::new(count, [(sums, DType::F64)])?;
         let extent = Extent::new(count, [(values, element)])?;
         let mut squares = Squares {
             extent,
@@ -78,7 +78,7 @@ impl Gpu {
         rounded: *mut u16,
         count: usize,
     ) -> Result<()> {
-        use Element::{BF16, F32};
+        use DType::{BF16, F32};
         let (gradients, residuals) = (address(gradients.cast()), address(residuals.cast()));
         let rounded = address(rounded.cast());
         let extent = Extent::new(count, [(gradients, F32), (residuals, F32), (rounded, BF16)])?;

@@ -5,7 +5,7 @@ use std::ptr;
 
 use parking_lot::Mutex;
 
-use super::Element;
+use super::DType;
 use crate::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 use crate::driver::{Card, Handle, cuda, sys};
 use crate::{Error, Gpu, Result};
@@ -67,7 +67,7 @@ pub(super) struct Extent {
 
 impl Extent {
     /// Checks the arrays' addresses, because a kernel's fault ends the context for the whole process.
-    pub fn new(count: usize, arrays: impl IntoIterator<Item = (u64, Element)>) -> Result<Self> {
+    pub fn new(count: usize, arrays: impl IntoIterator<Item = (u64, DType)>) -> Result<Self> {
         let mut is_aligned = true;
         for (address, element) in arrays {
             if count > 0 && (address == 0 || !address.is_multiple_of(element.size() as u64)) {
@@ -84,7 +84,7 @@ impl Extent {
     }
 
     /// The threads that have work, if the narrowest array has this type.
-    pub fn threads(self, element: Element) -> usize {
+    pub fn threads(self, element: DType) -> usize {
         let lanes = if self.is_aligned == 1 {
             16 / element.size()
         } else {

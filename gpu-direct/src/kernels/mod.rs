@@ -19,14 +19,14 @@
 //! [`Gpu::sum_squares`]: crate::Gpu::sum_squares
 //! [`Gpu::compress`]: crate::Gpu::compress
 
-mod element;
+mod dtype;
 mod gradients;
 mod launch;
 mod reduce;
 mod update;
 
-pub use element::Element;
+pub use dtype::DType;
 pub use gradients::SQUARES_PER_SUM;
 pub(crate) use launch::Module;
-pub use reduce::{Op, Reduction};
+pub use reduce::{ReduceOp, Reduction};
 pub use update::{Shard, Update};

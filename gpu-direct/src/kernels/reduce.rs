@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_void};
 
-use super::Element;
+use super::DType;
 use super::launch::Extent;
 use crate::driver::{address, cuda};
 use crate::{Error, Gpu, Result};
@@ -15,7 +15,7 @@ const MAX_ARRAYS: usize = 1 << 16;
 /// How two elements combine. For `Bool`, a sum or maximum is `Or`, and a product or minimum `And`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Op {
+pub enum ReduceOp {
     /// Integers wrap around.
     Sum,
     /// Integers wrap around.
@@ -36,10 +36,10 @@ pub enum Op {
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Reduction<'a> {
-    op: Op,
-    element: Element,
-    source: Element,
-    target: Element,
+    op: ReduceOp,
+    element: DType,
+    source: DType,
+    target: DType,
     weights: Option<&'a [f64]>,
     divisor: usize,
 }
@@ -61,7 +61,7 @@ struct Fold {
 
 impl<'a> Reduction<'a> {
     /// Combines arrays of `element` with `op`.
-    pub fn new(element: Element, op: Op) -> Self {
+    pub fn new(element: DType, op: ReduceOp) -> Self {
         Self {
             op,
             element,
@@ -85,7 +85,7 @@ impl<'a> Reduction<'a> {
         Self { divisor, ..self }
     }
 
-    /// Takes sources that are partial results, of the [widened](Element::widened) type.
+    /// Takes sources that are partial results, of the [widened](DType::widened) type.
     pub fn of_partials(self) -> Self {
         Self {
             source: self.element.widened(),
@@ -93,7 +93,7 @@ impl<'a> Reduction<'a> {
         }
     }
 
-    /// Leaves the result as a partial one, of the [widened](Element::widened) type.
+    /// Leaves the result as a partial one, of the [widened](DType::widened) type.
     pub fn unrounded(self) -> Self {
         Self {
             target: self.element.widened(),
@@ -102,7 +102,7 @@ impl<'a> Reduction<'a> {
     }
 
     fn kernel(&self) -> &'static CStr {
-        use Element::*;
+        use DType::*;
         match (self.source, self.target) {
             (F16, F16) => c"reduce_f16",
             (F16, _) => c"widen_f16",
@@ -120,12 +120,13 @@ impl<'a> Reduction<'a> {
     }
 
     fn check(&self, sources: usize, targets: usize) -> Result<()> {
-        let is_float = matches!(self.element.widened(), Element::F32 | Element::F64);
-        let fits = |weights: &[f64]| is_float && self.op == Op::Sum && weights.len() == sources;
+        let is_float = matches!(self.element.widened(), DType::F32 | DType::F64);
+        let fits =
+            |weights: &[f64]| is_float && self.op == ReduceOp::Sum && weights.len() == sources;
         Err(Error::Launch(
             if sources == 0 || sources.max(targets) > MAX_ARRAYS {
                 "a reduction takes 1 to 65536 sources, and at most as many targets"
-            } else if is_float && matches!(self.op, Op::And | Op::Or | Op::Xor) {
+            } else if is_float && matches!(self.op, ReduceOp::And | ReduceOp::Or | ReduceOp::Xor) {
                 "floats have no bitwise operations"
             } else if self.divisor == 0 || (self.divisor > 1 && !is_float) {
                 "only floats can be divided, and not by 0"
@@ -138,10 +139,10 @@ impl<'a> Reduction<'a> {
     }
 
     fn fold(&self, extent: Extent, sources: usize, targets: usize) -> Fold {
-        use Element::{Bool, I8, I16, I32, I64};
+        use DType::{Bool, I8, I16, I32, I64};
         let op = match (self.element, self.op) {
-            (Bool, Op::Sum | Op::Max) => Op::Or,
-            (Bool, Op::Product | Op::Min) => Op::And,
+            (Bool, ReduceOp::Sum | ReduceOp::Max) => ReduceOp::Or,
+            (Bool, ReduceOp::Product | ReduceOp::Min) => ReduceOp::And,
             (_, op) => op,
         };
         Fold {

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::Element;
+use super::DType;
 use super::launch::Extent;
 use crate::driver::address;
 use crate::{Error, Gpu, Result};
@@ -53,7 +53,7 @@ struct Step {
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Shard<'a> {
-    element: Element,
+    element: DType,
     weights: *mut u8,
     gradients: *const u8,
     count: usize,
@@ -63,7 +63,7 @@ pub struct Shard<'a> {
 
 impl<'a> Shard<'a> {
     /// `count` weights and their gradients, both floats of one type.
-    pub fn new(element: Element, weights: *mut u8, gradients: *const u8, count: usize) -> Self {
+    pub fn new(element: DType, weights: *mut u8, gradients: *const u8, count: usize) -> Self {
         Self {
             element,
             weights,
@@ -82,7 +82,7 @@ impl<'a> Shard<'a> {
         }
     }
 
-    /// The optimizer's state, of the [widened](Element::widened) type: the velocities for momentum,
+    /// The optimizer's state, of the [widened](DType::widened) type: the velocities for momentum,
     /// and for Adam the means and then the mean squares.
     pub fn state(self, state: &'a [*mut u8]) -> Self {
         Self { state, ..self }

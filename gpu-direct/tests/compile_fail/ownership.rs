@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use gpu_direct::kernels::{Element, Reduction, Shard, Update};
+use gpu_direct::kernels::{DType, Reduction, Shard, Update};
 use gpu_direct::{Gpu, Stream};
 use mr_registry::Buffer;
 
@@ -28,6 +28,6 @@ fn work_that_does_not_block_needs_unsafe(gpu: &Gpu, stream: &Stream, at: *mut u8
 fn kernels_need_unsafe(gpu: &Gpu, reduction: &Reduction<'_>, update: &Update, shard: &Shard<'_>, at: *mut u8) {
     gpu.reduce(null_mut(), reduction, &[], &[], 0); //~ E0133
     gpu.update(null_mut(), update, shard); //~ E0133
-    gpu.sum_squares(null_mut(), Element::F32, at, 0, at.cast()); //~ E0133
+    gpu.sum_squares(null_mut(), DType::F32, at, 0, at.cast()); //~ E0133
     gpu.compress(null_mut(), at.cast(), at.cast(), at.cast(), 0); //~ E0133
 }

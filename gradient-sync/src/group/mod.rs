@@ -2,8 +2,8 @@
 
 mod blocking;
 mod non_blocking;
-mod pending;
 mod queue;
+mod started;
 mod tensors;
 mod turn;
 
@@ -14,8 +14,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tensor_transport::{Link, Node, Peer};
 
-pub use self::pending::Pending;
 use self::queue::Queue;
+pub use self::started::Collective;
 pub(crate) use self::turn::{Turn, supervise, supervise_until};
 #[cfg(doc)]
 use crate::Error;

@@ -4,29 +4,29 @@ use tensor_transport::Tensor;
 
 use super::tensors::{Tensors, extent};
 use crate::collective::Plan;
-use crate::{Group, Parts, Pending, ReduceOp};
+use crate::{Collective, Group, Parts, ReduceOp};
 
 /// Each of these starts the call that it is named after, on tensors of any dtype, and gives them
 /// back at the end in the order of its arguments. A tensor that is only read may be read-only.
 /// Ranks may mix the two forms in one call.
 impl Group {
     /// Starts a [`barrier`](Self::barrier).
-    pub fn start_barrier(&self) -> Pending<()> {
-        Pending::start(self, Plan::BARRIER, Tensors::default(), |_| Some(()))
+    pub fn start_barrier(&self) -> Collective<()> {
+        Collective::start(self, Plan::BARRIER, Tensors::default(), |_| Some(()))
     }
 
     /// Starts a [`broadcast`](Self::broadcast).
-    pub fn start_broadcast(&self, tensor: Tensor, root: usize) -> Pending<Tensor> {
+    pub fn start_broadcast(&self, tensor: Tensor, root: usize) -> Collective<Tensor> {
         self.start_in_place(Plan::broadcast(extent(&tensor), root), tensor)
     }
 
     /// Starts an [`all_reduce`](Self::all_reduce).
-    pub fn start_all_reduce(&self, tensor: Tensor, op: ReduceOp) -> Pending<Tensor> {
+    pub fn start_all_reduce(&self, tensor: Tensor, op: ReduceOp) -> Collective<Tensor> {
         self.start_in_place(Plan::all_reduce(extent(&tensor), op), tensor)
     }
 
     /// Starts a [`reduce`](Self::reduce).
-    pub fn start_reduce(&self, tensor: Tensor, op: ReduceOp, root: usize) -> Pending<Tensor> {
+    pub fn start_reduce(&self, tensor: Tensor, op: ReduceOp, root: usize) -> Collective<Tensor> {
         self.start_in_place(self.planner().reduce(extent(&tensor), op, root), tensor)
     }
 
@@ -37,7 +37,7 @@ impl Group {
         own: Tensor,
         parts: Parts<'_>,
         op: ReduceOp,
-    ) -> Pending<(Tensor, Tensor)> {
+    ) -> Collective<(Tensor, Tensor)> {
         let plan = self
             .planner()
             .reduce_scatter(extent(&all), extent(&own), parts, op);
@@ -50,7 +50,7 @@ impl Group {
         own: Tensor,
         all: Tensor,
         parts: Parts<'_>,
-    ) -> Pending<(Tensor, Tensor)> {
+    ) -> Collective<(Tensor, Tensor)> {
         let plan = self
             .planner()
             .gather(extent(&own), extent(&all), parts, None);
@@ -64,7 +64,7 @@ impl Group {
         all: Tensor,
         parts: Parts<'_>,
         root: usize,
-    ) -> Pending<(Tensor, Tensor)> {
+    ) -> Collective<(Tensor, Tensor)> {
         let plan = self
             .planner()
             .gather(extent(&own), extent(&all), parts, Some(root));
@@ -78,7 +78,7 @@ impl Group {
         own: Tensor,
         parts: Parts<'_>,
         root: usize,
-    ) -> Pending<(Tensor, Tensor)> {
+    ) -> Collective<(Tensor, Tensor)> {
         let plan = self
             .planner()
             .scatter(extent(&all), extent(&own), parts, root);
@@ -92,7 +92,7 @@ impl Group {
         send_parts: Parts<'_>,
         receive: Tensor,
         receive_parts: Parts<'_>,
-    ) -> Pending<(Tensor, Tensor)> {
+    ) -> Collective<(Tensor, Tensor)> {
         let plan = self.planner().all_to_all(
             (extent(&send), send_parts),
             (extent(&receive), receive_parts),
@@ -100,14 +100,19 @@ impl Group {
         self.start_apart(plan, send, receive)
     }
 
-    fn start_in_place(&self, plan: Plan, tensor: Tensor) -> Pending<Tensor> {
+    fn start_in_place(&self, plan: Plan, tensor: Tensor) -> Collective<Tensor> {
         let (input, output) = (None, Some(tensor));
-        Pending::start(self, plan, Tensors { input, output }, |it| it.output)
+        Collective::start(self, plan, Tensors { input, output }, |it| it.output)
     }
 
-    fn start_apart(&self, plan: Plan, input: Tensor, output: Tensor) -> Pending<(Tensor, Tensor)> {
+    fn start_apart(
+        &self,
+        plan: Plan,
+        input: Tensor,
+        output: Tensor,
+    ) -> Collective<(Tensor, Tensor)> {
         let (input, output) = (Some(input), Some(output));
-        Pending::start(self, plan, Tensors { input, output }, |it| {
+        Collective::start(self, plan, Tensors { input, output }, |it| {
             it.input.zip(it.output)
         })
     }

@@ -37,7 +37,7 @@ pub fn roster(input: &[u8]) {
 
 /// Reads the input as a store's value, and its lines as variables, in the order they are asked for.
 pub fn variables(input: &[u8]) {
-    let config = Config::new(Secret::from_secret("the fuzzer's key"));
+    let config = Config::new(Secret::new("the fuzzer's key"));
     assert!(read_posted(input, &config).is_none_or(|(_, is_signed)| !is_signed));
 
     let text = String::from_utf8_lossy(input);

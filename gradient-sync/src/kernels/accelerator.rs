@@ -2,7 +2,7 @@
 
 use tensor_transport::channel::DeviceId;
 use tensor_transport::gpu_direct::kernels::{
-    Element, Op, Reduction, SQUARES_PER_SUM, Shard, Update,
+    self as device, Reduction, SQUARES_PER_SUM, Shard, Update,
 };
 use tensor_transport::gpu_direct::{self, Stream};
 use tensor_transport::{DType, Gpu, Layout, Pool, Tensor};
@@ -167,33 +167,33 @@ fn blame(device: DeviceId, error: gpu_direct::Error) -> Error {
     Error::Transport(tensor_transport::channel::device_error(device, error))
 }
 
-fn element(dtype: DType) -> Element {
+fn element(dtype: DType) -> device::DType {
     match dtype {
-        DType::Bool => Element::Bool,
-        DType::U8 => Element::U8,
-        DType::I8 => Element::I8,
-        DType::U16 => Element::U16,
-        DType::I16 => Element::I16,
-        DType::U32 => Element::U32,
-        DType::I32 => Element::I32,
-        DType::U64 => Element::U64,
-        DType::I64 => Element::I64,
-        DType::F16 => Element::F16,
-        DType::BF16 => Element::BF16,
-        DType::F32 => Element::F32,
-        DType::F64 => Element::F64,
+        DType::Bool => device::DType::Bool,
+        DType::U8 => device::DType::U8,
+        DType::I8 => device::DType::I8,
+        DType::U16 => device::DType::U16,
+        DType::I16 => device::DType::I16,
+        DType::U32 => device::DType::U32,
+        DType::I32 => device::DType::I32,
+        DType::U64 => device::DType::U64,
+        DType::I64 => device::DType::I64,
+        DType::F16 => device::DType::F16,
+        DType::BF16 => device::DType::BF16,
+        DType::F32 => device::DType::F32,
+        DType::F64 => device::DType::F64,
         other => unreachable!("{other} has no reduction on the host either"),
     }
 }
 
-fn operator(op: ReduceOp) -> Op {
+fn operator(op: ReduceOp) -> device::ReduceOp {
     match op {
-        ReduceOp::Sum | ReduceOp::Avg => Op::Sum,
-        ReduceOp::Product => Op::Product,
-        ReduceOp::Min => Op::Min,
-        ReduceOp::Max => Op::Max,
-        ReduceOp::And => Op::And,
-        ReduceOp::Or => Op::Or,
-        ReduceOp::Xor => Op::Xor,
+        ReduceOp::Sum | ReduceOp::Avg => device::ReduceOp::Sum,
+        ReduceOp::Product => device::ReduceOp::Product,
+        ReduceOp::Min => device::ReduceOp::Min,
+        ReduceOp::Max => device::ReduceOp::Max,
+        ReduceOp::And => device::ReduceOp::And,
+        ReduceOp::Or => device::ReduceOp::Or,
+        ReduceOp::Xor => device::ReduceOp::Xor,
     }
 }

@@ -45,7 +45,7 @@ pub(crate) fn simulate<T: Send>(
     body: impl Fn(Group) -> T + Sync,
 ) -> Vec<T> {
     // It only lends its pool, and connects to nobody.
-    let node = Node::builder(Config::new(Secret::from_secret("a simulation")));
+    let node = Node::builder(Config::new(Secret::new("a simulation")));
     let node = node.no_listener().build().unwrap();
     let members = Vec::from_iter((0..host_of.len()).map(peer));
     let network = Arc::new(Network::new(&members, seed));

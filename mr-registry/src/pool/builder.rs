@@ -80,12 +80,14 @@ impl PoolBuilder {
     }
 
     /// Has `device` [pin](Device::pin) each slab once, so that it can copy to and from any buffer.
+    #[doc(hidden)]
     pub fn pinned_for(mut self, device: Arc<dyn Device>) -> Self {
         self.source = Source::Pinned(device);
         self
     }
 
     /// Takes the slabs from a device's memory, to which huge pages and NUMA nodes do not apply.
+    #[doc(hidden)]
     pub fn on_device(mut self, heap: Arc<dyn DeviceHeap>) -> Self {
         self.source = Source::Device(heap);
         self

@@ -145,6 +145,7 @@ impl Pool {
 
     /// Whether this is a forked child's copy of its parent's pool. It makes no system call.
     #[inline]
+    #[doc(hidden)]
     pub fn is_inherited(&self) -> bool {
         self.0.is_inherited()
     }

@@ -14,7 +14,7 @@ use verbs_core::ProtectionDomain;
 
 pub use access::{Access, Location};
 pub(crate) use backing::{Backing, Owner, Release};
-pub use registrations::Keys;
+pub use registrations::MemoryKeys;
 use registrations::Registrations;
 
 use crate::device::{Device, DeviceMemory};
@@ -99,6 +99,7 @@ impl Region {
     /// # Safety
     ///
     /// The range is that of `memory`, and stays allocated until that is dropped.
+    #[doc(hidden)]
     pub unsafe fn on_device(
         ptr: *mut u8,
         len: usize,
@@ -181,12 +182,14 @@ impl Region {
 
     /// The device whose memory this is, unless it is the host's.
     #[inline]
+    #[doc(hidden)]
     pub fn device(&self) -> Option<&Arc<dyn Device>> {
         self.device_memory().map(DeviceMemory::device)
     }
 
     /// The allocation under a region on a device.
     #[inline]
+    #[doc(hidden)]
     pub fn device_memory(&self) -> Option<&dyn DeviceMemory> {
         match &self.0.backing {
             Backing::Device(memory, _) => Some(&**memory),
@@ -238,7 +241,7 @@ impl Region {
     /// After a failure, the next call tries again. An empty region is never registered, since
     /// nothing can be accessed through it: both its keys are 0.
     #[inline]
-    pub fn keys(&self, pd: &ProtectionDomain) -> Result<Keys> {
+    pub fn keys(&self, pd: &ProtectionDomain) -> Result<MemoryKeys> {
         match self.0.registrations.get(pd) {
             Some(keys) => Ok(keys),
             None => self.0.registrations.register(self, pd),

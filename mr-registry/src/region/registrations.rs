@@ -3,19 +3,19 @@
 use std::sync::{Mutex, OnceLock};
 use std::{fmt, iter};
 
-use verbs_core::{Access as Flags, MemoryRegion, ProtectionDomain};
+use verbs_core::{AccessFlags, MemoryRegion, ProtectionDomain};
 
 use crate::util::lock;
 use crate::{Region, Result};
 
 /// A region's keys in one protection domain. They are valid for as long as the region lives.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Keys {
+pub struct MemoryKeys {
     lkey: u32,
     rkey: u32,
 }
 
-impl Keys {
+impl MemoryKeys {
     /// The key for local work requests.
     #[inline]
     pub fn lkey(self) -> u32 {
@@ -38,9 +38,9 @@ impl Keys {
 }
 
 // The rkey is a capability, so it stays out of logs.
-impl fmt::Debug for Keys {
+impl fmt::Debug for MemoryKeys {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Keys").finish_non_exhaustive()
+        f.debug_struct("MemoryKeys").finish_non_exhaustive()
     }
 }
 
@@ -69,27 +69,33 @@ impl Registrations {
     }
 
     #[inline]
-    pub(super) fn get(&self, pd: &ProtectionDomain) -> Option<Keys> {
+    pub(super) fn get(&self, pd: &ProtectionDomain) -> Option<MemoryKeys> {
         let entry = self
             .iter()
             .find(|entry| entry.memory.protection_domain() == pd)?;
-        Some(Keys::of(&entry.memory))
+        Some(MemoryKeys::of(&entry.memory))
     }
 
     /// `region` must be the one that holds this list.
     #[cold]
-    pub(super) fn register(&self, region: &Region, pd: &ProtectionDomain) -> Result<Keys> {
+    pub(super) fn register(&self, region: &Region, pd: &ProtectionDomain) -> Result<MemoryKeys> {
         if region.is_empty() {
-            return Ok(Keys { lkey: 0, rkey: 0 });
+            return Ok(MemoryKeys { lkey: 0, rkey: 0 });
         }
         let _registering = lock(&self.registering);
         if let Some(keys) = self.get(pd) {
             return Ok(keys);
         }
-        let mut flags = Flags::RELAXED_ORDERING;
-        flags.set(Flags::LOCAL_WRITE, region.is_writable());
-        flags.set(Flags::REMOTE_READ, region.access().allows_remote_read());
-        flags.set(Flags::REMOTE_WRITE, region.access().allows_remote_write());
+        let mut flags = AccessFlags::RELAXED_ORDERING;
+        flags.set(AccessFlags::LOCAL_WRITE, region.is_writable());
+        flags.set(
+            AccessFlags::REMOTE_READ,
+            region.access().allows_remote_read(),
+        );
+        flags.set(
+            AccessFlags::REMOTE_WRITE,
+            region.access().allows_remote_write(),
+        );
         // SAFETY: the region deregisters before it releases its memory, and leaks it if that fails.
         // The device writes only for a work request that carries these keys, and whoever posts one
         // or gives a peer the rkey answers for the references to the bytes that it covers.
@@ -107,7 +113,7 @@ impl Registrations {
                 next: Link::new(),
             })
         });
-        Ok(Keys::of(&entry.memory))
+        Ok(MemoryKeys::of(&entry.memory))
     }
 
     /// Returns whether every registration has ended.

@@ -28,6 +28,7 @@ impl Registry {
     ///
     /// The region must be in no registry. If its memory is released by other means than its end,
     /// the conditions of [`on_alloc`](Self::on_alloc) apply.
+    #[doc(hidden)]
     pub unsafe fn on_device_alloc(&self, region: &Region) -> Result<()> {
         self.on_alloc_region(region)
     }

@@ -17,7 +17,7 @@ use index::Index;
 pub(crate) use index::Listing;
 
 use crate::util::lock;
-use crate::{Error, Keys, Region, Result, Span};
+use crate::{Error, MemoryKeys, Region, Result, Subregion};
 
 /// An index of regions by address and by name. Clones share one registry.
 ///
@@ -29,7 +29,7 @@ pub struct Registry(Arc<Inner>);
 #[derive(Default)]
 struct Inner {
     index: Arc<Index>,
-    names: Mutex<HashMap<String, Span>>,
+    names: Mutex<HashMap<String, Subregion>>,
     chunks: Mutex<BTreeMap<usize, Region>>,
     domain: Option<ProtectionDomain>,
 }
@@ -78,7 +78,7 @@ impl Registry {
 
     /// Finds a range's region, and returns its keys in the registry's [own](Self::with_domain)
     /// protection domain. They are valid for as long as the region is.
-    pub fn keys(&self, ptr: *const u8, len: usize) -> Result<Keys> {
+    pub fn keys(&self, ptr: *const u8, len: usize) -> Result<MemoryKeys> {
         let pd = self.0.domain.as_ref().ok_or(Error::NoDomain)?;
         self.find(ptr, len)
             .ok_or(Error::UnknownRange {

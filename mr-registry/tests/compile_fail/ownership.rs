@@ -29,7 +29,7 @@ fn writing_ends_before_there_are_views(mut buffer: Buffer) {
     bytes[0] = 1;
 }
 
-fn regions_and_spans_give_no_slices(region: Region, span: Span) {
+fn regions_and_spans_give_no_slices(region: Region, span: Subregion) {
     region.as_slice(); //~ E0599
     span.as_slice(); //~ E0599
 }
@@ -53,9 +53,9 @@ fn any_thread_may_drop_an_adopted_value(registry: &Registry, bytes: Rc<[u8]>) {
     registry.adopt_read_only(bytes); //~ E0277
 }
 
-fn raw_memory_needs_unsafe(registry: &Registry, start: *mut u8, region: Region, span: &Span, file: &File) {
+fn raw_memory_needs_unsafe(registry: &Registry, start: *mut u8, region: Region, span: &Subregion, file: &File) {
     Region::from_raw(start, 8, Access::Local, true); //~ E0133
-    Buffer::from_span(span, ()); //~ E0133
+    Buffer::from_subregion(span, ()); //~ E0133
     registry.on_alloc(start, 8, Access::Local); //~ E0133
     registry.on_device_alloc(&region); //~ E0133
     registry.adopt_region(region); //~ E0133

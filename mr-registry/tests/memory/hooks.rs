@@ -1,6 +1,6 @@
 use std::sync::mpsc;
 
-use mr_registry::{Access, Error, Region, Registry, Result, Span};
+use mr_registry::{Access, Error, Region, Registry, Result, Subregion};
 use proptest::prelude::*;
 
 /// A registry, and memory that outlives it for an imaginary allocator to carve up.
@@ -59,7 +59,7 @@ fn a_region_in_use_outlives_its_eviction_and_is_not_found_again() {
 fn eviction_removes_the_names_in_the_chunk_and_releases_it_at_once() {
     let arena = Arena::new(4096);
     for (name, offset) in [("evicted", 0), ("kept", 100)] {
-        let span = Span::new(arena.alloc(offset, 100).unwrap(), 10..20).unwrap();
+        let span = Subregion::new(arena.alloc(offset, 100).unwrap(), 10..20).unwrap();
         arena.registry.insert_named(name, span).unwrap();
     }
     let (release, released) = mpsc::channel();

@@ -4,10 +4,10 @@ use std::env;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use mr_registry::Span;
+use mr_registry::Subregion;
 use verbs_core::{
-    Access, Capacity, CompletionStatus, ConnectParams, GidType, ProtectionDomain, RemoteAddress,
-    Segment, SendRequest, WorkCompletion,
+    AccessFlags, Capacity, CompletionStatus, ConnectParams, GidType, ProtectionDomain,
+    RemoteAddress, Segment, SendRequest, WorkCompletion,
 };
 
 pub struct Loopback {
@@ -55,8 +55,8 @@ impl Loopback {
 
     pub fn read(
         &self,
-        into: impl Into<Span>,
-        from: impl Into<Span>,
+        into: impl Into<Subregion>,
+        from: impl Into<Subregion>,
     ) -> Result<(), CompletionStatus> {
         let (into, from) = (into.into(), from.into());
         self.run(SendRequest::read(1, self.local(&into), self.remote(&from)))
@@ -64,19 +64,19 @@ impl Loopback {
 
     pub fn write(
         &self,
-        from: impl Into<Span>,
-        into: impl Into<Span>,
+        from: impl Into<Subregion>,
+        into: impl Into<Subregion>,
     ) -> Result<(), CompletionStatus> {
         let (into, from) = (into.into(), from.into());
         self.run(SendRequest::write(1, self.local(&from), self.remote(&into)))
     }
 
-    fn local(&self, span: &Span) -> Segment {
+    fn local(&self, span: &Subregion) -> Segment {
         let lkey = span.region().keys(&self.pd).unwrap().lkey();
         Segment::new(span.as_ptr() as u64, span.len().try_into().unwrap(), lkey)
     }
 
-    fn remote(&self, span: &Span) -> RemoteAddress {
+    fn remote(&self, span: &Subregion) -> RemoteAddress {
         let rkey = span.region().keys(&self.pd).unwrap().rkey();
         RemoteAddress {
             address: span.as_ptr() as u64,
@@ -96,8 +96,12 @@ impl Loopback {
             .each_ref()
             .map(|end| end.new_address(self.port, self.gid_index).unwrap());
         for (side, end) in ends.iter().enumerate() {
-            end.move_to_init(self.port, 0, Access::REMOTE_READ | Access::REMOTE_WRITE)
-                .unwrap();
+            end.move_to_init(
+                self.port,
+                0,
+                AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE,
+            )
+            .unwrap();
             let (local, remote) = (addresses[side], addresses[1 - side]);
             let mut params = ConnectParams::new(self.port, Some(self.gid_index), local, remote);
             // An emulated device can be slow to answer.

@@ -1,7 +1,7 @@
 use std::sync::Barrier;
 use std::thread;
 
-use mr_registry::{Access, Error, Region, Registry, Span};
+use mr_registry::{Access, Error, Region, Registry, Subregion};
 
 use crate::support::*;
 
@@ -40,7 +40,7 @@ fn the_same_buffer_can_be_named_twice_and_lookup_checks_the_size() {
 #[test]
 fn another_size_or_address_is_an_error_that_shows_both() {
     let (registry, memory) = (Registry::new(), region(4096));
-    let span = |range| Span::new(memory.clone(), range).unwrap();
+    let span = |range| Subregion::new(memory.clone(), range).unwrap();
     let first = registry.insert_named("w", span(0..400)).unwrap();
     for other in [span(0..404), span(64..464)] {
         let message = registry
@@ -59,7 +59,7 @@ fn another_size_or_address_is_an_error_that_shows_both() {
         first.as_ptr()
     );
     assert!(matches!(
-        Span::new(memory, 1..4097),
+        Subregion::new(memory, 1..4097),
         Err(Error::OutOfBounds { .. })
     ));
 }

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 #[doc(hidden)]
 pub use cm_endpoint::copy as bytes;
 pub use cm_endpoint::{Lease, Mapping, Span, environment};
-pub use mr_registry::device::DeviceId;
+pub use mr_registry::DeviceId;
 use parking_lot::Mutex;
 
 pub use self::leases::{Borrowed, Grant, Keeper, Loan, Moving};
@@ -57,6 +57,7 @@ impl Node {
     /// # Errors
     /// If this node is not in the list, or has used the id before. An id must never be used again,
     /// though the node remembers only the last 256 that have ended.
+    #[doc(hidden)]
     pub fn channel(&self, id: u64, members: Vec<Peer>) -> Result<Channel> {
         let rank = members.iter().position(|&member| member == self.peer());
         let rank = rank.ok_or_else(|| ErrorKind::NotFound {
@@ -286,7 +287,7 @@ impl Channel {
         // Only a connection has a limit. Without one, the member's loss is the thing to report.
         self.once_connected(to, |engine, via| {
             if len > Self::LETTER_LIMIT {
-                let limit = Self::limit_within(engine.max_message(self.members[to]));
+                let limit = Self::limit_within(engine.message_limit(self.members[to]));
                 limits::check("a letter's length in bytes", len, limit)?;
             }
             engine.post_letter(via, self.id, lane, [head, payload]);
@@ -299,7 +300,7 @@ impl Channel {
     /// [`LETTER_LIMIT`](Self::LETTER_LIMIT) on a link where a long letter costs less than a lease.
     pub fn letter_limit(&self, rank: usize) -> usize {
         let engine = self.node.driver().lock().ok();
-        Self::limit_within(engine.and_then(|mut engine| engine.max_message(self.members[rank])))
+        Self::limit_within(engine.and_then(|mut engine| engine.message_limit(self.members[rank])))
     }
 
     fn limit_within(longest: Option<usize>) -> usize {

@@ -182,7 +182,7 @@ impl<'a> Setups<'a> {
         };
         match (pending.dial, &result) {
             (None, Err(cause)) => {
-                tracing::debug!(caller = ?pending.setup.remote_address(), %cause, "refused a caller");
+                tracing::debug!(caller = ?pending.setup.peer_address(), %cause, "refused a caller");
             }
             (Some(dial), Err(Cause::Lost(_))) if pending.may_have_been_pushed_out() => {
                 if let Ok(setup) = self.shared.endpoint.dial_once(dial.address, dial.expected) {

@@ -240,9 +240,9 @@ impl Engine {
     }
 
     /// The longest message that the link to `member` takes, if it is connected.
-    pub fn max_message(&mut self, member: Peer) -> Option<usize> {
+    pub fn message_limit(&mut self, member: Peer) -> Option<usize> {
         let via = self.links.established(member)?;
-        Some(self.links.connection(via)?.max_message())
+        Some(self.links.connection(via)?.message_limit())
     }
 
     pub fn post_letter(&mut self, via: Id, channel: u64, lane: u64, parts: [&[u8]; 2]) {

@@ -190,7 +190,7 @@ impl Engine {
             }
             (Outcome::Done, _) => self.end(id, Ok(())),
             (Outcome::Revoked, _) => self.end(id, Err(ErrorKind::LeaseEnded)),
-            (Outcome::Cancelled, _) => self.end(id, Err(ErrorKind::Cancelled)),
+            _ => self.end(id, Err(ErrorKind::Cancelled)),
         }
         self.settle(id);
     }

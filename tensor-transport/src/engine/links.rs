@@ -109,7 +109,7 @@ impl Link {
 
     fn report(&self) -> Option<LinkReport> {
         let connection = self.connection.as_ref()?;
-        let counters = connection.counters();
+        let counters = connection.stats();
         let earlier = |count: fn(&LinkReport) -> u64| self.earlier.as_ref().map_or(0, count);
         Some(LinkReport {
             connected: true,
@@ -360,7 +360,7 @@ impl Links {
             return;
         };
         let bytes = match &op.kind {
-            Kind::Move { pieces, .. } => pieces.iter().map(|piece| piece.bytes()).sum(),
+            Kind::Move { pieces, .. } => pieces.iter().map(|piece| piece.byte_len()).sum(),
             Kind::Send { .. } | Kind::Recv { .. } | Kind::Fetch { .. } | Kind::PairWrite => {
                 op.memory.len() as u64
             }

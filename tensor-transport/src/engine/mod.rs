@@ -276,12 +276,12 @@ impl Engine {
             events.push(match event {
                 Event::Message(bytes) if events.is_empty() && catch(bytes) => return,
                 Event::Message(bytes) => Stored::Message(spares.copy_of(bytes)),
-                Event::Finished { token, outcome } => {
+                Event::Finished { token, outcome, .. } => {
                     Stored::Finished(Id::from_token(token), outcome)
                 }
-                Event::Released { token, succeeded } => {
-                    Stored::Released(Id::from_token(token), succeeded)
-                }
+                Event::Released {
+                    token, succeeded, ..
+                } => Stored::Released(Id::from_token(token), succeeded),
                 Event::Notice(number) => Stored::Notice(number),
                 _ => return,
             });

@@ -30,7 +30,7 @@ impl Listening {
             (None, None) => self.default_bind.unwrap_or(Ipv4Addr::UNSPECIFIED.into()),
         };
         let listener = self.listen(endpoint, ip)?;
-        let mut address = listener.address();
+        let mut address = listener.local_address();
         if let Some(advertised) = self.advertised {
             let port = Some(advertised.port()).filter(|&port| port != 0);
             address = SocketAddr::new(advertised.ip(), port.unwrap_or(address.port()));

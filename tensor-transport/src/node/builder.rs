@@ -93,6 +93,7 @@ impl NodeBuilder {
     }
 
     /// Like [`bind`](Self::bind), unless an address or an interface is chosen some other way.
+    #[doc(hidden)]
     pub fn default_bind(mut self, address: IpAddr) -> Self {
         self.listening.default_bind = Some(address);
         self

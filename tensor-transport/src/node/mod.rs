@@ -52,6 +52,7 @@ impl Node {
     }
 
     /// Whether the address in [`peer`](Self::peer) comes from a setting, and is not a guess.
+    #[doc(hidden)]
     pub fn is_address_chosen(&self) -> bool {
         self.address_chosen
     }
@@ -143,6 +144,7 @@ impl Node {
 
     /// Describes `len` bytes at `start`, with the region that holds them if the pool's registry
     /// knows one.
+    #[doc(hidden)]
     pub fn span(&self, start: *const u8, len: usize) -> Span {
         Span::find(start, len, self.pool().registry())
     }

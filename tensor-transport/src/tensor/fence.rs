@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use mr_registry::device::Fence;
+use mr_registry::Fence;
 use parking_lot::Mutex;
 
 use crate::ErrorKind;

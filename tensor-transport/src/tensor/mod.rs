@@ -11,7 +11,7 @@ use std::fmt;
 use std::time::Duration;
 
 use cm_endpoint::Span;
-use mr_registry::device::Fence;
+use mr_registry::Fence;
 use mr_registry::{Buffer, Location, Pool};
 use zerocopy::FromBytes;
 

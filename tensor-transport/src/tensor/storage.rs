@@ -4,7 +4,7 @@ use std::slice;
 use std::sync::Arc;
 
 use cm_endpoint::Span;
-use mr_registry::device::Fence;
+use mr_registry::Fence;
 use mr_registry::{Buffer, Location};
 
 use super::fence::Fences;

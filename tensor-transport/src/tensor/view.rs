@@ -45,6 +45,11 @@ impl<'a> View<'a> {
         })
     }
 
+    /// The dtype and shape.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
     /// Elements of this view's storage, starting at element `first` and stepping by `strides`.
     /// Strides count elements, and may be zero or negative. The result travels in logical order,
     /// at the cost of one copy.

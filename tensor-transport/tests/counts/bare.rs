@@ -24,7 +24,7 @@ impl Bare {
         let completions = context.create_completion_queue(depth, None).unwrap();
         let pair = domain.create_queue_pair(&completions, &completions, Capacity::new(depth, 0));
         let pair = pair.unwrap();
-        (pair.move_to_init(1, 0, verbs_core::Access::REMOTE_READ)).unwrap();
+        (pair.move_to_init(1, 0, verbs_core::AccessFlags::REMOTE_READ)).unwrap();
         let address = pair.new_address(1, 0).unwrap();
         (pair.connect(&ConnectParams::new(1, Some(0), address, address))).unwrap();
         let region = Region::private(2 * half_len, Access::RemoteRead).unwrap();

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 
 use cm_endpoint::{
-    Channel, Config, Connection, Endpoint, Event, Key, Lease, Link, Outcome, Piece, RdmaConfig,
-    Rights,
+    Channel, Config, Connection, Endpoint, Event, Lease, Link, Outcome, Piece, RdmaConfig, Rights,
+    Secret,
 };
 use mr_registry::{Buffer, Pool};
 use tensor_transport::{Export, ExportOptions, Node, Remote, Tensor};
@@ -23,7 +23,7 @@ pub fn instant_nic() -> SimulatedDevice {
 }
 
 fn config(nic: &SimulatedDevice) -> Config {
-    Config::new(Key::from_secret("the tests' key"))
+    Config::new(Secret::new("the tests' key"))
         .link(Link::Rdma)
         .rdma(RdmaConfig::default().nics([nic.name()]).rdma_cm(false))
 }

@@ -133,7 +133,7 @@ fn a_slow_dial_and_silent_callers_hold_nobody_up() {
 #[test]
 fn another_key_is_refused_and_both_ends_can_tell() {
     let member = node(Link::Tcp);
-    let stranger = Node::builder(Config::new(Secret::from_secret("another")))
+    let stranger = Node::builder(Config::new(Secret::new("another")))
         .no_listener()
         .build()
         .unwrap();

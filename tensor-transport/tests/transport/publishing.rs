@@ -103,7 +103,7 @@ fn a_reader_waits_for_a_newer_version(link: Link) {
     assert_pattern(&granted.wait().unwrap(), LARGE, 1 + LARGE);
     assert_fails!(
         first.fetch("large").wait(),
-        ErrorKind::Superseded { version: 1 }
+        ErrorKind::Superseded { version: 1, .. }
     );
     let second = second.wait().unwrap();
     assert_pattern(&second.fetch("small").wait().unwrap(), SMALL, 2 + SMALL);
@@ -111,7 +111,7 @@ fn a_reader_waits_for_a_newer_version(link: Link) {
     publisher.unpublish("model");
     assert_fails!(
         second.fetch("small").wait(),
-        ErrorKind::Superseded { version: 2 }
+        ErrorKind::Superseded { version: 2, .. }
     );
     assert_eq!(publisher.pool().stats().allocated_bytes, 0);
     assert_eq!(publisher.publish("model", Publication::new()).unwrap(), 3);

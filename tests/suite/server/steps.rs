@@ -188,7 +188,7 @@ fn a_frameworks_optimizer_runs_between_the_halves(group: &Group) {
         .build()
         .unwrap();
     assert_eq!(server.weights().unwrap().shape("w").unwrap(), [100, 100]);
-    assert!(matches!(server.step(), Err(Error::NoOptimizer { name }) if name == "w"));
+    assert!(matches!(server.step(), Err(Error::NoOptimizer { name, .. }) if name == "w"));
     assert_mentions(
         server.hand_out_weights().unwrap_err(),
         &["before sum_gradients"],

@@ -45,7 +45,7 @@ fn no_key_or_proof_is_in_a_trace_an_error_or_a_debug_output(link: Link) {
         show(&version.fetch("w").wait().unwrap());
         let export = node.export(node.zeros::<u8>([1]).unwrap()).unwrap();
 
-        let stranger = Node::builder(Config::new(Secret::from_secret(WRONG_KEY))).no_listener();
+        let stranger = Node::builder(Config::new(Secret::new(WRONG_KEY))).no_listener();
         show(&stranger);
         show(&stranger.build().unwrap().notify(other, b"").wait());
         group.barrier().unwrap();
@@ -55,7 +55,10 @@ fn no_key_or_proof_is_in_a_trace_an_error_or_a_debug_output(link: Link) {
 
         log.rewind().unwrap();
         log.read_to_string(&mut text).unwrap();
-        assert_mentions(&text, &["Key(..)", "connected", "refused a caller", "done"]);
+        assert_mentions(
+            &text,
+            &["Secret(..)", "connected", "refused a caller", "done"],
+        );
         for secret in [&env::var("TENSORVERBS_KEY").unwrap(), WRONG_KEY] {
             assert!(!text.contains(secret));
         }

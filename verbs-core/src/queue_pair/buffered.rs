@@ -248,7 +248,7 @@ impl<B> BufferedQueuePair<B> {
                 "the buffer is registered in another protection domain",
             ));
         }
-        if range.start > range.end || range.end > region.size() {
+        if range.start > range.end || range.end > region.byte_len() {
             return Err(Error::InvalidArgument("the range is outside the buffer"));
         }
         let len = u32::try_from(range.len())

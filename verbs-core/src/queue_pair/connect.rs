@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use super::QueuePair;
 use crate::error::at_most;
-use crate::{Access, Error, Gid, Mtu, Result, raw};
+use crate::{AccessFlags, Error, Gid, Mtu, Result, raw};
 
 const PSN_MASK: u32 = (1 << 24) - 1;
 
@@ -121,12 +121,19 @@ impl QueuePair {
 
     /// Binds the queue pair to a port and partition. A peer's READ or WRITE needs the right both in
     /// `remote_access` and on the region. Post receives next, before the peer can send.
-    pub fn move_to_init(&self, port: u8, pkey_index: u16, remote_access: Access) -> Result<()> {
+    pub fn move_to_init(
+        &self,
+        port: u8,
+        pkey_index: u16,
+        remote_access: AccessFlags,
+    ) -> Result<()> {
         let attr = raw::ibv_qp_attr {
             qp_state: raw::IBV_QPS_INIT,
             port_num: port,
             pkey_index,
-            qp_access_flags: (remote_access & (Access::REMOTE_READ | Access::REMOTE_WRITE)).bits(),
+            qp_access_flags: (remote_access
+                & (AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE))
+                .bits(),
             ..Default::default()
         };
         let mask = raw::IBV_QP_STATE

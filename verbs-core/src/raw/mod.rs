@@ -42,4 +42,5 @@ pub use functions::{CmFunctions, VerbsFunctions, cm, verbs};
 pub use generated::*;
 
 /// Whether the libraries were linked at build time, through the `rdma-sys` feature.
+#[doc(hidden)]
 pub const LINKED: bool = cfg!(feature = "rdma-sys");

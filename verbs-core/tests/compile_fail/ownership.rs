@@ -29,7 +29,7 @@ fn a_registration_owns_its_memory(domain: &ProtectionDomain, mut bytes: Vec<u8>)
 
 fn borrowed_memory_cannot_be_registered(domain: &ProtectionDomain, local: &mut [u8], exposed: &mut [u8]) {
     domain.register(local); //~ E0521
-    domain.expose(exposed, Access::REMOTE_WRITE); //~ E0521
+    domain.expose(exposed, AccessFlags::REMOTE_WRITE); //~ E0521
 }
 
 fn exposed_bytes_are_out_of_reach(buffer: ExposedBuffer) {
@@ -45,8 +45,8 @@ fn a_request_does_not_outlive_its_segments(header: Segment, body: Segment) -> Se
 }
 
 fn raw_memory_needs_unsafe(domain: &ProtectionDomain, pair: &QueuePair, address: *mut u8, file: BorrowedFd<'_>) {
-    domain.register_raw(address, 8, Access::LOCAL_WRITE); //~ E0133
-    domain.register_dmabuf(file, 0, 8, 0, Access::LOCAL_WRITE); //~ E0133
+    domain.register_raw(address, 8, AccessFlags::LOCAL_WRITE); //~ E0133
+    domain.register_dmabuf(file, 0, 8, 0, AccessFlags::LOCAL_WRITE); //~ E0133
     pair.post_send(&mut []); //~ E0133
     pair.post_receive(&mut []); //~ E0133
 }

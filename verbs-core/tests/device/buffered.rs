@@ -28,11 +28,11 @@ fn a_send_arrives_with_its_length_and_immediate() {
             .unwrap();
         let (sent, received) = (finish(&mut left), finish(&mut right));
         assert_eq!((sent.id, received.id), (send, receive));
-        assert_eq!(sent.result.unwrap().operation, Operation::Send);
+        assert_eq!(sent.result.unwrap().opcode, Opcode::Send);
         let arrival = received.result.unwrap();
         assert_eq!(
-            (arrival.operation, arrival.immediate),
-            (Operation::Receive, immediate)
+            (arrival.opcode, arrival.immediate),
+            (Opcode::Receive, immediate)
         );
         assert_eq!(
             received.buffer[1..][..arrival.byte_len as usize],
@@ -44,12 +44,12 @@ fn a_send_arrives_with_its_length_and_immediate() {
 fn a_read_pulls_exposed_memory() {
     let nic = Nic::open();
     let (mut left, _right) = nic.buffered_pair();
-    let access = Access::REMOTE_READ | Access::RELAXED_ORDERING;
+    let access = AccessFlags::REMOTE_READ | AccessFlags::RELAXED_ORDERING;
     let source = nic.domain.expose(pattern(LEN), access).unwrap();
     left.read(nic.zeros(LEN), 0..LEN, source.remote_address())
         .unwrap();
     let read = finish(&mut left);
-    assert_eq!(read.result.unwrap().operation, Operation::Read);
+    assert_eq!(read.result.unwrap().opcode, Opcode::Read);
     assert_eq!(read.buffer.into_inner().unwrap(), pattern(LEN));
 }
 
@@ -60,7 +60,7 @@ fn only_a_write_with_immediate_uses_a_receive() {
     for immediate in [None, Some(0xa1b2_c3d4)] {
         let target = nic
             .domain
-            .expose(vec![0; LEN], Access::REMOTE_WRITE)
+            .expose(vec![0; LEN], AccessFlags::REMOTE_WRITE)
             .unwrap();
         left.write(
             nic.patterned(LEN),
@@ -69,14 +69,11 @@ fn only_a_write_with_immediate_uses_a_receive() {
             immediate,
         )
         .unwrap();
-        assert_eq!(
-            finish(&mut left).result.unwrap().operation,
-            Operation::Write
-        );
+        assert_eq!(finish(&mut left).result.unwrap().opcode, Opcode::Write);
         assert_eq!(target.revoke().unwrap(), pattern(LEN));
     }
     let arrival = finish(&mut right).result.unwrap();
-    assert_eq!(arrival.operation, Operation::WriteArrived);
+    assert_eq!(arrival.opcode, Opcode::WriteArrived);
     assert_eq!(
         (arrival.immediate, arrival.byte_len),
         (Some(0xa1b2_c3d4), LEN as u32)
@@ -86,7 +83,10 @@ fn only_a_write_with_immediate_uses_a_receive() {
 fn a_write_to_read_only_memory_fails_and_changes_nothing() {
     let nic = Nic::open();
     let (mut left, _right) = nic.buffered_pair();
-    let target = nic.domain.expose(vec![0; 64], Access::REMOTE_READ).unwrap();
+    let target = nic
+        .domain
+        .expose(vec![0; 64], AccessFlags::REMOTE_READ)
+        .unwrap();
     left.write(nic.patterned(64), 0..64, target.remote_address(), None)
         .unwrap();
     assert_eq!(failure(&mut left), CompletionStatus::RemoteAccess);
@@ -98,7 +98,9 @@ fn revoked_memory_cannot_be_read() {
     let (mut left, _right) = nic.buffered_pair();
     let (buffer, source) = (
         nic.zeros(64),
-        nic.domain.expose(pattern(64), Access::REMOTE_READ).unwrap(),
+        nic.domain
+            .expose(pattern(64), AccessFlags::REMOTE_READ)
+            .unwrap(),
     );
     let stale = source.remote_address();
     let _kept = source.revoke().unwrap();

@@ -28,7 +28,9 @@ fn remote_memory_is_reached_only_within_its_range_and_domain() {
     let other_domain = nic.context.create_protection_domain().unwrap();
     for (domain, offset) in [(&nic.domain, 1), (&nic.domain, -1), (&other_domain, 0)] {
         let (mut left, right) = nic.buffered_pair();
-        let source = domain.expose(pattern(64), Access::REMOTE_READ).unwrap();
+        let source = domain
+            .expose(pattern(64), AccessFlags::REMOTE_READ)
+            .unwrap();
         let mut remote = source.remote_address();
         remote.address = remote.address.wrapping_add_signed(offset);
         left.read(nic.zeros(64), 0..64, remote).unwrap();
@@ -46,8 +48,11 @@ fn remote_memory_is_reached_only_within_its_range_and_domain() {
 
 fn remote_access_must_be_allowed_on_the_queue_pair_too() {
     let nic = Nic::open();
-    let (mut left, _right) = nic.buffered_pair_with(Access::REMOTE_READ, |_| {});
-    let target = nic.domain.expose(vec![0; 8], Access::REMOTE_WRITE).unwrap();
+    let (mut left, _right) = nic.buffered_pair_with(AccessFlags::REMOTE_READ, |_| {});
+    let target = nic
+        .domain
+        .expose(vec![0; 8], AccessFlags::REMOTE_WRITE)
+        .unwrap();
     (left.write(nic.patterned(8), 0..8, target.remote_address(), None)).unwrap();
     assert!(matches!(
         failure(&mut left),
@@ -77,11 +82,11 @@ fn a_message_longer_than_its_receive_fails_both_ends() {
 
 fn unequal_mtus_show_only_in_a_message_of_several_packets() {
     let nic = Nic::open();
-    let (mut left, _right) = nic.buffered_pair_with(Access::REMOTE_WRITE, |[left, right]| {
+    let (mut left, _right) = nic.buffered_pair_with(AccessFlags::REMOTE_WRITE, |[left, right]| {
         left.local.mtu = Mtu::from_bytes(256).unwrap();
         right.local.mtu = Mtu::from_bytes(512).unwrap();
     });
-    let target = nic.domain.expose(vec![0; 2000], Access::REMOTE_WRITE);
+    let target = nic.domain.expose(vec![0; 2000], AccessFlags::REMOTE_WRITE);
     let target = target.unwrap();
     let mut write = |len| {
         (left.write(nic.patterned(len), 0..len, target.remote_address(), None)).unwrap();
@@ -94,7 +99,7 @@ fn unequal_mtus_show_only_in_a_message_of_several_packets() {
 fn a_send_that_may_retry_for_ever_waits_for_a_late_receive() {
     let nic = Nic::open();
     let (mut left, mut right) =
-        nic.buffered_pair_with(Access::empty(), |[left, _]| left.rnr_retry_count = 7);
+        nic.buffered_pair_with(AccessFlags::empty(), |[left, _]| left.rnr_retry_count = 7);
     left.send(nic.patterned(8), 0..8, None).unwrap();
     assert!(stays_pending(&mut left));
     right.receive(nic.zeros(8), 0..8).unwrap();
@@ -104,9 +109,13 @@ fn a_send_that_may_retry_for_ever_waits_for_a_late_receive() {
 
 fn a_read_at_depth_zero_waits_until_it_is_flushed() {
     let nic = Nic::open();
-    let (mut left, _right) =
-        nic.buffered_pair_with(Access::REMOTE_READ, |[left, _]| left.outgoing_reads = 0);
-    let source = nic.domain.expose(pattern(8), Access::REMOTE_READ).unwrap();
+    let (mut left, _right) = nic.buffered_pair_with(AccessFlags::REMOTE_READ, |[left, _]| {
+        left.outgoing_reads = 0
+    });
+    let source = nic
+        .domain
+        .expose(pattern(8), AccessFlags::REMOTE_READ)
+        .unwrap();
     (left.read(nic.zeros(8), 0..8, source.remote_address())).unwrap();
     assert!(stays_pending(&mut left));
     left.queue_pair().move_to_error().unwrap();

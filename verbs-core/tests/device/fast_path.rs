@@ -125,7 +125,7 @@ fn a_fenced_send_carries_what_the_read_before_it_fetched() {
     let source = rig
         .nic
         .domain
-        .expose(pattern(64), Access::REMOTE_READ)
+        .expose(pattern(64), AccessFlags::REMOTE_READ)
         .unwrap();
     let relay = rig.nic.zeros(64);
     let mut chain = [
@@ -192,7 +192,7 @@ fn an_overrun_is_an_async_event() {
     let target = rig
         .nic
         .domain
-        .expose(vec![0], Access::REMOTE_WRITE)
+        .expose(vec![0], AccessFlags::REMOTE_WRITE)
         .unwrap();
     let write = SendRequest::write(0, Segment::EMPTY, target.remote_address()).signalled(true);
     let mut chain = vec![write; rig.completions.capacity() as usize + 2];

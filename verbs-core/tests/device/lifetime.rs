@@ -62,7 +62,7 @@ fn a_buffer_in_flight_is_freed_with_its_queue_pair() {
     let mut queue = BufferedQueuePair::new(&nic.domain, Capacity::new(1, 1)).unwrap();
     queue
         .queue_pair()
-        .move_to_init(nic.port, 0, Access::empty())
+        .move_to_init(nic.port, 0, AccessFlags::empty())
         .unwrap();
     let buffer = Tracked {
         bytes: [0; 8],

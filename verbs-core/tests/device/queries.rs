@@ -21,7 +21,7 @@ fn rdma_the_device_and_port_agree_with_sysfs() {
     let nic = Nic::open();
     let (device, port) = (nic.context.device(), nic.context.port(nic.port).unwrap());
     assert!(device.sysfs_path().ends_with(device.name()));
-    assert_eq!(device.transport(), Transport::InfiniBand);
+    assert_eq!(device.transport(), TransportType::InfiniBand);
     assert_eq!(
         format!("{:016x}", device.guid()),
         sysfs(&nic, "node_guid").replace(':', "")

@@ -90,7 +90,7 @@ impl Nic {
         self.connect_with(
             left,
             right,
-            Access::REMOTE_READ | Access::REMOTE_WRITE,
+            AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE,
             |_| {},
         );
     }
@@ -100,7 +100,7 @@ impl Nic {
         &self,
         left: &QueuePair,
         right: &QueuePair,
-        access: Access,
+        access: AccessFlags,
         adjust: impl FnOnce(&mut [ConnectParams; 2]),
     ) {
         let (left_address, right_address) = (self.address(left), self.address(right));
@@ -117,12 +117,12 @@ impl Nic {
 
     /// Two connected queue pairs, with four slots in each queue.
     pub fn buffered_pair(&self) -> (BufferedQueuePair, BufferedQueuePair) {
-        self.buffered_pair_with(Access::REMOTE_READ | Access::REMOTE_WRITE, |_| {})
+        self.buffered_pair_with(AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE, |_| {})
     }
 
     pub fn buffered_pair_with(
         &self,
-        access: Access,
+        access: AccessFlags,
         adjust: impl FnOnce(&mut [ConnectParams; 2]),
     ) -> (BufferedQueuePair, BufferedQueuePair) {
         let new = || BufferedQueuePair::new(&self.domain, Capacity::new(4, 4)).unwrap();

@@ -36,7 +36,7 @@ fn polling_alone_moves_an_interleaved_fabric_and_its_seed_repeats_too() {
             End::new(
                 add_device(&fabric, Default::default()),
                 fill,
-                Access::empty(),
+                AccessFlags::empty(),
             )
         });
         connect([&end, &peer], |_, _| {});
@@ -106,8 +106,8 @@ fn a_write_overtakes_a_write_only_with_relaxed_ordering_and_nothing_else_does() 
             overtakes
         })
     };
-    assert_eq!(overtakes(Access::empty()), [false]);
-    assert_eq!(overtakes(Access::RELAXED_ORDERING), [false, true]);
+    assert_eq!(overtakes(AccessFlags::empty()), [false]);
+    assert_eq!(overtakes(AccessFlags::RELAXED_ORDERING), [false, true]);
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn a_late_write_can_land_after_its_completion_but_not_after_a_reads() {
     let is_late = |late_writes, reads| {
         outcomes(|seed| {
             let options = DeviceOptions::default().late_writes(late_writes);
-            let rig = Rig::with(seed, options, Access::empty());
+            let rig = Rig::with(seed, options, AccessFlags::empty());
             rig.write(1);
             if reads {
                 (rig.a).post(SendRequest::read(2, rig.a.segment(0..1), rig.b.remote()));
@@ -139,7 +139,7 @@ fn a_late_write_can_land_after_its_completion_but_not_after_a_reads() {
 fn a_reply_can_be_reported_before_the_send_that_it_answers() {
     let orders = |options: DeviceOptions| {
         outcomes(|seed| {
-            let rig = Rig::with(seed, options.clone(), Access::empty());
+            let rig = Rig::with(seed, options.clone(), AccessFlags::empty());
             rig.a.receive(2, 0..1);
             rig.b.receive(0, 0..1);
             rig.a.post(SendRequest::send(1, Segment::EMPTY));

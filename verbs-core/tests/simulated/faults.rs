@@ -50,7 +50,7 @@ fn work_survives_a_cut_that_is_shorter_than_its_retries() {
 
 #[test]
 fn with_no_timeout_a_lost_request_waits_for_ever() {
-    let rig = Rig::unconnected(0, DeviceOptions::default(), Access::empty());
+    let rig = Rig::unconnected(0, DeviceOptions::default(), AccessFlags::empty());
     connect([&rig.a, &rig.b], |_, params| params.ack_timeout = 0);
     rig.b.device.set_port_up(false);
     rig.write(1);
@@ -61,7 +61,7 @@ fn with_no_timeout_a_lost_request_waits_for_ever() {
 #[test]
 fn a_send_waits_for_a_receive_as_often_as_it_was_told() {
     for (retries, outcome) in [(6, Some(ReceiverNotReady)), (7, None)] {
-        let rig = Rig::unconnected(0, DeviceOptions::default(), Access::empty());
+        let rig = Rig::unconnected(0, DeviceOptions::default(), AccessFlags::empty());
         connect([&rig.a, &rig.b], |_, it| it.rnr_retry_count = retries);
         rig.a.post(SendRequest::send(1, Segment::EMPTY));
         for _ in 0..20 {
@@ -98,7 +98,7 @@ fn a_port_that_comes_back_with_its_gid_moved_carries_only_new_connections() {
     rig.exhaust();
     assert_eq!(rig.a.poll(), [(1, Some(RetriesExceeded))]);
 
-    let [a, b] = [&rig.a, &rig.b].map(|it| End::new(it.device.clone(), 0, Access::empty()));
+    let [a, b] = [&rig.a, &rig.b].map(|it| End::new(it.device.clone(), 0, AccessFlags::empty()));
     connect([&a, &b], |_, _| {});
     a.post(SendRequest::read(2, a.segment(0..LEN), b.remote()));
     rig.settle();
@@ -122,9 +122,9 @@ fn only_the_right_address_on_the_same_network_answers() {
         (&infiniband, 0, |it| it.remote.lid += 9, false),
     ];
     for (case, (options, network, mistake, answers)) in cases.into_iter().enumerate() {
-        let mut rig = Rig::unconnected(0, options.clone(), Access::empty());
+        let mut rig = Rig::unconnected(0, options.clone(), AccessFlags::empty());
         let far = add_device(&rig.fabric, options.clone().network(network));
-        rig.b = End::new(far, 2, Access::empty());
+        rig.b = End::new(far, 2, AccessFlags::empty());
         connect([&rig.a, &rig.b], |side, params| {
             if side == 1 {
                 mistake(params);
@@ -189,7 +189,7 @@ fn an_instant_fabric_heeds_each_fault_after_requests_that_worked() {
             End::new(
                 add_device(&fabric, Default::default()),
                 fill,
-                Access::empty(),
+                AccessFlags::empty(),
             )
         };
         let (a, b) = (end(1), end(2));
@@ -206,7 +206,7 @@ fn an_instant_fabric_heeds_each_fault_after_requests_that_worked() {
 
 #[test]
 fn a_doomed_call_fails_once() {
-    let rig = Rig::unconnected(0, DeviceOptions::default(), Access::empty());
+    let rig = Rig::unconnected(0, DeviceOptions::default(), AccessFlags::empty());
     let (End { domain, pair, .. }, queue) = (&rig.a, &rig.a.completions);
     let address = pair.new_address(1, 0).unwrap();
     let params = ConnectParams::new(1, Some(0), address, address);

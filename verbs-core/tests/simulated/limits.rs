@@ -43,7 +43,7 @@ fn a_receive_slot_is_freed_only_by_polling() {
 #[test]
 fn a_message_over_the_ports_limit_fails() {
     let options = DeviceOptions::default().max_message_size(LEN - 1);
-    let rig = Rig::with(0, options, Access::empty());
+    let rig = Rig::with(0, options, AccessFlags::empty());
     (rig.a).post(SendRequest::write(1, rig.a.segment(1..LEN), rig.b.remote()));
     rig.write(2);
     rig.settle();
@@ -54,7 +54,7 @@ fn a_message_over_the_ports_limit_fails() {
 #[test]
 fn reads_wait_for_their_own_depth_and_fail_beyond_the_peers() {
     let failures = |seed, outgoing, incoming| {
-        let rig = Rig::unconnected(seed, DeviceOptions::default(), Access::empty());
+        let rig = Rig::unconnected(seed, DeviceOptions::default(), AccessFlags::empty());
         connect([&rig.a, &rig.b], |_, params| {
             (params.outgoing_reads, params.incoming_reads) = (outgoing, incoming);
         });
@@ -75,7 +75,7 @@ fn what_is_made_stays_within_the_limits_and_is_counted_until_it_is_dropped() {
         .max_queue_pairs(2)
         .max_inline_bytes(32)
         .max_registered_bytes(u64::from(LEN) + 10);
-    let Rig { a, .. } = Rig::with(0, options, Access::empty());
+    let Rig { a, .. } = Rig::with(0, options, AccessFlags::empty());
     let create = |inline_bytes| {
         let capacity = Capacity::new(1, 1).with_inline_bytes(inline_bytes);
         (a.domain).create_queue_pair(&a.completions, &a.completions, capacity)
@@ -109,7 +109,10 @@ fn deregistering_what_posted_work_uses_is_recorded() {
 #[test]
 fn memory_that_went_away_while_registered_crashes_nothing() {
     let rig = Rig::new(0);
-    let (len, access) = (LEN as usize, Access::REMOTE_READ | Access::REMOTE_WRITE);
+    let (len, access) = (
+        LEN as usize,
+        AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE,
+    );
     let (rights, flags) = (libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
     // SAFETY: only the device uses the page. It is shut off but stays mapped, so that no other
     // test is given its address.

@@ -28,7 +28,7 @@ pub struct End {
 
 impl End {
     /// Its memory is full of `fill`.
-    pub fn new(device: SimulatedDevice, fill: u8, access: Access) -> Self {
+    pub fn new(device: SimulatedDevice, fill: u8, access: AccessFlags) -> Self {
         let context = Context::open(device.name()).unwrap();
         let domain = context.create_protection_domain().unwrap();
         let channel = context.create_completion_channel().unwrap();
@@ -37,7 +37,7 @@ impl End {
         let capacity = Capacity::new(DEPTH, DEPTH);
         let pair = domain.create_queue_pair(&completions, &completions, capacity);
         let (pair, mut memory) = (pair.unwrap(), vec![fill; LEN as usize]);
-        let access = access | Access::REMOTE_READ | Access::REMOTE_WRITE;
+        let access = access | AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE;
         pair.move_to_init(1, 0, access).unwrap();
         // SAFETY: the memory is dropped last, and is looked at only between steps.
         let region = unsafe { domain.register_raw(memory.as_mut_ptr(), memory.len(), access) };
@@ -118,21 +118,21 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn unconnected(seed: u64, options: DeviceOptions, access: Access) -> Self {
+    pub fn unconnected(seed: u64, options: DeviceOptions, access: AccessFlags) -> Self {
         let fabric = Fabric::install(Pace::Manual, seed).unwrap();
         let end = |fill| End::new(add_device(&fabric, options.clone()), fill, access);
         let (a, b) = (end(1), end(2));
         Self { fabric, a, b }
     }
 
-    pub fn with(seed: u64, options: DeviceOptions, access: Access) -> Self {
+    pub fn with(seed: u64, options: DeviceOptions, access: AccessFlags) -> Self {
         let rig = Self::unconnected(seed, options, access);
         connect([&rig.a, &rig.b], |_, _| {});
         rig
     }
 
     pub fn new(seed: u64) -> Self {
-        Self::with(seed, DeviceOptions::default(), Access::empty())
+        Self::with(seed, DeviceOptions::default(), AccessFlags::empty())
     }
 
     /// Posts a WRITE of all of `a` over `b`.

@@ -68,7 +68,7 @@ impl Rank {
 
     pub fn node(&self) -> NodeBuilder {
         let patience = if self.job.faults.is_empty() { 15 } else { 1 };
-        let config = Config::new(Secret::from_secret("a simulation"))
+        let config = Config::new(Secret::new("a simulation"))
             .link(self.job.link)
             .peer_timeout(PEER_TIMEOUT * patience)
             .rdma(RdmaConfig::default().nics(&self.nics));

@@ -8,7 +8,7 @@ use super::nic::{Terms, Trouble};
 use super::pairing::PortInfo;
 use super::queue::Queue;
 use super::rail::Rail;
-use crate::cm::{CmId, ConnectOptions, Event, Listener};
+use crate::cm::{CmEvent, CmId, CmListener, ConnectOptions};
 use crate::setup::{Attempt, Role, Session};
 
 pub(super) async fn connect(
@@ -29,7 +29,8 @@ pub(super) async fn connect(
     let own = SocketAddr::new(own, 0);
     let connected = match session.role {
         Role::Acceptor => {
-            let listener = Listener::bind_with_type_of_service(own, rail.nic.config.traffic_class);
+            let listener =
+                CmListener::bind_with_type_of_service(own, rail.nic.config.traffic_class);
             let (listener, _) = session
                 .trade("listen", listener, |it| Some(it.local_address()))
                 .await?;
@@ -61,7 +62,11 @@ fn shows_proof(session: &Session, private_data: &[u8]) -> bool {
         .is_some_and(|shown| proof(session, session.role.other()) == *shown)
 }
 
-async fn next_event(session: &Session, id: &mut CmId, deadline: Instant) -> Result<Event, Trouble> {
+async fn next_event(
+    session: &Session,
+    id: &mut CmId,
+    deadline: Instant,
+) -> Result<CmEvent, Trouble> {
     loop {
         if let Some(event) = id.try_next_event()? {
             return Ok(event);
@@ -122,7 +127,7 @@ async fn dial(
     let queue = new_queue(rail, &mut id, terms)?;
     id.start_connect(&queue.pair, &options(&proof(session, Role::Dialer)))?;
     match next_event(session, &mut id, session.try_deadline()).await? {
-        Event::Accepted { private_data } if shows_proof(session, &private_data) => {}
+        CmEvent::Accepted { private_data } if shows_proof(session, &private_data) => {}
         _ => return Err("the answer did not come from the peer".into()),
     }
     id.finish_connect(&queue.pair)?;
@@ -132,7 +137,7 @@ async fn dial(
 async fn accept(
     session: &Session,
     rail: &Rail,
-    mut listener: Listener,
+    mut listener: CmListener,
     terms: Terms,
 ) -> Result<(Queue, CmId), Trouble> {
     let deadline = session.try_deadline();
@@ -151,7 +156,7 @@ async fn accept(
     let queue = new_queue(rail, &mut id, terms)?;
     id.start_accept(&queue.pair, &options(&proof(session, Role::Acceptor)))?;
     match next_event(session, &mut id, deadline).await? {
-        Event::Established => Ok((queue, id)),
+        CmEvent::Established => Ok((queue, id)),
         _ => Err("the peer did not confirm".into()),
     }
 }

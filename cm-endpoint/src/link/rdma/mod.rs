@@ -22,7 +22,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use mr_registry::{Access, Keys, Region};
+use mr_registry::{Access, MemoryKeys, Region};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 pub(crate) use self::address::Address;
@@ -38,7 +38,7 @@ use crate::frame::{Body, Header, Kind};
 use crate::lease::{Board, Route};
 use crate::setup::Role;
 use crate::transfer::Direction;
-use crate::{Counters, Error, Result, Span, Straggler, Transfer};
+use crate::{ConnectionStats, Error, Result, Span, Straggler, Transfer};
 
 pub(crate) const MAX_RAILS: usize = 8;
 const FRAME_BYTES: usize = Header::LEN + MESSAGE_LIMIT;
@@ -77,7 +77,7 @@ struct RdmaLink {
     last_service: Instant,
     last_trouble: String,
     has_warned_of_staging: bool,
-    counters: Counters,
+    counters: ConnectionStats,
     epoll: OwnedFd,
 }
 
@@ -112,7 +112,7 @@ impl RdmaLink {
             last_service: Instant::now(),
             last_trouble: String::new(),
             has_warned_of_staging: false,
-            counters: Counters::default(),
+            counters: ConnectionStats::default(),
             epoll,
         })
     }
@@ -120,7 +120,7 @@ impl RdmaLink {
     fn keys(
         &self,
         region: &Region,
-        pick: fn(Keys) -> u32,
+        pick: fn(MemoryKeys) -> u32,
     ) -> mr_registry::Result<[u32; MAX_RAILS]> {
         let mut keys = [0; MAX_RAILS];
         for (key, rail) in keys.iter_mut().zip(&self.rails) {
@@ -132,9 +132,9 @@ impl RdmaLink {
     /// The keys for `span` on every rail, or `None` if it must be staged. Memory that lacks a
     /// suitable region is registered for this use, if `bytes` are worth it.
     fn register(&mut self, span: &mut Span, bytes: usize, need: Need) -> Option<[u32; MAX_RAILS]> {
-        let pick = |keys: Keys| keys.rkey();
+        let pick = |keys: MemoryKeys| keys.rkey();
         let pick = if need.access == Access::Local {
-            |keys: Keys| keys.lkey()
+            |keys: MemoryKeys| keys.lkey()
         } else {
             pick
         };
@@ -341,15 +341,15 @@ impl DirectLink for RdmaLink {
         !matches!(self.carrier, Carrier::Rail(_))
     }
 
-    fn count(&self, counters: &mut Counters) {
-        let Counters {
+    fn count(&self, counters: &mut ConnectionStats) {
+        let ConnectionStats {
             registrations,
             work_requests,
             retries,
             ..
         } = self.counters;
         let rails = self.rails.iter().filter(|rail| rail.is_up()).count() as u64;
-        *counters = Counters {
+        *counters = ConnectionStats {
             registrations,
             work_requests,
             retries,

@@ -4,8 +4,8 @@ use std::fmt;
 use std::time::Duration;
 
 use verbs_core::{
-    Access, ConnectParams, Context, Device, DeviceAttributes, Gid, LinkLayer, PortState,
-    ProtectionDomain, QueuePair, QueuePairAddress, Transport,
+    AccessFlags, ConnectParams, Context, Device, DeviceAttributes, Gid, LinkLayer, PortState,
+    ProtectionDomain, QueuePair, QueuePairAddress, TransportType,
 };
 
 use super::Address;
@@ -155,7 +155,7 @@ impl Nic {
         {
             return Ok(Vec::new());
         }
-        if device.transport() != Transport::InfiniBand {
+        if device.transport() != TransportType::InfiniBand {
             return Err("it is not InfiniBand or RoCE, and so lacks immediate data".into());
         }
         let context = device.open()?;
@@ -239,7 +239,7 @@ impl Nic {
         queue_pair.move_to_init(
             self.port,
             pkey_index,
-            Access::REMOTE_READ | Access::REMOTE_WRITE,
+            AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE,
         )?;
         Ok(LocalEnd {
             address: queue_pair.new_address(self.port, gid_index)?,

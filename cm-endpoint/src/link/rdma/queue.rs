@@ -4,8 +4,8 @@ use std::{iter, slice};
 
 use mr_registry::{Access, Region};
 use verbs_core::{
-    Capacity, CompletionChannel, CompletionQueue, Operation, QueuePair, ReceiveRequest,
-    RemoteAddress, Segment, SendRequest, WorkCompletion,
+    Capacity, CompletionChannel, CompletionQueue, Opcode, QueuePair, ReceiveRequest, RemoteAddress,
+    Segment, SendRequest, WorkCompletion,
 };
 
 use super::FRAME_BYTES;
@@ -211,7 +211,7 @@ impl Queue {
         let immediate = completed
             .immediate
             .ok_or("a message came without its number")?;
-        let len = if completed.operation == Operation::Receive {
+        let len = if completed.opcode == Opcode::Receive {
             completed.byte_len as usize
         } else {
             0

@@ -5,7 +5,7 @@ mod relay;
 
 use std::io::{Read, Write};
 
-use cm_endpoint::{Config, Endpoint, Error, Key, Link};
+use cm_endpoint::{Config, Endpoint, Error, Link, Secret};
 
 use self::relay::{Leg, Relayed, accepting, dialling, relay};
 use crate::support::{End, config, endpoint, until};
@@ -31,7 +31,7 @@ fn assert_refused(leg: &Relayed) {
 
 #[test]
 fn a_stranger_hears_the_version_a_fresh_nonce_and_zeros() {
-    let (acceptor, stranger) = (member(), endpoint(Config::new(Key::from_secret("another"))));
+    let (acceptor, stranger) = (member(), endpoint(Config::new(Secret::new("another"))));
     let [first, second] = [(); 2].map(|()| {
         let [_, refusal] = watch([dialling(&stranger, None), accepting(&acceptor)]);
         assert_refused(&refusal);

@@ -23,7 +23,7 @@ pub fn dialling(endpoint: &Endpoint, wanted: Option<Incarnation>) -> Leg {
 
 pub fn accepting(endpoint: &Endpoint) -> Leg {
     let listener = endpoint.listen(loopback()).unwrap();
-    let socket = TcpStream::connect(listener.address()).unwrap();
+    let socket = TcpStream::connect(listener.local_address()).unwrap();
     assert!(sleep_on(&[listener.as_fd()], Instant::now() + PATIENCE));
     (listener.try_accept().unwrap().unwrap(), socket)
 }

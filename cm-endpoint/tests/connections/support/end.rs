@@ -25,19 +25,23 @@ impl Seen {
     pub fn record(&mut self, event: Event<'_>) {
         match event {
             Event::Message(bytes) => self.messages.push(bytes.to_vec()),
-            Event::Finished { token, outcome } => self.finished.push((token, outcome)),
-            Event::Released { token, succeeded } => self.released.push((token, succeeded)),
+            Event::Finished { token, outcome, .. } => self.finished.push((token, outcome)),
+            Event::Released {
+                token, succeeded, ..
+            } => self.released.push((token, succeeded)),
             Event::Notice(number) => self.notices.push(number),
-            Event::Lent { lease, message } => self.lent.push((lease, message.to_vec())),
+            Event::Lent { lease, message, .. } => self.lent.push((lease, message.to_vec())),
             Event::Returned {
                 token,
                 succeeded,
                 buffer,
+                ..
             } => self.returned.push((token, succeeded, buffer)),
             Event::Transferred {
                 token,
                 outcome,
                 buffer,
+                ..
             } => self.transferred.push((token, outcome, buffer)),
             other => panic!("{other:?}"),
         }
@@ -131,7 +135,7 @@ pub fn until<const N: usize>(mut ends: [&mut End; N], mut done: impl FnMut([&End
         let open = || ends.iter().filter(|end| end.error.is_none());
         let due = open().map(|end| end.next_service()).min();
         let Some(due) = due.filter(|_| Instant::now() < deadline) else {
-            let errors = ends.each_ref().map(|end| (&end.error, end.counters()));
+            let errors = ends.each_ref().map(|end| (&end.error, end.stats()));
             panic!("it never happened: {errors:#?}");
         };
         if idle {

@@ -10,7 +10,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use cm_endpoint::{Config, Connection, Endpoint, Key, Link, Listener, RdmaConfig, Result, Setup};
+use cm_endpoint::{
+    Config, Connection, Endpoint, Link, Listener, RdmaConfig, Result, Secret, Setup,
+};
 pub use end::{End, sleep_on, until};
 pub use memory::{Kind, Memory, Vast, pattern};
 
@@ -81,7 +83,7 @@ impl Way {
 }
 
 pub fn config() -> Config {
-    Config::new(Key::from_secret("the tests' key")).peer_timeout(PATIENCE)
+    Config::new(Secret::new("the tests' key")).peer_timeout(PATIENCE)
 }
 
 pub fn endpoint(config: Config) -> Endpoint {
@@ -123,7 +125,7 @@ pub fn answer(dial: &mut Setup, listener: &Listener) -> Setup {
 /// The dialer's result, and the acceptor's.
 pub fn try_connect(dialer: &Endpoint, acceptor: &Endpoint) -> [Result<Connection>; 2] {
     let listener = acceptor.listen(loopback()).unwrap();
-    let mut dial = dialer.dial(listener.address()).unwrap();
+    let mut dial = dialer.dial(listener.local_address()).unwrap();
     let accept = answer(&mut dial, &listener);
     finish([dial, accept])
 }

@@ -5,22 +5,22 @@ mod reduce;
 mod update;
 
 use gpu_direct::Gpu;
-use gpu_direct::kernels::Element::{self, *};
+use gpu_direct::kernels::DType::{self, *};
 use half::{bf16, f16};
 use mr_registry::Buffer;
 
 use crate::support::{contents, on_device};
 
-const FLOATS: [Element; 4] = [F16, BF16, F32, F64];
+const FLOATS: [DType; 4] = [F16, BF16, F32, F64];
 
 /// Each element's bits.
 type Bits = Vec<u64>;
 
-fn mask(element: Element) -> u64 {
+fn mask(element: DType) -> u64 {
     u64::MAX >> (64 - 8 * element.size())
 }
 
-fn widen(element: Element, bits: u64) -> f64 {
+fn widen(element: DType, bits: u64) -> f64 {
     match element {
         F16 => f16::from_bits(bits as u16).to_f64(),
         BF16 => bf16::from_bits(bits as u16).to_f64(),
@@ -29,7 +29,7 @@ fn widen(element: Element, bits: u64) -> f64 {
     }
 }
 
-fn narrow(element: Element, value: f64) -> u64 {
+fn narrow(element: DType, value: f64) -> u64 {
     match (element, value.is_nan()) {
         (F16, true) => 0x7e00,
         (BF16, true) => 0x7fc0,
@@ -44,7 +44,7 @@ fn narrow(element: Element, value: f64) -> u64 {
 
 /// Rounds to the type that `element` is worked on in. One `f64` operation on `f32` values, rounded
 /// again, is the `f32` operation: `f64` has more than twice the digits.
-fn rounding(element: Element) -> fn(f64) -> f64 {
+fn rounding(element: DType) -> fn(f64) -> f64 {
     match element {
         F64 => |value| value,
         _ => |value| f64::from(value as f32),
@@ -53,7 +53,7 @@ fn rounding(element: Element) -> fn(f64) -> f64 {
 
 /// Any bits for integers. Floats are ordinary, but for every fourth: those are any bits, subnormal
 /// or special.
-fn values(element: Element, count: usize, seed: usize) -> Bits {
+fn values(element: DType, count: usize, seed: usize) -> Bits {
     const SPECIAL: [f64; 6] = [
         0.0,
         -0.0,
@@ -84,13 +84,13 @@ fn values(element: Element, count: usize, seed: usize) -> Bits {
 /// An array on the device, between bytes that must not change.
 struct Array {
     buffer: Buffer,
-    element: Element,
+    element: DType,
     margin: usize,
 }
 
 impl Array {
     /// It starts `shift` elements after a multiple of 16 bytes.
-    fn new(gpu: &Gpu, element: Element, shift: usize, bits: &[u64]) -> Self {
+    fn new(gpu: &Gpu, element: DType, shift: usize, bits: &[u64]) -> Self {
         let margin = vec![0xa5; 32 + shift * element.size()];
         let bytes = bits
             .iter()

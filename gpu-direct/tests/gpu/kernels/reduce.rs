@@ -3,20 +3,20 @@
 use std::ptr;
 
 use gpu_direct::Error;
-use gpu_direct::kernels::{Op, Reduction};
+use gpu_direct::kernels::{ReduceOp, Reduction};
 
 use super::*;
 use crate::support::{alone, gpu};
 
-const INTEGERS: [Element; 9] = [Bool, U8, I8, U16, I16, U32, I32, U64, I64];
-const OPS: [Op; 7] = [
-    Op::Sum,
-    Op::Product,
-    Op::Min,
-    Op::Max,
-    Op::And,
-    Op::Or,
-    Op::Xor,
+const INTEGERS: [DType; 9] = [Bool, U8, I8, U16, I16, U32, I32, U64, I64];
+const OPS: [ReduceOp; 7] = [
+    ReduceOp::Sum,
+    ReduceOp::Product,
+    ReduceOp::Min,
+    ReduceOp::Max,
+    ReduceOp::And,
+    ReduceOp::Or,
+    ReduceOp::Xor,
 ];
 /// Several blocks of every type, and a tail.
 const COUNT: usize = 133;
@@ -34,8 +34,8 @@ fn along_tree<T: Copy>(mut terms: Vec<T>, combine: impl Fn(T, T) -> T) -> T {
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
-    element: Element,
-    op: Op,
+    element: DType,
+    op: ReduceOp,
     sources: usize,
     count: usize,
     shift: usize,
@@ -46,7 +46,7 @@ struct Case {
 }
 
 impl Case {
-    fn new(element: Element, op: Op, sources: usize) -> Self {
+    fn new(element: DType, op: ReduceOp, sources: usize) -> Self {
         Self {
             element,
             op,
@@ -70,7 +70,7 @@ impl Case {
         (0..self.sources).map(weight).collect()
     }
 
-    fn types(self) -> [Element; 2] {
+    fn types(self) -> [DType; 2] {
         self.partial.map(|is_partial| {
             if is_partial {
                 self.element.widened()
@@ -88,13 +88,13 @@ impl Case {
             _ => bits.into(),
         };
         let result = terms.into_iter().map(number).reduce(|a, b| match self.op {
-            Op::Sum if self.element == Bool => a | b,
-            Op::Sum => a.wrapping_add(b),
-            Op::Product => a.wrapping_mul(b),
-            Op::Min => a.min(b),
-            Op::Max => a.max(b),
-            Op::And => a & b,
-            Op::Or => a | b,
+            ReduceOp::Sum if self.element == Bool => a | b,
+            ReduceOp::Sum => a.wrapping_add(b),
+            ReduceOp::Product => a.wrapping_mul(b),
+            ReduceOp::Min => a.min(b),
+            ReduceOp::Max => a.max(b),
+            ReduceOp::And => a & b,
+            ReduceOp::Or => a | b,
             _ => a ^ b,
         });
         result.unwrap() as u64 & mask(self.element)
@@ -105,10 +105,10 @@ impl Case {
         let term = |(bits, weight)| round(widen(from, bits) * round(weight));
         let terms = terms.into_iter().zip(self.weights()).map(term).collect();
         let result = along_tree(terms, |a: f64, b: f64| match self.op {
-            Op::Sum => round(a + b),
-            Op::Product => round(a * b),
+            ReduceOp::Sum => round(a + b),
+            ReduceOp::Product => round(a * b),
             _ if a.is_nan() || b.is_nan() => f64::NAN,
-            Op::Min => std::cmp::min_by(a, b, f64::total_cmp),
+            ReduceOp::Min => std::cmp::min_by(a, b, f64::total_cmp),
             _ => std::cmp::max_by(a, b, f64::total_cmp),
         });
         narrow(to, round(result / self.divisor as f64))
@@ -180,7 +180,7 @@ fn every_type_has_every_operation() {
             ops.iter().for_each(|&op| Case::new(element, op, 3).check());
             Case {
                 shift: 1,
-                ..Case::new(element, Op::Sum, 1)
+                ..Case::new(element, ReduceOp::Sum, 1)
             }
             .check();
         }
@@ -194,7 +194,7 @@ fn any_number_of_sources_follows_the_tree() {
         Case {
             is_weighted: true,
             divisor: sources,
-            ..Case::new(F32, Op::Sum, sources)
+            ..Case::new(F32, ReduceOp::Sum, sources)
         }
         .check();
     }
@@ -209,7 +209,7 @@ fn partial_results_are_not_rounded() {
                 partial,
                 is_weighted: !partial[0],
                 divisor: 3,
-                ..Case::new(element, Op::Sum, 6)
+                ..Case::new(element, ReduceOp::Sum, 6)
             }
             .check();
         }
@@ -222,7 +222,7 @@ fn every_16_bit_float_converts_both_ways_and_ties_go_to_even() {
     for element in [F16, BF16] {
         let case = Case {
             count: 1 << 16,
-            ..Case::new(element, Op::Sum, 1)
+            ..Case::new(element, ReduceOp::Sum, 1)
         };
         Case {
             partial: [false, true],
@@ -251,7 +251,7 @@ fn threads_stride_over_a_long_array_and_skip_an_empty_one() {
         Case {
             count,
             shift,
-            ..Case::new(U32, Op::Sum, 2)
+            ..Case::new(U32, ReduceOp::Sum, 2)
         }
         .check();
     }
@@ -262,15 +262,15 @@ fn threads_stride_over_a_long_array_and_skip_an_empty_one() {
 fn nonsense_is_refused_before_it_reaches_the_device() {
     let gpu = gpu();
     let array = Array::new(&gpu, F32, 0, &[0; 2]);
-    let (sum, start) = (Reduction::new(F32, Op::Sum), array.ptr().cast_const());
+    let (sum, start) = (Reduction::new(F32, ReduceOp::Sum), array.ptr().cast_const());
     for (reduction, sources) in [
         (sum, &[][..]),
         (sum, &[ptr::null()]),
         (sum, &[start.wrapping_add(2)]),
         (sum.divided_by(0), &[start]),
         (sum.weighted(&[1.0, 2.0]), &[start]),
-        (Reduction::new(F32, Op::Xor), &[start]),
-        (Reduction::new(I32, Op::Sum).divided_by(2), &[start]),
+        (Reduction::new(F32, ReduceOp::Xor), &[start]),
+        (Reduction::new(I32, ReduceOp::Sum).divided_by(2), &[start]),
     ] {
         // SAFETY: nothing is launched.
         let outcome =
@@ -283,7 +283,7 @@ fn nonsense_is_refused_before_it_reaches_the_device() {
 #[ignore = "needs the CUDA double"]
 fn the_double_faults_a_kernel_that_runs_off_its_memory() {
     alone(&[], || {
-        let (gpu, reduction) = (gpu(), Reduction::new(U8, Op::Sum));
+        let (gpu, reduction) = (gpu(), Reduction::new(U8, ReduceOp::Sum));
         let (buffer, stream) = (gpu.pool().alloc(1).unwrap(), gpu.stream().unwrap());
         let last = buffer
             .region()

@@ -21,7 +21,7 @@ enum Rule {
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
-    element: Element,
+    element: DType,
     rule: Rule,
     decay: f64,
     scale: f64,

@@ -70,7 +70,7 @@ impl gradient_sync::Store for Notes {
 /// For each rank and call, the reports of its connections before and after.
 fn real(host_of: &[u64]) -> Vec<[[Vec<Option<LinkReport>>; 2]; 3]> {
     let (size, notes) = (host_of.len(), Notes::default());
-    let config = Config::new(Secret::from_secret("the tests' key")).link(Link::Tcp);
+    let config = Config::new(Secret::new("the tests' key")).link(Link::Tcp);
     let rank = |rank: usize| {
         let group = gradient_sync::Group::builder(rank, size)
             .node(Node::builder(config.clone()).bind(Ipv4Addr::LOCALHOST.into()))

@@ -178,7 +178,7 @@ fn bind_to_core(group: &Group) -> rustix::io::Result<()> {
 
 fn take_part(arguments: &Arguments) -> Result<()> {
     let mut builder = GroupBuilder::from_env().map_err(|error| match error {
-        tensorverbs::Error::Unset { name: "RANK" } if variable("WORLD_SIZE").is_none() => {
+        tensorverbs::Error::Unset { name: "RANK", .. } if variable("WORLD_SIZE").is_none() => {
             Usage("pass --ranks N, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT".into())
         }
         error => Usage(error.to_string()),

@@ -52,7 +52,7 @@ pub fn messages(input: &[u8]) {
 }
 
 fn connect(link: Link) -> [Connection; 2] {
-    let config = Config::new(Secret::from_secret("the fuzzer's key")).link(link);
+    let config = Config::new(Secret::new("the fuzzer's key")).link(link);
     let endpoint = || Endpoint::new(config.clone()).unwrap();
     let (one, other) = UnixStream::pair().unwrap();
     let mut setups = [

@@ -66,7 +66,7 @@ macro_rules! assert_fails {
 }
 
 pub fn config(link: Link) -> Config {
-    Config::new(Secret::from_secret("the tests' key"))
+    Config::new(Secret::new("the tests' key"))
         .link(link)
         .peer_timeout(PATIENCE)
 }

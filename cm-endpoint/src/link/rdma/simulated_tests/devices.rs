@@ -89,7 +89,7 @@ fn thirty_mebibytes_are_split_to_fit_the_smaller_port() {
     let mut world = World::new(0, Link::Rdma, 1, options);
     let mut ends = world.connect();
     write_and_read(&mut world, &mut ends, LEN);
-    assert_eq!(ends[1].counters().direct_bytes, 2 * LEN as u64);
+    assert_eq!(ends[1].stats().direct_bytes, 2 * LEN as u64);
     assert_eq!(world.fabric.counts().failures, 0);
 }
 
@@ -108,7 +108,7 @@ fn unlike_devices_agree_on_what_both_can_do() {
             let mut world = World::new(0, Link::Rdma, 2, options);
             let mut ends = world.connect();
             world.until(ends.each_mut(), |ends| {
-                ends.iter().all(|end| end.counters().rails == 2)
+                ends.iter().all(|end| end.stats().rails == 2)
             });
             write_and_read(&mut world, &mut ends, 3 << 20);
             let counts = world.fabric.counts();
@@ -124,7 +124,7 @@ fn memory_beyond_the_locked_limit_is_staged() {
         let mut world = World::new(0, Link::Rdma, 1, options);
         let mut ends = world.connect();
         write_and_read(&mut world, &mut ends, 3 << 20);
-        assert_eq!(ends[1].counters().served_bytes, 6 << 20);
+        assert_eq!(ends[1].stats().served_bytes, 6 << 20);
     }
 }
 

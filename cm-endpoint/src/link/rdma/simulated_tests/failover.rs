@@ -68,12 +68,12 @@ fn a_notice_that_is_lost_unpolled_is_sent_again() {
     writer.start(write.notice(9)).unwrap();
     world.until([&mut writer], |[it]| !it.seen.finished.is_empty());
     world.hosts[0].nics[1].fail_queue_pairs();
-    world.until([&mut writer], |[it]| it.counters().rails == 1);
+    world.until([&mut writer], |[it]| it.stats().rails == 1);
     world.set_reachable(0, true);
     world.fabric.advance(world.fabric.next_timer().unwrap());
     while world.fabric.step() {}
     owner.turn_at(world.now);
-    assert_eq!((owner.counters().rails, owner.seen.notices.len()), (1, 0));
+    assert_eq!((owner.stats().rails, owner.seen.notices.len()), (1, 0));
 
     writer.release(&lease, true);
     world.until([&mut writer, &mut owner], |[_, it]| {
@@ -239,5 +239,5 @@ impl Run {
 }
 
 fn have_every_rail(ends: [&End; 2]) -> bool {
-    ends.iter().all(|end| end.counters().rails == RAILS as u64)
+    ends.iter().all(|end| end.stats().rails == RAILS as u64)
 }

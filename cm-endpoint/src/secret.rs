@@ -15,12 +15,12 @@ const LONGEST_FILE: u64 = 64 * 1024;
 
 /// A shared secret. Only processes that hold it can connect. It never prints.
 #[derive(Clone)]
-pub struct Key([u8; 32]);
+pub struct Secret([u8; 32]);
 
-impl Key {
+impl Secret {
     /// Derives a key from a secret of any length. Use a long random one: whoever records a
     /// handshake can try guesses against it.
-    pub fn from_secret(secret: impl AsRef<[u8]>) -> Self {
+    pub fn new(secret: impl AsRef<[u8]>) -> Self {
         Self(blake3::derive_key(
             "tensorverbs 2026 member key",
             secret.as_ref(),
@@ -46,7 +46,7 @@ impl Key {
             .trim_ascii()
         {
             [] => Err(unusable(path, "it is empty")),
-            secret => Ok(Self::from_secret(secret)),
+            secret => Ok(Self::new(secret)),
         }
     }
 
@@ -60,7 +60,7 @@ impl Key {
         // As text, all bytes that are not UTF-8 would be alike.
         let secret = std::env::var_os("TENSORVERBS_KEY").unwrap_or_default();
         if let secret @ [_, ..] = secret.as_bytes().trim_ascii() {
-            return Ok(Self::from_secret(secret));
+            return Ok(Self::new(secret));
         }
         if let Some(path) = variable("TENSORVERBS_KEY_FILE") {
             return Self::from_file(path);
@@ -103,9 +103,9 @@ impl Key {
     }
 }
 
-impl fmt::Debug for Key {
+impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Key(..)")
+        f.write_str("Secret(..)")
     }
 }
 
@@ -153,7 +153,7 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let folder = home.path().join("tensorverbs");
         let keys: Vec<_> = std::thread::scope(|scope| {
-            let racers = [(); 8].map(|()| scope.spawn(|| Key::from_private_file(&folder)));
+            let racers = [(); 8].map(|()| scope.spawn(|| Secret::from_private_file(&folder)));
             racers.map(|racer| racer.join().unwrap().unwrap().0).into()
         });
         assert!(keys.iter().all(|key| *key == keys[0]));
@@ -161,7 +161,7 @@ mod tests {
 
         fs::set_permissions(folder.join("key"), fs::Permissions::from_mode(0o644)).unwrap();
         assert!(
-            Key::from_private_file(&folder)
+            Secret::from_private_file(&folder)
                 .unwrap_err()
                 .to_string()
                 .contains("chmod 600")
@@ -172,13 +172,10 @@ mod tests {
     fn a_file_saved_on_windows_holds_the_same_key() {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, "\u{feff}secret\r\n").unwrap();
-        assert_eq!(
-            Key::from_file(&file).unwrap().0,
-            Key::from_secret("secret").0
-        );
+        assert_eq!(Secret::from_file(&file).unwrap().0, Secret::new("secret").0);
         fs::write(&file, "\n").unwrap();
         assert!(
-            Key::from_file(&file)
+            Secret::from_file(&file)
                 .unwrap_err()
                 .to_string()
                 .contains("empty")
@@ -187,7 +184,7 @@ mod tests {
 
     #[test]
     fn a_file_without_an_end_is_refused() {
-        let message = Key::from_file("/dev/zero").unwrap_err().to_string();
+        let message = Secret::from_file("/dev/zero").unwrap_err().to_string();
         assert!(message.contains("limit of 65536 bytes"), "{message}");
     }
 }

@@ -19,14 +19,14 @@ use crate::{Error, Group, Result};
 /// Dropping the handle discards the result. The call goes on, since the other ranks need it, unless
 /// that was the last handle to the group.
 #[must_use = "a collective's result says whether it worked"]
-pub struct Pending<T> {
+pub struct Collective<T> {
     group: Group,
     /// An error if the call never started, or if its result has been taken.
     ticket: Result<Ticket>,
     unpack: fn(Tensors) -> Option<T>,
 }
 
-impl<T> Pending<T> {
+impl<T> Collective<T> {
     pub(super) fn start(
         group: &Group,
         plan: Plan,
@@ -84,7 +84,7 @@ impl<T> Pending<T> {
     }
 }
 
-impl<T> Future for Pending<T> {
+impl<T> Future for Collective<T> {
     type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
@@ -95,7 +95,7 @@ impl<T> Future for Pending<T> {
     }
 }
 
-impl<T> Drop for Pending<T> {
+impl<T> Drop for Collective<T> {
     fn drop(&mut self) {
         if let Ok(ticket) = std::mem::replace(&mut self.ticket, Err(Error::Busy)) {
             self.queue().collect(ticket);
@@ -103,8 +103,8 @@ impl<T> Drop for Pending<T> {
     }
 }
 
-impl<T> fmt::Debug for Pending<T> {
+impl<T> fmt::Debug for Collective<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").finish_non_exhaustive()
+        f.debug_struct("Collective").finish_non_exhaustive()
     }
 }

@@ -6,16 +6,16 @@ use crate::{Buffer, Error, Region, Result};
 
 /// A range of bytes, and the region that contains it.
 ///
-/// A span keeps its region mapped and registered, but owns no bytes: if it came from a pool's
+/// A subregion keeps its region mapped and registered, but owns no bytes: if it came from a pool's
 /// [`Buffer`], keep that too, or the pool will hand the range out again.
 #[derive(Clone, Debug)]
-pub struct Span {
+pub struct Subregion {
     region: Region,
     offset: usize,
     len: usize,
 }
 
-impl Span {
+impl Subregion {
     /// The bytes of `region` in `range`.
     pub fn new(region: Region, range: Range<usize>) -> Result<Self> {
         let len = checked_len(&range, region.len())?;
@@ -47,7 +47,7 @@ impl Span {
     }
 }
 
-impl From<Region> for Span {
+impl From<Region> for Subregion {
     fn from(region: Region) -> Self {
         Self {
             offset: 0,
@@ -57,7 +57,7 @@ impl From<Region> for Span {
     }
 }
 
-impl From<&Buffer> for Span {
+impl From<&Buffer> for Subregion {
     fn from(buffer: &Buffer) -> Self {
         let region = buffer.region().clone();
         Self {

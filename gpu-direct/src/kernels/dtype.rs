@@ -6,7 +6,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "most are named for Rust's types")]
-pub enum Element {
+pub enum DType {
     /// One byte: 0 is false, anything else true.
     Bool,
     U8,
@@ -25,7 +25,7 @@ pub enum Element {
     F64,
 }
 
-impl Element {
+impl DType {
     /// The bytes that one takes.
     pub const fn size(self) -> usize {
         match self {
