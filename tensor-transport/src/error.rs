@@ -73,6 +73,17 @@ pub enum ErrorKind {
         stored: usize,
     },
 
+    #[cfg(feature = "ndarray")]
+    #[error("{layout} is no array of {asked} dimensions; reshape it, or ask for IxDyn")]
+    #[non_exhaustive]
+    Dimensions { layout: Box<Layout>, asked: usize },
+
+    #[cfg(feature = "ndarray")]
+    #[error(
+        "the array skips or repeats elements in memory, so it cannot be borrowed; use Node::copy_of_array"
+    )]
+    Gaps,
+
     #[error("the tensor's memory is not aligned for {0}; access it as bytes")]
     Misaligned(DType),
 

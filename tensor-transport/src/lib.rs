@@ -24,6 +24,8 @@ pub use error::{Error, ErrorKind, Failure, Result};
 pub use gpu_direct::{self, Gpu};
 pub use key::Key;
 pub use mr_registry::{Buffer, DeviceId, Fence, Location, Pool};
+#[cfg(feature = "ndarray")]
+pub use ndarray;
 pub use node::{Health, Node, NodeBuilder, Notice};
 pub use one_sided::{
     Arrival, Batch, Descriptor, Export, ExportOptions, PairedBuffer, Publication, Remote, Version,

@@ -1,6 +1,8 @@
 //! Tensors: typed, shaped, and owned or borrowed.
 
 pub(crate) mod anywhere;
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod dtype;
 mod fence;
 mod layout;
