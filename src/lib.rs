@@ -25,6 +25,9 @@
 //! This crate only gathers the others. The everyday types are at its top; the rest are in the
 //! crates themselves, from [`gradient_sync`] down to [`verbs_core`].
 
+#[cfg(feature = "candle")]
+pub mod candle;
+
 pub use gradient_sync::{
     Adam, AdamW, Collective, Error, Gradients, Group, GroupBuilder, JoinError, Optimizer, OwnPart,
     ParameterServer, Parts, RawPart, ReduceOp, Result, ServerBuilder, Sgd, Step, StepReport, Store,

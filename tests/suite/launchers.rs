@@ -186,6 +186,24 @@ mod real {
         );
     }
 
+    /// Cargo builds the example, and has mpirun start it, as the manual says.
+    #[test]
+    #[ignore = "needs Open MPI, and builds candle"]
+    fn mpirun_trains_a_candle_model_as_one_process_does() {
+        let runner = "target.'cfg(unix)'.runner='mpirun --allow-run-as-root --oversubscribe -n 3'";
+        let output = Command::new(env!("CARGO"))
+            .args(["run", "--features=candle", "--example=candle_digits"])
+            .args(["--config", runner])
+            .env("TENSORVERBS_KEY", "real launchers")
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert_mentions(
+            String::from_utf8_lossy(&output.stdout),
+            &["all 3 ranks hold the same weights", "one-process run"],
+        );
+    }
+
     #[test]
     #[ignore = "needs PyTorch"]
     fn torchrun_with_a_restart() {
