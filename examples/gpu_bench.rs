@@ -13,12 +13,16 @@ const WARM_UPS: usize = 2;
 const RUNS: usize = 9;
 
 fn main() -> Result<()> {
-    let (group, gpu) = (tensorverbs::join_from_env()?, Gpu::new(0)?);
-    ensure!(group.size() == 2, "start two ranks");
     let sizes: Result<Vec<usize>, _> = std::env::args().skip(1).map(|it| it.parse()).collect();
     let sizes = Some(sizes?)
         .filter(|it| !it.is_empty())
         .unwrap_or(vec![1, 16, 256]);
+    run(tensorverbs::join_from_env()?, sizes)
+}
+
+pub(crate) fn run(group: Group, sizes: Vec<usize>) -> Result<()> {
+    let gpu = Gpu::new(0)?;
+    ensure!(group.size() == 2, "start two ranks");
     let say = |line: String| (group.rank() == 0).then(|| println!("{line}"));
     say(format!(
         "{}, link {}",

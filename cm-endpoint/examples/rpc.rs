@@ -10,10 +10,10 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::Instant;
 
+use cm_endpoint::mr_registry::{Buffer, Pool};
 use cm_endpoint::{
     Channel, Config, Connection, Endpoint, Error, Event, Lease, Outcome, Piece, Rights,
 };
-use mr_registry::{Buffer, Pool};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;

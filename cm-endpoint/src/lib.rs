@@ -43,3 +43,4 @@ pub use secret::Secret;
 pub use setup::{Channel, Offer, Setup};
 pub use span::Span;
 pub use transfer::{Outcome, Piece, Transfer};
+pub use {mr_registry, verbs_core};

@@ -3,9 +3,10 @@
 //! The ranks are threads here, so that one command runs it. Processes work the same way.
 
 use std::error::Error;
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, TcpListener};
 use std::thread;
 
+use gradient_sync::tensor_transport::{Config, Node, Secret};
 use gradient_sync::{Group, ParameterServer, Sgd};
 
 const RANKS: usize = 3;
@@ -21,8 +22,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 }
 
 fn fit(rank: usize, port: u16) -> gradient_sync::Result<()> {
+    let config = Config::new(Secret::new("use a secret of your own"));
     let group = Group::builder(rank, RANKS)
-        .master("localhost", port)
+        .node(Node::builder(config).bind(Ipv4Addr::LOCALHOST.into()))
+        .master("127.0.0.1", port)
         .join()?;
     let mut server = ParameterServer::builder(&group)
         .parameter("line", &[0.0, 0.0])
@@ -42,5 +45,11 @@ fn fit(rank: usize, port: u16) -> gradient_sync::Result<()> {
     }
     let line = server.weights()?.get("line")?;
     println!("rank {rank}: y = {:.3}x + {:.3}", line[0], line[1]);
+    assert!((line[0] - 3.0).abs() < 1e-3 && (line[1] - 1.0).abs() < 1e-3);
     Ok(())
+}
+
+#[test]
+fn every_rank_finds_the_line() {
+    main().unwrap();
 }

@@ -27,3 +27,4 @@ pub use reduce_op::ReduceOp;
 pub use server::{
     Gradients, OwnPart, ParameterServer, RawPart, ServerBuilder, StepReport, Weight, Weights,
 };
+pub use tensor_transport;

@@ -24,3 +24,4 @@ pub use pool::{Pool, PoolBuilder, PoolStats};
 pub use region::{Access, Location, MemoryKeys, Region, WeakRegion};
 pub use registry::{Registry, RegistryStats};
 pub use subregion::Subregion;
+pub use verbs_core;

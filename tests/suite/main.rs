@@ -8,6 +8,7 @@ mod agreement;
 mod collectives;
 #[cfg(feature = "cli")]
 mod command_line;
+mod examples;
 mod faults;
 #[cfg(feature = "cuda")]
 mod gpu;

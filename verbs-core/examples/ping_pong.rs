@@ -1,7 +1,7 @@
 //! Bounces a message between two queue pairs on one device, and prints the round-trip time.
 //!
-//! Run it with `cargo run --example ping_pong [DEVICE]`. Between two hosts the steps are the same,
-//! but the `QueuePairAddress`es travel over a socket.
+//! Run it with `cargo run -p verbs-core --example ping_pong [DEVICE]`. Between two hosts the steps
+//! are the same, but the `QueuePairAddress`es travel over a socket.
 
 use std::error::Error;
 use std::process::ExitCode;
@@ -19,7 +19,7 @@ const ROUNDS: u32 = 100;
 const MESSAGE: &[u8] = b"ping";
 
 fn main() -> ExitCode {
-    match run() {
+    match run(std::env::args().nth(1)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
@@ -28,8 +28,8 @@ fn main() -> ExitCode {
     }
 }
 
-fn run() -> Result<()> {
-    let context = match std::env::args().nth(1) {
+pub(crate) fn run(device: Option<String>) -> Result<()> {
+    let context = match device {
         Some(name) => Context::open(&name)?,
         None => verbs_core::devices()?[0].open()?,
     };

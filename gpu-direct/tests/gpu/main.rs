@@ -4,6 +4,7 @@
 mod affinity;
 mod copies;
 mod double;
+mod example;
 mod finding;
 mod ipc;
 mod kernels;

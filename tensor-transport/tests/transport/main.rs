@@ -3,6 +3,8 @@
 #[macro_use]
 mod support;
 
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod awaiting;
 mod batches;
 mod callbacks;
@@ -10,6 +12,7 @@ mod channels;
 mod claims;
 mod connections;
 mod endings;
+mod examples;
 mod exports;
 mod inherited;
 mod keyed;

@@ -31,8 +31,11 @@ macro_rules! with_a_gpu {
     };
 }
 
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod collectives;
 mod double;
+mod example;
 mod server;
 mod several;
 mod transport;

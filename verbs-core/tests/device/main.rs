@@ -6,6 +6,7 @@ mod support;
 
 mod buffered;
 mod contract;
+mod example;
 mod fast_path;
 mod lifetime;
 mod queries;
