@@ -39,6 +39,12 @@ impl Config {
     /// # Errors
     /// If a variable has a bad value, or no key can be had.
     pub fn from_env() -> Result<Self> {
+        Self::from_env_with(Secret::from_env()?)
+    }
+
+    /// For `tensorverbs doctor`, which carries on where no key can be had.
+    #[doc(hidden)]
+    pub fn from_env_with(key: Secret) -> Result<Self> {
         let link = parsed("TENSORVERBS_LINK", LinkChoice::NAMES, |text| {
             text.parse().ok()
         })?;
@@ -52,7 +58,7 @@ impl Config {
         ];
         // torchrun gives every job this id unless it is told another.
         let id_in = |name| variable(name).filter(|id| name != launchers[1] || id != "none");
-        Ok(Self::new(Secret::from_env()?)
+        Ok(Self::new(key)
             .job(launchers.into_iter().find_map(id_in).unwrap_or_default())
             .link::<LinkChoice>(link.unwrap_or_default())
             .peer_timeout(peer_timeout)
@@ -139,6 +145,7 @@ impl RdmaConfig {
     /// [`Error::Setting`] if a variable has a bad value.
     pub fn from_env() -> Result<Self> {
         let nics = variable("TENSORVERBS_NICS").unwrap_or_default();
+        let nics = nics.split([',', ' ']).map(str::trim);
         Ok(Self {
             port: number("TENSORVERBS_NIC_PORT", 255)?,
             gid_index: number("TENSORVERBS_GID_INDEX", 255)?,
@@ -147,7 +154,7 @@ impl RdmaConfig {
                 .unwrap_or(0),
             traffic_class: number("TENSORVERBS_TRAFFIC_CLASS", 255)?.unwrap_or(0),
             by_hand: switch("TENSORVERBS_RDMA_CM")? == Some(false),
-            ..Self::default().nics(nics.split(',').map(str::trim).filter(|nic| !nic.is_empty()))
+            ..Self::default().nics(nics.filter(|nic| !nic.is_empty()))
         })
     }
 

@@ -109,6 +109,23 @@ impl Endpoint {
         }
     }
 
+    /// For `tensorverbs doctor`: the index of the GID that this endpoint would use on a port, or
+    /// why it would not use the port.
+    #[doc(hidden)]
+    pub fn gid_index_on(&self, device: &str, port: u8) -> Result<u8, String> {
+        let nics = self.nics().map_err(|setback| setback.to_string())?;
+        (nics.gid_index_on(device, port)).map_err(|trouble| trouble.to_string())
+    }
+
+    /// For `tensorverbs doctor`: has every peer take this new endpoint for one on another host.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn on_a_host_of_its_own(mut self) -> Self {
+        let shared = Arc::get_mut(&mut self.0).expect("the endpoint is new");
+        shared.host = blake3::hash(&shared.incarnation.0.to_le_bytes()).into();
+        self
+    }
+
     /// Listens on `address`, and tells later peers so. Port 0 picks a free port.
     ///
     /// # Errors
@@ -209,12 +226,6 @@ impl Endpoint {
         check_spare_descriptors()?;
         let nics = Nics::open(&self.0.config.rdma)?.first_of(&self.0.config.nic_ranking);
         Ok(self.0.nics.get_or_init(|| Arc::new(nics)).clone())
-    }
-
-    #[cfg(test)]
-    pub(crate) fn on_a_host_of_its_own(mut self) -> Self {
-        getrandom::fill(&mut Arc::get_mut(&mut self.0).unwrap().host).unwrap();
-        self
     }
 
     pub(crate) fn standings(&self) -> &Standings {

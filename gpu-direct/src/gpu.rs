@@ -79,11 +79,13 @@ impl Gpu {
     /// The GPU that `LOCAL_RANK`, `OMPI_COMM_WORLD_LOCAL_RANK` or `SLURM_LOCALID` names, or else
     /// the first. The rank wraps around, since a launcher may show each process only its own GPU.
     pub fn for_local_rank() -> Result<Self> {
-        let set = |variable| Some((variable, env::var_os(variable)?));
+        let set = |variable| {
+            let value = env::var_os(variable)?.to_string_lossy().trim().to_owned();
+            (!value.is_empty()).then_some((variable, value))
+        };
         let rank = match LOCAL_RANK_VARIABLES.into_iter().find_map(set) {
             None => 0,
             Some((variable, value)) => {
-                let value = value.to_string_lossy().into_owned();
                 let rank = value.parse::<usize>();
                 rank.map_err(|_| Error::LocalRank { variable, value })?
             }

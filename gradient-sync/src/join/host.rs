@@ -17,7 +17,7 @@ pub(super) fn identify(name: Option<String>, two_level: Option<bool>) -> Result<
         return Ok(NO_HOST);
     }
     let name = name.or_else(|| variable("TENSORVERBS_HOST"));
-    let name = name.unwrap_or_else(own_name);
+    let name = name.unwrap_or_else(own_name).to_ascii_lowercase();
     Ok(SipHasher13::new().hash(name.as_bytes()).max(NO_HOST + 1))
 }
 

@@ -1,7 +1,7 @@
 //! Where a node listens, and what address it gives its peers.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use cm_endpoint::{Endpoint, Error, Listener, Result};
@@ -73,7 +73,8 @@ fn interfaces() -> Vec<(String, IpAddr)> {
 }
 
 fn address_of(name: &str, interfaces: &[(String, IpAddr)]) -> Result<IpAddr> {
-    let found = interfaces.iter().find(|(its_name, _)| its_name == name);
+    let alike = (interfaces.iter()).filter(|(its_name, _)| its_name.eq_ignore_ascii_case(name));
+    let found = alike.min_by_key(|(its_name, _)| its_name != name);
     found.map(|&(_, ip)| ip).ok_or_else(|| {
         let known: Vec<_> = interfaces
             .iter()
@@ -112,13 +113,6 @@ pub(crate) fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
     Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|ports| !ports.is_empty())
 }
 
-pub(super) fn parse_advertised(text: &str) -> Option<SocketAddr> {
-    text.to_socket_addrs()
-        .or_else(|_| (text, 0).to_socket_addrs())
-        .ok()?
-        .next()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -147,7 +141,7 @@ mod tests {
     #[test]
     fn an_interface_is_found_or_the_others_are_listed() {
         assert_eq!(
-            address_of("eth1", &host()).unwrap().to_string(),
+            address_of("Eth1", &host()).unwrap().to_string(),
             "198.51.100.7"
         );
         let message = address_of("ib0", &host()).unwrap_err().to_string();
@@ -158,21 +152,12 @@ mod tests {
     }
 
     #[test]
-    fn ports_and_advertised_addresses_parse_as_typed() {
+    fn ports_parse_as_typed() {
         assert_eq!(parse_ports("29600 - 29610"), Some(29600..=29610));
         assert_eq!(parse_ports("7"), Some(7..=7));
         assert_eq!(
             [parse_ports("9-8"), parse_ports("1-70000"), parse_ports("-")],
             [None, None, None]
-        );
-        assert_eq!(parse_advertised("192.0.2.7"), "192.0.2.7:0".parse().ok());
-        assert_eq!(
-            parse_advertised("[2001:db8::7]:9"),
-            "[2001:db8::7]:9".parse().ok()
-        );
-        assert_eq!(
-            parse_advertised("2001:db8::7"),
-            "[2001:db8::7]:0".parse().ok()
         );
     }
 }

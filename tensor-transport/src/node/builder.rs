@@ -5,11 +5,11 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cm_endpoint::environment::{parsed, seconds, switch, variable};
+use cm_endpoint::environment::{address_in, parsed, seconds, switch, variable};
 use cm_endpoint::{Config, Endpoint, LinkChoice};
 use mr_registry::Pool;
 
-use super::address::{Listening, parse_advertised, parse_ports};
+use super::address::{Listening, parse_ports};
 use crate::driver::Driver;
 use crate::{Node, Peer, Result};
 
@@ -48,9 +48,12 @@ impl NodeBuilder {
     /// If a variable has a bad value, or no key can be had.
     pub fn from_env() -> Result<Self> {
         let listening = Listening {
-            bind: parsed("TENSORVERBS_BIND", "an IP address", |text| {
-                text.parse().ok()
-            })?,
+            bind: parsed(
+                "TENSORVERBS_BIND",
+                "an IP address or a host name that resolves, without a port",
+                |text| address_in(text).ok().filter(|address| address.port() == 0),
+            )?
+            .map(|address| address.ip()),
             interface: variable("TENSORVERBS_INTERFACE"),
             ports: parsed(
                 "TENSORVERBS_PORTS",
@@ -59,8 +62,8 @@ impl NodeBuilder {
             )?,
             advertised: parsed(
                 "TENSORVERBS_ADVERTISE",
-                "a host, with or without a port",
-                parse_advertised,
+                "an IP address or a host name that resolves, with or without a port",
+                |text| address_in(text).ok(),
             )?,
             default_bind: None,
         };

@@ -30,10 +30,7 @@ impl Nics {
             verbs_core::devices().map_err(|error| Setback::Unusable(error.to_string()))?;
         let (mut nics, mut problems) = (Vec::new(), Vec::new());
         for wanted in &config.nics {
-            if !devices
-                .iter()
-                .any(|device| wanted.split(':').next() == Some(device.name()))
-            {
+            if !devices.iter().any(|device| is_about(wanted, device.name())) {
                 let names: Vec<_> = devices.iter().map(Device::name).collect();
                 let reason =
                     format!("TENSORVERBS_NICS names {wanted:?}, but this host has {names:?}");
@@ -70,11 +67,23 @@ impl Nics {
         self
     }
 
+    pub fn gid_index_on(&self, device: &str, port: u8) -> Result<u8, Trouble> {
+        let is_it = |nic: &&Nic| nic.context().device().name() == device && nic.port == port;
+        let nic = self.0.iter().find(is_it);
+        Ok(nic.ok_or("it is not among the ports in use")?.gid()?.0)
+    }
+
     /// The node of the first port that is up, or else of the first.
     pub fn numa_node(&self) -> Option<u32> {
         let active = self.0.iter().find(|nic| nic.gid().is_ok());
         active.or(self.0.first())?.context().device().numa_node()
     }
+}
+
+/// Whether an entry such as `mlx5_0` or `MLX5_0:2` names this device.
+fn is_about(entry: &str, device: &str) -> bool {
+    let name = entry.split_once(':').map_or(entry, |(name, _)| name);
+    name.eq_ignore_ascii_case(device)
 }
 
 /// This end of a queue pair that is being connected by hand.
@@ -147,12 +156,8 @@ pub(super) struct Nic {
 impl Nic {
     fn open_ports(device: &Device, config: &RdmaConfig) -> Result<Vec<Self>, Trouble> {
         let name = device.name();
-        if !config.nics.is_empty()
-            && !config
-                .nics
-                .iter()
-                .any(|nic| nic.split(':').next() == Some(name))
-        {
+        let entries = Vec::from_iter(config.nics.iter().filter(|entry| is_about(entry, name)));
+        if entries.is_empty() && !config.nics.is_empty() {
             return Ok(Vec::new());
         }
         if device.transport() != TransportType::InfiniBand {
@@ -161,9 +166,11 @@ impl Nic {
         let context = device.open()?;
         let (domain, limits) = (context.create_protection_domain()?, context.attributes()?);
         let allowed = |&port: &u8| {
-            let named = |nic: &String| *nic == name || *nic == format!("{name}:{port}");
+            let covers = |entry: &&String| {
+                (entry.split_once(':')).is_none_or(|(_, only)| only.parse() == Ok(port))
+            };
             config.port.is_none_or(|only| only == port)
-                && (config.nics.is_empty() || config.nics.iter().any(named))
+                && (entries.is_empty() || entries.iter().any(covers))
         };
         let nic = |port| Self {
             domain: domain.clone(),
