@@ -8,11 +8,11 @@ use tensorverbs::Link;
 
 use crate::support::assert_mentions;
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_tensorverbs");
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_tensorverbs");
 
 on_every_link!(bench_prints_only_rows_that_name_the_link);
 
-fn tensorverbs(arguments: &str) -> Command {
+pub fn tensorverbs(arguments: &str) -> Command {
     let mut command = Command::new(PROGRAM);
     command.args(arguments.split_whitespace()).env_clear();
     command.env("PATH", std::env::var_os("PATH").unwrap());
@@ -25,7 +25,7 @@ fn tensorverbs(arguments: &str) -> Command {
 
 /// Checks the exit status, and returns the standard output and the standard error.
 #[track_caller]
-fn finish(command: &mut Command, status: i32) -> (String, String) {
+pub fn finish(command: &mut Command, status: i32) -> (String, String) {
     let output = command.output().unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert_eq!(
@@ -127,7 +127,7 @@ fn a_failure_has_status_1_and_prints_no_figure() {
     assert_mentions(err, &["cannot start \"/no/such/program\""]);
 }
 
-fn launch_script(ranks: usize, script: &str) -> Command {
+pub fn launch_script(ranks: usize, script: &str) -> Command {
     let mut command = tensorverbs(&format!("launch --ranks {ranks} -- sh -c"));
     command.arg(script);
     command

@@ -8,6 +8,8 @@ mod agreement;
 mod collectives;
 #[cfg(feature = "cli")]
 mod command_line;
+#[cfg(feature = "cli")]
+mod doctor;
 mod examples;
 mod faults;
 #[cfg(feature = "cuda")]

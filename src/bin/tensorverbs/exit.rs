@@ -17,11 +17,16 @@ pub fn report(outcome: anyhow::Result<()>) -> ExitCode {
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;
     };
+    say(format!("{error:#}"));
+    ExitCode::from(if is_wrong_usage(&error) { 2 } else { 1 })
+}
+
+/// Prints one line on the standard error.
+pub fn say(message: impl AsRef<str>) {
     // Parsers quote what they could not read in a file.
-    let message = format!("{error:#}").replace(char::is_control, " ");
+    let message = message.as_ref().replace(char::is_control, " ");
     // One write, so that ranks do not mix their lines. If it fails there is nobody to tell.
     let _ = io::stderr().write_all(format!("tensorverbs: {message}\n").as_bytes());
-    ExitCode::from(if is_wrong_usage(&error) { 2 } else { 1 })
 }
 
 fn is_wrong_usage(error: &anyhow::Error) -> bool {

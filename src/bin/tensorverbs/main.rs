@@ -1,31 +1,57 @@
 //! The command line.
 
 mod bench;
+mod doctor;
 mod exit;
 mod launch;
 mod model;
 mod options;
 mod ranks;
 
+use std::env;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tensorverbs::cm_endpoint::environment;
+
+const EXAMPLES: &str = "\
+Examples:
+  tensorverbs doctor
+  tensorverbs launch --ranks 4 -- ./train --epochs 3
+  tensorverbs bench allreduce --ranks 4 --bytes 4KiB,16MiB
+  tensorverbs serve model.safetensors --listen 0.0.0.0:29700
+  tensorverbs fetch trainer:29700 --output model.safetensors
+
+Settings come from TENSORVERBS_ variables, such as TENSORVERBS_KEY and TENSORVERBS_LINK.
+The exit status is 0, 1 for a failure, or 2 for wrong usage.";
 
 /// Move tensors between processes, over RDMA, shared memory or TCP.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, after_help = EXAMPLES)]
 enum Command {
+    Doctor(doctor::Arguments),
+    Launch(launch::Arguments),
     Bench(bench::Arguments),
     Serve(model::serve::Arguments),
     Fetch(model::fetch::Arguments),
-    Launch(launch::Arguments),
 }
 
 fn main() -> ExitCode {
-    exit::report(match Command::parse() {
+    let mut words = Vec::from_iter(env::args_os());
+    if let Some(command) = words.get_mut(1)
+        && !command.as_encoded_bytes().starts_with(b"-")
+    {
+        *command = options::tidy(command).into();
+    }
+    let command = Command::parse_from(words);
+    for unknown in environment::unknown() {
+        exit::say(format!("warning: {unknown}"));
+    }
+    exit::report(match command {
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Launch(arguments) => launch::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Serve(arguments) => model::serve::run(&arguments),
         Command::Fetch(arguments) => model::fetch::run(&arguments),
-        Command::Launch(arguments) => launch::run(&arguments),
     })
 }

@@ -34,6 +34,8 @@ macro_rules! with_a_gpu {
 #[cfg(feature = "ndarray")]
 mod arrays;
 mod collectives;
+#[cfg(feature = "cli")]
+mod doctor_on_double;
 mod double;
 mod example;
 mod server;

@@ -1,6 +1,6 @@
 //! `tensorverbs bench`.
 
-mod data;
+pub mod data;
 mod report;
 mod workloads;
 
@@ -8,16 +8,15 @@ use std::env;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use bytesize::ByteSize;
 use clap::ValueEnum;
-use clap::builder::RangedU64ValueParser;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use tensorverbs::cm_endpoint::environment::variable;
+use tensorverbs::cm_endpoint::environment::{self, variable};
 use tensorverbs::{Group, GroupBuilder, LinkChoice, ReduceOp};
 
 use self::report::Report;
 use self::workloads::{AdamWStep, AllReduce, Transfer, Workload};
 use crate::exit::Usage;
+use crate::options;
 use crate::ranks::{self, Ending, Failed, Output};
 
 const SIZES: [usize; 5] = [4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20];
@@ -25,12 +24,21 @@ const SIZES: [usize; 5] = [4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20];
 const MODEL_SIZE: usize = 25_557_032 * size_of::<f32>();
 const WARM_UPS: usize = 2;
 
+const EXAMPLES: &str = "\
+Examples:
+  tensorverbs bench transfer --ranks 2 --link tcp --bytes 4KiB,1MiB
+  tensorverbs bench allreduce --ranks 4 --memory heap --csv
+  srun --nodes 2 tensorverbs bench adamw-step";
+
 /// Measure an operation on f32 tensors.
 ///
 /// Each run writes new data, passes a barrier, times one operation, and then checks every element
 /// on every rank. The figure is the median over the runs, after two to warm up.
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
+    /// What to measure.
+    #[arg(value_parser = options::name_of::<Operation>())]
     operation: Operation,
 
     /// Start this many processes on this machine. Without it, join the job that RANK, WORLD_SIZE,
@@ -39,20 +47,20 @@ pub struct Arguments {
     ranks: Option<usize>,
 
     /// The link to use [default: TENSORVERBS_LINK, or auto].
-    #[arg(long, ignore_case = true, value_parser = crate::options::links())]
+    #[arg(long, value_parser = options::link())]
     link: Option<LinkChoice>,
 
     /// Where the tensors are.
-    #[arg(long, value_enum, default_value_t = Memory::Pool)]
+    #[arg(long, value_parser = options::name_of::<Memory>(), default_value = "pool")]
     memory: Memory,
 
-    /// The sizes to measure, such as 4KiB,1MiB [default: 4KiB to 256MiB; for adamw-step,
-    /// ResNet-50's 25,557,032 parameters].
+    /// The sizes to measure, such as 4KiB,1MiB. K, KB and KiB all mean 1024 [default: 4KiB to
+    /// 256MiB; for adamw-step, ResNet-50's 25,557,032 parameters].
     #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = size)]
     bytes: Vec<usize>,
 
     /// How many runs to time [default: 201, or 9 above 1MiB].
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(1..=10_000_000))]
+    #[arg(long, value_name = "N", value_parser = options::count_up_to(10_000_000))]
     runs: Option<usize>,
 
     /// Print only rows of tensorverbs-LINK-MEMORY,OP,BYTES,MEDIAN_MICROSECONDS.
@@ -89,12 +97,9 @@ fn name(value: impl ValueEnum) -> String {
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {
-    let bytes: ByteSize = (text.trim().parse())
-        .map_err(|_| "write a number of bytes, or one with a unit, such as 64KiB or 16MiB")?;
-    match isize::try_from(bytes.as_u64()) {
-        Ok(bytes) if bytes % 4 == 0 => Ok(bytes as usize),
-        Ok(_) => Err("the elements are f32, so the size must be a multiple of 4 bytes"),
-        Err(_) => Err("no memory is that large"),
+    match options::size(text)? {
+        bytes if bytes % size_of::<f32>() == 0 => Ok(bytes),
+        _ => Err("the elements are f32, so the size must be a multiple of 4 bytes"),
     }
 }
 
@@ -153,6 +158,10 @@ fn start_ranks(arguments: &Arguments, count: usize) -> Result<()> {
         command
             .args(arguments.for_a_rank())
             .env("TENSORVERBS_KEY", &key);
+        // This process has warned of them already.
+        for unknown in environment::unknown() {
+            command.env_remove(unknown.name);
+        }
         command
     });
     outcome.map_err(|error| match error.downcast_ref() {

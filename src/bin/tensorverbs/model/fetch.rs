@@ -14,17 +14,24 @@ use tensorverbs::LinkChoice;
 use tensorverbs::tensor_transport::Version;
 
 use super::{PUBLICATION, dtypes, node_builder};
+use crate::options;
 
 const CHUNK_BYTES: usize = 8 << 20;
 /// What is fetched ahead of the writing, which bounds the memory in use.
 const BYTES_AHEAD: usize = 48 << 20;
 const CHUNKS_AHEAD: usize = 256;
 
+const EXAMPLES: &str = "\
+Examples:
+  tensorverbs fetch trainer:29700 --output model.safetensors
+  TENSORVERBS_KEY_FILE=job.key tensorverbs fetch 192.0.2.1:29700 --output model.safetensors --link rdma";
+
 /// Fetch the model from `tensorverbs serve`, and write it whole or not at all.
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Where the server listens.
-    #[arg(value_name = "HOST:PORT", value_parser = host_and_port)]
+    #[arg(value_name = "HOST:PORT", value_parser = options::host_and_port)]
     server: String,
 
     /// The file to write. One that is there is replaced, once the model has arrived.
@@ -32,17 +39,8 @@ pub struct Arguments {
     output: PathBuf,
 
     /// The link to use [default: TENSORVERBS_LINK, or auto].
-    #[arg(long, ignore_case = true, value_parser = crate::options::links())]
+    #[arg(long, value_parser = options::link())]
     link: Option<LinkChoice>,
-}
-
-fn host_and_port(text: &str) -> Result<String, &'static str> {
-    match text.trim().rsplit_once(':') {
-        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => {
-            Ok(text.trim().into())
-        }
-        _ => Err("write a host and a port, such as node1:29700"),
-    }
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -14,32 +14,32 @@ use tensorverbs::tensor_transport::{Buffer, Layout, Publication};
 use tensorverbs::{LinkChoice, Pool, Tensor};
 
 use super::{PUBLICATION, dtypes, node_builder};
+use crate::options;
 
 /// As in the safetensors crate.
 const LONGEST_HEADER: u64 = 100_000_000;
+
+const EXAMPLES: &str = "\
+Examples:
+  tensorverbs serve model.safetensors --listen 0.0.0.0:29700
+  tensorverbs serve models/llama/ --listen trainer:29700     # shards, with their index";
 
 /// Serve a safetensors model to any number of readers, until stopped.
 ///
 /// The file is read once, at the start. Readers need the same key: see TENSORVERBS_KEY.
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     #[arg(value_name = "FILE.safetensors")]
     file: PathBuf,
 
     /// Where to listen, such as 0.0.0.0:29700. Port 0 picks a free port.
-    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = options::address_to_listen_on)]
     listen: SocketAddr,
 
     /// The link to use [default: TENSORVERBS_LINK, or auto].
-    #[arg(long, ignore_case = true, value_parser = crate::options::links())]
+    #[arg(long, value_parser = options::link())]
     link: Option<LinkChoice>,
-}
-
-fn address(text: &str) -> io::Result<SocketAddr> {
-    text.trim()
-        .to_socket_addrs()?
-        .next()
-        .ok_or_else(|| io::Error::other("the name has no address"))
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {

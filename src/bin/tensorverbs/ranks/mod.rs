@@ -12,7 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use clap::builder::RangedU64ValueParser;
+use clap::builder::TypedValueParser;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::Signal;
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -45,8 +45,8 @@ enum Event {
 }
 
 /// Parses the value of `--ranks`.
-pub fn count() -> RangedU64ValueParser<usize> {
-    (1..=MAX_RANKS).into()
+pub fn count() -> impl TypedValueParser<Value = usize> {
+    crate::options::count_up_to(MAX_RANKS)
 }
 
 /// Starts `count` ranks of `command`, and waits for them. The error names the first that failed.
