@@ -21,7 +21,7 @@
 //! [`DataParallel`] wraps any optimizer of candle's. [`ShardedOptimizer`] uses the parameter server
 //! instead, so that each rank keeps only its share of the optimizer's state, and has checkpoints.
 //!
-//! Everything here returns candle's `Result`. A failure of this library is
+//! Everything here returns candle's `Result`. A failure of the group or the transport is
 //! [`WrappedContext`](candle_core::Error::WrappedContext), whose `wrapped` downcasts to
 //! [`crate::Error`]. For the library's other calls, use [`candle_core::Context`].
 //!

@@ -34,13 +34,16 @@ fn it_changes_fewer_than_ten_lines() {
     assert!(!alone.contains("tensorverbs"));
     // Lines that keep their order are unchanged, and a line that replaces another is one change.
     let mut rest = Vec::from_iter(alone.lines());
-    let (mut added, mut removed) = (0, 0);
+    let (mut changed, mut added) = (0, 0);
     for line in together.lines() {
         match rest.iter().position(|&it| it == line) {
-            Some(skipped) => removed += rest.drain(..=skipped).count() - 1,
+            Some(removed) => {
+                rest.drain(..=removed);
+                changed += removed.max(std::mem::take(&mut added));
+            }
             None => added += 1,
         }
     }
-    let changed = added.max(removed + rest.len());
+    changed += added.max(rest.len());
     assert!((1..10).contains(&changed), "{changed} lines differ");
 }
