@@ -2,10 +2,16 @@
 //!
 //! Start this in several processes, for instance with `tensorverbs launch --ranks 4 -- PROGRAM`:
 //!
-//! ```no_run
+//! ```
 //! use tensorverbs::{AdamW, ParameterServer, ReduceOp};
 //!
 //! fn main() -> Result<(), tensorverbs::Error> {
+//! #   // A job of one rank. No other thread is running yet.
+//! #   for (name, value) in [("RANK", "0"), ("WORLD_SIZE", "1"), ("TENSORVERBS_KEY", "example")] {
+//! #       unsafe { std::env::set_var(name, value) };
+//! #   }
+//! #   let folder = tempfile::tempdir().unwrap();
+//! #   std::env::set_current_dir(&folder).unwrap();
 //!     let group = tensorverbs::join_from_env()?;
 //!
 //!     let mut values = [group.rank() as f32; 8];
@@ -22,8 +28,30 @@
 //! }
 //! ```
 //!
-//! This crate only gathers the others. The everyday types are at its top; the rest are in the
-//! crates themselves, from [`gradient_sync`] down to [`verbs_core`].
+//! | to | start at |
+//! |---|---|
+//! | reduce, broadcast, gather or scatter among the ranks of a job | [`Group`] |
+//! | train, with each rank updating its own shard | [`ParameterServer`] |
+//! | send, publish or fetch tensors, with or without a job | [`Node`] |
+//! | work with connections, registered memory or verbs | [`cm_endpoint`], [`mr_registry`], [`verbs_core`] |
+//!
+//! This crate gathers the others, and has their everyday types at its top. A group's calls fail
+//! with an [`Error`], and a node's with a [`TransportError`], or with a [`Failure`] that gives the
+//! tensor back. `?` turns each into an [`Error`].
+//!
+//! # Features
+//!
+//! | feature | what it adds |
+//! |---|---|
+//! | `cli` (default) | The `tensorverbs` program, and `cuda`. A library sets `default-features = false`. |
+//! | `cuda` | Tensors on NVIDIA GPUs. It builds with no CUDA toolkit, and runs with no driver. |
+//! | `candle` | The `candle` module, which trains the models of candle 0.11 and sends its tensors. |
+//! | `ndarray` | Conversions between a [`Tensor`] and the arrays of ndarray 0.17. |
+//! | `simulated-nic` | `verbs_core::simulated`, a strict NIC for your own tests. |
+//!
+//! RDMA has run only on Soft-RoCE and the simulated NIC, and the GPU code only against a test
+//! double of the driver.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[cfg(feature = "candle")]
 pub mod candle;

@@ -13,6 +13,7 @@ pub(crate) const CACHE_LINE: usize = 64;
 const UNCACHED_BYTES: usize = 32 << 20;
 
 /// Copies parts of one buffer. Other cores may be told of the bytes once it is dropped.
+#[derive(Debug)]
 pub struct Copier {
     skips_cache: bool,
     /// A fence orders only the stores of its own core.

@@ -103,6 +103,9 @@ impl Place {
 ///
 /// Where several GPUs share the same nearest NICs, each starts at a different one. Every process
 /// gets the same answer, whichever GPUs it is shown.
+///
+/// # Errors
+/// [`Error::Sysfs`] if there is no such PCI device, or the list of NICs cannot be read.
 pub fn nics_near(sysfs: impl AsRef<Path>, pci_address: &str) -> Result<Vec<Nic>> {
     let sysfs = sysfs.as_ref();
     let unreadable = |path: &Path| {
@@ -149,6 +152,9 @@ pub fn nics_near(sysfs: impl AsRef<Path>, pci_address: &str) -> Result<Vec<Nic>>
 
 impl Gpu {
     /// This host's RDMA devices, [nearest first](nics_near).
+    ///
+    /// # Errors
+    /// As [`nics_near`].
     pub fn nics(&self) -> Result<Vec<Nic>> {
         nics_near("/sys", self.pci_address())
     }

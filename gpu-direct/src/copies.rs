@@ -23,6 +23,10 @@ fn chunks(len: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
 impl Gpu {
     /// Copies `from` into a buffer of the same length on this GPU, and returns when that is done.
     /// It waits for no stream of the caller's.
+    ///
+    /// # Errors
+    /// [`Error::Elsewhere`] if the buffer is not on this GPU, [`Error::Length`] if the lengths
+    /// differ, [`Error::ReadOnly`] if it is not writable, and [`Error::Driver`] if the copy fails.
     pub fn upload(&self, from: &[u8], to: &mut Buffer) -> Result<()> {
         self.check_holds(to)?;
         check_lengths(from.len(), to.len())?;
@@ -35,6 +39,10 @@ impl Gpu {
 
     /// Copies a buffer on this GPU into `to`, of the same length, and returns when that is done.
     /// It waits for no stream of the caller's.
+    ///
+    /// # Errors
+    /// [`Error::Elsewhere`] if the buffer is not on this GPU, [`Error::Length`] if the lengths
+    /// differ, and [`Error::Driver`] if the copy fails.
     pub fn download(&self, from: &Buffer, to: &mut [u8]) -> Result<()> {
         self.check_holds(from)?;
         check_lengths(from.len(), to.len())?;

@@ -10,6 +10,10 @@ impl Gpu {
     /// [global registry](Registry::global), so that everything [adopted](Self::adopt) from it shares
     /// one registration and one passport. Give it back through [`Registry::on_free_then`].
     ///
+    /// # Errors
+    /// [`Error::NotDeviceMemory`] if the range is not this GPU's own memory. Otherwise as
+    /// [`Registry::on_alloc`].
+    ///
     /// # Safety
     /// As for [`Registry::on_alloc`], and as [`adopt`](Self::adopt) says of freeing.
     pub unsafe fn on_alloc(&self, ptr: *mut u8, len: usize) -> Result<Region> {
@@ -24,6 +28,9 @@ impl Gpu {
 
     /// Makes a [`Buffer`] of this GPU's memory, with no copy, and keeps `owner` for as long as that
     /// needs it. In a chunk that was [announced](Self::on_alloc), it shares the chunk's region.
+    ///
+    /// # Errors
+    /// [`Error::NotDeviceMemory`] if the range is not this GPU's own memory.
     ///
     /// # Safety
     /// The range stays allocated until `owner` is dropped. While a call has the buffer, other work

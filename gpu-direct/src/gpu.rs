@@ -47,12 +47,19 @@ pub(crate) struct State {
 }
 
 impl Gpu {
-    /// The number of GPUs that this process sees. Having none is an error, which says why.
+    /// The number of GPUs that this process sees.
+    ///
+    /// # Errors
+    /// [`Error::NoDriver`], [`Error::OldDriver`] or [`Error::NoDevice`]. The count is never 0.
     pub fn count() -> Result<usize> {
         driver::start()
     }
 
     /// The GPU with this number, which depends on `CUDA_VISIBLE_DEVICES`.
+    ///
+    /// # Errors
+    /// [`Error::UnknownOrdinal`] if there is no such GPU, and [`Error::Driver`] if it cannot be
+    /// started. Otherwise as [`count`](Self::count).
     pub fn new(ordinal: usize) -> Result<Self> {
         static OPEN: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
         let card = Card::new(ordinal)?;
@@ -67,6 +74,9 @@ impl Gpu {
     }
 
     /// The GPU with this UUID.
+    ///
+    /// # Errors
+    /// [`Error::UnknownId`] if this process does not see it. Otherwise as [`new`](Self::new).
     pub fn with_id(id: DeviceId) -> Result<Self> {
         for ordinal in 0..Self::count()? {
             if Card::new(ordinal)?.id()? == id {
@@ -78,6 +88,9 @@ impl Gpu {
 
     /// The GPU that `LOCAL_RANK`, `OMPI_COMM_WORLD_LOCAL_RANK` or `SLURM_LOCALID` names, or else
     /// the first. The rank wraps around, since a launcher may show each process only its own GPU.
+    ///
+    /// # Errors
+    /// [`Error::LocalRank`] if the variable is not a number. Otherwise as [`new`](Self::new).
     pub fn for_local_rank() -> Result<Self> {
         let set = |variable| {
             let value = env::var_os(variable)?.to_string_lossy().trim().to_owned();
@@ -95,6 +108,9 @@ impl Gpu {
 
     /// Whether anything in this process has started a GPU's primary context, which takes hundreds
     /// of megabytes of its memory. Asking does not start it.
+    ///
+    /// # Errors
+    /// [`Error::UnknownOrdinal`] if there is no such GPU. Otherwise as [`count`](Self::count).
     pub fn is_active(ordinal: usize) -> Result<bool> {
         Card::new(ordinal)?.is_active()
     }

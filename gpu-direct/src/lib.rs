@@ -20,3 +20,4 @@ pub use error::{Error, Result};
 pub use gpu::Gpu;
 pub use route::{Path, Route};
 pub use stream::{Event, Stream};
+pub use {mr_registry, verbs_core};

@@ -63,6 +63,9 @@ pub struct Stream {
 
 impl Gpu {
     /// Makes a stream.
+    ///
+    /// # Errors
+    /// [`Driver`](crate::Error::Driver) if the driver refuses.
     pub fn stream(&self) -> Result<Stream> {
         let mut raw = ptr::null_mut();
         // SAFETY: the call only stores its answer.
@@ -74,6 +77,9 @@ impl Gpu {
     }
 
     /// Marks the end of the work that a stream holds now.
+    ///
+    /// # Errors
+    /// [`Driver`](crate::Error::Driver) if the event cannot be made or recorded.
     ///
     /// # Safety
     /// `stream` is a live `CUstream` or `cudaStream_t`, or null for this GPU's default stream. One
@@ -99,18 +105,27 @@ impl Stream {
     }
 
     /// Marks the end of the work that the stream holds now.
+    ///
+    /// # Errors
+    /// As [`Gpu::fence`].
     pub fn fence(&self) -> Result<Event> {
         // SAFETY: the stream lives until `self` drops.
         unsafe { self.gpu.fence(self.as_raw()) }
     }
 
     /// Blocks until the stream's work is over.
+    ///
+    /// # Errors
+    /// [`Driver`](crate::Error::Driver) if any of that work has failed.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream lives until `self` drops.
         (self.gpu.0.context).run(|| unsafe { cuda!(cuStreamSynchronize(self.raw.0)) })
     }
 
     /// Adds a copy from host memory to the device's.
+    ///
+    /// # Errors
+    /// [`Driver`](crate::Error::Driver) if the driver refuses the copy.
     ///
     /// # Safety
     /// Both ranges stay valid until it is done, and nothing else writes either or reads `to`. The
@@ -121,6 +136,9 @@ impl Stream {
     }
 
     /// Adds a copy from the device's memory to the host's.
+    ///
+    /// # Errors
+    /// [`Driver`](crate::Error::Driver) if the driver refuses the copy.
     ///
     /// # Safety
     /// As for [`upload`](Self::upload).

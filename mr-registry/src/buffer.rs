@@ -146,7 +146,10 @@ impl Buffer {
         self.region().location()
     }
 
-    /// The bytes. Fails where [`Region::check_host_access`] does.
+    /// The bytes.
+    ///
+    /// # Errors
+    /// As [`Region::check_host_access`].
     #[inline]
     pub fn as_slice(&self) -> Result<&[u8]> {
         self.region().check_host_access()?;
@@ -154,8 +157,11 @@ impl Buffer {
         Ok(unsafe { slice::from_raw_parts(self.ptr, self.len) })
     }
 
-    /// The bytes, for writing. Fails where [`as_slice`](Self::as_slice) does, and if the buffer is
-    /// read-only.
+    /// The bytes, for writing.
+    ///
+    /// # Errors
+    /// [`Error::ReadOnly`] if the buffer is not writable. Otherwise as
+    /// [`as_slice`](Self::as_slice).
     #[inline]
     pub fn as_mut_slice(&mut self) -> Result<&mut [u8]> {
         if !self.is_writable() {
@@ -190,7 +196,11 @@ impl Buffer {
     }
 
     /// Another read-only buffer over `range` of this one, with no copy and no new registration.
-    /// The memory lasts until all of them have dropped. Fails if this buffer is writable.
+    /// The memory lasts until all of them have dropped.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`] if `range` is outside this buffer, and [`Error::Writable`] if this
+    /// buffer is writable.
     pub fn view(&self, range: Range<usize>) -> Result<Self> {
         let len = checked_len(&range, self.len)?;
         match &self.home {
@@ -205,8 +215,9 @@ impl Buffer {
 
     /// Deregisters an [adopted](crate::Registry::adopt) value's memory, and gives the value back.
     ///
-    /// Returns the buffer instead if it does not hold a `T`, if a view or a clone of its region is
-    /// still in use, or if the device refuses to deregister it.
+    /// # Errors
+    /// Gives the buffer back if it does not hold a `T`, if a view or a clone of its region is still
+    /// in use, or if the device refuses to deregister it.
     pub fn into_owner<T: Send + 'static>(self) -> Result<T, Self> {
         let Self { ptr, len, home } = self;
         let Home::Held(held) = home else {

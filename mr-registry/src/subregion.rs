@@ -17,6 +17,9 @@ pub struct Subregion {
 
 impl Subregion {
     /// The bytes of `region` in `range`.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`] if `range` is outside the region.
     pub fn new(region: Region, range: Range<usize>) -> Result<Self> {
         let len = checked_len(&range, region.len())?;
         Ok(Self {

@@ -46,6 +46,9 @@ impl Context {
 
 impl AsyncEvents {
     /// Takes and acknowledges one event, if there is any.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if the descriptor cannot be read.
     pub fn try_next_event(&self) -> Result<Option<AsyncEvent>> {
         let functions = self.0.functions();
         let mut event = raw::ibv_async_event::default();

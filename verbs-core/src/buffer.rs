@@ -104,11 +104,17 @@ pub struct ExposedBuffer<B = Vec<u8>>(Pinned<B>);
 
 impl ProtectionDomain {
     /// Registers a buffer, such as a `Vec<u8>` or a memory map, for local requests.
+    ///
+    /// # Errors
+    /// As [`register_raw`](Self::register_raw).
     pub fn register<B: AsMut<[u8]> + 'static>(&self, buffer: B) -> Result<RegisteredBuffer<B>> {
         Pinned::register(self, buffer, AccessFlags::LOCAL_WRITE).map(RegisteredBuffer)
     }
 
     /// Registers a buffer for peers to use as `access` allows.
+    ///
+    /// # Errors
+    /// As [`register_raw`](Self::register_raw).
     pub fn expose<B: AsMut<[u8]> + 'static>(
         &self,
         buffer: B,
@@ -125,6 +131,10 @@ impl<B> RegisteredBuffer<B> {
     }
 
     /// Ends the registration and returns the buffer.
+    ///
+    /// # Errors
+    /// [`Error::StillRegistered`] if the device refuses to deregister the buffer, which is then
+    /// leaked.
     pub fn into_inner(self) -> Result<B> {
         self.0.into_inner()
     }
@@ -158,6 +168,10 @@ impl<B> ExposedBuffer<B> {
     }
 
     /// Ends the peers' access and returns the buffer.
+    ///
+    /// # Errors
+    /// [`Error::StillRegistered`] if the device refuses to deregister the buffer, which is then
+    /// leaked.
     pub fn revoke(self) -> Result<B> {
         self.0.into_inner()
     }

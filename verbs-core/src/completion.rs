@@ -24,6 +24,9 @@ impl WorkCompletion {
 
     /// How the request ended. A failure does not say what kind of request it was, so put that in
     /// the id.
+    ///
+    /// # Errors
+    /// The request's status, if that is not success. Its queue pair is then in the error state.
     #[inline]
     pub fn result(&self) -> Result<Completed, CompletionError> {
         let entry = &self.0;

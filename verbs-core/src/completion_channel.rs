@@ -43,6 +43,9 @@ impl Drop for Channel {
 
 impl Context {
     /// Makes a completion channel, whose descriptor is non-blocking.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if the process is out of descriptors, or the device refuses.
     pub fn create_completion_channel(&self) -> Result<CompletionChannel> {
         // SAFETY: the context is open.
         let raw = created(unsafe { (self.functions().ibv_create_comp_channel)(self.as_raw()) })
@@ -60,6 +63,9 @@ impl Context {
 impl CompletionChannel {
     /// Takes and acknowledges one event, if there is any, and names its queue, which is no longer
     /// armed.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if the descriptor cannot be read.
     pub fn try_next_event(&self) -> Result<Option<CompletionQueueId>> {
         let functions = self.0.context.functions();
         let (mut queue, mut user_data) = (ptr::null_mut(), ptr::null_mut());
@@ -79,6 +85,9 @@ impl CompletionChannel {
     }
 
     /// Like [`try_next_event`](Self::try_next_event), but waits. `None` means that the deadline passed.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if the descriptor cannot be polled or read.
     pub fn next_event(&self, deadline: Instant) -> Result<Option<CompletionQueueId>> {
         loop {
             let event = self.try_next_event()?;

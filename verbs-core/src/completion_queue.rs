@@ -54,6 +54,11 @@ impl Context {
     ///
     /// An overrun ruins the queue, and a failure completes unsignalled requests too, so make
     /// `capacity` the sum of the depths of all the queues that will report to it.
+    ///
+    /// # Errors
+    /// [`Error::OverLimit`] if the device has no queue so large, [`Error::InvalidArgument`] if
+    /// `channel` is of another context, and [`Error::LockedMemoryLimit`] or [`Error::Call`] if the
+    /// queue cannot be made.
     pub fn create_completion_queue(
         &self,
         capacity: u32,
@@ -105,6 +110,10 @@ impl Context {
 impl CompletionQueue {
     /// Moves waiting completions into the front of `entries` and returns that part. It neither
     /// blocks nor allocates.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if the driver reports a failure of the queue itself. That of a request is in
+    /// its [`WorkCompletion::result`].
     #[inline]
     pub fn poll<'a>(&self, entries: &'a mut [WorkCompletion]) -> Result<&'a [WorkCompletion]> {
         let room = c_int::try_from(entries.len()).unwrap_or(c_int::MAX);
@@ -118,6 +127,10 @@ impl CompletionQueue {
 
     /// Asks for one event on the channel when the next entry is added. Entries that are already
     /// waiting cause none, so poll again before sleeping.
+    ///
+    /// # Errors
+    /// [`Error::InvalidArgument`] if the queue has no channel, and [`Error::Call`] if the device
+    /// refuses.
     #[inline]
     pub fn arm(&self) -> Result<()> {
         if self.0.channel.is_none() {

@@ -70,6 +70,9 @@ pub struct DeviceAttributes {
 
 impl Device {
     /// Opens the device. Each call makes a separate context.
+    ///
+    /// # Errors
+    /// [`Error::Open`] if the device's node is missing, or this user may not open it.
     pub fn open(&self) -> Result<Context> {
         // SAFETY: `self` keeps the device alive.
         let raw = created(unsafe { (self.functions().ibv_open_device)(self.as_raw()) });
@@ -89,6 +92,10 @@ impl Device {
 
 impl Context {
     /// Opens the device with this name.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchDevice`], which lists those that there are. Otherwise as [`devices`] and
+    /// [`Device::open`].
     pub fn open(name: &str) -> Result<Self> {
         let devices = devices()?;
         match devices.iter().find(|device| device.name() == name) {
@@ -106,6 +113,9 @@ impl Context {
     }
 
     /// Asks the device for its identity and limits.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if the device does not answer.
     pub fn attributes(&self) -> Result<DeviceAttributes> {
         let mut attr = raw::ibv_device_attr::default();
         // SAFETY: the context is open and `attr` is writable.

@@ -12,7 +12,10 @@ use crate::fork::Creator;
 use crate::raw::{self, VerbsFunctions};
 use crate::{Error, Result, Unavailable};
 
-/// Lists the host's RDMA devices. The list is never empty: having none is [`Error::Unavailable`].
+/// Lists the host's RDMA devices. The list is never empty.
+///
+/// # Errors
+/// [`Error::Unavailable`] says what is missing: the library, the kernel's support, or a device.
 pub fn devices() -> Result<Vec<Device>> {
     list(raw::verbs()?)
 }

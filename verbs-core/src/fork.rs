@@ -20,6 +20,9 @@ pub enum ForkStatus {
 }
 
 /// Asks libibverbs whether this process may fork while it has registered memory.
+///
+/// # Errors
+/// [`Unavailable`](crate::Error::Unavailable) if libibverbs cannot be loaded.
 pub fn fork_status() -> Result<ForkStatus> {
     let Some(query) = raw::verbs()?.ibv_is_fork_initialized else {
         return Ok(ForkStatus::Unknown);

@@ -90,6 +90,9 @@ pub struct GidEntry {
 
 impl Context {
     /// The occupied slots of a port's GID table. It changes when IP addresses do.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if there is no such port, or its table cannot be read.
     pub fn gid_table(&self, port: u8) -> Result<Vec<GidEntry>> {
         let attributes = self.port(port)?;
         (0..attributes.gid_table_len)
@@ -101,6 +104,9 @@ impl Context {
     }
 
     /// One slot of a port's GID table, or `None` if it is empty.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if there is no such port, or its table cannot be read.
     pub fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
         let attributes = self.port(port)?;
         if index >= attributes.gid_table_len {

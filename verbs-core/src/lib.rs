@@ -1,25 +1,5 @@
-//! Thin safe wrappers over libibverbs, loaded at run time.
-//!
-//! A program that uses this crate builds with only Rust installed and starts on a host without
-//! RDMA, where [`devices`] returns [`Error::Unavailable`] with the reason.
-//!
-//! Every object keeps its parents alive, so they can be dropped in any order. There are two ways to
-//! post work:
-//!
-//! - [`BufferedQueuePair`] is safe. It takes a [`RegisteredBuffer`] by value and gives it back with
-//!   the completion.
-//! - [`QueuePair::post_send`] and [`QueuePair::post_receive`] are `unsafe`, allocate nothing and
-//!   take chains of requests, for callers that track buffer ownership themselves.
-//!
-//! ```no_run
-//! use verbs_core::{BufferedQueuePair, Capacity, Context};
-//!
-//! let context = Context::open("mlx5_0")?;
-//! let domain = context.create_protection_domain()?;
-//! let queue_pair: BufferedQueuePair = BufferedQueuePair::new(&domain, Capacity::new(16, 16))?;
-//! let buffer = domain.register(vec![0; 4096])?;
-//! # Ok::<(), verbs_core::Error>(())
-//! ```
+#![doc = include_str!("../README.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod async_event;
 mod buffer;
@@ -38,10 +18,6 @@ mod queue_pair;
 pub mod raw;
 #[cfg(feature = "simulated-nic")]
 pub mod simulated;
-
-#[cfg(all(doctest, feature = "simulated-nic"))]
-#[doc = include_str!("../README.md")]
-struct Readme;
 
 pub use async_event::{AsyncEvent, AsyncEvents};
 pub use buffer::{ExposedBuffer, RegisteredBuffer};

@@ -66,6 +66,10 @@ unsafe impl Sync for MemoryRegion {}
 impl ProtectionDomain {
     /// Registers `len` bytes at `address`.
     ///
+    /// # Errors
+    /// [`Error::InvalidArgument`] for an empty range, [`Error::LockedMemoryLimit`] if `ulimit -l`
+    /// is too low, and [`Error::Register`] if the device refuses for another reason.
+    ///
     /// # Safety
     ///
     /// The range stays allocated until the region is dropped, and is not reused if
@@ -100,6 +104,10 @@ impl ProtectionDomain {
 
     /// Registers `len` bytes at `offset` in a dma-buf, such as GPU memory. Requests refer to the
     /// first of them as `address`, which must have the same offset within a page as `offset`.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] if libibverbs is too old, and [`Error::Register`] if the device or
+    /// the kernel refuses.
     ///
     /// # Safety
     ///

@@ -78,6 +78,9 @@ pub struct PortAttributes {
 
 impl Context {
     /// Queries a port. Ports are numbered from 1.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if there is no such port.
     pub fn port(&self, port: u8) -> Result<PortAttributes> {
         let mut attr = raw::ibv_port_attr::default();
         let query = self.functions().ibv_query_port;
@@ -107,6 +110,9 @@ impl Context {
     }
 
     /// A port's partition keys by index, in host byte order. An unused slot holds 0.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if there is no such port, or its table cannot be read.
     pub fn pkey_table(&self, port: u8) -> Result<Vec<u16>> {
         let query = self.functions().ibv_query_pkey;
         let read_slot = |index: u16| {

@@ -36,6 +36,9 @@ impl Drop for Domain {
 
 impl Context {
     /// Makes a protection domain.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if the device has no more.
     pub fn create_protection_domain(&self) -> Result<ProtectionDomain> {
         // SAFETY: the context is open.
         let raw = created(unsafe { (self.functions().ibv_alloc_pd)(self.as_raw()) })

@@ -13,6 +13,9 @@ use super::{BoundDevice, CmEvent, CmId, CmListener, ConnectOptions, ConnectReque
 
 impl CmListener {
     /// Waits for a request. `None` means that the deadline passed.
+    ///
+    /// # Errors
+    /// As [`try_next_request`](Self::try_next_request).
     pub fn next_request(&mut self, deadline: Instant) -> Result<Option<ConnectRequest>> {
         wait(self, deadline, Self::try_next_request)
     }
@@ -20,11 +23,18 @@ impl CmListener {
 
 impl CmId {
     /// Waits for an event. `None` means that the deadline passed.
+    ///
+    /// # Errors
+    /// As [`try_next_event`](Self::try_next_event).
     pub fn next_event(&mut self, deadline: Instant) -> Result<Option<CmEvent>> {
         wait(self, deadline, Self::try_next_event)
     }
 
     /// Resolves the address and the route, and names the device to make the queue pair on.
+    ///
+    /// # Errors
+    /// [`CmError::NoRoute`] if no RDMA device leads to `peer`, and [`CmError::TimedOut`] at the
+    /// deadline.
     pub fn resolve(
         &mut self,
         source: Option<IpAddr>,
@@ -43,6 +53,11 @@ impl CmId {
     }
 
     /// Connects a resolved id, and returns the listener's private data, padded with zeros.
+    ///
+    /// # Errors
+    /// [`CmError::NotListening`], [`CmError::Rejected`] or [`CmError::Unreachable`] if the peer
+    /// does not accept, and [`CmError::TimedOut`] at the deadline. Otherwise as
+    /// [`start_connect`](Self::start_connect).
     pub fn connect(
         &mut self,
         queue_pair: &QueuePair,
@@ -59,6 +74,11 @@ impl CmId {
     }
 
     /// Accepts a request, and waits until the peer confirms.
+    ///
+    /// # Errors
+    /// [`CmError::Rejected`], [`CmError::Unreachable`] or [`CmError::Disconnected`] if the peer
+    /// does not confirm, and [`CmError::TimedOut`] at the deadline. Otherwise as
+    /// [`start_accept`](Self::start_accept).
     pub fn accept(
         &mut self,
         queue_pair: &QueuePair,
@@ -70,6 +90,10 @@ impl CmId {
     }
 
     /// Flushes the queue pair, tells the peer, and waits until the peer has disconnected too.
+    ///
+    /// # Errors
+    /// [`CmError::TimedOut`] at the deadline. Otherwise as
+    /// [`start_disconnect`](Self::start_disconnect).
     pub fn disconnect(&mut self, queue_pair: &QueuePair, deadline: Instant) -> Result<()> {
         self.start_disconnect(queue_pair)?;
         while !self.disconnected {

@@ -9,12 +9,21 @@ use super::{CmId, ConnectOptions};
 impl CmId {
     /// Moves a new queue pair to `Init` on the id's port, so that receives can be posted before the
     /// peer is able to send.
+    ///
+    /// # Errors
+    /// [`CmError::OutOfOrder`] if the id has no device yet, [`CmError::WrongDevice`] or
+    /// [`CmError::UnsupportedTransport`] if the queue pair's device does not suit, and
+    /// [`CmError::Verbs`] if it cannot change state.
     pub fn prepare(&mut self, queue_pair: &QueuePair) -> Result<()> {
         self.check_device(queue_pair)?;
         self.advance(queue_pair, raw::IBV_QPS_INIT)
     }
 
     /// Asks the listener for a connection, after [`RouteResolved`](super::CmEvent::RouteResolved).
+    ///
+    /// # Errors
+    /// [`CmError::PrivateDataTooLong`], or [`CmError::Call`] if the id is not ready to connect. The
+    /// queue pair's device is checked as in [`prepare`](Self::prepare).
     pub fn start_connect(
         &mut self,
         queue_pair: &QueuePair,
@@ -28,6 +37,9 @@ impl CmId {
 
     /// Completes the connection, after [`Accepted`](super::CmEvent::Accepted). The queue pair can
     /// then send; no further event says so.
+    ///
+    /// # Errors
+    /// As [`prepare`](Self::prepare), or [`CmError::Call`] if the listener has not accepted.
     pub fn finish_connect(&mut self, queue_pair: &QueuePair) -> Result<()> {
         self.make_ready(queue_pair)?;
         self.handle.establish()
@@ -35,6 +47,10 @@ impl CmId {
 
     /// Accepts a request from a [`CmListener`](super::CmListener). Send nothing until
     /// [`Established`](super::CmEvent::Established), or until the peer's first message.
+    ///
+    /// # Errors
+    /// [`CmError::PrivateDataTooLong`], or [`CmError::Call`] if the id is not a request that is
+    /// still open. Otherwise as [`prepare`](Self::prepare).
     pub fn start_accept(
         &mut self,
         queue_pair: &QueuePair,
@@ -48,11 +64,19 @@ impl CmId {
     }
 
     /// Turns down a request from a [`CmListener`](super::CmListener), with a reason for the peer.
+    ///
+    /// # Errors
+    /// [`CmError::PrivateDataTooLong`], or [`CmError::Call`] if the id is not a request that is
+    /// still open.
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         self.handle.reject(private_data)
     }
 
     /// Flushes the queue pair and tells the peer. Both sides must call it, whichever goes first.
+    ///
+    /// # Errors
+    /// [`CmError::Call`] if the id is not connected, and [`CmError::Verbs`] if the queue pair
+    /// cannot be flushed.
     pub fn start_disconnect(&mut self, queue_pair: &QueuePair) -> Result<()> {
         let flushed = queue_pair.move_to_error();
         self.handle.disconnect()?;

@@ -36,6 +36,10 @@ pub struct CmId {
 
 impl CmId {
     /// Makes an id to dial with.
+    ///
+    /// # Errors
+    /// [`CmError::Unavailable`] if librdmacm or its kernel module is missing, and [`CmError::Call`]
+    /// if the process is out of descriptors.
     pub fn new() -> Result<Self> {
         Ok(Self::from_handle(Handle::new()?, ReadDepths::MOST))
     }
@@ -54,6 +58,9 @@ impl CmId {
 
     /// Sets the IP type of service, which picks the traffic class. Call it before the route is
     /// resolved.
+    ///
+    /// # Errors
+    /// [`CmError::Call`] if the kernel refuses the option.
     pub fn set_type_of_service(&mut self, type_of_service: u8) -> Result<()> {
         self.handle
             .set_option(raw::RDMA_OPTION_ID_TOS, type_of_service)
@@ -61,6 +68,9 @@ impl CmId {
 
     /// Has a packet sent again after 4.096 µs × 2^`exponent`, which is from 1 to 31. Call it before
     /// connecting or accepting. It needs Linux 5.1.
+    ///
+    /// # Errors
+    /// [`CmError::Call`] if the kernel refuses the option.
     pub fn set_ack_timeout(&mut self, exponent: u8) -> Result<()> {
         // Zero would switch the timer off, and a lost packet would then hang the connection.
         self.handle
@@ -68,6 +78,9 @@ impl CmId {
     }
 
     /// Starts to find the device that leads to `peer`, from `source` if one is given.
+    ///
+    /// # Errors
+    /// [`CmError::NoRoute`] if the kernel knows at once that no device leads there.
     pub fn start_resolve_address(
         &mut self,
         source: Option<IpAddr>,
@@ -87,6 +100,10 @@ impl CmId {
     }
 
     /// Starts to find a path to the peer, after [`CmEvent::AddressResolved`].
+    ///
+    /// # Errors
+    /// [`CmError::OutOfOrder`] if the address is not resolved, and [`CmError::NoRoute`] if the
+    /// kernel refuses to look.
     pub fn start_resolve_route(&mut self, timeout: Duration) -> Result<()> {
         self.resolved_device()?;
         let started = self.handle.resolve_route(timeout);
@@ -96,7 +113,11 @@ impl CmId {
         })
     }
 
-    /// Takes one event, if there is any. After an error, drop the id.
+    /// Takes one event, if there is any.
+    ///
+    /// # Errors
+    /// How the step failed, such as [`CmError::NoRoute`], [`CmError::NotListening`],
+    /// [`CmError::Rejected`] or [`CmError::Unreachable`]. Drop the id then.
     pub fn try_next_event(&mut self) -> Result<Option<CmEvent>> {
         while let Some((event, _)) = self.handle.try_next_event()? {
             match event.kind {

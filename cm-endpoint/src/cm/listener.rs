@@ -31,11 +31,18 @@ pub struct CmListener {
 
 impl CmListener {
     /// Listens on `address`. Port 0 picks a free port, and an unspecified IP means every device.
+    ///
+    /// # Errors
+    /// [`CmError::Bind`] if the address is taken, or is not that of an RDMA device. Otherwise as
+    /// [`CmId::new`].
     pub fn bind(address: SocketAddr) -> Result<Self> {
         Self::listen(Handle::new()?, address)
     }
 
     /// Like [`bind`](Self::bind), with the IP type of service that accepted connections use.
+    ///
+    /// # Errors
+    /// As [`bind`](Self::bind), or [`CmError::Call`] if the kernel refuses the option.
     pub fn bind_with_type_of_service(address: SocketAddr, type_of_service: u8) -> Result<Self> {
         let mut handle = Handle::new()?;
         handle.set_option(raw::RDMA_OPTION_ID_TOS, type_of_service)?;
@@ -54,8 +61,11 @@ impl CmListener {
         self.address
     }
 
-    /// Takes one request, if there is any. The listener outlives every error but
-    /// [`CmError::DeviceRemoved`].
+    /// Takes one request, if there is any.
+    ///
+    /// # Errors
+    /// [`CmError::DeviceRemoved`], or [`CmError::Call`] if the descriptor cannot be read or the
+    /// request cannot be given one. The listener outlives every error but the first.
     pub fn try_next_request(&mut self) -> Result<Option<ConnectRequest>> {
         while let Some((event, new_handle)) = self.handle.try_next_event()? {
             if let Some(handle) = new_handle {

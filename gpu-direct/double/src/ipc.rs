@@ -11,7 +11,7 @@ use crate::status::{Out, Outcome, Status, answer, require};
 use crate::streams;
 
 /// A `CUipcMemHandle`, which has no alignment.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C, packed)]
 pub struct Origin {
     process: u32,

@@ -29,6 +29,10 @@ impl Gpu {
     /// Stores the sum of the squares of each [`SQUARES_PER_SUM`] floats, and of the rest. Adding
     /// those from first to last gives the total that the host computes.
     ///
+    /// # Errors
+    /// [`Launch`](crate::Error::Launch) if the dtype is not a float or an array is misaligned, and
+    /// [`Driver`](crate::Error::Driver) if the kernel cannot be started.
+    ///
     /// # Safety
     /// See [`kernels`](super). `sums` has room for `count.div_ceil(SQUARES_PER_SUM)` values.
     pub unsafe fn sum_squares(
@@ -67,6 +71,10 @@ impl Gpu {
 
     /// Rounds each gradient plus its residual to `bf16`, and keeps what that loses as the new
     /// residual, or 0 if that is not finite.
+    ///
+    /// # Errors
+    /// [`Launch`](crate::Error::Launch) if an array is misaligned, and
+    /// [`Driver`](crate::Error::Driver) if the kernel cannot be started.
     ///
     /// # Safety
     /// See [`kernels`](super).

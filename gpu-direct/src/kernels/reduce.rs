@@ -167,6 +167,10 @@ impl Gpu {
     ///
     /// With more than 128 sources, targets and weights together, the call blocks until it is done.
     ///
+    /// # Errors
+    /// [`Error::Launch`] if the reduction does not suit its dtype or its arrays, or one is
+    /// misaligned, and [`Error::Driver`] if the kernel cannot be started.
+    ///
     /// # Safety
     /// See [`kernels`](super). A target may be exactly a source, if their types are the same.
     pub unsafe fn reduce(

@@ -167,6 +167,10 @@ fn power(mut base: f64, mut exponent: u64) -> f64 {
 impl Gpu {
     /// Updates weights and their state from their gradients, in one pass.
     ///
+    /// # Errors
+    /// [`Error::Launch`] if the shard lacks the master weights or the state that the update needs,
+    /// or an array is misaligned, and [`Error::Driver`] if the kernel cannot be started.
+    ///
     /// # Safety
     /// See [`kernels`](super).
     pub unsafe fn update(

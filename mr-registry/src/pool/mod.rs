@@ -78,13 +78,18 @@ impl Pool {
     /// Allocates `len` bytes, which hold zeros or whatever an earlier buffer left there.
     ///
     /// The buffer is aligned to 64 bytes, and from 64 KiB up to a page; on a device, to 256 bytes.
-    /// Any `len` is safe to pass: one that cannot be served gives [`Error::PoolFull`] or
-    /// [`Error::OutOfMemory`].
+    ///
+    /// # Errors
+    /// [`Error::PoolFull`] or [`Error::OutOfMemory`] for any `len` that cannot be served,
+    /// [`Error::Map`] if the system refuses a new slab, and [`Error::Forked`] in a forked child.
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
         Ok(self.take(len)?.0)
     }
 
     /// Like [`alloc`](Self::alloc), with every byte 0.
+    ///
+    /// # Errors
+    /// As [`alloc`](Self::alloc).
     pub fn alloc_zeroed(&self, len: usize) -> Result<Buffer> {
         self.take_zeroed(len, Growth::Doubling)
     }
@@ -92,6 +97,9 @@ impl Pool {
     /// Like [`alloc_zeroed`](Self::alloc_zeroed), for one of a few large buffers that last, such as
     /// a model's weights. A slab that is made for it has no room to spare, and makes no later slab
     /// larger.
+    ///
+    /// # Errors
+    /// As [`alloc`](Self::alloc).
     pub fn alloc_lasting(&self, len: usize) -> Result<Buffer> {
         self.take_zeroed(len, Growth::Snug)
     }

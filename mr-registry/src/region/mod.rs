@@ -59,11 +59,17 @@ pub(crate) fn check_available(requested: usize) -> Result<()> {
 
 impl Region {
     /// Allocates zeroed, page-aligned memory that only this process can map.
+    ///
+    /// # Errors
+    /// [`Error::OutOfMemory`] or [`Error::Map`] if the system cannot supply the memory.
     pub fn private(len: usize, access: Access) -> Result<Self> {
         Self::allocate(len, access, Sharing::Private)
     }
 
     /// Allocates zeroed, page-aligned memory in a [file](Self::shared_file) that other processes can map.
+    ///
+    /// # Errors
+    /// [`Error::OutOfMemory`] or [`Error::Map`] if the system cannot supply the memory or the file.
     pub fn shared(len: usize, access: Access) -> Result<Self> {
         Self::allocate(len, access, Sharing::Shared)
     }
@@ -240,6 +246,10 @@ impl Region {
     /// the domain alive for as long as the region. Later calls take no lock and do not allocate.
     /// After a failure, the next call tries again. An empty region is never registered, since
     /// nothing can be accessed through it: both its keys are 0.
+    ///
+    /// # Errors
+    /// [`Error::Register`] if the device refuses, as when `ulimit -l` is too low, and
+    /// [`Error::Unreachable`] for a GPU's memory that this NIC cannot reach.
     #[inline]
     pub fn keys(&self, pd: &ProtectionDomain) -> Result<MemoryKeys> {
         match self.0.registrations.get(pd) {

@@ -86,6 +86,9 @@ impl Registry {
     ///
     /// Before Linux 6.2, registering the mapping makes the kernel copy its pages, once.
     ///
+    /// # Errors
+    /// [`Error::MapFile`] if the file cannot be mapped.
+    ///
     /// # Safety
     ///
     /// Nothing may write to the file or shorten it while the buffer, a view of it or its region lives.

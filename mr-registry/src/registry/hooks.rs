@@ -9,7 +9,10 @@ impl Registry {
     /// Lists a chunk that another allocator has just obtained, so that everything carved from it
     /// shares one registration.
     ///
-    /// Fails, and lists nothing, if the chunk overlaps one that has not been freed.
+    /// # Errors
+    /// [`Error::ChunkOverlap`] if the chunk overlaps one that has not been freed, and
+    /// [`Error::Register`] if the registry's [own domain](Self::with_domain) refuses it. Nothing is
+    /// then listed.
     ///
     /// # Safety
     ///
@@ -64,6 +67,9 @@ impl Registry {
     ///
     /// No later lookup finds it. Clones of its region that are in use stay valid, and the last one
     /// deregisters it, so call this only if you know that there are none.
+    ///
+    /// # Errors
+    /// [`Error::UnknownChunk`] if no chunk starts at `ptr`.
     pub fn on_free(&self, ptr: *const u8) -> Result<()> {
         self.evict(ptr).map(drop)
     }
@@ -71,6 +77,9 @@ impl Registry {
     /// Like [`on_free`](Self::on_free), and calls `release` when the memory can be unmapped or
     /// reused: at once if the region is not in use or not known, and otherwise on the thread that
     /// drops its last clone. If the device refuses to deregister it, `release` is never called.
+    ///
+    /// # Errors
+    /// [`Error::UnknownChunk`] if no chunk starts at `ptr`.
     pub fn on_free_then(
         &self,
         ptr: *const u8,

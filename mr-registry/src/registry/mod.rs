@@ -78,6 +78,10 @@ impl Registry {
 
     /// Finds a range's region, and returns its keys in the registry's [own](Self::with_domain)
     /// protection domain. They are valid for as long as the region is.
+    ///
+    /// # Errors
+    /// [`Error::NoDomain`] if the registry has none, and [`Error::UnknownRange`] if no one region
+    /// holds the range. Otherwise as [`Region::keys`].
     pub fn keys(&self, ptr: *const u8, len: usize) -> Result<MemoryKeys> {
         let pd = self.0.domain.as_ref().ok_or(Error::NoDomain)?;
         self.find(ptr, len)

@@ -8,8 +8,11 @@ impl Registry {
     /// Gives a name to a [`&Buffer`](crate::Buffer), a [`Region`](crate::Region) or a [`Subregion`], and
     /// returns what the name now stands for. The name keeps the region alive.
     ///
-    /// Naming the same address and length again changes nothing. Any other is an
-    /// [`Error::NameTaken`].
+    /// Naming the same address and length again changes nothing.
+    ///
+    /// # Errors
+    /// [`Error::NameTaken`] if the name stands for other memory, and [`Error::Register`] if the
+    /// registry's [own domain](Self::with_domain) refuses the region.
     pub fn insert_named(&self, name: &str, subregion: impl Into<Subregion>) -> Result<Subregion> {
         let subregion = subregion.into();
         // A repeat must not cost a registration, and a registration must not hold up other names.
@@ -37,7 +40,10 @@ impl Registry {
     }
 
     /// Points a name at other memory in one step, and returns what it stood for, if anything.
-    /// After a failure the name is as it was.
+    ///
+    /// # Errors
+    /// [`Error::Register`] if the registry's [own domain](Self::with_domain) refuses the region.
+    /// The name is then as it was.
     pub fn replace_named(
         &self,
         name: &str,
@@ -54,6 +60,9 @@ impl Registry {
     }
 
     /// What a name stands for.
+    ///
+    /// # Errors
+    /// [`Error::UnknownName`] if it stands for nothing.
     pub fn find_named(&self, name: &str) -> Result<Subregion> {
         let subregion = lock(&self.0.names).get(name).cloned();
         subregion.ok_or_else(|| Error::UnknownName {
@@ -62,6 +71,10 @@ impl Registry {
     }
 
     /// What a name stands for, which must be exactly `len` bytes.
+    ///
+    /// # Errors
+    /// [`Error::UnknownName`] if it stands for nothing, and [`Error::WrongSize`] if the length
+    /// differs.
     pub fn find_named_sized(&self, name: &str, len: usize) -> Result<Subregion> {
         let subregion = self.find_named(name)?;
         if subregion.len() != len {

@@ -18,6 +18,9 @@ impl Registry {
     ///
     /// The kernel guarantees that the bytes never change, so another process can safely hold a
     /// slice over them, even after this one has gone.
+    ///
+    /// # Errors
+    /// [`Error::OutOfMemory`] or [`Error::Map`] if the system cannot supply, fill or seal the file.
     pub fn seal(&self, parts: &[&[u8]]) -> Result<Vec<Buffer>> {
         let mut len = 0usize;
         let place = |part: &&[u8]| {

@@ -70,6 +70,7 @@ impl fmt::Display for DType {
 
 mod sealed {
     /// Every bit pattern is a value, so a peer's bytes can never make an invalid one.
+    #[allow(unnameable_types, reason = "that seals it")]
     pub trait Plain: zerocopy::FromBytes + zerocopy::IntoBytes + zerocopy::Immutable {}
 }
 

@@ -75,6 +75,9 @@ pub struct BufferedQueuePair<B = Vec<u8>> {
 
 impl<B> BufferedQueuePair<B> {
     /// Makes a queue pair in the reset state. Connect it through [`queue_pair`](Self::queue_pair).
+    ///
+    /// # Errors
+    /// As [`ProtectionDomain::create_queue_pair`], or if its completion queue cannot be made.
     pub fn new(domain: &ProtectionDomain, capacity: Capacity) -> Result<Self> {
         let context = domain.context();
         let slots = capacity.send_depth.saturating_add(capacity.receive_depth);
@@ -101,6 +104,10 @@ impl<B> BufferedQueuePair<B> {
     }
 
     /// Takes the peer's next message into `buffer[range]`.
+    ///
+    /// # Errors
+    /// Gives the buffer back with [`Error::QueueFull`], with [`Error::InvalidArgument`] if `range`
+    /// is outside it or it is of another domain, or with [`Error::Post`] if the device refuses.
     pub fn receive(
         &mut self,
         buffer: RegisteredBuffer<B>,
@@ -113,6 +120,9 @@ impl<B> BufferedQueuePair<B> {
     }
 
     /// Sends `buffer[range]`, and perhaps an immediate value, into the peer's next receive.
+    ///
+    /// # Errors
+    /// As [`receive`](Self::receive).
     pub fn send(
         &mut self,
         buffer: RegisteredBuffer<B>,
@@ -126,6 +136,9 @@ impl<B> BufferedQueuePair<B> {
     }
 
     /// Fills `buffer[range]` from the peer's memory.
+    ///
+    /// # Errors
+    /// As [`receive`](Self::receive).
     pub fn read(
         &mut self,
         buffer: RegisteredBuffer<B>,
@@ -139,6 +152,9 @@ impl<B> BufferedQueuePair<B> {
 
     /// Copies `buffer[range]` into the peer's memory. An immediate value uses up one of the peer's
     /// receives, and so tells it that the bytes have arrived.
+    ///
+    /// # Errors
+    /// As [`receive`](Self::receive).
     pub fn write(
         &mut self,
         buffer: RegisteredBuffer<B>,
@@ -153,6 +169,10 @@ impl<B> BufferedQueuePair<B> {
     }
 
     /// Gives back one request that has ended, if there is any.
+    ///
+    /// # Errors
+    /// If the completion queue has failed, or holds a request that was not posted through this
+    /// value. A request's own failure is in [`Finished::result`].
     pub fn poll(&mut self) -> Result<Option<Finished<B>>> {
         let mut entries = [WorkCompletion::default()];
         let Some(completion) = self.completions.poll(&mut entries)?.first() else {
@@ -174,6 +194,9 @@ impl<B> BufferedQueuePair<B> {
 
     /// Like [`poll`](Self::poll), but sleeps. `None` means that the deadline passed; the requests
     /// are then still in flight.
+    ///
+    /// # Errors
+    /// As [`poll`](Self::poll), or if the completion channel fails.
     pub fn wait(&mut self, deadline: Instant) -> Result<Option<Finished<B>>> {
         let mut armed = false;
         loop {

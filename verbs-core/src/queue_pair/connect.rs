@@ -103,6 +103,10 @@ impl ConnectParams {
 impl QueuePair {
     /// Makes an address for this queue pair. Each call picks a new random sequence number, so that
     /// stray packets of an earlier connection are not taken for this one's.
+    ///
+    /// # Errors
+    /// [`Error::InvalidArgument`] if that slot of the GID table is empty, and [`Error::Call`] if
+    /// there is no such port.
     pub fn new_address(&self, port: u8, gid_index: u8) -> Result<QueuePairAddress> {
         let context = self.domain.context();
         let attributes = context.port(port)?;
@@ -121,6 +125,10 @@ impl QueuePair {
 
     /// Binds the queue pair to a port and partition. A peer's READ or WRITE needs the right both in
     /// `remote_access` and on the region. Post receives next, before the peer can send.
+    ///
+    /// # Errors
+    /// [`Error::Transition`] if the queue pair is past `Init`, or the port or the partition does
+    /// not exist.
     pub fn move_to_init(
         &self,
         port: u8,
@@ -145,6 +153,10 @@ impl QueuePair {
 
     /// Goes from `Init` to `ReadyToReceive`. On RoCE this may block while the peer's link-layer
     /// address is looked up.
+    ///
+    /// # Errors
+    /// [`Error::OverLimit`] for more incoming READs than the device allows. [`Error::Transition`]
+    /// if the queue pair is in another state, or there is no path to the peer.
     pub fn move_to_ready_to_receive(&self, params: &ConnectParams) -> Result<()> {
         let limit = self.domain.context().attributes()?.max_incoming_reads;
         at_most("incoming_reads", params.incoming_reads.into(), limit.into())?;
@@ -169,6 +181,10 @@ impl QueuePair {
     }
 
     /// Goes from `ReadyToReceive` to `ReadyToSend`.
+    ///
+    /// # Errors
+    /// [`Error::OverLimit`] for more outgoing READs than the device allows, or over 7 retries.
+    /// [`Error::Transition`] if the queue pair is in another state.
     pub fn move_to_ready_to_send(&self, params: &ConnectParams) -> Result<()> {
         let limit = self.domain.context().attributes()?.max_outgoing_reads;
         at_most("outgoing_reads", params.outgoing_reads.into(), limit.into())?;
@@ -193,6 +209,10 @@ impl QueuePair {
     }
 
     /// Goes from `Init` to `ReadyToSend`. Send nothing until the peer has done the same.
+    ///
+    /// # Errors
+    /// As [`move_to_ready_to_receive`](Self::move_to_ready_to_receive) and
+    /// [`move_to_ready_to_send`](Self::move_to_ready_to_send).
     pub fn connect(&self, params: &ConnectParams) -> Result<()> {
         self.move_to_ready_to_receive(params)?;
         self.move_to_ready_to_send(params)

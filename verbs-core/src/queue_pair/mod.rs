@@ -84,6 +84,11 @@ unsafe impl Sync for QueuePair {}
 
 impl ProtectionDomain {
     /// Makes a queue pair in the reset state. The two completion queues may be the same one.
+    ///
+    /// # Errors
+    /// [`Error::OverLimit`] if `capacity` is more than the device allows,
+    /// [`Error::InvalidArgument`] if a queue is of another context, and
+    /// [`Error::LockedMemoryLimit`] or [`Error::Call`] if it cannot be made.
     pub fn create_queue_pair(
         &self,
         send_queue: &CompletionQueue,

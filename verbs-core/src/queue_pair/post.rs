@@ -45,6 +45,10 @@ impl QueuePair {
     /// }
     /// ```
     ///
+    /// # Errors
+    /// If the device refuses a request, as when the queue is full. Those
+    /// [before it](PostError::posted) are live, and the rest are not.
+    ///
     /// # Safety
     ///
     /// Each segment belongs to the device until its request's completion, or a later one from the
@@ -60,6 +64,9 @@ impl QueuePair {
     }
 
     /// Posts receives, in order, with one doorbell. It allocates nothing.
+    ///
+    /// # Errors
+    /// As [`post_send`](Self::post_send).
     ///
     /// # Safety
     ///

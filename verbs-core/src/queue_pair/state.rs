@@ -39,6 +39,9 @@ impl QueuePairState {
 
 impl QueuePair {
     /// Asks the device for the current state.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if the device does not answer.
     pub fn state(&self) -> Result<QueuePairState> {
         let (mut attr, mut init_attr) = Default::default();
         let query = self.domain.context().functions().ibv_query_qp;
@@ -50,6 +53,9 @@ impl QueuePair {
     }
 
     /// Ends the connection. Every outstanding request then completes, most of them as flushed.
+    ///
+    /// # Errors
+    /// [`Error::Transition`] if the device refuses.
     pub fn move_to_error(&self) -> Result<()> {
         let attr = raw::ibv_qp_attr {
             qp_state: raw::IBV_QPS_ERR,
@@ -59,6 +65,9 @@ impl QueuePair {
     }
 
     /// Applies the attributes that `mask` selects, such as those from `rdma_init_qp_attr`.
+    ///
+    /// # Errors
+    /// [`Error::Transition`] if the device refuses the attributes, or the change of state.
     pub fn modify(&self, mut attr: raw::ibv_qp_attr, mask: raw::ibv_qp_attr_mask) -> Result<()> {
         let modify = self.domain.context().functions().ibv_modify_qp;
         // SAFETY: the queue pair is alive, and `attr` holds no pointers.

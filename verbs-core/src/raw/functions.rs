@@ -145,6 +145,9 @@ function_table! {
 }
 
 /// The functions of libibverbs, which is loaded on the first call and never unloaded.
+///
+/// # Errors
+/// If the library is missing, or lacks a required function.
 pub fn verbs() -> Result<&'static VerbsFunctions, Unavailable> {
     static TABLE: OnceLock<Result<VerbsFunctions, Unavailable>> = OnceLock::new();
     #[cfg(feature = "simulated-nic")]
@@ -156,6 +159,9 @@ pub fn verbs() -> Result<&'static VerbsFunctions, Unavailable> {
 }
 
 /// The functions of librdmacm, which is loaded on the first call and never unloaded.
+///
+/// # Errors
+/// If the library is missing or lacks a required function, or if the simulated NIC is installed.
 pub fn cm() -> Result<&'static CmFunctions, Unavailable> {
     static TABLE: OnceLock<Result<CmFunctions, Unavailable>> = OnceLock::new();
     #[cfg(feature = "simulated-nic")]

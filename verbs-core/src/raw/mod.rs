@@ -20,7 +20,11 @@ mod loaded;
     )
 ))]
 #[allow(missing_docs, non_camel_case_types, non_upper_case_globals, dead_code)]
-#[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
+#[allow(
+    missing_debug_implementations,
+    clippy::all,
+    clippy::undocumented_unsafe_blocks
+)]
 #[cfg_attr(target_arch = "x86_64", path = "generated/x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "generated/aarch64.rs")]
 mod generated;

@@ -52,6 +52,9 @@ impl Fabric {
     /// devices are listed and rdma_cm is unavailable.
     ///
     /// Fabrics share nothing but the list of names, so tests that run at once can each have one.
+    ///
+    /// # Errors
+    /// [`Error::Call`] if the fabric's thread cannot be started.
     pub fn install(pace: Pace, seed: u64) -> Result<Self> {
         let runner = Runner::start(pace, seed).map_err(|e| Error::call("pthread_create", e))?;
         listing::install();
@@ -59,6 +62,9 @@ impl Fabric {
     }
 
     /// Adds a device with one port, which is up. No listed device may have the same name.
+    ///
+    /// # Errors
+    /// [`Error::InvalidArgument`] if the name is taken or unusable, or an option is out of range.
     pub fn add_device(&self, name: &str, options: DeviceOptions) -> Result<SimulatedDevice> {
         options.check()?;
         let key = listing::add(name, self.runner(), options)?;
