@@ -2,7 +2,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=src/host.cpp");
-    println!("cargo::rerun-if-changed=../src/kernels/kernels.cu");
+    println!("cargo::rerun-if-changed=src/kernels.cu");
     cc::Build::new()
         .cpp(true)
         .cpp_link_stdlib(None)

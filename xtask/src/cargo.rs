@@ -33,6 +33,22 @@ pub fn command(arguments: &str) -> Command {
     command
 }
 
+/// Where [`checking`] builds.
+pub fn checks_folder() -> PathBuf {
+    let target = env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into());
+    workspace_root().join(target).join("checks")
+}
+
+/// Like [`command`], to run beside other builds: quiet, and in a folder with a lock of its own.
+pub fn checking(arguments: &str) -> Command {
+    let mut command = command(arguments);
+    command.env("CARGO_TERM_QUIET", "true");
+    command.env("CARGO_TARGET_DIR", checks_folder());
+    // Nothing that it builds runs for long.
+    command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
+    command
+}
+
 /// A program, example or test binary.
 pub struct Executable {
     /// The name of its Cargo target.

@@ -1,5 +1,6 @@
 //! Development commands. `cargo xtask help` lists them.
 
+mod api;
 mod bench;
 #[cfg(feature = "bindings")]
 mod bindings;
@@ -11,6 +12,8 @@ mod gpu;
 mod packages;
 mod process;
 mod ptx;
+mod published;
+mod rustdoc;
 mod simulate;
 mod soak;
 mod soft_roce;
@@ -25,9 +28,12 @@ const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
   test [STAGE...] [--filter TEXT] [--package NAME]
-      Run every check, or the stages named: fmt, shellcheck, python, clippy, host, compile-fail,
-      valgrind, namespaces, gpu-double, kernels, demo, rdma, rdma-sys, rails, demo-soft-roce.
-      Only when named: rdma-sys-all, valgrind-all, vast, footprint, launchers.
+      Run every check, or the stages named: fmt, shellcheck, python, host, compile-fail, valgrind,
+      namespaces, gpu-double, kernels, demo, rdma, rdma-sys, rails, demo-soft-roce, clippy, docs,
+      api, features.
+      Only when named: rdma-sys-all, valgrind-all, vast, footprint, launchers, packaging.
+  api
+      Rewrite the listings of the public API in xtask/api.
   bench
       Run every benchmark of docs/performance.md, or one of these parts.
   bench peers [--rounds N] [--filter TEXT] [--chart FILE.svg]
@@ -77,6 +83,7 @@ fn run(mut args: lexopt::Parser) -> Result<()> {
     };
     match command.as_str() {
         "test" => test::main(args),
+        "api" => api::main(args),
         "bench" => bench::main(args),
         "demo" => demo::main(args),
         "fuzz" => fuzz::main(args),

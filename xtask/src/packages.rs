@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fmt};
 
@@ -83,6 +84,9 @@ pub fn old_libclang() -> Option<PathBuf> {
 
 /// Installs what is missing when run as root on Debian. Otherwise the error has the install line.
 pub fn require(groups: &[&[Package]]) -> Result<()> {
+    // Stages run side by side, and apt-get does not.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     let missing = groups.concat().into_iter().filter(|(_, found)| !found());
     let missing = Vec::from_iter(missing.map(|(name, _)| name));
     if missing.is_empty() {

@@ -59,7 +59,7 @@ static uint16_t f32_to_f16(float value) {
     return sign | (((exponent + 14) << 10) + (int)rintf(ldexpf(magnitude, 10 - exponent)));
 }
 
-#include "../../src/kernels/kernels.cu"
+#include "kernels.cu"
 
 extern "C" const Kernel* double_find_kernel(const char* name, size_t* argument_bytes) {
     const Kernel* kernel = kernels;

@@ -1,40 +1,54 @@
-//! `cargo xtask test`: runs the stages in turn, and sums them up.
+//! `cargo xtask test`: runs the stages, and sums them up.
 
 mod compile_fail;
 mod device_suite;
+mod features;
 mod libtest;
+mod packaging;
 mod stages;
 mod valgrind;
 
-use std::env;
 use std::time::Instant;
+use std::{env, thread};
 
 use anyhow::{Result, ensure};
 pub use device_suite::{GUEST_COMMAND, guest_main};
 use lexopt::prelude::*;
-use stages::{LONG_STAGES, STAGES, Selection, Stage};
+use stages::{COMPILING_STAGES, LONG_STAGES, STAGES, Selection, Stage};
 
 use crate::packages::Unavailable;
 
 /// Runs every stage that was asked for, also after one has failed.
 pub fn main(args: lexopt::Parser) -> Result<()> {
     let (stages, selection) = parse(args)?;
-    let mut summary = Vec::new();
-    let mut verdicts = Vec::new();
-    for (name, run) in stages {
-        println!("\n== {name} ==");
-        let start = Instant::now();
-        let (verdict, detail) = Verdict::of(run(&selection));
-        let (label, seconds) = (verdict.label(), start.elapsed().as_secs());
-        let line = format!("{name:<15} {label:<11} {seconds:>4} s  {detail}");
-        println!("{line}");
-        summary.push(line);
-        verdicts.push(verdict);
-    }
+    let only_compiles = |stage: &Stage| COMPILING_STAGES.iter().any(|it| it.0 == stage.0);
+    let (beside, in_turn): (Vec<_>, Vec<_>) = stages.into_iter().partition(only_compiles);
+    let niceness = if in_turn.is_empty() { 0 } else { 19 };
+    let run_all = |stages: Vec<_>| Vec::from_iter(stages.into_iter().map(|it| run(it, &selection)));
+    let results = thread::scope(|scope| {
+        let beside = scope.spawn(|| {
+            // On Linux this is the priority of one thread, and of the processes that it starts.
+            _ = rustix::process::nice(niceness);
+            run_all(beside)
+        });
+        [run_all(in_turn), beside.join().expect("no stage panics")].concat()
+    });
+    let (verdicts, summary): (Vec<_>, Vec<_>) = results.into_iter().unzip();
     println!("\n== summary ==\n{}", summary.join("\n"));
     let in_ci = env::var("CI").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
     println!("{}", conclude(&verdicts, in_ci)?);
     Ok(())
+}
+
+/// Returns the verdict, and the stage's line of the summary.
+fn run((name, work): Stage, selection: &Selection) -> (Verdict, String) {
+    println!("\n== {name} ==");
+    let start = Instant::now();
+    let (verdict, detail) = Verdict::of(work(selection));
+    let (label, seconds) = (verdict.label(), start.elapsed().as_secs());
+    let line = format!("{name:<15} {label:<11} {seconds:>4} s  {detail}");
+    println!("{line}");
+    (verdict, line)
 }
 
 fn parse(mut args: lexopt::Parser) -> Result<(Vec<Stage>, Selection), lexopt::Error> {
@@ -47,6 +61,7 @@ fn parse(mut args: lexopt::Parser) -> Result<(Vec<Stage>, Selection), lexopt::Er
             Value(name) => {
                 let stage = STAGES
                     .iter()
+                    .chain(&COMPILING_STAGES)
                     .chain(&LONG_STAGES)
                     .find(|(known, _)| name == *known);
                 stages.push(*stage.ok_or(format!("there is no stage {name:?}"))?);
@@ -58,7 +73,7 @@ fn parse(mut args: lexopt::Parser) -> Result<(Vec<Stage>, Selection), lexopt::Er
         if selection != Selection::default() {
             return Err("name the stages that --filter or --package should narrow".into());
         }
-        stages.extend(STAGES);
+        stages.extend(STAGES.into_iter().chain(COMPILING_STAGES));
     }
     Ok((stages, selection))
 }
@@ -130,7 +145,10 @@ mod tests {
             let parsed = parse(lexopt::Parser::from_args(line.split_whitespace()));
             Some(Vec::from_iter(parsed.ok()?.0.iter().map(|stage| stage.0)))
         };
-        assert_eq!(names("").unwrap().len(), STAGES.len());
+        assert_eq!(
+            names("").unwrap().len(),
+            STAGES.len() + COMPILING_STAGES.len()
+        );
         assert_eq!(names("rdma --filter x host").unwrap(), ["rdma", "host"]);
         assert_eq!(names("rmda"), None);
         assert_eq!(names("--filter x"), None);

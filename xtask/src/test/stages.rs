@@ -9,20 +9,19 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::device_suite::{self, Device};
-use super::{compile_fail, libtest, valgrind};
+use super::{compile_fail, features, libtest, packaging, valgrind};
 use crate::packages::{self, Unavailable};
 use crate::process::{self, Output, Process};
-use crate::{cargo, demo, gpu, soft_roce};
+use crate::{api, cargo, demo, gpu, published, rustdoc, soft_roce};
 
 /// A name, and the function that runs the stage and describes what passed.
 pub type Stage = (&'static str, fn(&Selection) -> Result<String>);
 
-/// Every stage, cheapest first.
-pub const STAGES: [Stage; 15] = [
+/// The stages that run in turn, cheapest first.
+pub const STAGES: [Stage; 14] = [
     ("fmt", fmt),
     ("shellcheck", shellcheck),
     ("python", python),
-    ("clippy", clippy),
     ("host", host),
     ("compile-fail", |selection| {
         compile_fail::check(selection.cargo("test --no-run"))
@@ -38,8 +37,16 @@ pub const STAGES: [Stage; 15] = [
     ("demo-soft-roce", |_| demo::on_soft_roce()),
 ];
 
+/// Stages that only compile. They run beside the others, in the time that those leave idle.
+pub const COMPILING_STAGES: [Stage; 4] = [
+    ("clippy", clippy),
+    ("docs", docs),
+    ("api", |_| api::check()),
+    ("features", |_| features::check()),
+];
+
 /// Stages that run only when named, because they need more time, memory or software than CI has.
-pub const LONG_STAGES: [Stage; 5] = [
+pub const LONG_STAGES: [Stage; 6] = [
     ("rdma-sys-all", |selection| {
         rdma_sys_of(selection, "test --no-run")
     }),
@@ -47,7 +54,10 @@ pub const LONG_STAGES: [Stage; 5] = [
     ("vast", vast),
     ("footprint", footprint),
     ("launchers", launchers),
+    ("packaging", |_| packaging::check()),
 ];
+
+const FEATURES: &str = "tensorverbs/candle,tensorverbs/cuda,tensorverbs/ndarray";
 
 /// For one `cargo test`, with its build.
 const CARGO_TEST_LIMIT: Duration = Duration::from_secs(1200);
@@ -65,10 +75,13 @@ impl Selection {
     /// All stages select the same packages, so that dependencies keep their features and are
     /// built once.
     fn cargo(&self, arguments: &str) -> Command {
-        let mut command = cargo::command(arguments);
+        self.narrow(cargo::command(arguments))
+    }
+
+    fn narrow(&self, mut command: Command) -> Command {
         match &self.package {
             Some(package) => command.args(["--package", package]),
-            None => command.args(["--workspace", "--features", "tensorverbs/cuda"]),
+            None => command.args(["--workspace", "--features", FEATURES]),
         };
         command
     }
@@ -99,10 +112,16 @@ fn clippy(selection: &Selection) -> Result<String> {
     require_component("clippy", "clippy")?;
     process::run(
         selection
-            .cargo("clippy --all-targets")
+            .narrow(cargo::checking("clippy --all-targets"))
             .args(["--", "--deny", "warnings"]),
     )?;
     Ok("no warnings".to_owned())
+}
+
+fn docs(_: &Selection) -> Result<String> {
+    let crates = published::crates()?;
+    rustdoc::run(&crates, "")?;
+    Ok(format!("{} crates, with no warnings", crates.len()))
 }
 
 fn require_component(subcommand: &str, component: &str) -> Result<()> {
