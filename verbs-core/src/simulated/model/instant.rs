@@ -55,7 +55,7 @@ impl Model {
     /// Carries out a request of one segment or none, or changes nothing and returns `false`.
     ///
     /// # Safety
-    /// As for `post_send`, and all registered memory is still mapped.
+    /// As for `post_send`.
     #[inline(always)]
     pub unsafe fn post_at_once(
         &mut self,
@@ -90,7 +90,8 @@ impl Model {
         } else {
             (local.addr, far)
         };
-        // SAFETY: each end is inline, or has just been checked against its registration.
+        // SAFETY: the caller vouches for the near end. The far one has just been checked against a
+        // writable registration, which its memory must outlast.
         unsafe { ptr::copy(from as *const u8, to as *mut u8, request.len as usize) };
         self.deliver(cut.peer, request);
         self.report_send(key, request, IBV_WC_SUCCESS);
@@ -104,10 +105,13 @@ impl Model {
         if !self.is_fresh(cut) || cut.rights & right != right {
             return None;
         }
+        // The owner of read-only memory may revoke it and unmap it under a reader, as pinning makes
+        // that harmless on hardware. Only the slow way survives it.
+        right |= IBV_ACCESS_LOCAL_WRITE;
         if request.uses_a_receive() {
             let receive = self.pairs[cut.peer].receives.front()?;
             match (request.kind, &*receive.room) {
-                (Kind::Send, &[room]) => (far, right) = (room, IBV_ACCESS_LOCAL_WRITE),
+                (Kind::Send, &[room]) => far = room,
                 (Kind::Send, _) => return None,
                 _ => {}
             }
