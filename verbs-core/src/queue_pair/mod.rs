@@ -66,13 +66,16 @@ impl Capacity {
 }
 
 /// A reliable-connection queue pair. Dropping it stops the device's work on its requests.
+///
+/// One that the driver cannot destroy is reset and leaked. If the driver refuses that too, and the
+/// device is still there, the process aborts: the device could write memory that is no longer its own.
 #[derive(Debug)]
 pub struct QueuePair {
     raw: NonNull<raw::ibv_qp>,
     post_send: post::PostFunction<raw::ibv_send_wr>,
     post_receive: post::PostFunction<raw::ibv_recv_wr>,
     capacity: Capacity,
-    _completion_queues: [CompletionQueue; 2],
+    completion_queues: [CompletionQueue; 2],
     domain: ProtectionDomain,
     creator: Creator,
 }
@@ -146,7 +149,7 @@ impl ProtectionDomain {
             capacity: Capacity::new(attr.cap.max_send_wr, attr.cap.max_recv_wr)
                 .with_segments(attr.cap.max_send_sge, attr.cap.max_recv_sge)
                 .with_inline_bytes(attr.cap.max_inline_data),
-            _completion_queues: [send_queue.clone(), receive_queue.clone()],
+            completion_queues: [send_queue.clone(), receive_queue.clone()],
             domain: self.clone(),
             creator: Creator::current(),
         })
@@ -177,14 +180,40 @@ impl QueuePair {
     pub fn as_raw(&self) -> *mut raw::ibv_qp {
         self.raw.as_ptr()
     }
+
+    /// Stops a queue pair that could not be destroyed. Leaking its buffers would not do, since
+    /// some may be borrowed, and a peer can write to any memory that is registered in the domain.
+    #[cold]
+    fn stop_for_good(&self) {
+        std::mem::forget((self.completion_queues.clone(), self.domain.clone()));
+        let attr = raw::ibv_qp_attr {
+            qp_state: raw::IBV_QPS_RESET,
+            ..Default::default()
+        };
+        match self.modify(attr, raw::IBV_QP_STATE) {
+            Ok(()) => {}
+            // The device has been removed, and the kernel destroys its objects.
+            Err(Error::Transition { cause, .. })
+                if matches!(cause.raw_os_error(), Some(libc::EIO | libc::ENODEV)) => {}
+            Err(error) => {
+                tracing::error!(%error, "aborting, as a queue pair cannot be stopped");
+                std::process::abort();
+            }
+        }
+    }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
         let destroy_qp = self.domain.context().functions().ibv_destroy_qp;
-        // SAFETY: the queue pair is alive. Events were acknowledged when they were taken, so the
-        // call does not wait.
-        self.creator
-            .destroy("ibv_destroy_qp", || unsafe { destroy_qp(self.as_raw()) });
+        self.creator.destroy("ibv_destroy_qp", || {
+            // SAFETY: the queue pair is alive. Events were acknowledged when they were taken, so
+            // the call does not wait.
+            let code = unsafe { destroy_qp(self.as_raw()) };
+            if code != 0 {
+                self.stop_for_good();
+            }
+            code
+        });
     }
 }

@@ -16,6 +16,8 @@ pub enum Call {
     CreateQueuePair,
     /// Taking a queue pair to `ReadyToReceive`, with `ETIMEDOUT`.
     Connect,
+    /// Destroying a queue pair, with `EBUSY`.
+    DestroyQueuePair,
 }
 
 /// Causes a device's faults and reads its counts. Programs open the device by its name, as any other.

@@ -231,6 +231,47 @@ fn a_doomed_call_fails_once() {
 }
 
 #[test]
+fn a_queue_pair_that_cannot_be_destroyed_touches_no_memory_after_its_drop() {
+    let Rig { fabric, mut a, b } = Rig::new(0);
+    a.post(SendRequest::read(1, a.segment(0..LEN / 2), b.remote()));
+    let mut upper_half = a.remote();
+    upper_half.address += u64::from(LEN / 2);
+    b.post(SendRequest::write(2, b.segment(0..LEN / 2), upper_half));
+    a.device.fail_next(Call::DestroyQueuePair);
+    let (queue, capacity) = (&a.completions, a.pair.capacity());
+    a.pair = a.domain.create_queue_pair(queue, queue, capacity).unwrap();
+    while fabric.step() {}
+    assert_eq!(a.device.live().queue_pairs, 2);
+    assert_eq!(a.bytes(), [1; LEN as usize]);
+    drop((a, b));
+    assert_eq!(fabric.violations(), []);
+}
+
+#[test]
+fn an_instant_read_survives_memory_that_its_owner_has_unmapped() {
+    let fabric = Fabric::install(Pace::Instant, 0).unwrap();
+    let device = || add_device(&fabric, Default::default());
+    let [a, b] = [1, 2].map(|fill| End::new(device(), fill, Access::empty()));
+    connect([&a, &b], |_, _| {});
+    let (len, flags) = (LEN as usize, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: the page is new, and only the device reads it. Unlike unmapping, taking its rights
+    // away cannot let another test have the address.
+    let gone = unsafe {
+        let page = libc::mmap(std::ptr::null_mut(), len, libc::PROT_READ, flags, -1, 0);
+        let region = b.domain.register_raw(page.cast(), len, Access::REMOTE_READ);
+        assert_eq!(libc::mprotect(page, len, libc::PROT_NONE), 0);
+        region.unwrap()
+    };
+    a.post(SendRequest::read(
+        1,
+        a.segment(0..LEN),
+        gone.remote_address(),
+    ));
+    assert_eq!(a.poll(), [(1, None)]);
+    assert_eq!(a.bytes(), [1; LEN as usize]);
+}
+
+#[test]
 fn rdma_cm_is_unavailable_and_a_dropped_fabric_is_not_listed() {
     let name = Rig::new(0).a.device.name().to_owned();
     assert!(Context::open(&name).is_err());

@@ -132,10 +132,5 @@ pub unsafe extern "C" fn query_pair(
 
 pub unsafe extern "C" fn destroy_pair(pair: *mut ibv_qp) -> c_int {
     // SAFETY: the caller gives it up.
-    unsafe {
-        destroy(pair, |model, key| {
-            model.destroy_pair(key);
-            Ok(())
-        })
-    }
+    unsafe { destroy(pair, |model, key| model.destroy_pair(key)) }
 }

@@ -127,14 +127,17 @@ impl Model {
         }))
     }
 
-    pub fn destroy_pair(&mut self, key: usize) {
-        self.land_writes(self.pairs[key].device);
+    pub fn destroy_pair(&mut self, key: usize) -> Answer {
+        let device = self.pairs[key].device;
+        self.devices[device].attempt(Call::DestroyQueuePair, libc::EBUSY)?;
+        self.land_writes(device);
         self.discard_completions(key);
         self.busy.retain(|&it| it != key);
         self.stalled.retain(|&it| it != key);
         let pair = self.pairs.remove(key);
         let events = &mut self.contexts[self.domains[pair.domain]].events;
         events.forget(|event| event.1 == Subject::QueuePair(pair.address));
+        Ok(())
     }
 
     /// Enters the error state. Later steps flush the work.

@@ -90,6 +90,7 @@ impl Model {
     }
 
     fn reset(&mut self, key: usize) {
+        self.land_writes(self.pairs[key].device);
         self.discard_completions(key);
         let pair = &mut self.pairs[key];
         pair.drop_work();
