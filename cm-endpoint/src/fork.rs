@@ -4,8 +4,7 @@
 //! worker may, would hide the parent's death from its peers and keep its port taken.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::Once;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 /// A bit for each descriptor up to Linux's usual ceiling. A forked child can take no lock.
 static WITHHELD: [AtomicU64; (1 << 20) / 64] = [const { AtomicU64::new(0) }; _];
@@ -20,9 +19,13 @@ impl Withheld {
     /// # Safety
     /// It is dropped before `fd` is closed.
     pub unsafe fn new(fd: BorrowedFd<'_>) -> Self {
-        static WATCH: Once = Once::new();
-        // SAFETY: the handler only reads atomics and makes system calls, which a forked child may do.
-        WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(let_go)) });
+        // A child could find a `Once` running for good, and letting go twice does no harm.
+        static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+        if !IS_WATCHING.load(SeqCst) {
+            // SAFETY: the handler only uses atomics and system calls, which a forked child may do.
+            unsafe { libc::pthread_atfork(None, None, Some(let_go)) };
+            IS_WATCHING.store(true, SeqCst);
+        }
         let number = fd.as_raw_fd() as usize;
         if let Some(word) = WITHHELD.get(number / 64) {
             WORDS_IN_USE.fetch_max(number / 64 + 1, SeqCst);

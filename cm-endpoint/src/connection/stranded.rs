@@ -7,8 +7,8 @@ use crate::Straggler;
 static STRANDED: Mutex<Vec<(Straggler, Box<dyn Send>)>> = Mutex::new(Vec::new());
 
 impl Straggler {
-    /// Keeps `memory` for as long as the peer may write to it. It is dropped by the first connection
-    /// that this process makes after the peer [has left](Self::has_left).
+    /// Keeps `memory` for as long as the peer may write to it. It is dropped when this process
+    /// makes a connection after the peer [has left](Self::has_left).
     pub fn strand(&self, memory: impl Send + 'static) {
         STRANDED.lock().push((self.share(), Box::new(memory)));
     }
@@ -16,7 +16,11 @@ impl Straggler {
 
 /// Frees the memory whose peers have left.
 pub(super) fn sweep() {
-    let free = Vec::from_iter(STRANDED.lock().extract_if(.., |(peer, _)| peer.has_left()));
-    // An adopted value runs its owner's code when dropped, so the lock is not held.
-    drop(free);
+    // A forked child could find the lock held for good.
+    let Some(mut stranded) = STRANDED.try_lock() else {
+        return;
+    };
+    let free = Vec::from_iter(stranded.extract_if(.., |(peer, _)| peer.has_left()));
+    // An adopted value runs its owner's code when dropped, so the lock goes first.
+    drop((stranded, free));
 }

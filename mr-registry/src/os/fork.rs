@@ -1,7 +1,6 @@
 //! Noticing a `fork` without a system call.
 
-use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -15,11 +14,13 @@ pub(crate) struct ForkEpoch(u32);
 
 impl ForkEpoch {
     pub(crate) fn now() -> Self {
-        static WATCH: Once = Once::new();
-        WATCH.call_once(|| {
+        // A child could find a `Once` running for good, and counting twice does no harm.
+        static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+        if !IS_WATCHING.load(Ordering::Acquire) {
             // SAFETY: the handler only increments an atomic, which a forked child may do.
             unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
-        });
+            IS_WATCHING.store(true, Ordering::Release);
+        }
         Self(FORKS.load(Ordering::Relaxed))
     }
 
