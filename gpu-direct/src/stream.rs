@@ -6,7 +6,7 @@ use std::{fmt, ptr};
 use mr_registry::device::{Fence, Way};
 use parking_lot::Mutex;
 
-use crate::driver::{Handle, check, check_not_forked, cuda, log_leak, sys};
+use crate::driver::{Handle, call, check_not_forked, cuda, log_leak, sys};
 use crate::queue::enqueue_copy;
 use crate::{Gpu, Result};
 
@@ -35,10 +35,11 @@ impl RawEvent {
     }
 
     pub fn is_passed(self) -> Result<bool> {
+        const NOT_READY: u32 = sys::CUresult::CUDA_ERROR_NOT_READY as u32;
         // SAFETY: the event is never destroyed.
-        match unsafe { sys::cuEventQuery(self.0.0) } {
-            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            status => check("cuEventQuery", status).map(|()| true),
+        match unsafe { cuda!(code of cuEventQuery(self.0.0)) } {
+            NOT_READY => Ok(false),
+            code => call::check("cuEventQuery", code).map(|()| true),
         }
     }
 

@@ -69,6 +69,7 @@ pub(crate) fn admit(function: &str) -> Outcome {
     }
     Err(match function {
         "cuMemAlloc_v2" | "cuMemHostRegister_v2" => Status::OutOfMemory,
+        "cuDeviceGetCount" => Status::OfANewerDriver,
         _ => Status::Unknown,
     })
 }

@@ -7,7 +7,11 @@ pub(crate) type Outcome<T = ()> = Result<T, Status>;
 macro_rules! statuses {
     ($($variant:ident = $code:literal $name:literal,)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum Status { $($variant = $code,)+ }
+        pub enum Status {
+            $($variant = $code,)+
+            /// No header has it, and it has no name.
+            OfANewerDriver = 4242,
+        }
 
         const NAMES: &[(u32, &CStr)] = &[$(($code, $name),)+];
     };

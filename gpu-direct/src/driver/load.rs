@@ -1,4 +1,4 @@
-//! Loading the driver. `cudarc` panics for a missing library or function, so both are checked first.
+//! Loading the driver. A call panics for a missing library or function, so both are checked first.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -147,7 +147,8 @@ mod tests {
                     .rsplit(|it: char| !it.is_alphanumeric() && it != '_')
                     .next()
             })
-            .filter(is_drivers);
+            .filter(is_drivers)
+            .chain(["cuGetErrorName"]);
         assert_eq!(
             BTreeSet::from_iter(called),
             BTreeSet::from_iter(super::SYMBOLS.iter().copied())

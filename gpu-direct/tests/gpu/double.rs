@@ -22,6 +22,18 @@ fn an_old_driver_is_named() {
 
 #[test]
 #[ignore = "needs the CUDA double"]
+fn a_code_that_no_header_has_is_reported() {
+    alone(&[(FAIL, "cuDeviceGetCount")], || {
+        let error = Gpu::new(0).unwrap_err().to_string();
+        assert_eq!(
+            error,
+            "cuDeviceGetCount failed with an unknown error (4242)"
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs the CUDA double"]
 fn a_rank_touches_only_its_own_gpu() {
     if !is_child() {
         run_child(&[("LOCAL_RANK", "1"), ("SLURM_LOCALID", "0")]);
