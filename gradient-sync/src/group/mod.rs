@@ -80,10 +80,12 @@ impl Group {
         // This makes the connections, and only they can tell how long a letter may be.
         let untried = route(&host_of, 0);
         combine(untried.clone(), &mut [], ReduceOp::Max)?;
-        let mut limit = [untried.letter_limit(&channel) as u64];
+        let own_limit = untried.letter_limit(&channel);
+        let mut limit = [own_limit as u64];
         combine(untried, &mut limit, ReduceOp::Min)?;
 
-        let route = route(&host_of, limit[0] as usize);
+        // The result may be only another rank's word, and buffers are sized by it.
+        let route = route(&host_of, own_limit.min(limit[0] as usize));
         Ok(Self(Arc::new(Membership {
             workspace: Mutex::new(Workspace::new(route.clone())),
             queue: OnceLock::new(),

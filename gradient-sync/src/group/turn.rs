@@ -9,8 +9,11 @@ use tensor_transport::{Element, ErrorKind};
 use zerocopy::IntoBytes;
 
 use crate::channel::Channel;
-use crate::collective::{Call, Operand, Plan, Workspace};
+use crate::collective::{Call, Operand, Plan, Workspace, chunks};
 use crate::{Error, Group, ReduceOp, Result};
+
+/// The most memory that is set aside on another rank's word, before its bytes have come.
+const CLAIMED_BYTES: usize = 1 << 20;
 
 /// One thread's sole use of a group, for one call or for several.
 pub(crate) struct Turn<'a> {
@@ -103,12 +106,13 @@ impl<'a> Turn<'a> {
             space
                 .broadcast(channel, call, Operand::Borrowed(len.as_mut_bytes()), root)
                 .await?;
-            let room = bytes.try_reserve((len as usize).saturating_sub(bytes.len()));
-            room.map_err(|_| Error::Garbled { rank: root })?;
-            bytes.resize(len as usize, 0);
-            space
-                .broadcast(channel, call, Operand::Borrowed(&mut bytes), root)
-                .await
+            bytes.truncate(len as usize);
+            for part in chunks(0..len as usize, CLAIMED_BYTES) {
+                bytes.resize(part.end.max(bytes.len()), 0);
+                let part = Operand::Borrowed(&mut bytes[part]);
+                space.broadcast(channel, call, part, root).await?;
+            }
+            Ok(())
         })?;
         Ok(bytes)
     }

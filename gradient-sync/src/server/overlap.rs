@@ -81,6 +81,7 @@ impl Overlap {
             call: Call::of_server(ServerCall::SumEarly, server, 0),
             settings,
             shards: (0..count).map(|bucket| layout.shards(bucket)).collect(),
+            own: Bits::new(count + 2),
             common: Bits::new(count + 2),
             samples: Samples::default(),
             knows_samples: false,
@@ -145,7 +146,9 @@ struct Rounds {
     call: Call,
     settings: Settings,
     shards: Vec<Shards>,
-    /// What holds on every rank: each bucket is ready, it is stepping, and it has one sample.
+    /// What holds on this rank: each bucket is ready, it is stepping, and it has one sample.
+    own: Bits,
+    /// What holds on every rank.
     common: Bits,
     samples: Samples,
     knows_samples: bool,
@@ -168,6 +171,7 @@ impl Rounds {
             channel,
             space,
             board,
+            own,
             common,
             samples,
             ..
@@ -190,10 +194,13 @@ impl Rounds {
             if self.is_stalled {
                 space.rouse(channel, || board.lock().has_news).await?;
             }
-            let own_samples = board.lock().report(common);
+            let own_samples = board.lock().report(own);
+            common.0.copy_from_slice(&own.0);
             space
                 .combine(channel, call, &mut common.0, ReduceOp::And)
                 .await?;
+            // The result may be only another rank's word, and this one acts on what it says.
+            (common.0.iter_mut().zip(&own.0)).for_each(|(common, own)| *common &= own);
             Ok(own_samples)
         };
         // The others may compute for any length of time. It is the step that has a deadline.
