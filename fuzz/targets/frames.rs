@@ -1,4 +1,4 @@
-//! Set-up messages, and frames on a socket and on shared memory.
+//! Set-up messages, and frames about host and device memory on each link.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| cm_endpoint::fuzz::frames(input));

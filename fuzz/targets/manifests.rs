@@ -1,19 +1,11 @@
 //! Checkpoints, the lists of publications, and a join's greetings and rosters.
 #![no_main]
 
-use gradient_sync::Group;
 use gradient_sync::fuzz::Checkpoints;
-use tensor_transport::{Config, Link, Node, Secret};
 
 thread_local! {
     /// Unlike a static, it is dropped at the end, and so removes its folder.
-    static CHECKPOINTS: Checkpoints = Checkpoints::new(group());
-}
-
-fn group() -> Group {
-    let config = Config::new(Secret::new("the fuzzer's key")).link(Link::Tcp);
-    let node = Node::builder(config).no_listener();
-    Group::builder(0, 1).node(node).join().unwrap()
+    static CHECKPOINTS: Checkpoints = Checkpoints::save();
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| match input {

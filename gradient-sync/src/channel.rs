@@ -1,18 +1,18 @@
-//! What groups talk through: the transport's channels, and in unit tests the simulation's.
+//! What groups talk through: the transport's channels, and in unit tests and fuzzers the simulation's.
 
 use tensor_transport::{Node, Peer, Result};
-#[cfg(not(test))]
+#[cfg(not(any(test, fuzzing)))]
 pub(crate) use tensor_transport::{
     Piece,
     channel::{Borrowed, Channel, Loan, Moving, Task},
 };
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) use crate::simulation::{Borrowed, Channel, Loan, Moving, Piece, Task};
 
 pub(crate) fn open(node: &Node, id: u64, members: Vec<Peer>) -> Result<Channel> {
-    #[cfg(test)]
-    return Ok(Channel::new(node, id, members));
-    #[cfg(not(test))]
+    #[cfg(any(test, fuzzing))]
+    return Channel::new(node, id, members);
+    #[cfg(not(any(test, fuzzing)))]
     node.channel(id, members)
 }

@@ -13,7 +13,7 @@ mod kernels;
 mod optimizer;
 mod reduce_op;
 mod server;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod simulation;
 mod stretch;
 mod tree;

@@ -2,19 +2,25 @@
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arbitrary::{Result, Unstructured};
-use mr_registry::{Buffer, Pool};
+use mr_registry::device::Device;
+use mr_registry::{Access, Buffer, Pool, Registry};
 use rustix::net::SendFlags;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::device::{self, LateDevice};
 use super::{assert_printable, endpoint, mostly};
 use crate::connection::Parts;
 use crate::frame::{Body, Header, Kind};
 use crate::lease::{Loans, Route};
+use crate::link::rdma::fuzz::Rogue;
 use crate::link::{DirectLink, Sink};
-use crate::{Connection, Event, Lease, Link, Outcome, PeerInfo, Piece, Rights, Span, Transfer};
+use crate::{
+    Connection, Event, Lease, Link, MESSAGE_LIMIT, Outcome, PeerInfo, Piece, Rights, Span, Transfer,
+};
 
 const KINDS: u32 = Kind::ReadPages as u32;
 /// What follows a bulk frame's header on a socket.
@@ -28,6 +34,9 @@ thread_local! {
 
 struct User {
     connection: Connection,
+    device: Arc<dyn Device>,
+    /// Each turn takes a second, so that heartbeats are due and rails have rested.
+    now: Instant,
     /// By token, for each buffer that has not come back: whether the peer may change it.
     given: Vec<Option<bool>>,
     lent: Vec<Lease>,
@@ -36,33 +45,78 @@ struct User {
 
 struct Peer {
     socket: UnixStream,
-    link: Option<Box<dyn DirectLink>>,
+    far: Far,
     loans: Loans,
     memory: Buffer,
+    /// The user's frames that call for an answer, each with its piece's length or its lease's id.
+    asked: Vec<(Header, u64)>,
+}
+
+/// The peer's end of the link.
+pub(super) enum Far {
+    Socket,
+    Shm(Box<dyn DirectLink>),
+    Rdma(Box<Rogue>),
+}
+
+impl Far {
+    fn link(&mut self) -> Option<&mut dyn DirectLink> {
+        match self {
+            Self::Socket => None,
+            Self::Shm(link) => Some(&mut **link),
+            Self::Rdma(rogue) => Some(rogue.link()),
+        }
+    }
+
+    fn kind(&self) -> Link {
+        match self {
+            Self::Socket => Link::Tcp,
+            Self::Shm(_) => Link::Shm,
+            Self::Rdma(_) => Link::Rdma,
+        }
+    }
+}
+
+/// The sanitizer sees the ends of heap memory, and only pool memory can be mapped. A slab would keep
+/// the registrations of every run.
+fn buffer(len: usize, link: Link, is_pooled: bool) -> Buffer {
+    match is_pooled && link != Link::Rdma {
+        true => POOL.with(|pool| pool.alloc(len).unwrap()),
+        false => Registry::new().adopt_with(vec![0u8; len], Access::RemoteReadWrite),
+    }
 }
 
 pub(super) fn play(
     input: &mut Unstructured<'_>,
-    links: Option<[Box<dyn DirectLink>; 2]>,
+    direct: Option<Box<dyn DirectLink>>,
+    mut far: Far,
 ) -> Result<()> {
-    let (direct, link) = links.map(|[own, peers]| (own, peers)).unzip();
     let (near, socket) = UnixStream::pair().unwrap();
     for end in [&near, &socket] {
         end.set_nonblocking(true).unwrap();
     }
-    let mut user = User::over(near, direct);
+    let mut user = User::over(near, direct, far.kind());
     let mut peer = Peer {
         socket,
-        loans: Loans::new(link.as_ref().map(|link| link.board())),
-        link,
-        memory: POOL.with(|pool| pool.alloc(SIZES[3]).unwrap()),
+        loans: Loans::new(far.link().map(|link| link.board())),
+        memory: buffer(SIZES[3], far.kind(), true),
+        far,
+        asked: Vec::new(),
     };
     let mut step = || -> Result<bool> {
-        match input.arbitrary::<u8>()? % 8 {
-            0..3 => user.call(input)?,
-            3..6 => peer.send(input, &user.lent)?,
-            6 => peer.listen(),
-            _ => return Ok(user.drive()),
+        match input.arbitrary::<u8>()? % 16 {
+            0..4 => user.call(input)?,
+            4..9 => peer.send(input, &user.lent)?,
+            9 | 10 => peer.misbehave(input)?,
+            11 => peer.listen(user.now),
+            12 => return Ok(user.drive()),
+            _ => {
+                let goes_on = |_| {
+                    peer.listen(user.now);
+                    user.drive()
+                };
+                return Ok((0..3).all(goes_on));
+            }
         }
         Ok(!input.is_empty())
     };
@@ -80,17 +134,21 @@ pub(super) fn play(
 
 fn take_back(given: &mut [Option<bool>], token: u64, buffer: &Buffer) {
     let may_change = given[token as usize].take().expect("a buffer came twice");
-    let is_untouched = buffer.as_slice().unwrap().iter().all(|&it| it == UNTOUCHED);
+    let mut bytes = vec![0; buffer.len()];
+    let (from, to) = (buffer.as_ptr(), bytes.as_mut_ptr());
+    // SAFETY: both are this long and this call's alone, and the stand-in's memory is the host's.
+    unsafe { to.copy_from(from, bytes.len()) };
+    let is_untouched = bytes == vec![UNTOUCHED; bytes.len()];
     assert!(may_change || is_untouched, "a read-only buffer has changed");
 }
 
 impl User {
-    fn over(socket: UnixStream, direct: Option<Box<dyn DirectLink>>) -> Self {
+    fn over(socket: UnixStream, direct: Option<Box<dyn DirectLink>>, link: Link) -> Self {
         let incarnation = endpoint().incarnation();
         let parts = Parts {
             socket: Some(socket.into()),
             bootstrap: None,
-            link: direct.as_ref().map_or(Link::Tcp, |_| Link::Shm),
+            link,
             direct,
             reason: String::new(),
             peer: PeerInfo {
@@ -104,6 +162,8 @@ impl User {
         };
         Self {
             connection: Connection::new(parts).unwrap(),
+            device: Arc::new(LateDevice::default()),
+            now: Instant::now(),
             given: Vec::new(),
             lent: Vec::new(),
             borrowed: Vec::new(),
@@ -112,13 +172,12 @@ impl User {
 
     fn call(&mut self, input: &mut Unstructured<'_>) -> Result<()> {
         let (connection, token) = (&mut self.connection, self.given.len() as u64);
-        // The sanitizer sees the ends of heap memory, and only pool memory can be mapped.
-        let (len, is_pooled) = (*input.choose(&SIZES)?, input.ratio(1, 4)?);
-        let mut buffer = POOL.with(|pool| match is_pooled {
-            true => pool.alloc(len).unwrap(),
-            false => pool.registry().adopt(vec![0u8; len]),
-        });
+        let (len, place) = (*input.choose(&SIZES)?, input.int_in_range(0..=4)?);
+        let mut buffer = buffer(len, connection.link(), place == 0);
         buffer.as_mut_slice().unwrap().fill(UNTOUCHED);
+        if place >= 3 {
+            buffer = device::onto(self.device.clone(), buffer, place == 3);
+        }
         let lease = input.choose(&self.borrowed).ok();
         let piece = Piece::new(0, 0, len.min(lease.map_or(0, Lease::len)));
         let pieces = &[piece, piece][..input.int_in_range(0..=2)?];
@@ -161,7 +220,8 @@ impl User {
             }
             _ => {}
         };
-        let result = self.connection.service(Instant::now(), handler);
+        self.now += Duration::from_secs(1);
+        let result = self.connection.service(self.now, handler);
         result.map_err(assert_printable).is_ok()
     }
 }
@@ -171,19 +231,21 @@ impl Peer {
         let lease = input.choose(lent).ok();
         let (id, len) = lease.map_or((0, 0), |lease| (lease.id(), lease.len() as u64));
         let (small, size) = (input.int_in_range(0..=3)?, *input.choose(&SIZES[..3])?);
-        let (kind, id, offset, body) = match input.arbitrary::<u8>()? % 16 {
-            0..4 => (Kind::Lent, 0, 0, self.lease(input)?),
+        let any_len = *input.choose(&SIZES)? as u64;
+        let (kind, id, offset, body) = match input.arbitrary::<u8>()? % 24 {
+            0..4 => (Kind::Lent, 0, 0, self.lease(input, any_len)?),
             4 | 5 => (Kind::ReadData, small, 0, vec![1; size]),
             6 => (Kind::ReadPages, small, 0, vec![2; size]),
             7 => (Kind::ReadRefused, small, 0, Vec::new()),
             8 => (Kind::WriteData, id, 0, vec![3; size.min(len as usize)]),
-            9 | 10 => {
+            choice @ (9 | 10 | 16 | 17) => {
                 let piece = [mostly(input, 0)?, mostly(input, 0)?, mostly(input, len)?];
-                (Kind::ReadRequest, id, small, piece.as_bytes().into())
+                let kind = [Kind::ReadRequest, Kind::Stage][usize::from(choice / 16)];
+                (kind, id, small, piece.as_bytes().into())
             }
             11 => (Kind::Release, id, 2 | small, Vec::new()),
-            12 => (Kind::Staged, small, 0, self.lease(input)?),
-            13 => (Kind::Pull, id, 0, self.lease(input)?),
+            12 => (Kind::Staged, small, 0, self.lease(input, any_len)?),
+            13 | 18 => (Kind::Pull, id, 0, self.lease(input, len)?),
             // The ids of a connection's own leases on chunks are as easy to guess.
             14 => (
                 Kind::Release,
@@ -191,7 +253,20 @@ impl Peer {
                 1,
                 Vec::new(),
             ),
-            _ => return self.send_junk(input),
+            15 => return self.send_junk(input),
+            _ => match self.asked.pop() {
+                Some((asked, len)) if asked.kind().is_ok_and(|it| it == Kind::Stage) => {
+                    let is_refused = input.ratio(1, 8)?;
+                    let lease = (!is_refused).then(|| self.lease(input, len)).transpose()?;
+                    (Kind::Staged, asked.offset(), 0, lease.unwrap_or_default())
+                }
+                Some((asked, len)) if asked.kind().is_ok_and(|it| it == Kind::ReadRequest) => {
+                    let len = len.min(MESSAGE_LIMIT as u64) as usize;
+                    (Kind::ReadData, asked.offset(), 0, vec![4; len])
+                }
+                Some((_, chunk)) => (Kind::Release, chunk, small, Vec::new()),
+                None => return Ok(()),
+            },
         };
         let kind = match input.ratio(15, 16)? {
             true => kind as u32,
@@ -200,7 +275,7 @@ impl Peer {
         let (id, offset) = (mostly(input, id)?, mostly(input, offset)?);
         let mut header = Header::new(Kind::Message, id, offset, body.len());
         header.as_mut_bytes()[..4].copy_from_slice(&kind.to_le_bytes());
-        if let Some(link) = &mut self.link {
+        if let Some(link) = self.far.link() {
             link.try_send(&header, [&body, &[]]);
             return Ok(());
         }
@@ -213,24 +288,35 @@ impl Peer {
         Ok(())
     }
 
+    fn misbehave(&mut self, input: &mut Unstructured<'_>) -> Result<()> {
+        match &mut self.far {
+            Far::Rdma(rogue) => rogue.misbehave(input, &mut Ear::new(&self.socket)),
+            _ => Ok(()),
+        }
+    }
+
     /// Any bytes on the socket, or as a letter beside the shared memory.
     fn send_junk(&mut self, input: &mut Unstructured<'_>) -> Result<()> {
         let len = input.int_in_range(0..=Header::LEN + PADDING.len())?;
         let junk = input.bytes(len)?;
-        match (&mut self.link, Header::read_from_prefix(junk)) {
-            (Some(link), Err(_)) => drop(rustix::net::send(link.fd(), junk, SendFlags::NOSIGNAL)),
+        match (&mut self.far, Header::read_from_prefix(junk)) {
+            (Far::Shm(link), Err(_)) => _ = rustix::net::send(link.fd(), junk, SendFlags::NOSIGNAL),
             _ => drop(self.socket.write_all(junk)),
         }
         Ok(())
     }
 
     /// An encoded lease on the peer's memory, whose claims may be false.
-    fn lease(&mut self, input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
+    fn lease(&mut self, input: &mut Unstructured<'_>, len: u64) -> Result<Vec<u8>> {
         let mut span = Span::of(&self.memory);
-        let route = match self.link.as_mut().map(|link| link.export(&mut span, true)) {
+        let route = match self.far.link().map(|link| link.export(&mut span, true)) {
             Some(Route::Mapped { region, offset }) if input.ratio(3, 4)? => Route::Mapped {
                 region: mostly(input, region)?,
                 offset: mostly(input, offset)?,
+            },
+            Some(Route::Registered { address, keys }) if input.ratio(3, 4)? => Route::Registered {
+                address: mostly(input, address)?,
+                keys,
             },
             _ if input.ratio(7, 8)? => Route::Served,
             _ => Route::Registered {
@@ -239,26 +325,60 @@ impl Peer {
             },
         };
         let real = self.loans.open(0, span, true, route, false);
-        let len = *input.choose(&SIZES)? as u64;
         let (len, is_writable) = (mostly(input, len)?, input.ratio(3, 4)?);
         let (slot, is_on_device) = (mostly(input, real.slot.into())? as u32, input.ratio(1, 4)?);
         let claims = (slot, real.generation, len, is_writable, is_on_device, route);
         Ok(postcard::to_stdvec(&claims).unwrap())
     }
 
-    /// Makes room for more of the user's frames.
-    fn listen(&mut self) {
-        let _ = self.socket.read_to_end(&mut Vec::new());
-        if let Some(link) = &mut self.link {
-            link.poll(&mut Deaf).unwrap();
+    /// Takes the user's frames, which makes room for more.
+    fn listen(&mut self, now: Instant) {
+        let mut ear = Ear::new(&self.socket);
+        let mut bytes = Vec::new();
+        let _ = (&self.socket).read_to_end(&mut bytes);
+        // A frame that the socket has cut spoils the rest, which is then dropped.
+        let mut rest = &bytes[..];
+        while let Ok((header, body)) = Header::split(rest) {
+            let _ = match self.far.link() {
+                Some(link) => link.socket_frame(&header, body, &mut ear),
+                None => ear.frame(&header, body),
+            };
+            let is_bulk = header.kind().is_ok_and(Kind::is_bulk);
+            let len = Header::LEN + body.len() + usize::from(is_bulk) * PADDING.len();
+            rest = rest.get(len..).unwrap_or_default();
+        }
+        if let Some(link) = self.far.link() {
+            // Its own lies may have ended it.
+            let _ = link.service(now, false).and_then(|_| link.poll(&mut ear));
+        }
+        self.asked.append(&mut ear.asked);
+    }
+}
+
+/// Stands in for the peer's connection.
+#[derive(Default)]
+pub(crate) struct Ear<'a> {
+    socket: Option<&'a UnixStream>,
+    asked: Vec<(Header, u64)>,
+}
+
+impl<'a> Ear<'a> {
+    fn new(socket: &'a UnixStream) -> Self {
+        Self {
+            socket: Some(socket),
+            ..Self::default()
         }
     }
 }
 
-struct Deaf;
-
-impl Sink for Deaf {
-    fn frame(&mut self, _: &Header, _: &[u8]) -> crate::Result<()> {
+impl Sink for Ear<'_> {
+    fn frame(&mut self, header: &Header, body: &[u8]) -> crate::Result<()> {
+        let detail = match header.kind()? {
+            Kind::Stage | Kind::ReadRequest => body.last_chunk().copied().map(u64::from_le_bytes),
+            Kind::Staged | Kind::Pull => postcard::from_bytes(body).ok().map(|it: Lease| it.id()),
+            _ => None,
+        };
+        self.asked.extend(detail.map(|detail| (*header, detail)));
         Ok(())
     }
 
@@ -266,7 +386,8 @@ impl Sink for Deaf {
 
     fn returned(&mut self, _: Transfer) {}
 
-    fn tunnel(&mut self, _: &Header, _: Body<'_>) -> bool {
-        false
+    fn tunnel(&mut self, header: &Header, [head, payload]: Body<'_>) -> bool {
+        let frame = [header.as_bytes(), head, payload].concat();
+        (self.socket).is_some_and(|mut socket| socket.write_all(&frame).is_ok())
     }
 }

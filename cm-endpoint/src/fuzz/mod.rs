@@ -1,22 +1,36 @@
 //! Entry points for the fuzzers in `fuzz/`. Each panics if its input has found a fault.
 
+mod device;
 mod frames;
 mod setups;
 
 use arbitrary::{Result, Unstructured};
 
-use crate::link::rdma::Address;
+pub(crate) use self::frames::Ear;
+use self::frames::Far;
+use crate::link::rdma::{self, Address};
 use crate::{Config, Endpoint, LinkChoice, RdmaConfig, Secret, environment};
 
-/// Plays the input to a set-up, or to a connection on a socket or on shared memory.
+/// Plays the input to a set-up, or to a connection on any link.
 pub fn frames(input: &[u8]) {
     let input = &mut Unstructured::new(input);
     // An error only means that the input has run out. Shared memory is slow to set up.
-    let _ = match input.arbitrary::<u8>().unwrap_or_default() % 16 {
+    let choice = input.arbitrary::<u8>().unwrap_or_default();
+    let _ = match choice % 16 {
         0 => setups::stranger(input),
         1 | 2 => setups::damaged(input),
-        3 | 4 => frames::play(input, Some(setups::shm_links())),
-        _ => frames::play(input, None),
+        3 | 4 => {
+            let [own, peers] = setups::shm_links();
+            frames::play(input, Some(own), Far::Shm(peers))
+        }
+        5..10 => {
+            let (own, rogue) = rdma::fuzz::connect(choice / 16);
+            let fabric = rogue.fabric.clone();
+            let played = frames::play(input, Some(own), Far::Rdma(Box::new(rogue)));
+            assert_eq!(fabric.violations(), []);
+            played
+        }
+        _ => frames::play(input, None, Far::Socket),
     };
 }
 
@@ -42,7 +56,7 @@ fn assert_printable(text: impl ToString) {
 }
 
 /// `usual` most of the time, so that a script gets far, and otherwise a number of any size.
-fn mostly(input: &mut Unstructured<'_>, usual: u64) -> Result<u64> {
+pub(crate) fn mostly(input: &mut Unstructured<'_>, usual: u64) -> Result<u64> {
     Ok(match input.arbitrary::<u8>()? {
         0..240 => usual,
         240..248 => usual.wrapping_add_signed(input.arbitrary::<i8>()?.into()),

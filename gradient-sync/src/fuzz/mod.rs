@@ -1,9 +1,11 @@
 //! Entry points for the fuzzers in `fuzz/`. Each panics if its input has found a fault.
 
 mod checkpoints;
+mod letters;
 
 pub use self::checkpoints::Checkpoints;
-pub use crate::join::fuzz::{roster, variables};
+pub use self::letters::letters;
+pub use crate::join::fuzz::{roster, store_replies, variables};
 
 pub(crate) fn assert_printable(text: impl ToString) {
     let text = text.to_string();
@@ -16,8 +18,6 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::{RngSeed, TestRunner};
 
-    use crate::simulation::simulate;
-
     fn seeded() -> ProptestConfig {
         ProptestConfig {
             cases: 2000,
@@ -29,14 +29,22 @@ mod tests {
 
     #[test]
     fn no_checkpoint_does_harm() {
-        simulate(&[1], 0, |group| {
-            let checkpoints = super::Checkpoints::new(group);
-            let load = |input: Vec<u8>| {
-                checkpoints.load_altered(&input);
-                Ok(())
-            };
-            (TestRunner::new(seeded()).run(&vec(any::<u8>(), 0..24), load)).unwrap();
-        });
+        let checkpoints = super::Checkpoints::save();
+        let load = |input: Vec<u8>| {
+            checkpoints.load_altered(&input);
+            Ok(())
+        };
+        (TestRunner::new(seeded()).run(&vec(any::<u8>(), 0..24), load)).unwrap();
+    }
+
+    proptest! {
+        // Each runs a whole group.
+        #![proptest_config(ProptestConfig { cases: 300, ..seeded() })]
+
+        #[test]
+        fn no_letters_do_harm(input in vec(any::<u8>(), 3..12)) {
+            super::letters(&input);
+        }
     }
 
     proptest! {
@@ -46,6 +54,11 @@ mod tests {
         #[test]
         fn no_roster_does_harm(input in vec(prop_oneof![4 => 0..3u8, 1 => any::<u8>()], 0..120)) {
             super::roster(&input);
+        }
+
+        #[test]
+        fn no_store_does_harm(input in vec(prop_oneof![4 => Just(0), 1 => any::<u8>()], 0..40)) {
+            super::store_replies(&input);
         }
 
         #[test]

@@ -1,13 +1,15 @@
 //! Entry points for the fuzzers, on what a join reads from peers, stores and launchers.
 
+use std::io::{self, Read, Write};
 use std::net::Ipv4Addr;
 
 use tensor_transport::{Config, Peer, Secret};
 
 use super::environment::{MAX_SIZE, Variables};
 use super::master::read_posted;
-use super::master_of;
 use super::roster::{Hello, Roster, Verdict, members};
+use super::store::LONGEST_VALUE;
+use super::{master_of, torch_agent};
 use crate::fuzz::assert_printable;
 
 /// Reads the input as rank 0's verdict, and as the greetings that rank 0 makes one of.
@@ -33,6 +35,38 @@ pub fn roster(input: &[u8]) {
     }
     let is_good = roster.is_full() && !roster.is_doomed();
     assert!(take(roster.verdict(None)).is_none_or(|count| is_good && count == size));
+}
+
+/// A store that says these bytes, whatever it is asked.
+struct Replies<'a>(&'a [u8]);
+
+impl Read for Replies<'_> {
+    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
+        self.0.read(room)
+    }
+}
+
+impl Write for Replies<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Reads the input as the answers of torchrun's store, to each request.
+pub fn store_replies(input: &[u8]) {
+    let is_kept = torch_agent::set(&mut Replies(input), "key", b"value").is_ok();
+    match torch_agent::get(&mut Replies(input), "key") {
+        Ok(Some(value)) => {
+            assert!(is_kept && value.len() as u64 <= LONGEST_VALUE);
+            assert!(input[1 + size_of::<u64>()..].starts_with(&value));
+        }
+        Ok(None) => assert!(!is_kept),
+        Err(error) => assert_printable(error),
+    }
 }
 
 /// Reads the input as a store's value, and its lines as variables, in the order they are asked for.

@@ -54,36 +54,40 @@ fn string(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
 }
 
-fn read<const N: usize>(stream: &mut TcpStream) -> io::Result<[u8; N]> {
+fn read<const N: usize>(stream: &mut impl Read) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     stream.read_exact(&mut bytes).map(|()| bytes)
 }
 
-fn has(stream: &mut TcpStream, key: &str) -> io::Result<bool> {
+fn has(stream: &mut (impl Read + Write), key: &str) -> io::Result<bool> {
     stream.write_all(&[&[CHECK][..], &1u64.to_ne_bytes(), &string(key.as_bytes())].concat())?;
     Ok(read(stream)? == [READY])
 }
 
+pub(super) fn set(stream: &mut (impl Read + Write), key: &str, value: &[u8]) -> io::Result<()> {
+    stream.write_all(&[vec![SET], string(key.as_bytes()), string(value)].concat())?;
+    // A set has no answer, so ask something that has.
+    has(stream, key)?
+        .then_some(())
+        .ok_or_else(|| io::Error::other("it did not keep the value"))
+}
+
+pub(super) fn get(stream: &mut (impl Read + Write), key: &str) -> io::Result<Option<Vec<u8>>> {
+    if !has(stream, key)? {
+        return Ok(None);
+    }
+    stream.write_all(&[vec![GET], string(key.as_bytes())].concat())?;
+    let len = u64::from_ne_bytes(read(stream)?);
+    let mut value = vec![0; len.min(LONGEST_VALUE) as usize];
+    stream.read_exact(&mut value).map(|()| Some(value))
+}
+
 impl Store for AgentStore {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.exchange(|stream| {
-            stream.write_all(&[vec![SET], string(key.as_bytes()), string(value)].concat())?;
-            // A set has no answer, so ask something that has.
-            has(stream, key)?
-                .then_some(())
-                .ok_or_else(|| io::Error::other("it did not keep the value"))
-        })
+        self.exchange(|stream| set(stream, key, value))
     }
 
     fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
-        self.exchange(|stream| {
-            if !has(stream, key)? {
-                return Ok(None);
-            }
-            stream.write_all(&[vec![GET], string(key.as_bytes())].concat())?;
-            let len = u64::from_ne_bytes(read(stream)?);
-            let mut value = vec![0; len.min(LONGEST_VALUE) as usize];
-            stream.read_exact(&mut value).map(|()| Some(value))
-        })
+        self.exchange(|stream| get(stream, key))
     }
 }

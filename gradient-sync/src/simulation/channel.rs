@@ -28,17 +28,18 @@ pub(super) async fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 impl Channel {
     pub const LETTER_LIMIT: usize = tensor_transport::channel::Channel::LETTER_LIMIT;
 
-    pub fn new(node: &Node, id: u64, members: Vec<Peer>) -> Self {
+    pub fn new(node: &Node, id: u64, members: Vec<Peer>) -> Result<Self> {
         let (network, own) = super::seat();
         let peer = super::peer(own);
-        Self {
-            rank: members.iter().position(|&it| it == peer).unwrap(),
+        let rank = members.iter().position(|&it| it == peer);
+        Ok(Self {
+            rank: rank.ok_or_else(|| ErrorKind::Refused("this rank is no member".into()))?,
             node: node.clone(),
             network,
             own,
             id,
             members,
-        }
+        })
     }
 
     pub fn rank(&self) -> usize {
@@ -92,7 +93,9 @@ impl Channel {
         let mut traffic = self.network.traffic_with(path.from, path.to);
         traffic.letters += 1;
         traffic.letter_bytes += letter.len() as u64;
-        self.network.letters.send(&self.network.clock, path, letter);
+        for letter in self.network.forger.lock()(letter) {
+            self.network.letters.send(&self.network.clock, path, letter);
+        }
         Ok(())
     }
 

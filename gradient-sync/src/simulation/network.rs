@@ -52,7 +52,11 @@ impl<T> Queues<T> {
 /// When a rank learns that a channel has failed, and why.
 type Poison = (Tick, Arc<str>);
 
+/// Gives the letters that arrive in place of one that was posted.
+pub(crate) type Forger = Box<dyn FnMut(Vec<u8>) -> Vec<Vec<u8>> + Send>;
+
 pub(super) struct Network {
+    pub forger: Mutex<Forger>,
     pub clock: Clock,
     pub numbers: HashMap<Peer, usize>,
     pub letters: Queues<Vec<u8>>,
@@ -64,8 +68,9 @@ pub(super) struct Network {
 }
 
 impl Network {
-    pub fn new(ranks: &[Peer], seed: u64) -> Self {
+    pub fn new(ranks: &[Peer], seed: u64, forger: Forger) -> Self {
         Self {
+            forger: Mutex::new(forger),
             clock: Clock::new(ranks.len(), seed),
             numbers: ranks.iter().copied().zip(0..).collect(),
             letters: Queues(Mutex::default()),

@@ -251,14 +251,14 @@ fn a_queue_pair_that_cannot_be_destroyed_touches_no_memory_after_its_drop() {
 fn an_instant_read_survives_memory_that_its_owner_has_unmapped() {
     let fabric = Fabric::install(Pace::Instant, 0).unwrap();
     let device = || add_device(&fabric, Default::default());
-    let [a, b] = [1, 2].map(|fill| End::new(device(), fill, Access::empty()));
+    let [a, b] = [1, 2].map(|fill| End::new(device(), fill, AccessFlags::empty()));
     connect([&a, &b], |_, _| {});
     let (len, flags) = (LEN as usize, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
     // SAFETY: the page is new, and only the device reads it. Unlike unmapping, taking its rights
     // away cannot let another test have the address.
     let gone = unsafe {
         let page = libc::mmap(std::ptr::null_mut(), len, libc::PROT_READ, flags, -1, 0);
-        let region = b.domain.register_raw(page.cast(), len, Access::REMOTE_READ);
+        let region = b.domain.register_raw(page.cast(), len, AccessFlags::REMOTE_READ);
         assert_eq!(libc::mprotect(page, len, libc::PROT_NONE), 0);
         region.unwrap()
     };

@@ -3,6 +3,8 @@
 mod address;
 mod bootstrap;
 mod by_cm;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod jobs;
 mod memory;
 mod nic;

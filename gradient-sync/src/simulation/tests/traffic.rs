@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use tensor_transport::{Config, Link, LinkReport, Node, Secret};
 
 use crate::collective::NO_HOST;
-use crate::simulation::{Traffic, simulate, traffic_of};
+use crate::simulation::network::Traffic;
+use crate::simulation::{simulate, traffic_of};
 
 const SMALL: usize = 4 << 10;
 const LARGE: usize = 1 << 20;

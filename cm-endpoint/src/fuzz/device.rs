@@ -1,0 +1,141 @@
+//! A device whose memory is on the heap. It makes each copy as late as it may, so that the
+//! sanitizer sees one that outlives its memory.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use mr_registry::device::{Device, DeviceId, DeviceMemory, Opened, Passport, Ticket, Way};
+use mr_registry::{Access, Buffer, Error, Region, Registry, Result};
+use parking_lot::Mutex;
+use verbs_core::{AccessFlags, MemoryRegion, ProtectionDomain};
+
+use crate::Span;
+
+const ID: DeviceId = DeviceId::from_bytes([0; 16]);
+
+#[derive(Debug, Default)]
+pub(super) struct LateDevice(Mutex<Copies>);
+
+#[derive(Debug, Default)]
+struct Copies {
+    done: u64,
+    waiting: VecDeque<[Span; 2]>,
+}
+
+struct Memory {
+    device: Arc<dyn Device>,
+    /// It stands in for the device's.
+    host: Buffer,
+    nic_reaches: bool,
+}
+
+/// Moves `host` to the device.
+pub(super) fn onto(device: Arc<dyn Device>, mut host: Buffer, nic_reaches: bool) -> Buffer {
+    let (start, len) = (host.as_mut_ptr(), host.len());
+    let memory = Box::new(Memory {
+        device,
+        host,
+        nic_reaches,
+    });
+    // SAFETY: the region has the only way to these bytes, and keeps them.
+    unsafe {
+        Registry::new().adopt_region(Region::on_device(
+            start,
+            len,
+            Access::RemoteReadWrite,
+            memory,
+        ))
+    }
+}
+
+fn refusal() -> Error {
+    Error::Unreachable {
+        device: ID,
+        reason: "it is only a stand-in".into(),
+    }
+}
+
+// SAFETY: a copy is made whole before it is reported done, and is then forgotten.
+unsafe impl Device for LateDevice {
+    fn id(&self) -> DeviceId {
+        ID
+    }
+
+    unsafe fn start_copy(
+        &self,
+        way: Way,
+        from: *const u8,
+        to: *mut u8,
+        len: usize,
+    ) -> Result<Ticket> {
+        let mut copies = self.0.lock();
+        let number = copies.done + copies.waiting.len() as u64;
+        (copies.waiting).push_back([from, to].map(|start| Span::foreign(start, len)));
+        Ok(Ticket { way, number })
+    }
+
+    fn is_done(&self, ticket: Ticket) -> Result<bool> {
+        let was_done = ticket.number < self.0.lock().done;
+        self.wait(ticket).map(|()| was_done)
+    }
+
+    fn wait(&self, ticket: Ticket) -> Result<()> {
+        let mut copies = self.0.lock();
+        while copies.done <= ticket.number {
+            let [from, to] = copies.waiting.pop_front().expect("the ticket is real");
+            // SAFETY: whoever started the copy keeps both ranges until now.
+            unsafe { self.copy(ticket.way, from.as_ptr(), to.as_ptr(), to.len()) }?;
+            copies.done += 1;
+        }
+        Ok(())
+    }
+
+    unsafe fn copy(&self, _: Way, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { to.copy_from(from, len) };
+        Ok(())
+    }
+
+    fn staging(&self, len: usize) -> Result<Buffer> {
+        Ok(Registry::new().adopt(vec![0u8; len]))
+    }
+
+    unsafe fn pin(&self, _: *mut u8, _: usize) -> Result<Box<dyn Send + Sync>> {
+        Ok(Box::new(()))
+    }
+
+    fn open(&self, _: &Passport, _: usize) -> Result<Box<dyn Opened>> {
+        Err(refusal())
+    }
+
+    fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn checksum(&self, _: *const u8, _: usize) -> Result<u32> {
+        Err(refusal())
+    }
+}
+
+// SAFETY: the region and the registration both cover all of `host`.
+unsafe impl DeviceMemory for Memory {
+    fn device(&self) -> &Arc<dyn Device> {
+        &self.device
+    }
+
+    fn register(&self, pd: &ProtectionDomain, access: AccessFlags) -> Result<MemoryRegion> {
+        if !self.nic_reaches {
+            return Err(refusal());
+        }
+        // SAFETY: the region deregisters before it drops this.
+        Ok(unsafe { pd.register_raw(self.host.as_ptr().cast_mut(), self.host.len(), access) }?)
+    }
+
+    fn passport(&self) -> Result<Passport> {
+        Ok([0; _])
+    }
+
+    fn may_be_open(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,162 @@
+//! For the fuzzer: a link on the simulated NIC whose peer says anything about rails and numbers.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use arbitrary::{Result, Unstructured};
+use verbs_core::simulated::{DeviceOptions, Fabric, Pace, SimulatedDevice};
+use verbs_core::{RemoteAddress, Segment, SendRequest};
+use zerocopy::IntoBytes;
+
+use super::jobs::Work;
+use super::nic::{Nics, Terms};
+use super::rail::{State, Step, Talk};
+use super::window::Immediate;
+use super::{Carrier, RdmaLink};
+use crate::RdmaConfig;
+use crate::frame::{Header, Kind};
+use crate::fuzz::{Ear, mostly};
+use crate::link::{DirectLink, Sink};
+use crate::setup::Role;
+
+const RAILS: usize = 2;
+
+/// The far end: a real link, which is made to lie.
+pub(crate) struct Rogue {
+    link: RdmaLink,
+    pub fabric: Fabric,
+    nics: Vec<SimulatedDevice>,
+}
+
+fn host(fabric: &Fabric, role: Role) -> (RdmaLink, Vec<SimulatedDevice>) {
+    // Tests run at once, and share the list of names.
+    static MADE: AtomicU32 = AtomicU32::new(0);
+    let devices = Vec::from_iter((0..RAILS).map(|rail| {
+        let name = format!("fuzz{}", MADE.fetch_add(1, Ordering::Relaxed));
+        let options = DeviceOptions::default().max_queue_depth(8);
+        (fabric.add_device(&name, options.network(rail as u8))).unwrap()
+    }));
+    let config = RdmaConfig::default().nics(devices.iter().map(SimulatedDevice::name));
+    let nics = Nics::open(&config).unwrap().0;
+    let terms = Terms::agree([&nics[0].describe().unwrap()].into_iter(), Duration::ZERO);
+    (RdmaLink::new(&nics, role, terms).unwrap(), devices)
+}
+
+/// Two ends as set-up leaves them, with the first rail connected.
+pub(crate) fn connect(choices: u8) -> (Box<dyn DirectLink>, Rogue) {
+    let fabric = Fabric::install(Pace::Interleaved, choices.into()).unwrap();
+    let role = [Role::Acceptor, Role::Dialer][usize::from(choices & 1)];
+    let [(own, own_nics), (peers, peers_nics)] = [role, role.other()].map(|it| host(&fabric, it));
+    let mut links = [own, peers];
+    let offers = links.each_mut().map(|link| {
+        let board = &link.noticeboard.region;
+        let rkeys = link.keys(board, |keys| keys.rkey()).unwrap();
+        let address = link.rails[0].open(link.terms).unwrap();
+        (link.noticeboard.region.as_ptr() as u64, rkeys, address)
+    });
+    for (link, (address, rkeys, remote)) in links.iter_mut().zip(offers.into_iter().rev()) {
+        for (rail, rkey) in link.rails.iter_mut().zip(rkeys) {
+            rail.peers_noticeboard = RemoteAddress { address, rkey };
+        }
+        link.may_tunnel = choices & 6 != 0;
+        link.rails[0].epoch = 1;
+        link.rails[0].connect(remote, link.terms).unwrap();
+        link.rails[0].start_probing();
+        link.rails[1].state = State::Down(Some(Instant::now()));
+    }
+    while !links.iter().all(|link| link.is_proven()) {
+        for link in &mut links {
+            link.poll(&mut Ear::default()).unwrap();
+        }
+    }
+    let [own, link] = links;
+    let nics = [own_nics, peers_nics].concat();
+    (Box::new(own), Rogue { link, fabric, nics })
+}
+
+impl Rogue {
+    pub fn link(&mut self) -> &mut dyn DirectLink {
+        &mut self.link
+    }
+
+    /// Tells one lie, or fails a rail.
+    pub fn misbehave(&mut self, input: &mut Unstructured<'_>, socket: &mut dyn Sink) -> Result<()> {
+        let (link, rail) = (&mut self.link, input.choose_index(RAILS)?);
+        let epoch = u64::from(link.rails[rail].epoch) + input.int_in_range(0..=1)?;
+        let epoch = mostly(input, epoch)? as u32;
+        let number = link.window.unsent().unwrap_or(input.int_in_range(0..=7)?);
+        let (number, ack) = (
+            mostly(input, number)?,
+            mostly(input, link.window.received())?,
+        );
+        match input.arbitrary::<u8>()? % 8 {
+            0 | 1 => {
+                let talk = Talk {
+                    step: step(input, link.rails[rail].state)?,
+                    rail: mostly(input, rail as u64)? as usize,
+                    epoch,
+                };
+                link.to_say.push_back(talk);
+            }
+            2 => {
+                let len = input.int_in_range(0..=32)?;
+                let body = input.bytes(len)?;
+                link.try_send(&Header::new(Kind::Rail, 0, 0, body.len()), [body, &[]]);
+            }
+            3 | 4 => {
+                link.noticeboard.update(|status| {
+                    (status.retired[rail], status.received) = (epoch, number as u32);
+                });
+                link.status_is_news = input.arbitrary()?;
+            }
+            5 => {
+                let frame = Header::new(Kind::Message, 0, 0, mostly(input, 0)? as usize);
+                let header = Header::new(Kind::Tunnel, number, ack, Header::LEN);
+                socket.tunnel(&header, [frame.as_bytes(), &[]]);
+            }
+            6 => {
+                let (number, ack) = (number as u8, ack as u32);
+                let bits = mostly(input, Immediate::Frame { number, ack }.encode().into())?;
+                let tag = u32::from(input.arbitrary::<u8>()?) << 30;
+                send_out_of_turn(link, bits as u32 ^ tag, input.arbitrary()?);
+            }
+            _ => input.choose(&self.nics)?.fail_queue_pairs(),
+        }
+        Ok(())
+    }
+}
+
+fn step(input: &mut Unstructured<'_>, state: State) -> Result<Step> {
+    let address = match state {
+        State::Connecting(local) if input.arbitrary()? => local.address(),
+        _ => {
+            let mut number = |usual| mostly(input, usual).map(|it| it as u32);
+            let fields = (0_u16, [0_u8; 16], number(17)?, number(0)?, number(4096)?);
+            postcard::from_bytes(&postcard::to_stdvec(&fields).unwrap()).unwrap()
+        }
+    };
+    Ok(match input.arbitrary::<u8>()? % 3 {
+        0 => Step::Offer(address),
+        1 => Step::Answer(address),
+        _ => Step::Ready,
+    })
+}
+
+/// Sends the start of whatever is first in the outbox, with no credit.
+fn send_out_of_turn(link: &mut RdmaLink, immediate: u32, len: u8) {
+    let Carrier::Rail(index) = link.carrier else {
+        return;
+    };
+    let rail = &mut link.rails[index];
+    let source = Segment::new(
+        link.outbox.region.as_ptr() as u64,
+        len.into(),
+        rail.outbox_lkey,
+    );
+    if let Some(queue) = rail.queue.as_mut().filter(|it| it.slots().free() > 0) {
+        let request = |id| SendRequest::send_with_immediate(id, source, immediate);
+        // SAFETY: the outbox outlives the rails, and the NIC runs only on this thread.
+        unsafe { queue.push(Work::Frame, request) };
+        link.ring(index);
+    }
+}
