@@ -258,7 +258,9 @@ fn an_instant_read_survives_memory_that_its_owner_has_unmapped() {
     // away cannot let another test have the address.
     let gone = unsafe {
         let page = libc::mmap(std::ptr::null_mut(), len, libc::PROT_READ, flags, -1, 0);
-        let region = b.domain.register_raw(page.cast(), len, AccessFlags::REMOTE_READ);
+        let region = b
+            .domain
+            .register_raw(page.cast(), len, AccessFlags::REMOTE_READ);
         assert_eq!(libc::mprotect(page, len, libc::PROT_NONE), 0);
         region.unwrap()
     };
