@@ -1,7 +1,5 @@
 //! A simulated group whose letters are changed, dropped and doubled on their way.
 
-use std::sync::LazyLock;
-
 use arbitrary::Unstructured;
 use tensor_transport::Node;
 
@@ -15,10 +13,14 @@ const LENGTHS: [usize; 4] = [3, 0, 1500, 2100];
 /// Two claims, which come before the cargo of an agreement.
 const HEAD: usize = 48;
 
+thread_local! {
+    /// Unlike a static, it is dropped at the end, so the sanitizer takes no part of it for a leak.
+    static NODE: Node = lone_node();
+}
+
 /// Takes a group and its calls from the start of the input, and the forgeries from the rest. Every
 /// rank must come to an end, and without a forgery, to a good one.
 pub fn letters(input: &[u8]) {
-    static NODE: LazyLock<Node> = LazyLock::new(lone_node);
     let Some((&[placement, ref calls @ ..], forgeries)) = input.split_first_chunk::<3>() else {
         return;
     };
@@ -42,7 +44,9 @@ pub fn letters(input: &[u8]) {
         let group = group?;
         calls.iter().try_for_each(|&it| call(&group, it))
     };
-    for result in simulate_forged(&NODE, host_of, placement.into(), Box::new(forger), rank) {
+    let run =
+        |node: &Node| simulate_forged(node, host_of, placement.into(), Box::new(forger), rank);
+    for result in NODE.with(run) {
         assert!(result.is_ok() || !forgeries.is_empty(), "{result:?}");
         result.unwrap_or_else(assert_printable);
     }
