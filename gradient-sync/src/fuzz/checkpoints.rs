@@ -12,6 +12,7 @@ use crate::checkpoint::shard_path;
 use crate::{AdamW, Group, ParameterServer};
 
 /// A group of one, and the checkpoint that it has saved.
+#[derive(Debug)]
 pub struct Checkpoints {
     group: Group,
     folder: TempDir,
