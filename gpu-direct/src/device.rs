@@ -1,7 +1,7 @@
 //! A GPU as the crates above see it.
 
-use mr_registry::device::{Device, DeviceId, Opened, Passport, Ticket, Way};
-use mr_registry::{Buffer, Result};
+use mr_registry::device::{Device, Opened, Passport, Ticket, Way};
+use mr_registry::{Buffer, DeviceId, Result};
 
 use crate::driver::{cuda, sys};
 use crate::pin::Pin;

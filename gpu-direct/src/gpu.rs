@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::{env, fmt};
 
-use mr_registry::Pool;
-use mr_registry::device::{Device, DeviceId};
+use mr_registry::device::Device;
+use mr_registry::{DeviceId, Pool};
 use parking_lot::Mutex;
 
 use crate::driver::sys::CUdevice_attribute::*;

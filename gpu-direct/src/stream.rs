@@ -3,7 +3,8 @@
 use std::ffi::c_void;
 use std::{fmt, ptr};
 
-use mr_registry::device::{Fence, Way};
+use mr_registry::Fence;
+use mr_registry::device::Way;
 use parking_lot::Mutex;
 
 use crate::driver::{Handle, call, check_not_forked, cuda, log_leak, sys};

@@ -6,40 +6,7 @@ use std::sync::Arc;
 
 use verbs_core::{AccessFlags, MemoryRegion, ProtectionDomain};
 
-use crate::{Buffer, Region, Result};
-
-/// A device's UUID, which is the same in every process, however each numbers its devices.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct DeviceId([u8; 16]);
-
-impl DeviceId {
-    /// From the bytes that the driver gives.
-    pub const fn from_bytes(bytes: [u8; 16]) -> Self {
-        Self(bytes)
-    }
-}
-
-/// As `nvidia-smi -L` shows it.
-impl fmt::Display for DeviceId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("GPU")?;
-        for (index, byte) in self.0.iter().enumerate() {
-            let dash = if [0, 4, 6, 8, 10].contains(&index) {
-                "-"
-            } else {
-                ""
-            };
-            write!(f, "{dash}{byte:02x}")?;
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Debug for DeviceId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
+use crate::{Buffer, DeviceId, Region, Result};
 
 /// Which way a copy goes. Each way has a queue of its own, so they overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -159,13 +126,4 @@ pub unsafe trait DeviceHeap: fmt::Debug + Send + Sync + 'static {
 
     /// Fills a buffer with zeros, and returns when that is done.
     fn zero(&self, buffer: &mut Buffer) -> Result<()>;
-}
-
-/// A point in a queue of the user's work on a device, such as an event in a CUDA stream.
-pub trait Fence: Send + Sync + 'static {
-    /// Whether the work before it is over.
-    fn is_passed(&self) -> Result<bool>;
-
-    /// Blocks until it is.
-    fn wait(&self) -> Result<()>;
 }

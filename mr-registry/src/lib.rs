@@ -4,7 +4,9 @@ mod allocator;
 mod buffer;
 #[doc(hidden)]
 pub mod device;
+mod device_id;
 mod error;
+mod fence;
 mod limits;
 mod os;
 mod pool;
@@ -15,8 +17,9 @@ mod util;
 
 pub use allocator::PoolAllocator;
 pub use buffer::Buffer;
-pub use device::{DeviceId, Fence};
+pub use device_id::DeviceId;
 pub use error::{Error, Result};
+pub use fence::Fence;
 #[doc(hidden)]
 pub use limits::remedy;
 pub use os::HugePages;

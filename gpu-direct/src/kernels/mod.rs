@@ -7,7 +7,7 @@
 //!
 //! Each call adds a kernel to `stream`, which is a live `CUstream` of the GPU's primary context, or
 //! null for its default stream. Every array is memory of that GPU, or was
-//! [opened](mr_registry::device::Device::open) by it from another process, and has the elements
+//! opened by it from another process, and has the elements
 //! that the call says. Until the kernel is done, the arrays stay allocated, nothing else writes
 //! them, and nothing else reads those that it writes. Arrays do not overlap unless the call allows it.
 //!

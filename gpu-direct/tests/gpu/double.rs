@@ -1,7 +1,8 @@
 //! What takes two devices, a slow stream or a call that fails.
 
 use gpu_direct::{Error, Gpu};
-use mr_registry::device::{Device, Fence, Way};
+use mr_registry::Fence;
+use mr_registry::device::{Device, Way};
 
 use crate::ipc::{from_variable, passport_of, read, to_hex};
 use crate::support::*;

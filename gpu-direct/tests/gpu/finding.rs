@@ -4,7 +4,8 @@ use std::os::unix::fs::symlink;
 use std::{fs, thread};
 
 use gpu_direct::{Error, Gpu};
-use mr_registry::device::{Device, DeviceId};
+use mr_registry::DeviceId;
+use mr_registry::device::Device;
 
 use crate::support::*;
 

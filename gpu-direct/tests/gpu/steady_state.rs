@@ -3,7 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use mr_registry::device::{Device, Fence, Way};
+use mr_registry::Fence;
+use mr_registry::device::{Device, Way};
 
 use crate::support::*;
 

@@ -2,7 +2,8 @@
 
 use std::ptr;
 
-use mr_registry::device::{Device, Fence};
+use mr_registry::Fence;
+use mr_registry::device::Device;
 
 use crate::support::*;
 

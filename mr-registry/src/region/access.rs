@@ -1,6 +1,6 @@
 //! Who may touch a region, and where it is.
 
-use crate::device::DeviceId;
+use crate::DeviceId;
 
 /// What a peer that holds a region's rkey may do. The device enforces it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

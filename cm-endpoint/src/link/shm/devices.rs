@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use mr_registry::device::{Device, DeviceId, Opened, Passport};
+use mr_registry::DeviceId;
+use mr_registry::device::{Device, Opened, Passport};
 
 use super::mapping::Presence;
 use crate::Lease;
