@@ -1,4 +1,4 @@
-//! `cargo xtask fuzz`: runs the fuzzers in `fuzz/`, one after the other.
+//! `cargo xtask fuzz`: runs the fuzzers in `xtask/fuzz`, one after the other.
 
 use std::fs;
 use std::process::Command;
@@ -34,7 +34,7 @@ pub fn main(mut args: lexopt::Parser) -> Result<()> {
     process::read(cargo_fuzz().arg("--version")).context(Unavailable(remedy.into()))?;
     // The versions that everything else is tested with.
     let root = cargo::workspace_root();
-    fs::copy(root.join("Cargo.lock"), root.join("fuzz/Cargo.lock"))?;
+    fs::copy(root.join("Cargo.lock"), root.join("xtask/fuzz/Cargo.lock"))?;
 
     let time = Duration::from_secs(60 * u64::from(minutes));
     let summaries = targets.iter().map(|target| fuzz(target, time));
@@ -59,7 +59,13 @@ fn cargo_fuzz() -> Command {
 fn fuzz(target: &str, time: Duration) -> Result<String> {
     let on_target = |action: &str| {
         let mut command = cargo_fuzz();
-        command.args([action, "--codegen-units", "16", target]);
+        command.args([
+            action,
+            "--fuzz-dir=xtask/fuzz",
+            "--codegen-units",
+            "16",
+            target,
+        ]);
         command
     };
     process::run(&mut on_target("build"))?;

@@ -1,4 +1,4 @@
-//! Entry points for the fuzzers in `fuzz/`. Each panics if its input has found a fault.
+//! Entry points for the fuzzers in `xtask/fuzz`. Each panics if its input has found a fault.
 
 mod device;
 mod frames;
