@@ -3,13 +3,17 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value, json};
 use tensorverbs::tensor_transport::Publication;
 use tensorverbs::{Config, Link, Node, Secret};
 
@@ -28,9 +32,22 @@ fn fetch(address: &str, output: &Path) -> Command {
     command
 }
 
+/// Starts a server that is expected to fail.
+fn serve(path: &Path) -> Child {
+    let mut command = tensorverbs("serve");
+    command.arg(path).args(["--listen", "127.0.0.1:0"]);
+    command.spawn().unwrap()
+}
+
 /// Checks the exit status, and that the output mentions `text`.
 #[track_caller]
-fn assert_ends(child: Child, status: i32, text: &str) {
+fn assert_ends(mut child: Child, status: i32, text: &str) {
+    // A server that takes what it should refuse would run for ever.
+    let deadline = Instant::now() + Duration::from_secs(200);
+    while child.try_wait().unwrap().is_none() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    child.kill().unwrap();
     let output = child.wait_with_output().unwrap();
     let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert!(
@@ -110,7 +127,7 @@ fn write_model(folder: &Path, largest: usize) -> PathBuf {
 }
 
 fn assert_same_model(original: &Path, copy: &Path) {
-    let files = [original, copy].map(|path| std::fs::read(path).unwrap());
+    let files = [original, copy].map(|path| fs::read(path).unwrap());
     let [original, copy] = files.each_ref().map(|bytes| {
         let tensors =
             HashMap::<_, _>::from_iter(SafeTensors::deserialize(bytes).unwrap().tensors());
@@ -139,7 +156,7 @@ fn several_readers_get_the_model(host: &str, link: &str) {
     let original = write_model(folder.path(), 9 << 20);
     let server = Server::start(&original, host, link);
     let copies = ["one", "two"].map(|name| folder.path().join(name));
-    std::fs::write(&copies[0], "an older file").unwrap();
+    fs::write(&copies[0], "an older file").unwrap();
     let readers = copies
         .each_ref()
         .map(|copy| fetch(&server.address, copy).spawn().unwrap());
@@ -174,7 +191,7 @@ fn neither_end_holds_much_more_than_the_model() {
     let (folder, size) = (tempfile::tempdir().unwrap(), 400 << 20);
     let original = write_model(folder.path(), size);
     let peak_of = |process: &Child| {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).ok()?;
+        let status = fs::read_to_string(format!("/proc/{}/status", process.id())).ok()?;
         let kibibytes = status
             .lines()
             .find_map(|line| line.strip_prefix("VmHWM:"))?;
@@ -194,7 +211,7 @@ fn neither_end_holds_much_more_than_the_model() {
             .spawn()
             .unwrap();
         let samples = std::iter::from_fn(|| peak_of(&reader))
-            .inspect(|_| std::thread::sleep(std::time::Duration::from_millis(5)));
+            .inspect(|_| std::thread::sleep(Duration::from_millis(5)));
         let peaks = [samples.max().unwrap(), peak_of(&server.process).unwrap()];
         assert_ends(reader, 0, "fetched");
         assert!(
@@ -208,7 +225,7 @@ fn neither_end_holds_much_more_than_the_model() {
 fn a_failed_fetch_leaves_the_old_file_and_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
     let output = folder.path().join("old");
-    std::fs::write(&output, "as it was").unwrap();
+    fs::write(&output, "as it was").unwrap();
     let node =
         Node::builder(Config::new(Secret::new(KEY)).link(Link::Tcp)).bind([127, 0, 0, 1].into());
     let node = node.checksums(true).build().unwrap();
@@ -242,7 +259,7 @@ fn a_failed_fetch_leaves_the_old_file_and_nothing_else() {
     node.close().unwrap();
     assert_ends(waiting, 1, "");
     assert_eq!(names_in(folder.path()), ["old"]);
-    assert_eq!(std::fs::read(&output).unwrap(), b"as it was");
+    assert_eq!(fs::read(&output).unwrap(), b"as it was");
 
     assert_ends(
         fetch(&address, &folder.path().join("absent/x"))
@@ -267,7 +284,7 @@ fn a_failed_fetch_leaves_the_old_file_and_nothing_else() {
 fn a_bad_file_is_named_with_its_problem() {
     let folder = tempfile::tempdir().unwrap();
     let mut truncated = Vec::new();
-    std::fs::File::open(write_model(folder.path(), 0))
+    fs::File::open(write_model(folder.path(), 0))
         .unwrap()
         .take(2000)
         .read_to_end(&mut truncated)
@@ -287,16 +304,9 @@ fn a_bad_file_is_named_with_its_problem() {
         (b"PK\x03\x04 a pickle in a zip", "not a safetensors file"),
         (&packed, "\"w\" holds F4"),
     ];
-    let serve = |path: &Path| {
-        tensorverbs("serve")
-            .arg(path)
-            .args(["--listen", "127.0.0.1:0"])
-            .spawn()
-            .unwrap()
-    };
     for (bytes, problem) in cases {
         let path = folder.path().join("bad");
-        std::fs::write(&path, bytes).unwrap();
+        fs::write(&path, bytes).unwrap();
         assert_ends(serve(&path), 1, problem);
     }
     assert_ends(
@@ -326,13 +336,11 @@ fn a_header_cannot_claim_memory_or_write_to_the_terminal() {
         ((1u64 << 39).to_le_bytes().into(), 1 << 40, "over the limit"),
     ] {
         let path = folder.path().join("bad");
-        std::fs::write(&path, start).unwrap();
+        fs::write(&path, start).unwrap();
         // The rest is a hole, which takes no room.
-        let file = std::fs::File::options().write(true).open(&path);
+        let file = fs::File::options().write(true).open(&path);
         file.unwrap().set_len(size).unwrap();
-        let mut serve = tensorverbs("serve");
-        let output = serve.arg(path).args(["--listen", "127.0.0.1:0"]).output();
-        let output = output.unwrap();
+        let output = serve(&path).wait_with_output().unwrap();
         let said = String::from_utf8(output.stderr).unwrap();
         let is_printable = !said.trim_end().contains(char::is_control);
         assert!(said.contains(problem) && is_printable, "{said:?}");
@@ -344,7 +352,7 @@ fn a_header_cannot_claim_memory_or_write_to_the_terminal() {
 fn a_servers_names_stay_inside_the_file() {
     let folder = tempfile::tempdir().unwrap();
     let inner = folder.path().join("inner");
-    std::fs::create_dir(&inner).unwrap();
+    fs::create_dir(&inner).unwrap();
     let node = Node::builder(Config::new(Secret::new(KEY)));
     let node = node.bind([127, 0, 0, 1].into()).build().unwrap();
     let fetch_one = |name: &str| {
@@ -356,7 +364,7 @@ fn a_servers_names_stay_inside_the_file() {
     for name in ["../outside", "\x1b[2J"] {
         let output = fetch_one(name);
         assert!(![output.stdout, output.stderr].concat().contains(&0x1b));
-        let bytes = std::fs::read(inner.join("model")).unwrap();
+        let bytes = fs::read(inner.join("model")).unwrap();
         assert_eq!(SafeTensors::deserialize(&bytes).unwrap().names(), [name]);
     }
     let refusal = String::from_utf8(fetch_one("__metadata__").stderr).unwrap();
@@ -381,4 +389,186 @@ fn a_server_tells_a_reader_with_another_key_nothing() {
     assert_ends(fetch_with(wrong), 1, "different key");
     assert!(!copy.exists());
     assert_ends(fetch_with(right), 0, "fetched");
+}
+
+const INDEX: &str = "model.safetensors.index.json";
+const SHARDS: [&str; 2] = [
+    "m-00001-of-00002.safetensors",
+    "m-00002-of-00002.safetensors",
+];
+
+/// Writes a model whole, and in a folder beside it as two shards, the narrow types first.
+fn write_shards(parent: &Path) -> (PathBuf, PathBuf) {
+    let (whole, folder) = (write_model(parent, 0), parent.join("shards"));
+    fs::create_dir(&folder).unwrap();
+    let bytes = fs::read(&whole).unwrap();
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let shard_of = |view: &TensorView| SHARDS[usize::from(view.dtype().bitsize() > 8)];
+    for shard in SHARDS {
+        let mut metadata = SafeTensors::read_metadata(&bytes)
+            .unwrap()
+            .1
+            .metadata()
+            .clone();
+        metadata
+            .as_mut()
+            .unwrap()
+            .insert("shard".into(), shard.into());
+        let own = tensors.iter().filter(|(_, view)| shard_of(view) == shard);
+        safetensors::serialize_to_file(own.cloned(), metadata, &folder.join(shard)).unwrap();
+    }
+    let map = Value::from_iter(tensors.iter().map(|(name, view)| (name, shard_of(view))));
+    let index = json!({"metadata": {"total_size": 1}, "weight_map": map});
+    fs::write(folder.join(INDEX), format!("{index:#}")).unwrap();
+    (whole, folder)
+}
+
+/// Serves `model` and fetches it. The copy must be like `whole`, with every tensor aligned.
+#[track_caller]
+fn assert_serves(model: &Path, whole: &Path) {
+    let (server, copy) = (
+        Server::start(model, "localhost", " TCP"),
+        whole.with_file_name("copy"),
+    );
+    let reader = fetch(&server.address.replace("127.0.0.1", " LocalHost"), &copy).spawn();
+    assert_ends(reader.unwrap(), 0, "fetched 6 tensors");
+    assert_same_model(whole, &copy);
+    let (_, header) = SafeTensors::read_metadata(&fs::read(copy).unwrap()).unwrap();
+    for (name, info) in header.tensors() {
+        assert_eq!(8 * info.data_offsets.0 % info.dtype.bitsize(), 0, "{name}");
+    }
+}
+
+#[test]
+fn shards_arrive_as_one_file() {
+    let parent = tempfile::tempdir().unwrap();
+    let (whole, folder) = write_shards(parent.path());
+    fs::write(parent.path().join("._model.safetensors"), "from macOS").unwrap();
+    assert_serves(parent.path(), &whole);
+    fs::write(folder.join("consolidated.safetensors"), "not listed").unwrap();
+    assert_serves(&folder, &whole);
+
+    let index = fs::read_to_string(folder.join(INDEX)).unwrap();
+    let from_windows = format!("\u{feff}{}", index.replace('\n', "\r\n"));
+    fs::write(folder.join("other.safetensors.index.json"), from_windows).unwrap();
+    fs::remove_file(folder.join(INDEX)).unwrap();
+    assert_serves(&folder, &whole);
+}
+
+#[test]
+fn a_snapshot_in_the_cache_of_hugging_face_is_made_of_links() {
+    let cache = tempfile::tempdir().unwrap();
+    let (whole, blobs) = write_shards(cache.path());
+    let snapshot = cache.path().join("snapshots/0a1b");
+    fs::create_dir_all(&snapshot).unwrap();
+    for (hash, name) in [INDEX, SHARDS[0], SHARDS[1]].into_iter().enumerate() {
+        fs::rename(blobs.join(name), blobs.join(hash.to_string())).unwrap();
+        symlink(format!("../../shards/{hash}"), snapshot.join(name)).unwrap();
+    }
+    assert_serves(&snapshot, &whole);
+    assert_serves(&snapshot.join(INDEX), &whole);
+    fs::remove_file(blobs.join("2")).unwrap();
+    assert_ends(
+        serve(&snapshot),
+        1,
+        "link to \"../../shards/2\", which is missing",
+    );
+}
+
+#[test]
+fn a_bad_folder_is_named_with_its_problem() {
+    const POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n";
+    let assert_refused = |problem: &str, damage: &dyn Fn(&Path)| {
+        let parent = tempfile::tempdir().unwrap();
+        let (_, folder) = write_shards(parent.path());
+        damage(&folder);
+        assert_ends(serve(&folder), 1, problem);
+    };
+    let removing = |names: &[&str], problem| {
+        assert_refused(problem, &|folder| {
+            (names.iter()).for_each(|name| fs::remove_file(folder.join(name)).unwrap());
+        });
+    };
+    removing(&SHARDS[1..], "00002.safetensors\" is missing (1 of 2 are)");
+    removing(
+        &[INDEX],
+        "holds shards, but not their model.safetensors.index.json",
+    );
+    removing(&[INDEX, SHARDS[1]], "holds shards, but not their");
+    removing(&[INDEX, SHARDS[0], SHARDS[1]], "holds no .safetensors file");
+
+    let editing = |name, edit: &dyn Fn(&mut Vec<u8>), problem| {
+        assert_refused(problem, &|folder| {
+            let mut bytes = fs::read(folder.join(name)).unwrap();
+            edit(&mut bytes);
+            fs::write(folder.join(name), bytes).unwrap();
+        });
+    };
+    editing(
+        SHARDS[1],
+        &|it| it.truncate(2000),
+        "00002-of-00002.safetensors\": it has 2000 bytes",
+    );
+    editing(SHARDS[0], &|it| it.truncate(20), "may be truncated");
+    editing(
+        SHARDS[1],
+        &|it| *it = POINTER.into(),
+        "00002.safetensors\": it is a Git LFS pointer",
+    );
+    editing(
+        INDEX,
+        &|it| *it = POINTER.into(),
+        "index.json\": it is a Git LFS pointer",
+    );
+    editing(INDEX, &|it| it.truncate(70), "may be truncated");
+    editing(
+        INDEX,
+        &|it| *it = b"{}".into(),
+        "missing field `weight_map`",
+    );
+    editing(
+        INDEX,
+        &|it| *it = br#"{"weight_map": {}}"#.into(),
+        "lists no tensor",
+    );
+
+    let listing = |tensor: &str, shard: Option<&str>, problem| {
+        let edit = |bytes: &mut Vec<u8>| {
+            let mut index: Value = serde_json::from_slice(bytes).unwrap();
+            let map = index["weight_map"].as_object_mut().unwrap();
+            map.remove(tensor);
+            map.extend(shard.map(|shard| (tensor.into(), shard.into())));
+            *bytes = index.to_string().into();
+        };
+        editing(INDEX, &edit, problem);
+    };
+    listing(
+        "mask",
+        None,
+        "holds \"mask\", which the index does not list",
+    );
+    listing(
+        "mask",
+        Some(SHARDS[1]),
+        "holds \"mask\", which the index puts in \"m-00002",
+    );
+    listing("bias", Some(SHARDS[0]), "which does not hold it");
+    // The first is a real model, beside the folder.
+    for outside in [
+        "../model.safetensors",
+        "a/../../model.safetensors",
+        "/dev/null",
+    ] {
+        listing("mask", Some(outside), "outside its folder");
+    }
+
+    assert_refused(
+        "name one of [\"a.safetensors\", \"b.safetensors\"]",
+        &|folder| {
+            fs::remove_file(folder.join(INDEX)).unwrap();
+            for (shard, name) in SHARDS.into_iter().zip(["a.safetensors", "b.safetensors"]) {
+                fs::rename(folder.join(shard), folder.join(name)).unwrap();
+            }
+        },
+    );
 }

@@ -2,7 +2,9 @@
 
 mod dtypes;
 pub mod fetch;
+mod file;
 pub mod serve;
+mod shards;
 
 use anyhow::Result;
 use tensorverbs::{LinkChoice, NodeBuilder};
