@@ -110,11 +110,10 @@ impl Endpoint {
     }
 
     /// For `tensorverbs doctor`: the index of the GID that this endpoint would use on a port, or
-    /// why it would not use the port.
+    /// why it cannot use the port. `None` if it leaves the port out.
     #[doc(hidden)]
-    pub fn gid_index_on(&self, device: &str, port: u8) -> Result<u8, String> {
-        let nics = self.nics().map_err(|setback| setback.to_string())?;
-        (nics.gid_index_on(device, port)).map_err(|trouble| trouble.to_string())
+    pub fn gid_index_on(&self, device: &str, port: u8) -> Option<Result<u8, String>> {
+        self.nics().ok()?.gid_index_on(device, port)
     }
 
     /// For `tensorverbs doctor`: has every peer take this new endpoint for one on another host.

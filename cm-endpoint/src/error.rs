@@ -128,6 +128,9 @@ pub enum Error {
 
 fn listening_remedy(cause: &io::Error) -> String {
     match remedy(cause) {
+        _ if cause.kind() == io::ErrorKind::AddrNotAvailable => {
+            "; give an address of this host, or 0.0.0.0 for all of them".into()
+        }
         none if none.is_empty() => "; choose another port, or end what holds this one".into(),
         of_a_limit => of_a_limit,
     }
@@ -159,5 +162,16 @@ impl Error {
 
     pub(crate) fn lost(cause: impl std::fmt::Display) -> Self {
         Self::Lost(cause.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_hosts_address_is_not_blamed_on_the_port() {
+        let remedy = listening_remedy(&io::ErrorKind::AddrNotAvailable.into());
+        assert!(remedy.contains("an address of this host"), "{remedy}");
     }
 }

@@ -27,10 +27,11 @@ impl Secret {
         ))
     }
 
-    /// Reads the secret from a file, less a byte-order mark and surrounding white space.
+    /// Reads the secret from a file, less a byte-order mark, surrounding white space and the
+    /// carriage returns of Windows line ends.
     ///
     /// # Errors
-    /// [`Error::KeyFile`] if the file is unreadable, empty or longer than 64 KiB.
+    /// [`Error::KeyFile`] if the file is unreadable, empty, in UTF-16 or longer than 64 KiB.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let mut bytes = Vec::new();
@@ -40,14 +41,19 @@ impl Secret {
             let problem = format!("it is over the limit of {LONGEST_FILE} bytes");
             return Err(unusable(path, problem));
         }
-        match bytes
-            .strip_prefix("\u{feff}".as_bytes())
-            .unwrap_or(&bytes)
-            .trim_ascii()
-        {
-            [] => Err(unusable(path, "it is empty")),
-            secret => Ok(Self::new(secret)),
+        if let [0xff, 0xfe, _, 0, ..] | [0xfe, 0xff, 0, ..] = bytes[..] {
+            return Err(unusable(path, "it is in UTF-16; save it as UTF-8"));
         }
+        Self::from_text(&bytes).ok_or_else(|| unusable(path, "it is empty"))
+    }
+
+    /// The same on every system that may have saved the text. `None` if it is blank.
+    fn from_text(text: &[u8]) -> Option<Self> {
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        let lines = text.trim_ascii().split(|&byte| byte == b'\n');
+        let lines = Vec::from_iter(lines.map(|line| line.strip_suffix(b"\r").unwrap_or(line)));
+        let secret = lines.join(&b'\n');
+        (!secret.is_empty()).then(|| Self::new(secret))
     }
 
     /// Takes `TENSORVERBS_KEY`, or else `TENSORVERBS_KEY_FILE`, or else the file
@@ -59,8 +65,8 @@ impl Secret {
     pub fn from_env() -> Result<Self> {
         // As text, all bytes that are not UTF-8 would be alike.
         let secret = std::env::var_os("TENSORVERBS_KEY").unwrap_or_default();
-        if let secret @ [_, ..] = secret.as_bytes().trim_ascii() {
-            return Ok(Self::new(secret));
+        if let Some(secret) = Self::from_text(secret.as_bytes()) {
+            return Ok(secret);
         }
         if let Some(path) = variable("TENSORVERBS_KEY_FILE") {
             return Self::from_file(path);
@@ -171,15 +177,14 @@ mod tests {
     #[test]
     fn a_file_saved_on_windows_holds_the_same_key() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, "\u{feff}secret\r\n").unwrap();
-        assert_eq!(Secret::from_file(&file).unwrap().0, Secret::new("secret").0);
-        fs::write(&file, "\n").unwrap();
-        assert!(
-            Secret::from_file(&file)
-                .unwrap_err()
-                .to_string()
-                .contains("empty")
-        );
+        let read = |bytes: &[u8]| {
+            fs::write(&file, bytes).unwrap();
+            Secret::from_file(&file).map_err(|error| error.to_string())
+        };
+        let saved = read("\u{feff}two\r\nlines\r\n".as_bytes());
+        assert_eq!(saved.unwrap().0, Secret::new("two\nlines").0);
+        assert!(read(b"\r\n").unwrap_err().contains("empty"));
+        assert!(read(b"\xff\xfek\0").unwrap_err().contains("UTF-16"));
     }
 
     #[test]

@@ -180,3 +180,39 @@ fn launch_passes_signals_on() {
     assert_eq!(sorted_lines(&rest), ["[rank 0] caught", "[rank 1] caught"]);
     assert!(launcher.wait().unwrap().success());
 }
+
+#[test]
+fn names_sizes_and_variables_are_taken_as_people_type_them() {
+    let mut bench = tensorverbs("Bench ADAMW_Step --csv");
+    bench.args([
+        "--ranks", " 2", "--link", "TCP\r", "--memory", " Pool", "--runs", "1 ",
+    ]);
+    bench.args(["--bytes", "4KiB, 4 kb,4K "]).envs([
+        ("TENSORVERBS_TIMEOUT", " 60\r"),
+        ("TENSORVERBS_BIND", " LocalHost "),
+        ("TENSORVERBS_ADVERTISE", "localhost"),
+        ("TENSORVERBS_CHECKSUMS", "On"),
+        ("TENSORVERBS_PORTS", ""),
+        ("TENSORVERBS_KEY_FILE", " "),
+    ]);
+    let (out, err) = finish(&mut bench, 0);
+    let row = "tensorverbs-tcp-pool,adamw-step,4096,";
+    assert_eq!((out.matches(row).count(), &*err), (3, ""), "{out}");
+}
+
+#[test]
+fn a_misspelt_variable_gets_one_warning_without_its_value() {
+    let mut bench = tensorverbs("bench allreduce --ranks 2 --bytes 4 --runs 1");
+    let (_, err) = finish(bench.env("TENSORVERBS_KYE", "secret"), 0);
+    let warning = "TENSORVERBS_KYE is not a setting, and is ignored; did you mean TENSORVERBS_KEY?";
+    assert_eq!(err, format!("tensorverbs: warning: {warning}\n"));
+}
+
+#[test]
+fn every_help_has_examples() {
+    for command in ["", "doctor", "launch", "bench", "serve", "fetch"] {
+        let (help, _) = finish(&mut tensorverbs(&format!("{command} --help")), 0);
+        let (_, examples) = help.split_once("Examples:\n").expect(&help);
+        assert_mentions(examples, &[&format!("tensorverbs {command}")]);
+    }
+}

@@ -102,6 +102,7 @@ fn the_command_for_a_bad_setting_mends_it() {
         ("TENSORVERBS_LINK", "shm", "on another host cannot connect"),
         ("TENSORVERBS_NICS", "mlx5_0:one", "is \"mlx5_0:one\""),
         ("TENSORVERBS_TIMEOUT", "soon", "is \"soon\""),
+        ("TENSORVERBS_TWO_LEVEL", "maybe", "is \"maybe\""),
         ("TENSORVERBS_KEY_FILE", "/dev/null", "it is empty"),
         ("TENSORVERBS_KEY", "", "other users have access"),
     ] {

@@ -20,6 +20,7 @@ mod launchers;
 mod non_blocking;
 mod sandboxes;
 mod server;
+mod settings;
 mod shortages;
 mod spread;
 mod steady_state;

@@ -46,14 +46,14 @@ impl Unknown {
             return None;
         }
         let capitals = name.trim().to_ascii_uppercase();
-        let nearest = match capitals.strip_prefix(PREFIX) {
-            // The measure favours a common start, which the prefix would give to every name.
-            Some(rest) => {
-                let likeness = |real: &str| strsim::jaro_winkler(rest, &real[PREFIX.len()..]);
-                (NAMES.iter()).max_by(|one, other| likeness(one).total_cmp(&likeness(other)))
-            }
-            None => (NAMES.iter()).find(|real| strsim::osa_distance(&capitals, real) == 1),
-        };
+        let slips = |real: &&&str| strsim::osa_distance(&capitals, real);
+        let near = (NAMES.iter().min_by_key(slips)).filter(|real| slips(real) <= 1);
+        let nearest = near.or_else(|| {
+            // This measure favours a common start, which the prefix would give to every name.
+            let rest = capitals.strip_prefix(PREFIX)?;
+            let likeness = |real: &str| strsim::jaro_winkler(rest, &real[PREFIX.len()..]);
+            (NAMES.iter()).max_by(|one, other| likeness(one).total_cmp(&likeness(other)))
+        });
         Some(Self {
             name: name.into(),
             nearest: nearest?,
@@ -90,6 +90,7 @@ mod tests {
     fn a_slip_leads_to_the_name_that_was_meant() {
         for (typed, meant) in [
             ("TENSORVERBS_LNIK", "LINK"),
+            ("TENSORVERBS_KYE", "KEY"),
             ("TENSORVERBS_NIC", "NICS"),
             ("TENSORVERBS_GID", "GID_INDEX"),
             ("TENSORVERBS_KEYFILE", "KEY_FILE"),

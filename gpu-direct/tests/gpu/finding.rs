@@ -42,20 +42,23 @@ fn a_library_that_is_not_the_driver_is_an_error() {
 }
 
 #[test]
-fn a_local_rank_must_be_a_number() {
-    alone(&[("LOCAL_RANK", "first")], || {
-        let error = Gpu::for_local_rank().unwrap_err();
-        assert!(
-            matches!(
-                error,
-                Error::LocalRank {
-                    variable: "LOCAL_RANK",
-                    ..
-                }
-            ),
-            "{error}"
-        );
-    });
+fn a_local_rank_must_be_a_number_or_empty() {
+    alone(
+        &[("LOCAL_RANK", " "), ("OMPI_COMM_WORLD_LOCAL_RANK", "first")],
+        || {
+            let error = Gpu::for_local_rank().unwrap_err();
+            assert!(
+                matches!(
+                    error,
+                    Error::LocalRank {
+                        variable: "OMPI_COMM_WORLD_LOCAL_RANK",
+                        ..
+                    }
+                ),
+                "{error}"
+            );
+        },
+    );
 }
 
 #[test]

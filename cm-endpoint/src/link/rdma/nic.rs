@@ -67,10 +67,10 @@ impl Nics {
         self
     }
 
-    pub fn gid_index_on(&self, device: &str, port: u8) -> Result<u8, Trouble> {
+    pub fn gid_index_on(&self, device: &str, port: u8) -> Option<Result<u8, String>> {
         let is_it = |nic: &&Nic| nic.context().device().name() == device && nic.port == port;
-        let nic = self.0.iter().find(is_it);
-        Ok(nic.ok_or("it is not among the ports in use")?.gid()?.0)
+        let gid = self.0.iter().find(is_it)?.gid();
+        Some(gid.map(|(index, _)| index).map_err(|it| it.to_string()))
     }
 
     /// The node of the first port that is up, or else of the first.

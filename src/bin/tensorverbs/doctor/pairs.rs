@@ -125,7 +125,27 @@ impl End<'_> {
 
 #[cfg(test)]
 mod tests {
+    use tensorverbs::{Config, Secret};
+
     use super::*;
+
+    #[test]
+    fn an_echo_with_other_data_fails_the_pair() {
+        let builder = Node::builder(Config::new(Secret::new("a pair"))).bind([127, 0, 0, 1].into());
+        let [own, other] = [(); 2].map(|()| builder.clone().build().unwrap());
+        let zeros = other.zeros::<f32>([FOR_LATENCY.0]).unwrap();
+        let _receiving = ["ready", "tensor"].map(|name| other.recv(own.peer(), (1, name)));
+        let _sending = other.send(own.peer(), (1, "tensor"), zeros);
+        let end = End {
+            node: &own,
+            peer: other.peer(),
+            step: 1,
+            leads: true,
+        };
+        let pair = end.test([0, 1]);
+        assert!(pair.error.unwrap().contains("2 of 2 elements are wrong"));
+        assert_eq!(pair.latency_microseconds, None);
+    }
 
     #[test]
     fn every_rank_meets_every_other_once_and_in_the_same_round() {

@@ -110,6 +110,9 @@ pub struct Port {
     pub max_mtu: u32,
     pub gids: Vec<Gid>,
     pub unused_because: Option<String>,
+    /// Whether the library would use it if it worked.
+    #[serde(skip)]
+    pub is_wanted: bool,
 }
 
 impl Port {

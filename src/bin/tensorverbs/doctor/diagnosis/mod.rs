@@ -26,10 +26,10 @@ fn problem(problem: impl Into<String>, command: impl Into<String>) -> Problem {
 pub fn of_host(host: &Host) -> Vec<Problem> {
     let mut problems = of_settings(host);
     problems.extend(of_missing_devices(host));
-    for device in host.devices.iter().filter(|it| is_wanted(host, it)) {
+    for device in &host.devices {
         let unusable = |error| problem(error, "sudo chmod a+rw /dev/infiniband/*");
         problems.extend(device.error.as_ref().map(unusable));
-        let ports = device.ports.iter();
+        let ports = device.ports.iter().filter(|port| port.is_wanted);
         problems.extend(ports.filter_map(|port| of_port(host, device, port)));
     }
     problems.extend(of_locked_memory(host));
@@ -38,24 +38,11 @@ pub fn of_host(host: &Host) -> Vec<Problem> {
     problems
 }
 
-fn is_set(host: &Host, name: &str) -> bool {
-    host.variables.contains_key(name)
-}
-
 /// A command that unsets those of `names` that are set, if any is.
 fn unset_any(host: &Host, names: &[&str]) -> Option<String> {
-    let set = Vec::from_iter(names.iter().copied().filter(|name| is_set(host, name)));
+    let is_set = |name: &&str| host.variables.contains_key(*name);
+    let set = Vec::from_iter(names.iter().copied().filter(is_set));
     (!set.is_empty()).then(|| format!("unset {}", set.join(" ")))
-}
-
-const CHOICE_OF_PORTS: [&str; 2] = ["TENSORVERBS_NICS", "TENSORVERBS_NIC_PORT"];
-
-/// What is wrong with a device that the user has left out is no problem.
-fn is_wanted(host: &Host, device: &Device) -> bool {
-    let names_it = |list: &String| {
-        (list.split([',', ' ', ':'])).any(|name| name.eq_ignore_ascii_case(&device.name))
-    };
-    host.variables.get("TENSORVERBS_NICS").is_none_or(names_it)
 }
 
 fn of_settings(host: &Host) -> Vec<Problem> {
@@ -91,7 +78,7 @@ fn mend_setting(host: &Host, message: &str) -> String {
     if message.contains("chmod 600") {
         "chmod 600 \"${XDG_CONFIG_HOME:-$HOME/.config}/tensorverbs/key\"".into()
     } else if message.starts_with("cannot use the key file") {
-        "export TENSORVERBS_KEY=SECRET".into()
+        "export TENSORVERBS_KEY=$(head -c 24 /dev/urandom | base64)".into()
     } else if let Some(name) = words.find(|word| NAMES.contains(word)) {
         format!("unset {name}")
     } else if message.starts_with("cannot listen") {
@@ -143,7 +130,6 @@ fn of_port(host: &Host, device: &Device, port: &Port) -> Option<Problem> {
     let interface = port.interface.as_deref().unwrap_or("INTERFACE");
     let add_address = format!("sudo ip address add ADDRESS/PREFIX dev {interface}");
     let unset_index = unset_any(host, &["TENSORVERBS_GID_INDEX"]);
-    let is_left_out = port.chosen_gid().is_none() && unset_any(host, &CHOICE_OF_PORTS).is_some();
     let is_link_local = |ip| match ip {
         IpAddr::V4(ip) => ip.is_link_local(),
         IpAddr::V6(ip) => ip.is_unicast_link_local(),
@@ -154,7 +140,6 @@ fn of_port(host: &Host, device: &Device, port: &Port) -> Option<Problem> {
             "sudo systemctl start opensm".into(),
         ),
         (PortState::Active, _, None) if port.gids.is_empty() => ("has no GID".into(), add_address),
-        (PortState::Active, _, None) if is_left_out => return None,
         (PortState::Active, _, None) => (
             format!("is not used: {}", port.unused_because.as_ref()?),
             unset_index?,
@@ -262,14 +247,19 @@ fn of_links(host: &Host) -> Vec<Problem> {
             "ulimit -n hard -f hard -v hard",
         ));
     }
-    let is_in_use = |port: &Port| port.chosen_gid().is_some();
-    let is_active = |port: &Port| port.state == PortState::Active;
-    let has_port = |is_such: &dyn Fn(&Port) -> bool| host.ports().any(|(_, port)| is_such(port));
-    let command = match has_port(&is_in_use) {
-        true => Some("export TENSORVERBS_NICS=DEVICE".into()),
-        false => unset_any(host, &CHOICE_OF_PORTS).filter(|_| has_port(&is_active)),
+    let command = if host.ports().any(|(_, port)| port.chosen_gid().is_some()) {
+        Some("export TENSORVERBS_NICS=DEVICE".into())
+    } else if host
+        .ports()
+        .any(|(_, port)| port.state == PortState::Active)
+    {
+        unset_any(host, &["TENSORVERBS_NICS", "TENSORVERBS_NIC_PORT"])
+    } else {
+        None
     };
-    if let Some(command) = command.filter(|_| passed_over(&far.reason, Link::Rdma)) {
+    let is_explained = far.reason.contains("`ulimit -l`") && of_locked_memory(host).is_some();
+    if let Some(command) = command.filter(|_| passed_over(&far.reason, Link::Rdma) && !is_explained)
+    {
         let what = format!(
             "a port is active, but other hosts would get TCP: {}",
             far.reason

@@ -26,6 +26,7 @@ fn healthy() -> Host {
             chosen: true,
         }],
         unused_because: None,
+        is_wanted: true,
     };
     let route = Route {
         device: "mlx5_0".into(),
@@ -57,7 +58,7 @@ fn set(host: &mut Host, name: &str, value: &str) {
     host.variables.insert(name.into(), value.into());
 }
 
-fn leave_out_the_port(host: &mut Host) {
+fn find_no_gid(host: &mut Host) {
     port(host).gids[0].chosen = false;
     port(host).unused_because = Some("the library's reason".into());
 }
@@ -101,14 +102,10 @@ fn a_roce_port_gets_the_remedy_for_its_worst_fault() {
             |it| port(it).gids[0].kind = GidKind::RoceV1,
             "unset TENSORVERBS_GID_INDEX",
         ),
-        (leave_out_the_port, "unset TENSORVERBS_GID_INDEX"),
+        (find_no_gid, "unset TENSORVERBS_GID_INDEX"),
         (|it| port(it).gids.clear(), "add ADDRESS/PREFIX dev eth2"),
         (|it| port(it).state = PortState::Down, "ip link set eth2 up"),
-        (
-            |it| set(it, "TENSORVERBS_NICS", "mlx5_1,MLX5_0:1"),
-            "ip link set eth2 up",
-        ),
-        (|it| set(it, "TENSORVERBS_NICS", "mlx5_1"), ""),
+        (|it| port(it).is_wanted = false, ""),
     ]);
 }
 
@@ -169,6 +166,14 @@ fn the_locked_memory_limit_is_lifted_in_the_easiest_way() {
             "ulimit -l unlimited",
         ),
         (|it| it.clues.is_exempt_from_memory_limit = true, ""),
+        (
+            |it| it.peer_on_another_host = trial("tcp", "not rdma: `ulimit -l`"),
+            "NICS",
+        ),
+        (
+            |it| it.clues.is_exempt_from_memory_limit = false,
+            "ulimit -l unlimited",
+        ),
     ]);
 }
 
@@ -204,11 +209,12 @@ fn a_worse_link_is_a_problem_unless_it_was_asked_for() {
             |it| it.peer_on_another_host = trial("tcp", "not rdma: no path"),
             "NICS=DEVICE",
         ),
-        (leave_out_the_port, ""),
+        (find_no_gid, ""),
         (
             |it| set(it, "TENSORVERBS_NICS", "mlx4_0"),
             "unset TENSORVERBS_NICS",
         ),
+        (|it| port(it).is_wanted = false, "unset TENSORVERBS_NICS"),
         (|it| port(it).state = PortState::Down, ""),
         (
             |it| it.peer_on_this_host = trial("tcp", "not shm: no room"),

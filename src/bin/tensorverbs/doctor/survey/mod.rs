@@ -30,6 +30,9 @@ pub fn this_host() -> Host {
         Err(error) => errors.push(error.to_string()),
     }
     errors.dedup();
+    // Only a join reads this one.
+    let two_level = environment::switch("TENSORVERBS_TWO_LEVEL");
+    errors.extend(two_level.err().map(|error| error.to_string()));
 
     look_with(&config, &mut host);
     host
@@ -111,5 +114,7 @@ mod tests {
         for part in ["ib0:1 is down", "roce0:1 by hand failed"] {
             assert!(problems.contains(part), "{problems}");
         }
+        let problems = diagnosis::of_host(&look(any().nics(["roce0"])));
+        assert!(!format!("{problems:?}").contains("ib0"), "{problems:?}");
     }
 }

@@ -8,6 +8,8 @@ use tensorverbs::verbs_core::{self as verbs, Context, Unavailable};
 use super::system::{entries_of, text_of};
 use crate::doctor::report::{Device, Gid, GidKind, Host, LinkLayer, Port, PortState};
 
+const LEFT_OUT: &str = "the settings leave it out, or it is neither InfiniBand nor RoCE";
+
 pub fn survey(config: &Config, host: &mut Host) {
     let describe = |device: &verbs::Device| {
         let ports = ports_of(device, config);
@@ -42,6 +44,8 @@ fn ports_of(device: &verbs::Device, config: &Config) -> Result<Vec<Port>> {
 fn port(context: &Context, number: u8, endpoint: &Endpoint) -> Result<Port> {
     let attributes = context.port(number)?;
     let choice = endpoint.gid_index_on(context.device().name(), number);
+    let is_wanted = choice.is_some();
+    let choice = choice.unwrap_or_else(|| Err(LEFT_OUT.into()));
     let gid = |entry: verbs::GidEntry| Gid {
         index: entry.index,
         address: entry.gid.to_ip(),
@@ -71,6 +75,7 @@ fn port(context: &Context, number: u8, endpoint: &Endpoint) -> Result<Port> {
         max_mtu: attributes.max_mtu.bytes(),
         gids,
         unused_because: choice.err(),
+        is_wanted,
     })
 }
 
