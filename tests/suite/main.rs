@@ -17,6 +17,7 @@ mod gpu;
 mod join;
 #[cfg(feature = "cli")]
 mod launchers;
+mod manual;
 mod non_blocking;
 mod sandboxes;
 mod server;

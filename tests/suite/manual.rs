@@ -1,0 +1,90 @@
+//! The manual, the list of variables and the source, kept in step.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use tensorverbs::cm_endpoint::environment::NAMES;
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+const LIBRARIES: [&str; 6] = [
+    "verbs-core",
+    "mr-registry",
+    "gpu-direct",
+    "cm-endpoint",
+    "tensor-transport",
+    "gradient-sync",
+];
+
+/// The code under `path` without its tests, and with each continued string on one line.
+fn code_in(path: &Path) -> String {
+    let name = path.file_name().unwrap().to_str().unwrap();
+    if name.contains("tests") {
+        return String::new();
+    }
+    if let Ok(entries) = path.read_dir() {
+        return entries.map(|it| code_in(&it.unwrap().path())).collect();
+    }
+    let text = fs::read_to_string(path).unwrap();
+    let code = text.split("\nmod tests {").next().unwrap();
+    code.split("\\\n").map(str::trim_start).collect()
+}
+
+fn code_of(crates: &[&str]) -> String {
+    let folders = crates.iter().map(|it| Path::new(ROOT).join(it).join("src"));
+    folders.map(|folder| code_in(&folder)).collect()
+}
+
+fn page(name: &str) -> String {
+    fs::read_to_string(Path::new(ROOT).join("docs").join(name)).unwrap()
+}
+
+/// What is in backquotes in one column of a page's tables.
+fn quoted_in_column(page: &str, column: usize) -> Vec<&str> {
+    let rows = page.lines().filter_map(|line| line.strip_prefix('|'));
+    let cells = rows.filter_map(|row| row.split('|').nth(column));
+    Vec::from_iter(cells.flat_map(|cell| cell.split('`').skip(1).step_by(2)))
+}
+
+#[test]
+fn the_variables_that_are_read_are_the_ones_known_and_documented() {
+    let is_ours = |word: &&str| {
+        let is_name = word.chars().all(|c| c.is_uppercase() || c == '_') && !word.ends_with('_');
+        is_name && word.starts_with("TENSORVERBS_")
+    };
+    let (code, page) = (code_of(&LIBRARIES), page("configuration.md"));
+    let known = BTreeSet::from_iter(NAMES.iter().copied());
+    let (before, list) = code.split_once("pub const NAMES: &[&str]").unwrap();
+    let code = before.to_owned() + list.split_once("];").unwrap().1;
+    assert_eq!(BTreeSet::from_iter(code.split('"').filter(is_ours)), known);
+    let documented = quoted_in_column(&page, 0).into_iter().filter(is_ours);
+    assert_eq!(BTreeSet::from_iter(documented), known);
+}
+
+#[test]
+fn the_documented_methods_exist() {
+    let (code, page) = (code_of(&LIBRARIES), page("configuration.md"));
+    let quoted = quoted_in_column(&page, 1).into_iter();
+    let paths = quoted.filter(|it| it.starts_with(char::is_uppercase));
+    let methods = Vec::from_iter(paths.filter_map(|it| it.split_once("::")));
+    assert!(methods.len() > NAMES.len());
+    for (owner, method) in methods {
+        let has = |after: &str| code.contains(&format!("pub fn {method}{after}"));
+        let exists = code.contains(&format!("pub struct {owner}")) && (has("(") || has("<"));
+        assert!(exists, "{owner}::{method}");
+    }
+}
+
+#[test]
+fn the_quoted_messages_are_still_in_the_source() {
+    let (code, page) = (
+        code_of(&LIBRARIES) + &code_of(&["."]),
+        page("troubleshooting.md"),
+    );
+    let (_, by_message) = page.split_once("\n## By message").unwrap();
+    let messages = quoted_in_column(by_message, 0);
+    assert!(messages.len() > 40);
+    let parts = messages.iter().flat_map(|message| message.split('…'));
+    let lost = Vec::from_iter(parts.filter(|part| !code.contains(part.trim())));
+    assert!(lost.is_empty(), "{lost:#?}");
+}
