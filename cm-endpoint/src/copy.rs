@@ -148,10 +148,10 @@ mod x86 {
     #[target_feature(enable = "avx2")]
     pub(super) unsafe fn ahead_of_misses(from: *const u8, to: *mut u8, len: usize) {
         let ask_for = |at: usize| {
-            _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at).cast());
             let line = to.wrapping_add(at);
-            // SAFETY: a prefetch never faults. This one takes the line from other cores, for writing.
+            // SAFETY: a prefetch never faults. The second takes the line from other cores, for writing.
             unsafe {
+                _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at).cast());
                 asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
             };
         };
