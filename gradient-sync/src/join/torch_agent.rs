@@ -5,7 +5,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::master::Host;
 use super::store::{LONGEST_VALUE, Store};
@@ -31,13 +31,12 @@ impl AgentStore {
             result = result.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
         }
         let mut stream = result?;
-        stream.set_read_timeout(Some(PATIENCE))?;
         stream.set_nodelay(true)?;
         stream.write_all(&[&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat())?;
         Ok(stream)
     }
 
-    fn exchange<T>(&self, talk: impl FnOnce(&mut TcpStream) -> io::Result<T>) -> io::Result<T> {
+    fn exchange<T>(&self, talk: impl FnOnce(&mut Until) -> io::Result<T>) -> io::Result<T> {
         let explain = |error: io::Error| {
             io::Error::new(
                 error.kind(),
@@ -45,8 +44,35 @@ impl AgentStore {
             )
         };
         self.connect()
-            .and_then(|mut stream| talk(&mut stream))
+            .and_then(|stream| talk(&mut Until(Instant::now() + PATIENCE, stream)))
             .map_err(explain)
+    }
+}
+
+/// A socket whose reads share one deadline, so that a slow answer cannot put it off.
+struct Until(Instant, TcpStream);
+
+impl Read for Until {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let left = self.0.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        self.1.set_read_timeout(Some(left))?;
+        self.1.read(bytes).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
+            _ => error,
+        })
+    }
+}
+
+impl Write for Until {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.1.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.1.flush()
     }
 }
 
@@ -89,5 +115,31 @@ impl Store for AgentStore {
 
     fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
         self.exchange(|stream| get(stream, key))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn a_store_that_drips_its_answer_runs_out_of_time() {
+        const PAUSE: Duration = Duration::from_millis(5);
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (mut store, _) = listener.accept().unwrap();
+        let answer = [vec![READY], string(&[7; LONGEST_VALUE as usize])].concat();
+        let dripping = thread::spawn(move || {
+            (answer.chunks(1)).try_for_each(|byte| {
+                thread::sleep(PAUSE);
+                store.write_all(byte)
+            })
+        });
+        let error = get(&mut Until(Instant::now() + 40 * PAUSE, stream), "key").unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::TimedOut);
+        dripping.join().unwrap().unwrap_err();
     }
 }
