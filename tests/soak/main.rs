@@ -27,7 +27,7 @@ use self::sample::Sample;
 
 /// In a visitor's process, the seed of its life.
 const LIFE: &str = "SOAK_LIFE";
-const SECONDS: &str = "TENSORVERBS_SOAK_SECONDS";
+const SECONDS: &str = "TENSORVERBS_TEST_SOAK_SECONDS";
 /// A peer hears at the next heartbeat that it can unmap a region.
 const SETTLING: Duration = Duration::from_millis(2200);
 

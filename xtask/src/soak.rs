@@ -36,7 +36,7 @@ pub fn main(mut args: lexopt::Parser) -> Result<()> {
     let limit = Duration::from_secs(seconds) + MARGIN;
     let mut words: Vec<OsString> = vec![
         "env".into(),
-        format!("TENSORVERBS_SOAK_SECONDS={seconds}").into(),
+        format!("TENSORVERBS_TEST_SOAK_SECONDS={seconds}").into(),
         test.path.into(),
         "--nocapture".into(),
     ];
