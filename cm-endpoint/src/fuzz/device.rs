@@ -4,8 +4,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use mr_registry::device::{Device, DeviceId, DeviceMemory, Opened, Passport, Ticket, Way};
-use mr_registry::{Access, Buffer, Error, Region, Registry, Result};
+use mr_registry::device::{Device, DeviceMemory, Opened, Passport, Ticket, Way};
+use mr_registry::{Access, Buffer, DeviceId, Error, Region, Registry, Result};
 use parking_lot::Mutex;
 use verbs_core::{AccessFlags, MemoryRegion, ProtectionDomain};
 
