@@ -103,9 +103,11 @@ impl<'a> Setups<'a> {
         let ready: SmallVec<[bool; 8]> = fds.into_iter().map(|fd| bell::is_ready(&fd)).collect();
         let mut ready = ready.into_iter();
         let [first, second, called] = present.map(|present| present && ready.next() == Some(true));
-        let mut pending = std::mem::take(&mut self.pending);
-        pending.retain_mut(|pending| ready.next() != Some(true) || self.advance(pending));
-        self.pending = pending;
+        let pending = std::mem::take(&mut self.pending).into_iter();
+        self.pending = Vec::from_iter(pending.filter_map(|pending| match ready.next() {
+            Some(true) => self.advance(pending),
+            _ => Some(pending),
+        }));
         if called {
             self.accept();
         }
@@ -162,23 +164,20 @@ impl<'a> Setups<'a> {
                 return Some((due, count));
             }
             // Its proof may have come while this thread was busy.
-            let mut pending = self.pending.remove(oldest);
-            if self.advance(&mut pending) && !pending.is_stranger() {
-                self.pending.push(pending);
-            }
+            let oldest = self.pending.remove(oldest);
+            let member = self.advance(oldest).filter(|it| !it.is_stranger());
+            self.pending.extend(member);
         }
     }
 
-    fn add(&mut self, mut pending: Pending) {
-        if self.advance(&mut pending) {
-            self.pending.push(pending);
-        }
+    fn add(&mut self, pending: Pending) {
+        self.pending.extend(self.advance(pending));
     }
 
-    /// Says whether the set-up goes on.
-    fn advance(&self, pending: &mut Pending) -> bool {
+    /// Gives the set-up back if it goes on.
+    fn advance(&self, mut pending: Pending) -> Option<Pending> {
         let Poll::Ready(result) = pending.setup.progress() else {
-            return true;
+            return Some(pending);
         };
         match (pending.dial, &result) {
             (None, Err(cause)) => {
@@ -193,8 +192,10 @@ impl<'a> Setups<'a> {
             }
             _ => {}
         }
+        // Its descriptors are free by the time that anyone hears of the result.
+        drop(pending.setup);
         self.finish(pending.dial, result);
-        false
+        None
     }
 
     fn finish(&self, dial: Option<Dial>, result: Result<Connection, Cause>) {
