@@ -259,6 +259,8 @@ fn a_rank_that_runs_out_of_room_leaves_the_last_checkpoint() {
             assert_mentions(error, &["cannot save", ".safetensors", "File too large"]);
             group.barrier().unwrap();
             assert_eq!(fs::read_dir(&*folder).unwrap().count(), 2);
+            // Rank 0 starts its next draft without waiting for the others.
+            group.barrier().unwrap();
             assert_counted(&server, 1);
         }
         server.load(&*folder).unwrap();
