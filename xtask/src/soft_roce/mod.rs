@@ -41,7 +41,7 @@ fn parse(mut args: lexopt::Parser) -> Result<(Guests, Vec<OsString>), lexopt::Er
     loop {
         match args.next()?.ok_or("soft-roce needs a command to run")? {
             Long("hosts") => match args.value()?.parse()? {
-                hosts @ (1 | 2) => guests.hosts = hosts,
+                hosts @ (1 | 2) => (guests.hosts, guests.crowd) = (hosts, hosts),
                 _ => return Err("--hosts must be 1 or 2".into()),
             },
             Long("timeout") => {
@@ -74,6 +74,8 @@ fn image() -> Result<Image> {
 /// One or two guests, and how long they may run.
 pub struct Guests {
     hosts: usize,
+    /// How many guests share this machine's cores, these included.
+    crowd: usize,
     limit: Duration,
     memory_mib: u32,
 }
@@ -83,8 +85,17 @@ impl Guests {
     pub fn new(hosts: usize, limit: Duration) -> Self {
         Self {
             hosts,
+            crowd: hosts,
             limit,
             memory_mib: 2048,
+        }
+    }
+
+    /// One guest of `crowd` that run at once, and do not reach each other.
+    pub fn one_of(crowd: usize, limit: Duration) -> Self {
+        Self {
+            crowd,
+            ..Self::new(1, limit)
         }
     }
 

@@ -19,7 +19,7 @@ pub fn command(guests: &Guests, host: usize, image: &Image, job_folder: &Path) -
     // Relative paths need no escaping, and fit a socket address.
     qemu.current_dir(job_folder)
         .args(["-accel", "tcg,thread=multi", "-cpu", "max"])
-        .args(["-smp", &(cores / hosts).clamp(1, 4).to_string()])
+        .args(["-smp", &(cores / guests.crowd).clamp(1, 4).to_string()])
         .args(["-m", &guests.memory_mib.to_string()])
         .args(["-nodefaults", "-display", "none", "-nic", "none"])
         .args(["-serial", "stdio", "-no-reboot"])

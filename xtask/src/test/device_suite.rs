@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -21,13 +22,14 @@ pub const GUEST_COMMAND: &str = "guest-suite";
 /// The name of the test targets that need two guests.
 const RAILS_TARGET: &str = "rails";
 const TEST_LIMIT: Duration = Duration::from_secs(240);
+const TESTS_FOR_ONE_GUEST: usize = 100;
 const GUEST_LIMIT: Duration = Duration::from_secs(900);
 
 /// Where the suite runs.
 pub enum Device {
     /// On this machine's device that has this address.
     Local(IpAddr),
-    /// In one guest.
+    /// In guests.
     Emulated,
 }
 
@@ -57,13 +59,32 @@ impl Device {
         ensure!(!tests.is_empty(), "there is no RDMA test to run");
         match self {
             Self::Local(address) => Ok(format!("on {address}: {}", run_all(&tests, *address)?)),
-            Self::Emulated => {
-                println!("booting a Soft-RoCE guest for {} tests", tests.len());
-                let reports = Guests::new(1, GUEST_LIMIT).call(GUEST_COMMAND, &tests)?;
-                Ok(format!("on Soft-RoCE: {}", reports.concat()))
-            }
+            Self::Emulated => Ok(format!("on Soft-RoCE: {}", share_among_guests(&tests)?)),
         }
     }
+}
+
+/// Two guests side by side get more done than one with twice the cores, where waiting threads spin.
+fn share_among_guests(tests: &[Test]) -> Result<String> {
+    let guests = if tests.len() > TESTS_FOR_ONE_GUEST {
+        2
+    } else {
+        1
+    };
+    println!(
+        "booting {guests} Soft-RoCE guests for {} tests",
+        tests.len()
+    );
+    let run_share = |guest| {
+        let share = Vec::from_iter(tests.iter().skip(guest).step_by(guests));
+        Guests::one_of(guests, GUEST_LIMIT).call(GUEST_COMMAND, &share)
+    };
+    thread::scope(|scope| {
+        let shares = Vec::from_iter((0..guests).map(|guest| scope.spawn(move || run_share(guest))));
+        let reports = (shares.into_iter()).map(|share| share.join().expect("no share panics"));
+        let reports = reports.collect::<Result<Vec<_>>>()?;
+        Ok(reports.concat().join("; second guest: "))
+    })
 }
 
 /// Runs each ignored test of the `rails` targets on two guests at once.
