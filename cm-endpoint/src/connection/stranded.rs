@@ -1,5 +1,8 @@
 //! Memory whose connection is gone while a frozen peer may still write to it.
 
+use std::mem;
+use std::time::Duration;
+
 use parking_lot::Mutex;
 
 use crate::Straggler;
@@ -10,7 +13,11 @@ impl Straggler {
     /// Keeps `memory` for as long as the peer may write to it. It is dropped when this process
     /// makes a connection after the peer [has left](Self::has_left).
     pub fn strand(&self, memory: impl Send + 'static) {
-        STRANDED.lock().push((self.share(), Box::new(memory)));
+        // A forked child could find the lock held for good, and then keeps the memory for good.
+        match STRANDED.try_lock_for(Duration::from_secs(1)) {
+            Some(mut stranded) => stranded.push((self.share(), Box::new(memory))),
+            None => mem::forget(memory),
+        }
     }
 }
 
