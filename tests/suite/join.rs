@@ -1,7 +1,7 @@
 //! Coming together, and the ways in which that fails.
 
-use std::io::Write;
-use std::net::TcpStream;
+use std::io::{self, Write};
+use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -83,6 +83,25 @@ fn a_missing_rank_0_is_named() {
         .env("WORLD_SIZE", "2")
         .env("TENSORVERBS_TIMEOUT", "0.3")
         .run_unjoined(|_| assert_mentions(join_error(), &["rank 0 did not answer at 127.0.0.1:"]));
+}
+
+#[test]
+fn what_went_wrong_while_the_port_answered_is_named_after_it_has_closed() {
+    Job::new(Link::Tcp, 1)
+        .env("RANK", "1")
+        .env("WORLD_SIZE", "2")
+        .env("TENSORVERBS_TIMEOUT", "3")
+        .run_unjoined(|_| {
+            let port: u16 = env::var("MASTER_PORT").unwrap().parse().unwrap();
+            let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
+            thread::spawn(move || {
+                let (mut caller, _) = listener.accept().unwrap();
+                drop(listener);
+                caller.write_all(&[b'x'; 200]).unwrap();
+                io::copy(&mut caller, &mut io::sink())
+            });
+            assert_mentions(join_error(), &["broke the protocol", "Connection refused"]);
+        });
 }
 
 #[test]

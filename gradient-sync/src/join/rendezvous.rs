@@ -200,12 +200,12 @@ fn reach(
     deadline: Instant,
 ) -> Result<(Peer, SocketAddr)> {
     let mut pause = FIRST_PAUSE;
-    let mut cause = None;
+    let mut causes = Causes::default();
     let mut first_refusal = None;
     loop {
         let resolved = master.resolve(for_meeting.config());
         let (addresses, is_trusted) = resolved.unwrap_or_else(|error| {
-            cause = Some(error.to_string());
+            causes.last = Some(error.to_string());
             (Vec::new(), false)
         });
         for address in addresses {
@@ -223,8 +223,8 @@ fn reach(
                 return Err(error.into());
             }
             // The deadline may cut the last try short, and the one before it says more.
-            if cause.is_none() || Instant::now() < deadline {
-                cause = Some(error.to_string());
+            if causes.last.is_none() || Instant::now() < deadline {
+                causes.add(&error);
             }
         }
         thread::sleep(pause.min(deadline.saturating_duration_since(Instant::now())));
@@ -233,8 +233,37 @@ fn reach(
             return Err(Error::Join(JoinError::NoAnswer {
                 address: master.to_string(),
                 timeout: caller.timeout(),
-                cause: cause.unwrap_or_else(|| "the name has no address".into()),
+                cause: causes.into_words(),
             }));
+        }
+    }
+}
+
+/// Why the dials of rank 0 have failed.
+#[derive(Default)]
+struct Causes {
+    /// The first that was more than nobody being there, which is all that dials find once rank 0
+    /// has given up.
+    telling: Option<String>,
+    last: Option<String>,
+}
+
+impl Causes {
+    fn add(&mut self, error: &tensor_transport::Error) {
+        let found_nobody = matches!(
+            error.kind(),
+            ErrorKind::Connection(ConnectionError::Unreachable { .. })
+        );
+        self.last = Some(error.to_string());
+        if self.telling.is_none() && !found_nobody {
+            self.telling = self.last.clone();
+        }
+    }
+
+    fn into_words(self) -> String {
+        match (self.telling, self.last) {
+            (Some(telling), Some(last)) if telling != last => format!("{telling}; later, {last}"),
+            (_, last) => last.unwrap_or_else(|| "the name has no address".into()),
         }
     }
 }
