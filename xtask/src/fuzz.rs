@@ -30,7 +30,7 @@ pub fn main(mut args: lexopt::Parser) -> Result<()> {
         targets.extend(TARGETS);
     }
     packages::require(&[packages::DOUBLE])?;
-    let remedy = "run `rustup toolchain install nightly` and `cargo install cargo-fuzz`";
+    let remedy = "run `rustup toolchain install nightly` and `cargo install --locked cargo-fuzz`";
     process::read(cargo_fuzz().arg("--version")).context(Unavailable(remedy.into()))?;
     // The versions that everything else is tested with.
     let root = cargo::workspace_root();
