@@ -28,10 +28,10 @@ const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
   test [STAGE...] [--filter TEXT] [--package NAME]
-      Run every check, or the stages named: fmt, shellcheck, python, host, compile-fail, valgrind,
-      namespaces, gpu-double, kernels, demo, rdma, rdma-sys, rails, demo-soft-roce, clippy, docs,
-      api, features.
-      Only when named: rdma-sys-all, valgrind-all, vast, footprint, launchers, packaging.
+      Run every check, or the stages named: fmt, host, compile-fail, valgrind, namespaces,
+      gpu-double, kernels, demo, rdma, rdma-sys, rails, demo-soft-roce, shellcheck, python, clippy,
+      docs, api, features.
+      Only when named: rdma-all, rdma-sys-all, valgrind-all, vast, footprint, launchers, packaging.
   api
       Rewrite the listings of the public API in xtask/api.
   bench

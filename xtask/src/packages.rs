@@ -84,9 +84,6 @@ pub fn old_libclang() -> Option<PathBuf> {
 
 /// Installs what is missing when run as root on Debian. Otherwise the error has the install line.
 pub fn require(groups: &[&[Package]]) -> Result<()> {
-    // Stages run side by side, and apt-get does not.
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock();
     let missing = groups.concat().into_iter().filter(|(_, found)| !found());
     let missing = Vec::from_iter(missing.map(|(name, _)| name));
     if missing.is_empty() {
@@ -99,6 +96,9 @@ pub fn require(groups: &[&[Package]]) -> Result<()> {
     if !may_install() {
         return Err(remedy.into());
     }
+    // Stages run side by side, and apt-get does not.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     println!("installing {}", missing.join(" "));
     let mut install = apt_get("install");
     install.args(["--yes", "--no-install-recommends"]);

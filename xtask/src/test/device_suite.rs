@@ -25,6 +25,16 @@ const TEST_LIMIT: Duration = Duration::from_secs(240);
 const TESTS_FOR_ONE_GUEST: usize = 100;
 const GUEST_LIMIT: Duration = Duration::from_secs(900);
 
+/// Slow in a guest, and about the collectives' results, which the other links check too.
+pub const SLOW_WHEN_EMULATED: [&str; 6] = [
+    "collectives::rdma::a_broadcast_from_any_root_reaches_everyone",
+    "collectives::rdma::every_path_gives_the_bits_of_the_tree",
+    "collectives::rdma::narrow_floats_round_once",
+    "collectives::rdma::sums_of_a_few_elements_are_right_for_any_number_of_ranks",
+    "gpu::collectives::rdma::every_collective_gives_the_hosts_bits",
+    "server::training::rdma::two_levels_give_the_bits_of_their_tree",
+];
+
 /// Where the suite runs.
 pub enum Device {
     /// On this machine's device that has this address.
@@ -47,11 +57,17 @@ impl Device {
         Ok(Self::Emulated)
     }
 
-    /// Runs each ignored test that has `filter` in its path, and `rdma` or `verbs`. Those that need a
-    /// GPU get the test double.
-    pub fn run_suite(&self, built: &[Executable], filter: &str) -> Result<String> {
+    /// Runs each ignored test that has `filter` in its path, and `rdma` or `verbs`, but for those
+    /// named in `left_out`. Those that need a GPU get the test double.
+    pub fn run_suite(
+        &self,
+        built: &[Executable],
+        filter: &str,
+        left_out: &[&str],
+    ) -> Result<String> {
         let on_one_host = built.iter().filter(|binary| binary.name != RAILS_TARGET);
         let mut tests = list(on_one_host, &["rdma", "verbs::"], filter)?;
+        tests.retain(|test| !left_out.contains(&test.name.as_str()));
         let double = gpu::double_beside(built)?;
         tests
             .iter_mut()
@@ -209,7 +225,7 @@ mod tests {
 
     #[test]
     fn an_empty_suite_fails() {
-        let error = Device::Emulated.run_suite(&[], "").unwrap_err();
+        let error = Device::Emulated.run_suite(&[], "", &[]).unwrap_err();
         assert_eq!(error.to_string(), "there is no RDMA test to run");
         assert!(run_on_two_guests(&[], "").is_err());
     }

@@ -14,21 +14,27 @@ use std::{env, thread};
 use anyhow::{Result, ensure};
 pub use device_suite::{GUEST_COMMAND, guest_main};
 use lexopt::prelude::*;
-use stages::{COMPILING_STAGES, LONG_STAGES, STAGES, Selection, Stage};
+use stages::{LINTING_STAGES, LONG_STAGES, STAGES, Selection, Stage};
 
 use crate::packages::Unavailable;
+use crate::soft_roce;
 
 /// Runs every stage that was asked for, also after one has failed.
 pub fn main(args: lexopt::Parser) -> Result<()> {
     let (stages, selection) = parse(args)?;
-    let only_compiles = |stage: &Stage| COMPILING_STAGES.iter().any(|it| it.0 == stage.0);
-    let (beside, in_turn): (Vec<_>, Vec<_>) = stages.into_iter().partition(only_compiles);
+    let only_lints = |stage: &Stage| LINTING_STAGES.iter().any(|it| it.0 == stage.0);
+    let (beside, in_turn): (Vec<_>, Vec<_>) = stages.into_iter().partition(only_lints);
     let niceness = if in_turn.is_empty() { 0 } else { 19 };
+    let runs_everything = in_turn.len() >= STAGES.len();
     let run_all = |stages: Vec<_>| Vec::from_iter(stages.into_iter().map(|it| run(it, &selection)));
     let results = thread::scope(|scope| {
         let beside = scope.spawn(|| {
             // On Linux this is the priority of one thread, and of the processes that it starts.
             _ = rustix::process::nice(niceness);
+            if runs_everything {
+                // During the first build, so that no core waits for it. A stage reports a failure.
+                _ = soft_roce::prepare();
+            }
             run_all(beside)
         });
         [run_all(in_turn), beside.join().expect("no stage panics")].concat()
@@ -61,7 +67,7 @@ fn parse(mut args: lexopt::Parser) -> Result<(Vec<Stage>, Selection), lexopt::Er
             Value(name) => {
                 let stage = STAGES
                     .iter()
-                    .chain(&COMPILING_STAGES)
+                    .chain(&LINTING_STAGES)
                     .chain(&LONG_STAGES)
                     .find(|(known, _)| name == *known);
                 stages.push(*stage.ok_or(format!("there is no stage {name:?}"))?);
@@ -73,7 +79,7 @@ fn parse(mut args: lexopt::Parser) -> Result<(Vec<Stage>, Selection), lexopt::Er
         if selection != Selection::default() {
             return Err("name the stages that --filter or --package should narrow".into());
         }
-        stages.extend(STAGES.into_iter().chain(COMPILING_STAGES));
+        stages.extend(STAGES.into_iter().chain(LINTING_STAGES));
     }
     Ok((stages, selection))
 }
@@ -147,7 +153,7 @@ mod tests {
         };
         assert_eq!(
             names("").unwrap().len(),
-            STAGES.len() + COMPILING_STAGES.len()
+            STAGES.len() + LINTING_STAGES.len()
         );
         assert_eq!(names("rdma --filter x host").unwrap(), ["rdma", "host"]);
         assert_eq!(names("rmda"), None);

@@ -8,20 +8,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::device_suite::{self, Device};
+use super::device_suite::{self, Device, SLOW_WHEN_EMULATED};
 use super::{compile_fail, features, libtest, packaging, valgrind};
 use crate::packages::{self, Unavailable};
 use crate::process::{self, Output, Process};
-use crate::{api, cargo, demo, gpu, published, rustdoc, soft_roce};
+use crate::{api, cargo, demo, device, gpu, published, rustdoc, soft_roce};
 
 /// A name, and the function that runs the stage and describes what passed.
 pub type Stage = (&'static str, fn(&Selection) -> Result<String>);
 
 /// The stages that run in turn, cheapest first.
-pub const STAGES: [Stage; 14] = [
+pub const STAGES: [Stage; 12] = [
     ("fmt", fmt),
-    ("shellcheck", shellcheck),
-    ("python", python),
     ("host", host),
     ("compile-fail", |selection| {
         compile_fail::check(selection.cargo("test --no-run"))
@@ -37,8 +35,10 @@ pub const STAGES: [Stage; 14] = [
     ("demo-soft-roce", |_| demo::on_soft_roce()),
 ];
 
-/// Stages that only compile. They run beside the others, in the time that those leave idle.
-pub const COMPILING_STAGES: [Stage; 4] = [
+/// Stages that only read the source. They run beside the others, in the time that those leave idle.
+pub const LINTING_STAGES: [Stage; 6] = [
+    ("shellcheck", shellcheck),
+    ("python", python),
     ("clippy", clippy),
     ("docs", docs),
     ("api", |_| api::check()),
@@ -46,7 +46,8 @@ pub const COMPILING_STAGES: [Stage; 4] = [
 ];
 
 /// Stages that run only when named, because they need more time, memory or software than CI has.
-pub const LONG_STAGES: [Stage; 6] = [
+pub const LONG_STAGES: [Stage; 7] = [
+    ("rdma-all", |selection| rdma_without(&[], selection)),
     ("rdma-sys-all", |selection| {
         rdma_sys_of(selection, "test --no-run")
     }),
@@ -247,9 +248,17 @@ fn launchers(selection: &Selection) -> Result<String> {
 }
 
 fn rdma(selection: &Selection) -> Result<String> {
+    if selection.filter.is_some() || device::is_present() {
+        return rdma_without(&[], selection);
+    }
+    let passed = rdma_without(&SLOW_WHEN_EMULATED, selection)?;
+    Ok(format!("{passed}; `rdma-all` adds the slowest"))
+}
+
+fn rdma_without(left_out: &[&str], selection: &Selection) -> Result<String> {
     let device = Device::choose()?;
     let built = cargo::build(&mut selection.cargo("test --no-run"))?;
-    device.run_suite(&built, selection.filter())
+    device.run_suite(&built, selection.filter(), left_out)
 }
 
 fn rdma_sys(selection: &Selection) -> Result<String> {
@@ -270,7 +279,7 @@ fn rdma_sys_of(selection: &Selection, build: &str) -> Result<String> {
     };
     let test = bindings.cargo_with_rdma_sys("test --lib");
     let layouts = cargo_test(test, &["raw::layout_tests::".to_owned()])?;
-    let suite = device.run_suite(&built, selection.filter())?;
+    let suite = device.run_suite(&built, selection.filter(), &[])?;
     Ok(format!("{layouts} layout tests; {suite}"))
 }
 
