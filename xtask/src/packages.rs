@@ -57,6 +57,13 @@ pub const RDMA: &[Package] = &[
 /// For measuring an RDMA device by itself.
 pub const PERFTEST: &[Package] = &[("perftest", || has_program("ib_read_bw"))];
 
+/// For Mooncake, whose wheel links to these even when it uses TCP.
+pub const MOONCAKE: &[Package] = &[
+    ("libibverbs1", || has_library("libibverbs.so.1")),
+    ("libnuma1", || has_library("libnuma.so.1")),
+    ("libcurl4", || has_library("libcurl.so.4")),
+];
+
 /// For building and booting the Soft-RoCE guest.
 pub const GUEST: &[Package] = &[
     ("qemu-system-x86", || has_program("qemu-system-x86_64")),

@@ -87,7 +87,7 @@ pub fn mpi_folder() -> Result<PathBuf> {
 
 impl Field {
     pub fn prepare() -> Result<Self> {
-        packages::require(&[packages::NAMESPACES])?;
+        packages::require(&[packages::NAMESPACES, packages::MOONCAKE])?;
         let home = packages::cache_folder()?.join("peers");
         install(&home)?;
         let compile = |name: &str| {
