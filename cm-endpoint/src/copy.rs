@@ -36,7 +36,7 @@ impl Copier {
     }
 
     /// # Safety
-    /// As [`std::ptr::copy`]. Nothing touches the target again while the copier lives.
+    /// As [`copy_part`]. Nothing touches the target again while the copier lives.
     #[inline]
     pub unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) {
         #[cfg(target_arch = "x86_64")]
@@ -65,7 +65,7 @@ impl Drop for Copier {
 /// Copies `len` bytes, which are a part of a buffer of `whole` bytes.
 ///
 /// # Safety
-/// As [`std::ptr::copy`].
+/// As [`std::ptr::copy`], and the source is initialised.
 #[inline]
 pub unsafe fn copy_part(from: *const u8, to: *mut u8, len: usize, whole: usize) {
     // SAFETY: passed on to the caller.
@@ -115,8 +115,8 @@ mod x86 {
     });
 
     /// # Safety
-    /// As [`std::ptr::copy_nonoverlapping`], and `len` is at least [`SHORTEST`]. With
-    /// `skips_cache`, a store fence comes before any other use of the target.
+    /// As [`std::ptr::copy_nonoverlapping`], with an initialised source of at least [`SHORTEST`]
+    /// bytes. With `skips_cache`, a store fence comes before any other use of the target.
     pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize, skips_cache: bool) {
         // SAFETY: passed on to the caller. The loop is only chosen with AVX2.
         unsafe {

@@ -127,7 +127,8 @@ impl Drop for Custody {
         if self.lent.is_empty() {
             return;
         }
-        self.reclaim();
+        // These drop last, since an owner's destructor may panic.
+        let _free = self.reclaim();
         let unsafe_to_free = Vec::from_iter(self.lent.drain().map(|(_, lent)| lent.buffer));
         if let Some(peer) = self.straggler.take().filter(|_| !unsafe_to_free.is_empty()) {
             peer.strand(unsafe_to_free);

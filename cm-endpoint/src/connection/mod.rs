@@ -189,9 +189,10 @@ impl Connection {
     /// Lets the peer at `span`. Send it the lease; `token` comes back in [`Event::Released`].
     ///
     /// # Safety
-    /// Until the lease ends, `span` is valid, and nothing else writes bytes that the peer may read
-    /// or touches bytes that it may write. It ends on release, on [`revoke`](Self::revoke) and
-    /// with the connection, except as [`Rights::ReadWrite`] and [`Straggler`] say.
+    /// Until the lease ends, `span` is valid and initialised, and writable unless `rights` is
+    /// [`Rights::Read`]. Nothing else writes bytes that the peer may read or touches bytes that it
+    /// may write. It ends on release, on [`revoke`](Self::revoke) and with the connection, except
+    /// as [`Rights::ReadWrite`] and [`Straggler`] say.
     pub unsafe fn lend(&mut self, token: u64, span: Span, rights: Rights) -> Lease {
         self.exchange
             .lend(&mut self.wires, token, span, rights, false)
@@ -230,8 +231,9 @@ impl Connection {
     /// [`Error::OutOfRange`] or [`Error::ReadOnly`] if the lease does not allow it.
     ///
     /// # Safety
-    /// Until then the transfer's whole local span is valid, and writable for a read. Nothing else
-    /// writes its pieces, and for a read nothing else reads them. Its lease has not been released.
+    /// Until then the transfer's whole local span is valid and initialised, and writable for a
+    /// read. Nothing else writes its pieces, and for a read nothing else reads them. Its lease has
+    /// not been released.
     pub unsafe fn start(&mut self, transfer: Transfer) -> Result<()> {
         self.check_open()?;
         transfer.check()?;
@@ -417,9 +419,12 @@ impl Connection {
             };
             self.withheld.clear();
             // The link goes first, so that no device is using a registration when it ends.
-            self.straggler = self.wires.link.take().and_then(|link| link.retire());
-            self.exchange.clear();
+            if let Some(link) = self.wires.link.take() {
+                self.straggler = link.retire();
+            }
             self.exchange.custody.end(self.straggler.as_ref());
+            // An owner's destructor may panic in this, and then the drop comes here again.
+            self.exchange.clear();
             (self.claim, self.bootstrap) = (None, None);
             (self.reader, self.wires.writer) = (Reader::default(), Writer::default());
         }

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use cm_endpoint::{Error, Lease, Outcome, Piece, Rights};
 use mr_registry::{Buffer, Pool, Registry};
 
@@ -168,6 +170,33 @@ fn a_buffer_that_a_peer_may_still_write_is_not_reused() {
         drop(pair(Way::Shm));
         pool.stats().buffers == 0
     }));
+}
+
+struct PanicsWhenDropped([u8; 1]);
+
+impl AsRef<[u8]> for PanicsWhenDropped {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for PanicsWhenDropped {
+    fn drop(&mut self) {
+        panic!("on purpose");
+    }
+}
+
+#[test]
+fn a_destructor_that_panics_frees_nothing_that_a_peer_may_write() {
+    let [mut owner, mut holder] = pair(Way::Shm);
+    let pool = Pool::new();
+    let adopted = pool.registry().adopt_read_only(PanicsWhenDropped([0]));
+    lend(&mut owner, &mut holder, adopted, Rights::Read);
+    let written = pooled(&pool, b"x");
+    let lease = lend(&mut owner, &mut holder, written, Rights::ReadWrite);
+    let _mid_copy = holder.map(&lease).unwrap();
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(owner))).is_err());
+    assert_eq!(pool.stats().buffers, 1);
 }
 
 #[test]

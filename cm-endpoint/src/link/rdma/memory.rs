@@ -27,8 +27,8 @@ impl Outbox {
         })
     }
 
-    /// Fills a place whose last frame has been acknowledged. A repeat of that frame may still be
-    /// posted, but the peer drops it by its number, whatever its bytes.
+    /// Fills a place whose last frame has been acknowledged or was never posted. A repeat of that
+    /// frame may still be posted, but the peer drops it by its number, whatever its bytes.
     pub fn put(&mut self, place: usize, header: &Header, body: Body<'_>) {
         self.lens[place] = Header::LEN + header.body_len();
         // SAFETY: indexing `lens` has checked the place, and the region is this outbox's alone.
