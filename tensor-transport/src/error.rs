@@ -34,6 +34,9 @@ pub enum ErrorKind {
     )]
     StreamLate(Duration),
 
+    #[error("the fence that the tensor comes after panicked; mend its `is_passed`")]
+    FencePanicked,
+
     #[error("it was cancelled")]
     Cancelled,
 

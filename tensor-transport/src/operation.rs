@@ -1,6 +1,7 @@
 //! The handle to work that has started.
 
 use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -182,6 +183,22 @@ impl<T> Operation<T> {
         self.result(collected.endings())
     }
 
+    /// Cancels and waits. A panic meanwhile, as in a `tracing` subscriber, must not end a borrow
+    /// while a NIC can still write the memory.
+    #[cold]
+    fn wait_or_abort(&mut self) {
+        self.done = 0;
+        let waited = panic::catch_unwind(AssertUnwindSafe(|| {
+            self.interrupt();
+            self.wait_in_place()
+        }));
+        match waited {
+            Ok(result) => drop(result),
+            Err(cause) if self.parts.is_empty() => panic::resume_unwind(cause),
+            Err(_) => std::process::abort(),
+        }
+    }
+
     fn result(&mut self, endings: Endings<'_>) -> Result<T, Failure> {
         if !self.parts.is_empty() {
             // Only a forked child gets here with parts that it could not collect.
@@ -282,9 +299,7 @@ impl<T> Drop for Operation<T> {
         drop(engine);
         // What is left borrows memory, or has a result with a destructor of its own.
         if !self.parts.is_empty() {
-            self.done = 0;
-            self.interrupt();
-            drop(self.wait_in_place());
+            self.wait_or_abort();
         }
     }
 }

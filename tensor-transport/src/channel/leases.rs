@@ -112,9 +112,10 @@ impl Channel {
     /// If the member is gone.
     ///
     /// # Safety
-    /// Until the loan is ready or dropped, `span` is valid, and nothing else writes bytes that the
-    /// member reads or touches bytes that it writes. With [`Grant::Write`] it lies in the keeper's
-    /// tensor.
+    /// Until the loan is ready or dropped, `span` is valid and initialised, and writable unless
+    /// the grant is to read. Nothing else writes bytes that the member reads or touches bytes that
+    /// it writes. With [`Grant::Write`] it lies in the keeper's tensor, which is dropped unread
+    /// unless the loan ends with `Ok`.
     pub async unsafe fn lend(
         &self,
         to: usize,

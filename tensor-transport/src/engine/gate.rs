@@ -1,12 +1,14 @@
 //! Operations that wait for the user's work on a device before they begin.
 
+use std::collections::VecDeque;
+
 use super::{Engine, Id, Memory, Op, Route};
 use crate::ErrorKind;
 
 #[derive(Default)]
 pub(super) struct Gate {
     /// In the order in which they were started.
-    held: Vec<Id>,
+    held: VecDeque<Id>,
     /// The lines of those, so that nothing started later overtakes them.
     lines: foldhash::HashSet<Line>,
 }
@@ -33,7 +35,7 @@ impl Gate {
             _ => true,
         };
         if !is_ready {
-            self.held.push(id);
+            self.held.push_back(id);
             self.lines.extend(line_of(op));
         }
         Ok(is_ready)
@@ -59,10 +61,12 @@ impl Engine {
             return false;
         }
         self.gate.lines.clear();
-        for index in 0..count {
-            self.begin_when_ready(self.gate.held[index]);
+        for _ in 0..count {
+            // It is taken out first, so that no panic can make it begin twice.
+            if let Some(id) = self.gate.held.pop_front() {
+                self.begin_when_ready(id);
+            }
         }
-        self.gate.held.drain(..count);
         self.gate.held.len() < count
     }
 }

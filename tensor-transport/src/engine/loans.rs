@@ -60,8 +60,8 @@ impl Engine {
     /// Opens `span` to the peer on `via`, unless that link is not connected.
     ///
     /// # Safety
-    /// `span` is the memory of the operation in `terms`, or their `keep` holds it. It is the
-    /// latter if they allow writing that cannot be revoked.
+    /// `span` is valid until the operation in `terms` is done, or their `keep` holds it. It is
+    /// the latter if they allow writing that cannot be revoked.
     pub(super) unsafe fn lend(&mut self, via: Id, span: Span, terms: Terms) -> Option<(Id, Lease)> {
         let Terms {
             op,

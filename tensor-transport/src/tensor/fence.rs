@@ -1,5 +1,6 @@
 //! Work of the user's on a device that must be over before a tensor's memory is touched.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -77,8 +78,10 @@ impl Fences {
         Ok(())
     }
 
+    /// The engine asks this in the middle of its own work, which a panic must not cut short.
     pub fn are_passed(&self) -> Result<bool, ErrorKind> {
-        Ok(self.is_passed()?)
+        let asked = catch_unwind(AssertUnwindSafe(|| self.is_passed()));
+        Ok(asked.map_err(|_| ErrorKind::FencePanicked)??)
     }
 }
 

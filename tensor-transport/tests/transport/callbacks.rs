@@ -1,9 +1,11 @@
-//! The user's code that a node runs: wakers, and the destructors of adopted memory.
+//! The user's code that a node runs: wakers, fences, and the destructors of adopted memory.
 
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Wake, Waker};
 
+use mr_registry::Fence;
 use tensor_transport::{
     DType, ErrorKind, Health, Layout, Link, Node, Operation, Publication, Tensor,
 };
@@ -100,4 +102,44 @@ fn a_waker_that_panics_leaves_the_node_running() {
         Health::Alive
     ));
     assert_fails!(a.next_notice().timeout(BRIEF).wait(), ErrorKind::Timeout(_));
+}
+
+/// Passed once it is open. If it is faulty, it panics the first time that it is found so.
+struct Door {
+    is_open: Arc<AtomicBool>,
+    is_faulty: AtomicBool,
+}
+
+impl Fence for Door {
+    fn is_passed(&self) -> mr_registry::Result<bool> {
+        let is_open = self.is_open.load(SeqCst);
+        assert!(!(is_open && self.is_faulty.swap(false, SeqCst)));
+        Ok(is_open)
+    }
+
+    fn wait(&self) -> mr_registry::Result<()> {
+        eventually(|| self.is_open.load(SeqCst));
+        Ok(())
+    }
+}
+
+#[test]
+fn a_fence_that_panics_fails_only_its_own_operation() {
+    let ((a, b), is_open) = (pair(Link::Tcp), Arc::new(AtomicBool::new(false)));
+    let [first, faulty, last] = [(1u8, false), (2, true), (3, false)].map(|(value, is_faulty)| {
+        let door = Door {
+            is_open: is_open.clone(),
+            is_faulty: is_faulty.into(),
+        };
+        let mut tensor = a.zeros::<u8>([1]).unwrap();
+        tensor.as_mut_slice::<u8>().unwrap()[0] = value;
+        a.send(b.peer(), "x", tensor.after(door))
+    });
+    is_open.store(true, SeqCst);
+    assert_fails!(faulty.wait(), ErrorKind::FencePanicked);
+    for (sending, value) in [(first, 1), (last, 3)] {
+        let received = b.recv(a.peer(), "x").wait().unwrap();
+        assert_eq!(received.to_vec::<u8>().unwrap(), [value]);
+        sending.wait().unwrap();
+    }
 }
