@@ -31,7 +31,10 @@ fn share(ranges: &mut BTreeMap<usize, Pinned>, start: usize, len: usize) -> Opti
 impl Pin {
     /// A share in the pin that covers a range, if this crate holds one.
     pub fn covering(start: *const u8, len: usize) -> Option<Self> {
-        check_not_forked().ok()?;
+        // An empty range borrows nothing, so its share could outlast the mapping.
+        if len == 0 || check_not_forked().is_err() {
+            return None;
+        }
         // The lock is held for as long as pinning takes, and staging is the quicker way then.
         share(&mut *PINNED.try_lock()?, start.addr(), len)
     }

@@ -18,6 +18,7 @@ macro_rules! entry_points {
     )+};
 }
 
+mod capture;
 mod copies;
 mod devices;
 mod ipc;
@@ -29,4 +30,4 @@ mod state;
 mod status;
 mod streams;
 
-pub use {copies::*, devices::*, ipc::*, memory::*, modules::*, status::*, streams::*};
+pub use {capture::*, copies::*, devices::*, ipc::*, memory::*, modules::*, status::*, streams::*};

@@ -12,6 +12,7 @@ pub(crate) const CARDS: usize = 2;
 pub(crate) struct Settings {
     failures: Vec<Failure>,
     pub has_peer_memory: bool,
+    pub is_capturing: bool,
     pub stream_delay: Duration,
     pub version: i32,
     /// The card behind each ordinal.
@@ -29,6 +30,7 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
         .map(Failure::parse)
         .collect(),
     has_peer_memory: number("CUDA_DOUBLE_PEER_MEMORY", 0) == 1,
+    is_capturing: number("CUDA_DOUBLE_CAPTURING", 0) == 1,
     stream_delay: Duration::from_millis(number("CUDA_DOUBLE_STREAM_DELAY_MS", 3)),
     version: number("CUDA_DOUBLE_VERSION", 12_040),
     cards: match env::var("CUDA_VISIBLE_DEVICES") {

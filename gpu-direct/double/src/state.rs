@@ -60,6 +60,7 @@ pub(crate) fn admit(function: &str) -> Outcome {
         is_started && !IS_FORKED.load(Ordering::Relaxed),
         Status::NotInitialized,
     )?;
+    crate::capture::admit(function)?;
     if !SETTINGS.fails(function) {
         return Ok(());
     }

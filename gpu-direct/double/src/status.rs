@@ -34,6 +34,7 @@ statuses! {
     NotRegistered = 713 c"CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED",
     MisalignedAddress = 716 c"CUDA_ERROR_MISALIGNED_ADDRESS",
     NotSupported = 801 c"CUDA_ERROR_NOT_SUPPORTED",
+    StreamCaptureUnsupported = 900 c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
     Unknown = 999 c"CUDA_ERROR_UNKNOWN",
 }
 

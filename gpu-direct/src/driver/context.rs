@@ -40,6 +40,7 @@ impl Context {
         // SAFETY: the context is retained for good.
         unsafe { cuda!(cuCtxPushCurrent_v2(self.0.0)) }?;
         let _pushed = Pushed;
+        let _relaxed = RelaxedCapture::enter()?;
         work()
     }
 
@@ -74,4 +75,31 @@ impl Drop for Pushed {
             tracing::warn!(%error, "the thread's CUDA context could not be restored");
         }
     }
+}
+
+/// While any thread captures a graph, CUDA refuses the waits of every thread that is not in the
+/// relaxed mode, and spoils the capture. A copy whose wait was refused would outlive its memory.
+struct RelaxedCapture {
+    former_mode: u32,
+}
+
+impl RelaxedCapture {
+    fn enter() -> Result<Self> {
+        let relaxed = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
+        exchange_capture_mode(relaxed).map(|former_mode| Self { former_mode })
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        if let Err(error) = exchange_capture_mode(self.former_mode) {
+            tracing::warn!(%error, "the thread's CUDA capture mode could not be restored");
+        }
+    }
+}
+
+fn exchange_capture_mode(mut mode: u32) -> Result<u32> {
+    // SAFETY: the call only swaps the number, which has the layout of its enum.
+    unsafe { cuda!(cuThreadExchangeStreamCaptureMode((&raw mut mode).cast())) }?;
+    Ok(mode)
 }

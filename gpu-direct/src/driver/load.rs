@@ -54,6 +54,7 @@ const SYMBOLS: &[&str] = &[
     "cuStreamCreateWithPriority",
     "cuStreamDestroy_v2",
     "cuStreamSynchronize",
+    "cuThreadExchangeStreamCaptureMode",
 ];
 
 static IS_FORKED: AtomicBool = AtomicBool::new(false);

@@ -1,5 +1,6 @@
 //! What takes two devices, a slow stream or a call that fails.
 
+use cudarc::driver::sys;
 use gpu_direct::{Error, Gpu};
 use mr_registry::Fence;
 use mr_registry::device::{Device, Way};
@@ -29,6 +30,24 @@ fn a_code_that_no_header_has_is_reported() {
         assert_eq!(
             error,
             "cuDeviceGetCount failed with an unknown error (4242)"
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs the CUDA double"]
+fn copies_go_on_while_another_thread_captures_a_graph() {
+    alone(&[("CUDA_DOUBLE_CAPTURING", "1")], || {
+        let (gpu, bytes) = (gpu(), pattern(1 << 20, 1));
+        assert!(contents(&gpu, &on_device(&gpu, &bytes)) == bytes);
+        // SAFETY: the null stream is the default one.
+        let own_wait = in_context(0, || unsafe {
+            sys::cuStreamSynchronize(std::ptr::null_mut())
+        });
+        assert_eq!(
+            own_wait,
+            sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+            "the thread has its own mode back"
         );
     });
 }
