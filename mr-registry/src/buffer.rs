@@ -78,8 +78,8 @@ impl Buffer {
     ///
     /// # Safety
     ///
-    /// The bytes must be initialised. While `owner` lives, nothing else may write to them, nor read
-    /// them if the region is writable.
+    /// The bytes must be initialised, and their address not null even if there are none. While
+    /// `owner` lives, nothing else may write to them, nor read them if the region is writable.
     pub unsafe fn from_subregion(subregion: &Subregion, owner: impl Send + 'static) -> Self {
         let held = Held {
             region: subregion.region().clone(),

@@ -73,8 +73,9 @@ impl ProtectionDomain {
     /// # Safety
     ///
     /// The range stays allocated until the region is dropped, and is not reused if
-    /// [`MemoryRegion::deregister`] says that it failed. No Rust reference covers bytes while the
-    /// device writes them, which with [`AccessFlags::REMOTE_WRITE`] is whenever a peer chooses.
+    /// [`MemoryRegion::deregister`] says that it failed; a drop only logs that. No Rust reference
+    /// covers bytes while the device writes them, which with [`AccessFlags::REMOTE_WRITE`] is
+    /// whenever a peer chooses.
     pub unsafe fn register_raw(
         &self,
         address: *mut u8,

@@ -95,7 +95,9 @@ impl Region {
     ///
     /// Until the last clone drops, the range must stay allocated and readable, and writable if
     /// `writable` is set. The caller must keep whatever devices and peers do with the region's keys
-    /// from conflicting with references to the memory.
+    /// from conflicting with references to the memory. If a device refuses to deregister it, which
+    /// is only logged, those keys outlive the region: a caller that must know uses
+    /// [`Registry::on_free_then`](crate::Registry::on_free_then).
     pub unsafe fn from_raw(ptr: *mut u8, len: usize, access: Access, writable: bool) -> Self {
         Self::new(ptr, len, access, writable, Backing::default())
     }
@@ -316,16 +318,16 @@ impl Inner {
     /// Ends every way to reach the memory, and returns what keeps it allocated.
     fn retire(&mut self) -> Option<Backing> {
         self.listing.take();
-        let backing = mem::take(&mut self.backing);
+        // Not even a panic frees it while it is registered.
+        let backing = mem::ManuallyDrop::new(mem::take(&mut self.backing));
         if self.registrations.deregister_all() {
-            return Some(backing);
+            return Some(mem::ManuallyDrop::into_inner(backing));
         }
         tracing::warn!(
             region = self.id,
             len = self.len,
             "leaking memory that is still registered"
         );
-        mem::forget(backing);
         None
     }
 }

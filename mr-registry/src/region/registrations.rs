@@ -97,6 +97,7 @@ impl Registrations {
             region.access().allows_remote_write(),
         );
         // SAFETY: the region deregisters before it releases its memory, and leaks it if that fails.
+        // For memory that it does not own, the caller of `from_raw` answers for that case.
         // The device writes only for a work request that carries these keys, and whoever posts one
         // or gives a peer the rkey answers for the references to the bytes that it covers.
         let on_host = || unsafe { pd.register_raw(region.as_ptr(), region.len(), flags) };

@@ -17,7 +17,8 @@ impl Registry {
     /// # Safety
     ///
     /// The conditions of [`Region::from_raw`] for writable memory apply. The region can outlive
-    /// [`on_free`](Self::on_free): [`on_free_then`](Self::on_free_then) tells when it has ended.
+    /// [`on_free`](Self::on_free): [`on_free_then`](Self::on_free_then) tells when it has ended,
+    /// provided that nothing else has evicted the chunk first.
     pub unsafe fn on_alloc(&self, ptr: *mut u8, len: usize, access: Access) -> Result<Region> {
         // SAFETY: the caller meets the same conditions.
         let region = unsafe { Region::from_raw(ptr, len, access, true) };

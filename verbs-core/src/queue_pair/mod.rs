@@ -196,7 +196,9 @@ impl QueuePair {
             Err(Error::Transition { cause, .. })
                 if matches!(cause.raw_os_error(), Some(libc::EIO | libc::ENODEV)) => {}
             Err(error) => {
-                tracing::error!(%error, "aborting, as a queue pair cannot be stopped");
+                let log = || tracing::error!(%error, "aborting, as a queue pair cannot be stopped");
+                // A subscriber's panic must not unwind past the abort.
+                let _logged = std::panic::catch_unwind(std::panic::AssertUnwindSafe(log));
                 std::process::abort();
             }
         }
