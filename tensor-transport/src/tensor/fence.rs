@@ -54,10 +54,10 @@ impl Fences {
             .map(|link| &*link.fence)
     }
 
-    /// A device that has failed uses no memory any more.
+    /// A device that has failed uses no memory any more, and a fence that panics counts as that.
     #[inline]
     pub fn is_in_use(&self) -> bool {
-        self.0.is_some() && matches!(self.is_passed(), Ok(false))
+        self.0.is_some() && matches!(self.are_passed(), Ok(false))
     }
 
     /// Keeps `memory` until the fences are passed, without waiting for that.

@@ -143,3 +143,20 @@ fn a_fence_that_panics_fails_only_its_own_operation() {
         sending.wait().unwrap();
     }
 }
+
+#[test]
+fn a_dropped_tensors_fence_that_panics_leaves_the_node_running() {
+    let ((a, b), is_open) = (pair(Link::Tcp), Arc::new(AtomicBool::new(false)));
+    let door = Door {
+        is_open: is_open.clone(),
+        is_faulty: true.into(),
+    };
+    drop(a.zeros::<u8>([1]).unwrap().after(door));
+    is_open.store(true, SeqCst);
+    // A node's own thread asks the fence, and then drops it.
+    eventually(|| Arc::strong_count(&is_open) == 1);
+    assert!(matches!(
+        b.check(a.peer(), PATIENCE).wait().unwrap(),
+        Health::Alive
+    ));
+}
