@@ -97,7 +97,7 @@ impl Region {
     /// `writable` is set. The caller must keep whatever devices and peers do with the region's keys
     /// from conflicting with references to the memory. If a device refuses to deregister it, which
     /// is only logged, those keys outlive the region: a caller that must know uses
-    /// [`Registry::on_free_then`](crate::Registry::on_free_then).
+    /// [`Registry::on_alloc`](crate::Registry::on_alloc) instead.
     pub unsafe fn from_raw(ptr: *mut u8, len: usize, access: Access, writable: bool) -> Self {
         Self::new(ptr, len, access, writable, Backing::default())
     }
