@@ -5,6 +5,7 @@ mod channel;
 mod checkpoint;
 mod collective;
 mod error;
+mod failure;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod group;
@@ -19,9 +20,10 @@ mod stretch;
 mod tree;
 
 pub use collective::{Call, Parts};
-pub use error::{Error, JoinError, Result};
+pub use error::{Error, Result};
+pub use failure::Failure;
 pub use group::{Collective, Group};
-pub use join::{GroupBuilder, Store};
+pub use join::{GroupBuilder, JoinError, Store};
 pub use kernels::instruction_set;
 pub use optimizer::{Adam, AdamW, Optimizer, Sgd, Step};
 pub use reduce_op::ReduceOp;

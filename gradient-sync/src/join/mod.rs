@@ -1,6 +1,7 @@
 //! How processes become a group.
 
 mod environment;
+mod error;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod host;
@@ -19,6 +20,7 @@ use std::time::Duration;
 use tensor_transport::{ConnectionError, ErrorKind, Link, LinkChoice, NodeBuilder};
 
 use self::environment::{MAX_SIZE, Meeting, Placement};
+pub use self::error::JoinError;
 use self::master::{Host, Master};
 use self::store::FileStore;
 pub use self::store::Store;

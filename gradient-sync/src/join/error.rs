@@ -1,0 +1,83 @@
+//! What can go wrong in a join.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::printable;
+
+/// Why the ranks did not come together. Rank 0 tells every rank that has reached it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its fields")]
+pub enum JoinError {
+    #[error(
+        "{} did not arrive in time{}; if that is only slowness, raise TENSORVERBS_TIMEOUT",
+        list(.ranks),
+        .refusal.as_ref().map(|why| format!(", and a caller was refused ({})", printable(why))).unwrap_or_default()
+    )]
+    #[non_exhaustive]
+    Missing {
+        ranks: Vec<usize>,
+        refusal: Option<String>,
+    },
+
+    #[error(
+        "two processes claim rank {rank}; give each its own RANK, and each job its own MASTER_PORT \
+         or TENSORVERBS_JOB"
+    )]
+    #[non_exhaustive]
+    Duplicate { rank: usize },
+
+    #[error(
+        "rank {rank} has a world size of {size}, but rank 0 has {expected}; give every process the \
+         same WORLD_SIZE"
+    )]
+    #[non_exhaustive]
+    WorldSize {
+        rank: usize,
+        size: usize,
+        expected: usize,
+    },
+
+    #[error(
+        "rank {rank} was told to use a loopback address, which rank {other} cannot reach from its \
+         host; choose another address or interface"
+    )]
+    #[non_exhaustive]
+    Loopback { rank: usize, other: usize },
+
+    #[error(
+        "rank 0 did not answer at {} within {timeout:?} ({}); check MASTER_ADDR and \
+         MASTER_PORT, or raise TENSORVERBS_TIMEOUT",
+        printable(.address),
+        printable(.cause)
+    )]
+    #[non_exhaustive]
+    NoAnswer {
+        address: String,
+        timeout: Duration,
+        cause: String,
+    },
+
+    #[error(
+        "rank 0 cannot post its address ({}); mend that, or set MASTER_ADDR and MASTER_PORT",
+        printable(.cause)
+    )]
+    #[non_exhaustive]
+    Store { cause: String },
+
+    #[error("rank 0 gave up or died before every rank had arrived ({})", printable(.cause))]
+    #[non_exhaustive]
+    Abandoned { cause: String },
+}
+
+fn list(ranks: &[usize]) -> String {
+    const SHOWN: usize = 16;
+    let names = Vec::from_iter(ranks.iter().take(SHOWN).map(usize::to_string)).join(", ");
+    match ranks.len() {
+        1 => format!("rank {names}"),
+        ..=SHOWN => format!("ranks {names}"),
+        count => format!("ranks {names} and {} more", count - SHOWN),
+    }
+}
