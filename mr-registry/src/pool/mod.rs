@@ -86,6 +86,20 @@ impl Pool {
         Ok(self.take(len)?.0)
     }
 
+    /// Like [`alloc`](Self::alloc), but only from the slabs that exist: `None` if none has the room.
+    ///
+    /// It makes no system call and never waits for a thread that is growing the pool, so it suits a
+    /// caller that must not stall.
+    ///
+    /// # Errors
+    /// [`Error::Forked`] in a forked child.
+    #[inline]
+    pub fn try_alloc(&self, len: usize) -> Result<Option<Buffer>> {
+        let shape = self.0.shape_of(len)?;
+        let block = lock(&self.0.table).lease(shape);
+        Ok(block.map(|block| buffer_in(block, len)))
+    }
+
     /// Like [`alloc`](Self::alloc), with every byte 0.
     ///
     /// # Errors
@@ -123,19 +137,13 @@ impl Pool {
     #[inline]
     fn take_growing(&self, len: usize, growth: Growth) -> Result<(Buffer, Contents)> {
         let pool = &*self.0;
-        if pool.is_inherited() {
-            return Err(Error::Forked);
-        }
-        let shape = match pool.settings.source {
-            Source::Device(_) => Shape::on_device(len),
-            _ => Shape::of(len),
-        };
+        let shape = pool.shape_of(len)?;
         let reuse = || {
             lock(&pool.table)
                 .lease(shape)
                 .map(|block| (block, Contents::Reused))
         };
-        let ((ptr, lease), contents) = match reuse() {
+        let (block, contents) = match reuse() {
             Some(reused) => reused,
             None => {
                 let _growing = lock(&pool.growth);
@@ -146,9 +154,7 @@ impl Pool {
                 }
             }
         };
-        memcheck::allow(ptr.addr(), len);
-        // SAFETY: the lease is the sole right to at least `len` initialised bytes at `ptr`.
-        Ok((unsafe { Buffer::leased(ptr, len, lease) }, contents))
+        Ok((buffer_in(block, len), contents))
     }
 
     /// Whether this is a forked child's copy of its parent's pool. It makes no system call.
@@ -188,7 +194,27 @@ impl Pool {
     }
 }
 
+/// The block must have been leased for `len` bytes.
+#[inline]
+fn buffer_in((ptr, lease): (*mut u8, Lease), len: usize) -> Buffer {
+    memcheck::allow(ptr.addr(), len);
+    // SAFETY: the lease is the sole right to at least `len` initialised bytes at `ptr`.
+    unsafe { Buffer::leased(ptr, len, lease) }
+}
+
 impl Inner {
+    /// The block that serves `len` bytes, unless this process may not allocate here.
+    #[inline]
+    fn shape_of(&self, len: usize) -> Result<Shape> {
+        if self.is_inherited() {
+            return Err(Error::Forked);
+        }
+        Ok(match self.settings.source {
+            Source::Device(_) => Shape::on_device(len),
+            _ => Shape::of(len),
+        })
+    }
+
     fn is_inherited(&self) -> bool {
         self.shared_since.is_some_and(ForkEpoch::is_inherited)
     }

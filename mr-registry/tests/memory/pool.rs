@@ -24,6 +24,18 @@ fn a_default_pool_lists_shared_slabs_in_the_global_registry() {
 }
 
 #[test]
+fn trying_to_allocate_never_grows_the_pool() {
+    let pool = lone_pool().build();
+    assert!(pool.try_alloc(1).unwrap().is_none());
+    let _first = pool.alloc(MIB).unwrap();
+    let second = pool.try_alloc(MIB).unwrap().unwrap();
+    assert_eq!(second.len(), MIB);
+    assert!(pool.try_alloc(1).unwrap().is_none());
+    assert!(pool.try_alloc(usize::MAX).unwrap().is_none());
+    assert_eq!(pool.stats().slabs_created, 1);
+}
+
+#[test]
 fn slabs_double_the_pool_up_to_the_slab_size() {
     let pool = lone_pool().slab_size(8 * MIB).build();
     let buffers: Vec<_> = (0..25).map(|_| pool.alloc(MIB).unwrap()).collect();
