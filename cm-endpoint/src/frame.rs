@@ -104,6 +104,10 @@ impl Header {
             .ok_or(Error::Protocol("a frame is of an unknown kind"))
     }
 
+    pub fn carries_bulk(&self) -> bool {
+        self.body_len() > 0 && self.kind().is_ok_and(Kind::is_bulk)
+    }
+
     pub fn body_len(&self) -> usize {
         self.len.get() as usize
     }

@@ -18,6 +18,7 @@ mod endpoint;
 #[doc(hidden)]
 pub mod environment;
 mod error;
+mod fair_queue;
 mod fork;
 mod frame;
 #[cfg(any(test, fuzzing))]
@@ -25,6 +26,7 @@ pub mod fuzz;
 mod lease;
 mod link;
 mod piece_list;
+mod registration;
 mod secret;
 mod setup;
 mod span;
@@ -39,6 +41,7 @@ pub use error::{Error, Result};
 pub use lease::{Lease, Rights};
 pub use link::shm::{Mapping, SealedBytes, Straggler};
 pub use link::{Link, LinkChoice, MESSAGE_LIMIT};
+pub use registration::{Purpose, Registration};
 pub use secret::Secret;
 pub use setup::{Channel, Offer, Setup};
 pub use span::Span;

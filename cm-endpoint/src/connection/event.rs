@@ -75,6 +75,9 @@ pub struct ConnectionStats {
     /// Bytes of either end's transfers that travelled in frames. On TCP they go straight between
     /// buffer and socket; on the other links each end copies them once.
     pub served_bytes: u64,
+    /// Bytes that this end has seen move so far, by any path, those of unfinished transfers
+    /// included. It tells a slow transfer from one that is stuck.
+    pub moved_bytes: u64,
     /// Bytes that a device here copied through pinned memory.
     pub staged_bytes: u64,
     /// Registrations made for one lease or transfer of foreign memory.

@@ -9,6 +9,7 @@ use super::custody::{Custody, SUCCEEDED};
 use super::staging::{News, Staging};
 use super::{ConnectionStats, Event};
 use crate::copy::copy_part;
+use crate::fair_queue::FairQueue;
 use crate::frame::{Body, Header, Kind};
 use crate::lease::{Board, Loans};
 use crate::link::MESSAGE_LIMIT;
@@ -71,9 +72,11 @@ pub(super) struct Exchange {
     pub staging: Staging,
     /// By token. A read's number here is its id on the wire.
     reads: TaggedQueue<u64, ServedRead>,
-    streams: TaggedQueue<Stopper, Stream>,
+    streams: FairQueue<Stopper, Stream>,
     /// Frames that found no room. They go before any further bulk bytes.
     backlog: VecDeque<(Header, Vec<u8>)>,
+    /// How many frames have been sent or are in the backlog, bulk bytes apart.
+    pub control_frames: u64,
     spares: Vec<Vec<u8>>,
     cancelled: VecDeque<Transfer>,
 }
@@ -86,8 +89,9 @@ impl Exchange {
             counters: ConnectionStats::default(),
             staging: Staging::default(),
             reads: TaggedQueue::default(),
-            streams: TaggedQueue::default(),
+            streams: FairQueue::default(),
             backlog: VecDeque::new(),
+            control_frames: 0,
             spares: Vec::new(),
             cancelled: VecDeque::new(),
         }
@@ -97,8 +101,17 @@ impl Exchange {
         !self.backlog.is_empty()
     }
 
+    /// How many of the control frames the outlet has taken.
+    pub fn handed_over(&self) -> u64 {
+        self.control_frames - self.backlog.len() as u64
+    }
+
     pub fn has_output(&self) -> bool {
         self.has_backlog() || !self.streams.is_empty()
+    }
+
+    pub fn is_transferring(&self) -> bool {
+        self.has_output() || !self.reads.is_empty() || self.staging.has_work()
     }
 
     pub fn has_pumping(&self) -> bool {
@@ -108,6 +121,8 @@ impl Exchange {
     pub fn send(&mut self, outlet: &mut dyn Outlet, header: Header, body: Body<'_>) {
         if self.has_backlog() || !outlet.try_send(&header, body) {
             self.queue(header, body);
+        } else {
+            self.control_frames += 1;
         }
     }
 
@@ -115,6 +130,7 @@ impl Exchange {
         let mut bytes = self.spares.pop().unwrap_or_default();
         body.iter().for_each(|part| bytes.extend_from_slice(part));
         self.backlog.push_back((header, bytes));
+        self.control_frames += 1;
     }
 
     pub fn queue_signal(&mut self, kind: Kind, id: u64) {
@@ -126,8 +142,8 @@ impl Exchange {
         if transfer.involves_device() {
             self.staging.adopt(transfer);
         } else if transfer.direction == Direction::Write {
-            let stopper = Stopper::Token(transfer.token);
-            self.streams.push(stopper, Stream::Write(transfer));
+            let (stopper, bytes) = (Stopper::Token(transfer.token), transfer.plan.bytes());
+            self.streams.push(stopper, bytes, Stream::Write(transfer));
         } else {
             self.ask(transfer);
         }
@@ -151,6 +167,7 @@ impl Exchange {
             }
             let header = Header::new(Kind::ReadRequest, transfer.lease.id(), id, body.len());
             self.backlog.push_back((header, body));
+            self.control_frames += 1;
         }
         let read = ServedRead {
             missing,
@@ -254,7 +271,10 @@ impl Exchange {
                 }
                 plan.take(len);
                 self.counters.served_bytes += chunk.len;
-                if !plan.is_finished() {
+                self.counters.moved_bytes += chunk.len;
+                let is_finished = plan.is_finished();
+                self.streams.charge(chunk.len, is_finished);
+                if !is_finished {
                     budget = budget.saturating_sub(len.max(4096));
                 }
             } else if let Some(Stream::Write(transfer)) = self.streams.pop_front() {
@@ -389,9 +409,9 @@ impl Exchange {
                     .iter()
                     .all(|piece| span.holds(piece.local, piece.len)) =>
             {
-                let source = span.clone();
+                let (source, bytes) = (span.clone(), plan.bytes());
                 let answer = Stream::Answer { read, source, plan };
-                self.streams.push(Stopper::Lease(lease), answer);
+                self.streams.push(Stopper::Lease(lease), bytes, answer);
             }
             Some(_) => return Err(Error::Protocol("it read outside a lease")),
         }
@@ -430,6 +450,7 @@ impl Exchange {
     pub fn placed(&mut self, header: &Header, handler: Handler<'_>) -> Result<()> {
         let len = header.body_len() as u64;
         self.counters.served_bytes += len;
+        self.counters.moved_bytes += len;
         let (kind, id) = (header.kind()?, header.id());
         let Some(read) = self.reads.get_mut(id).filter(|_| kind != Kind::WriteData) else {
             return Ok(());

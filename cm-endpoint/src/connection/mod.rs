@@ -26,7 +26,10 @@ use crate::link::DirectLink;
 use crate::link::rdma::Bootstrap;
 use crate::link::socket::{self, Reader, Writer};
 use crate::standing::Claim;
-use crate::{Error, Lease, Link, Mapping, PeerInfo, Result, Rights, Span, Straggler, Transfer};
+use crate::{
+    Error, Lease, Link, Mapping, PeerInfo, Purpose, Registration, Result, Rights, Span, Straggler,
+    Transfer,
+};
 
 /// An authenticated connection to one peer, over shared memory, RDMA or TCP.
 ///
@@ -180,10 +183,40 @@ impl Connection {
 
     /// Whether every message and release is on its way, and needs no more progress at this end.
     pub fn is_flushed(&self) -> bool {
+        self.is_flushed_to(self.flush_mark())
+    }
+
+    /// Stands for all the messages and releases so far.
+    pub fn flush_mark(&self) -> u64 {
+        self.exchange.control_frames
+    }
+
+    /// Like [`is_flushed`](Self::is_flushed), for what came before a
+    /// [mark](Self::flush_mark). Later traffic does not delay it.
+    pub fn is_flushed_to(&self, mark: u64) -> bool {
+        self.exchange.handed_over() >= mark + self.wires.held_control_frames()
+    }
+
+    /// Whether a transfer of either end has work left here.
+    pub fn is_transferring(&self) -> bool {
         let link = self.wires.link.as_ref();
-        !self.exchange.has_backlog()
-            && link.is_none_or(|link| link.is_flushed())
-            && !(self.wires.uses_socket() && self.wires.writer.is_blocked())
+        self.exchange.is_transferring() || link.is_some_and(|link| link.is_transferring())
+    }
+
+    /// Whether [`registration`](Self::registration) would give one.
+    pub fn is_slow_to_register(&self, span: &Span, purpose: Purpose) -> bool {
+        let link = self.wires.link.as_ref();
+        link.is_some_and(|link| link.is_slow_to_register(span, purpose))
+    }
+
+    /// The registration that `purpose` needs, if it would hold up [`lend`](Self::lend) or
+    /// [`start`](Self::start) for long. They otherwise make it themselves.
+    ///
+    /// # Safety
+    /// `span` is fit for the purpose, as those calls require, until the registration has run.
+    pub unsafe fn registration(&mut self, span: &Span, purpose: Purpose) -> Option<Registration> {
+        let link = self.wires.link.as_mut()?;
+        (link.is_slow_to_register(span, purpose)).then(|| link.registration(span, purpose))?
     }
 
     /// Lets the peer at `span`. Send it the lease; `token` comes back in [`Event::Released`].

@@ -20,6 +20,12 @@ impl Wires {
     pub fn uses_socket(&self) -> bool {
         self.link.as_ref().is_none_or(|link| link.is_tunnelling())
     }
+
+    /// How many control frames have been taken, and are not yet on their way.
+    pub fn held_control_frames(&self) -> u64 {
+        let in_link = self.link.as_ref().map_or(0, |it| it.held_control_frames());
+        in_link + u64::from(self.writer.holds_control_frame() && self.uses_socket())
+    }
 }
 
 impl Outlet for Wires {

@@ -19,7 +19,10 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::shm::Reach;
 use crate::frame::{Body, Header};
 use crate::lease::{Board, Route};
-use crate::{ConnectionStats, Error, Lease, Mapping, Outcome, Result, Span, Straggler, Transfer};
+use crate::{
+    ConnectionStats, Error, Lease, Mapping, Outcome, Purpose, Registration, Result, Span,
+    Straggler, Transfer,
+};
 
 /// The longest message that every link takes.
 pub const MESSAGE_LIMIT: usize = 16 * 1024 - Header::LEN;
@@ -167,9 +170,22 @@ pub(crate) trait DirectLink: Send {
         true
     }
 
-    /// Whether every frame that `try_send` took is on its way.
-    fn is_flushed(&self) -> bool {
-        true
+    /// How many frames that `try_send` took are not yet on their way, bulk bytes apart.
+    fn held_control_frames(&self) -> u64 {
+        0
+    }
+
+    fn is_transferring(&self) -> bool {
+        false
+    }
+
+    fn is_slow_to_register(&self, _span: &Span, _purpose: Purpose) -> bool {
+        false
+    }
+
+    /// As [`Connection::registration`](crate::Connection::registration).
+    fn registration(&mut self, _span: &Span, _purpose: Purpose) -> Option<Registration> {
+        None
     }
 
     /// Whether frames travel on the socket just now.

@@ -6,6 +6,7 @@ mod support;
 mod by_value;
 mod channels;
 mod endings;
+mod fairness;
 mod handshake;
 mod leases;
 mod messages;

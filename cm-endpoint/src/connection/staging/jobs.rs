@@ -215,6 +215,7 @@ impl Exchange {
         let (device, piece) = (device_of(&job.transfer), entry.piece);
         let room = Span::of(entry.bounce.insert(device.staging(piece.len as usize)?));
         self.counters.staged_bytes += piece.len;
+        self.counters.moved_bytes += piece.len;
         if job.transfer.direction == Direction::Write {
             entry.state = State::Filling;
             let ends = (job.transfer.local.at(piece.local), room.as_ptr());

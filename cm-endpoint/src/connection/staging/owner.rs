@@ -50,6 +50,7 @@ impl Exchange {
             state: State::Answering(asker),
         });
         self.counters.staged_bytes += piece.len;
+        self.counters.moved_bytes += piece.len;
         // SAFETY: the loan stands, and ends only after its copies. The step keeps the buffer.
         unsafe { self.staging.copy(device, Way::Out, ends, step, Some(loan)) }
     }

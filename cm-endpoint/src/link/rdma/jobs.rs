@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::MAX_RAILS;
+use crate::fair_queue::FairQueue;
 use crate::link::Sink;
 use crate::transfer::Direction;
 use crate::{Outcome, Piece, Transfer};
@@ -77,11 +78,12 @@ impl Job {
 #[derive(Default)]
 pub(super) struct Jobs {
     table: Slab<Job>,
-    /// Jobs with chunks still to hand out.
-    waiting: VecDeque<usize>,
+    /// Jobs with chunks still to hand out, each tagged with its own index.
+    waiting: FairQueue<usize, usize>,
     /// Checks, and what a failed rail left undone.
     urgent: VecDeque<Work>,
     finished: Vec<usize>,
+    pub moved_bytes: u64,
 }
 
 impl Jobs {
@@ -89,17 +91,21 @@ impl Jobs {
         &self.table[job]
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.urgent.is_empty()
     }
 
     pub fn add(&mut self, job: Job) {
-        let is_empty = job.transfer.plan.is_finished();
+        let (is_empty, bytes) = (job.transfer.plan.is_finished(), job.transfer.plan.bytes());
         let job = self.table.insert(job);
         if is_empty {
             self.settle(job)
         } else {
-            self.waiting.push_back(job)
+            self.waiting.push(job, bytes, job)
         }
     }
 
@@ -118,11 +124,13 @@ impl Jobs {
         if let Some(work) = self.urgent.pop_front() {
             return Some(work);
         }
-        let &index = self.waiting.front()?;
+        let index = *self.waiting.front_mut()?;
         let job = &mut self.table[index];
         let piece = job.transfer.plan.take(chunk_limit)?;
         job.open += 1;
-        if job.transfer.plan.is_finished() {
+        let is_finished = job.transfer.plan.is_finished();
+        self.waiting.charge(piece.len, is_finished);
+        if is_finished {
             self.waiting.pop_front();
         }
         Some(Work::Chunk { job: index, piece })
@@ -132,6 +140,7 @@ impl Jobs {
     #[inline]
     pub fn complete(&mut self, work: Work, generation: u32) {
         let Some(index) = work.job() else { return };
+        self.moved_bytes += work.bulk_bytes();
         let job = &mut self.table[index];
         if let Work::Check { .. } = work {
             let is_live = generation == job.transfer.lease.generation;
@@ -201,7 +210,7 @@ impl Jobs {
         for index in cancelled {
             let queued = self.urgent.len();
             self.urgent.retain(|work| work.job() != Some(index));
-            self.waiting.retain(|&job| job != index);
+            self.waiting.take_tagged(index);
             self.table[index].open -= queued - self.urgent.len();
             self.table[index].verdict = Some(Outcome::Cancelled);
             self.settle(index);

@@ -6,6 +6,7 @@ mod by_cm;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod jobs;
+mod keys;
 mod memory;
 mod nic;
 mod pairing;
@@ -24,7 +25,6 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use mr_registry::{Access, MemoryKeys, Region};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 pub(crate) use self::address::Address;
@@ -40,12 +40,10 @@ use crate::frame::{Body, Header, Kind};
 use crate::lease::{Board, Route};
 use crate::setup::Role;
 use crate::transfer::Direction;
-use crate::{ConnectionStats, Error, Result, Span, Straggler, Transfer};
+use crate::{ConnectionStats, Error, Purpose, Registration, Result, Span, Straggler, Transfer};
 
 pub(crate) const MAX_RAILS: usize = 8;
 const FRAME_BYTES: usize = Header::LEN + MESSAGE_LIMIT;
-/// Foreign memory of this size is registered for the one call. Less is staged through frames.
-const WORTH_REGISTERING: usize = 256 * 1024;
 
 /// What frames travel on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,51 +117,6 @@ impl RdmaLink {
         })
     }
 
-    fn keys(
-        &self,
-        region: &Region,
-        pick: fn(MemoryKeys) -> u32,
-    ) -> mr_registry::Result<[u32; MAX_RAILS]> {
-        let mut keys = [0; MAX_RAILS];
-        for (key, rail) in keys.iter_mut().zip(&self.rails) {
-            *key = pick(region.keys(&rail.nic.domain)?);
-        }
-        Ok(keys)
-    }
-
-    /// The keys for `span` on every rail, or `None` if it must be staged. Memory that lacks a
-    /// suitable region is registered for this use, if `bytes` are worth it.
-    fn register(&mut self, span: &mut Span, bytes: usize, need: Need) -> Option<[u32; MAX_RAILS]> {
-        let pick = |keys: MemoryKeys| keys.rkey();
-        let pick = if need.access == Access::Local {
-            |keys: MemoryKeys| keys.lkey()
-        } else {
-            pick
-        };
-        let keys = match span.region().filter(|region| need.is_met_by(region)) {
-            Some(region) => self.keys(region, pick),
-            None if span.device().is_some() => return None,
-            None if bytes < WORTH_REGISTERING.max(span.len() / 4) => return None,
-            None => {
-                // SAFETY: whoever lent the span or started the transfer vouches for the memory.
-                // After a revocation the registration may outlast it, but it only pins pages that
-                // the peer may read, and whose bytes the peer then discards.
-                let region = unsafe {
-                    Region::from_raw(span.as_ptr(), span.len(), need.access, need.writable)
-                };
-                self.counters.registrations += 1;
-                self.keys(&region, pick)
-                    .inspect(|_| span.set_region(region))
-            }
-        };
-        keys.inspect_err(|error| {
-            if !std::mem::replace(&mut self.has_warned_of_staging, true) {
-                tracing::warn!(%error, "cannot register memory; staging it, which is slower");
-            }
-        })
-        .ok()
-    }
-
     fn say_what_is_waiting(&mut self) {
         while let Some(talk) = self.to_say.front() {
             let Ok(body) = postcard::to_stdvec(talk) else {
@@ -177,23 +130,6 @@ impl RdmaLink {
             }
             self.to_say.pop_front();
         }
-    }
-}
-
-/// What a region must allow.
-#[derive(Clone, Copy)]
-struct Need {
-    access: Access,
-    writable: bool,
-}
-
-impl Need {
-    fn is_met_by(self, region: &Region) -> bool {
-        let access = region.access();
-        (!self.writable || region.is_writable())
-            && (self.access == Access::Local
-                || self.access == access
-                || access == Access::RemoteReadWrite)
     }
 }
 
@@ -282,12 +218,7 @@ impl DirectLink for RdmaLink {
     }
 
     fn export(&mut self, span: &mut Span, writable: bool) -> Route {
-        let access = if writable {
-            Access::RemoteReadWrite
-        } else {
-            Access::RemoteRead
-        };
-        match self.register(span, span.len(), Need { access, writable }) {
+        match self.register(span, Purpose::Lease(writable)) {
             Some(keys) => Route::Registered {
                 address: span.as_ptr() as u64,
                 keys,
@@ -307,12 +238,12 @@ impl DirectLink for RdmaLink {
         if self.carrier == Carrier::Socket || transfer.lease.slot as usize >= Board::SLOTS {
             return Some(transfer);
         }
-        let need = Need {
-            access: Access::Local,
-            writable: transfer.direction == Direction::Read,
+        let bytes = transfer.plan.bytes() as usize;
+        let purpose = match transfer.direction {
+            Direction::Read => Purpose::Read(bytes),
+            Direction::Write => Purpose::Write(bytes),
         };
-        let Some(lkeys) = self.register(&mut transfer.local, transfer.plan.bytes() as usize, need)
-        else {
+        let Some(lkeys) = self.register(&mut transfer.local, purpose) else {
             return Some(transfer);
         };
         if let Some(job) = self.post_with_notice(Job::new(transfer, lkeys, address, rkeys)) {
@@ -335,8 +266,24 @@ impl DirectLink for RdmaLink {
         matches!(self.carrier, Carrier::Rail(_)) && self.window.unsent().is_none()
     }
 
-    fn is_flushed(&self) -> bool {
-        self.window.unsent().is_none()
+    fn held_control_frames(&self) -> u64 {
+        let is_control = |&number: &u64| {
+            let frame = Header::split(self.outbox.frame(self.window.place(number)));
+            !frame.is_ok_and(|(header, _)| header.carries_bulk())
+        };
+        self.window.all_unsent().filter(is_control).count() as u64
+    }
+
+    fn is_transferring(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
+    fn is_slow_to_register(&self, span: &Span, purpose: Purpose) -> bool {
+        self.lacks_long_registration(span, purpose)
+    }
+
+    fn registration(&mut self, span: &Span, purpose: Purpose) -> Option<Registration> {
+        self.plan_registration(span, purpose)
     }
 
     fn is_tunnelling(&self) -> bool {
@@ -356,6 +303,7 @@ impl DirectLink for RdmaLink {
             work_requests,
             retries,
             rails,
+            moved_bytes: counters.moved_bytes + self.jobs.moved_bytes,
             ..*counters
         };
     }

@@ -95,6 +95,10 @@ impl Window {
         (self.sent < self.queued).then_some(self.sent)
     }
 
+    pub fn all_unsent(&self) -> std::ops::Range<u64> {
+        self.sent..self.queued
+    }
+
     pub fn mark_sent(&mut self) {
         self.sent += 1;
     }

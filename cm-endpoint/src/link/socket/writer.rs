@@ -23,6 +23,8 @@ pub(crate) struct Writer {
     sent: usize,
     /// The address and length of bulk bytes that are still in their owner's buffer.
     tail: (usize, usize),
+    /// Whether the last frame was the connection's own, and not bulk bytes or a heartbeat.
+    is_control: bool,
     /// Whether the tail may go through the pipe.
     is_by_pages: bool,
     /// Whether the system has refused to send pages.
@@ -39,6 +41,10 @@ impl Writer {
 
     pub fn is_blocked(&self) -> bool {
         !self.unsent.is_empty() || self.has_tail() || self.holds_pages()
+    }
+
+    pub fn holds_control_frame(&self) -> bool {
+        self.is_control && self.is_blocked()
     }
 
     fn holds_pages(&self) -> bool {
@@ -91,6 +97,12 @@ impl Writer {
             true => [header.as_bytes(), &PADDING, body[0]],
             false => [header.as_bytes(), body[0], body[1]],
         };
+        let is_bulk_inside = || Header::split(body[0]).is_ok_and(|(it, _)| it.carries_bulk());
+        self.is_control = match header.kind() {
+            Ok(Kind::Heartbeat) => false,
+            Ok(Kind::Tunnel) => !is_bulk_inside(),
+            _ => true,
+        };
         let mut skip = self.write(parts, SendFlags::empty());
         for part in parts {
             self.unsent.extend_from_slice(&part[skip.min(part.len())..]);
@@ -108,6 +120,7 @@ impl Writer {
         if self.is_blocked() {
             return false;
         }
+        self.is_control = false;
         let mut head = [0; Header::LEN + PADDING.len()];
         head[..Header::LEN].copy_from_slice(header.as_bytes());
         self.is_by_pages = header.kind().is_ok_and(|kind| kind == Kind::ReadPages);
