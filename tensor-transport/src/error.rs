@@ -170,6 +170,10 @@ struct Context {
     key: Option<Key>,
     peer: Option<Peer>,
     rank: Option<usize>,
+    /// The peer's rank in the whole job.
+    job_rank: Option<usize>,
+    /// Said in place of the kind's own words.
+    detail: Option<Arc<str>>,
 }
 
 impl Error {
@@ -188,9 +192,19 @@ impl Error {
         self.0.peer
     }
 
-    /// In a group, the rank at fault.
+    /// The rank at fault: in the group of a collective, and otherwise in the job.
     pub fn rank(&self) -> Option<usize> {
-        self.0.rank
+        self.0.rank.or(self.0.job_rank)
+    }
+
+    pub(crate) fn in_job(mut self, rank: Option<usize>) -> Self {
+        self.0.job_rank = rank;
+        self
+    }
+
+    pub(crate) fn saying(mut self, detail: String) -> Self {
+        self.0.detail = Some(detail.into());
+        self
     }
 
     pub(crate) fn during(mut self, operation: &'static str) -> Self {
@@ -217,6 +231,8 @@ impl From<ErrorKind> for Error {
             key: None,
             peer: None,
             rank: None,
+            job_rank: None,
+            detail: None,
         }))
     }
 }
@@ -240,21 +256,30 @@ impl fmt::Display for Error {
             operation,
             key,
             peer,
-            rank,
+            job_rank,
+            detail,
+            ..
         } = &*self.0;
         if let Some(operation) = operation {
             f.write_str(operation)?;
             if let Some(key) = key {
                 write!(f, " of {key}")?;
             }
-            match (peer, rank) {
+            match (peer, self.rank()) {
+                (Some(peer), Some(rank)) if job_rank.is_some_and(|it| it != rank) => {
+                    let job_rank = job_rank.unwrap_or(rank);
+                    write!(f, " with rank {rank} (rank {job_rank} of the job, {peer})")?
+                }
                 (Some(peer), Some(rank)) => write!(f, " with rank {rank} ({peer})")?,
                 (Some(peer), None) => write!(f, " with {peer}")?,
                 (None, _) => {}
             }
             f.write_str(": ")?;
         }
-        kind.fmt(f)
+        match detail {
+            Some(detail) => f.write_str(detail),
+            None => kind.fmt(f),
+        }
     }
 }
 

@@ -8,6 +8,7 @@ mod engine;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod idle;
 mod key;
 pub mod limits;
 mod node;

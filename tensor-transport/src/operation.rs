@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use crate::engine::{Ending, Engine, Id, Op};
+use crate::engine::{Ending, Engine, Id, Op, Subject};
 use crate::{Error, ErrorKind, Failure, Node, Result, Tensor};
 
 /// The endings of an operation's parts, all of which succeeded.
@@ -17,8 +17,8 @@ pub(crate) type Finish<T> = fn(&Node, Endings<'_>) -> Result<T>;
 
 /// Work that has started, and goes on whether or not anyone waits for it.
 ///
-/// [`wait`](Self::wait) for it, or `.await` it on any executor. It fails after the node's
-/// [timeout](Node::timeout) unless it is given another [deadline](Self::deadline).
+/// [`wait`](Self::wait) for it, or `.await` it on any executor. It fails once it has made no
+/// progress for the node's [timeout](Node::timeout), unless it is given a [deadline](Self::deadline).
 ///
 /// Dropping the handle cancels it and discards its result, except that sends, writes and notices
 /// go on. [`Node::close`] waits for those, and reports one that failed. A notice, an arrival or a
@@ -57,7 +57,10 @@ impl<T> Operation<T> {
     #[inline(always)]
     fn add(&mut self, make: impl FnOnce(&mut Option<Op>)) {
         match self.node.driver().lock() {
-            Ok(mut engine) => self.parts.push(engine.start(make)),
+            Ok(mut engine) => {
+                self.parts.push(engine.start(make));
+                engine.look_at_newest_fence();
+            }
             Err(error) => self.refusal = Some(error),
         }
     }
@@ -177,9 +180,12 @@ impl<T> Operation<T> {
     fn wait_in_place(&mut self) -> Result<T, Failure> {
         let (parts, done) = (&mut self.parts, &mut self.done);
         let mut collected = Collected::NONE;
-        self.node.driver().wait(None, |engine| {
-            collected.take(engine, parts, done).then_some(())
-        });
+        self.node
+            .driver()
+            .wait(None, |engine| match collected.take(engine, parts, done) {
+                true => Ok(()),
+                false => Err(Subject::Op(parts[*done])),
+            });
         self.result(collected.endings())
     }
 

@@ -6,6 +6,7 @@ use std::task::{Context, Wake, Waker};
 use std::thread;
 
 use rustix::process::{Signal, getpid, kill_process};
+use tensorverbs::gradient_sync::Failure;
 use tensorverbs::tensor_transport::Layout;
 use tensorverbs::{DType, Error, Group, Link, Parts, ReduceOp, Tensor};
 
@@ -61,7 +62,7 @@ fn start_sums(group: &Group) -> [tensorverbs::Collective<Tensor>; 6] {
 }
 
 #[track_caller]
-fn assert_summed(group: &Group, tensor: tensorverbs::Result<Tensor>) {
+fn assert_summed(group: &Group, tensor: Result<Tensor, Failure>) {
     let tensor = tensor.unwrap();
     let count = tensor.element_count();
     assert_same_bits(
@@ -147,7 +148,7 @@ fn a_failure_ends_every_call_in_flight(link: Link) {
         let op = [ReduceOp::Sum, ReduceOp::Max, ReduceOp::Sum][group.rank()];
         let first = group.start_all_reduce(group.transport().zeros::<f32>([50_000]).unwrap(), op);
         let later = start_sums(&group);
-        assert!(matches!(first.wait(), Err(Error::Mismatch { .. })));
+        assert!(matches!(*first.wait().unwrap_err(), Error::Mismatch { .. }));
         for call in later {
             assert_mentions(
                 call.wait().unwrap_err(),

@@ -80,7 +80,7 @@ fn call(group: &Group, choice: u8) -> Result<()> {
         2 => group.all_reduce(all, ReduceOp::Avg),
         3 => {
             let tensor = group.transport().tensor_from(all, [all.len()])?;
-            group.all_reduce_tensor(tensor, ReduceOp::Sum).map(drop)
+            Ok(group.all_reduce_tensor(tensor, ReduceOp::Sum).map(drop)?)
         }
         4 => group.reduce(all, ReduceOp::Max, root),
         5 => group.reduce_scatter(all, own, Parts::Even, ReduceOp::Sum),

@@ -9,7 +9,7 @@ use super::tensors::{self, carry_out_on};
 #[cfg(doc)]
 use crate::Error;
 use crate::collective::{Extent, Operand, Plan};
-use crate::{Group, Parts, ReduceOp, Result};
+use crate::{Failure, Group, Parts, ReduceOp, Result};
 
 fn extent<T: Element>(values: &[T]) -> Extent {
     (T::DTYPE, values.len())
@@ -19,7 +19,7 @@ impl Group {
     /// Waits until every rank has called it.
     ///
     /// # Errors
-    /// If the ranks disagree, or one of them dies, leaves or is not there by the timeout.
+    /// If the ranks disagree, or one of them dies, leaves or keeps the others waiting for the timeout.
     pub fn barrier(&self) -> Result<()> {
         self.carry_out::<u8>(&Plan::BARRIER, &[], &mut [])
     }
@@ -47,8 +47,8 @@ impl Group {
     /// is the fastest form: it owns the tensor, so peers may write their results straight into it.
     ///
     /// # Errors
-    /// As `all_reduce`. The tensor is then lost, because a frozen peer might still write to it.
-    pub fn all_reduce_tensor(&self, tensor: Tensor, op: ReduceOp) -> Result<Tensor> {
+    /// As `all_reduce`, with the tensor unless a frozen peer may still write to it.
+    pub fn all_reduce_tensor(&self, tensor: Tensor, op: ReduceOp) -> Result<Tensor, Failure> {
         self.in_place(&Plan::all_reduce(tensors::extent(&tensor), op), tensor)
     }
 
@@ -56,23 +56,30 @@ impl Group {
     /// The root's tensor may be read-only.
     ///
     /// # Errors
-    /// As `broadcast`. The tensor is then lost.
-    pub fn broadcast_tensor(&self, tensor: Tensor, root: usize) -> Result<Tensor> {
+    /// As `broadcast`, with the tensor unless a frozen peer may still write to it.
+    pub fn broadcast_tensor(&self, tensor: Tensor, root: usize) -> Result<Tensor, Failure> {
         self.in_place(&Plan::broadcast(tensors::extent(&tensor), root), tensor)
     }
 
-    fn in_place(&self, plan: &Plan, mut tensor: Tensor) -> Result<Tensor> {
-        let mut turn = self.turn()?;
+    fn in_place(&self, plan: &Plan, mut tensor: Tensor) -> Result<Tensor, Failure> {
+        let mut turn = match self.turn() {
+            Ok(turn) => turn,
+            Err(error) => return Err(Failure::new(error, [tensor])),
+        };
         // A short call feels each layer of futures, and the host's memory needs none of these.
-        if tensor.location() == Location::Host && tensor.synchronize(Duration::ZERO).is_ok() {
-            turn.carry_out(plan, Operand::none(), Operand::all_of(&mut tensor))?;
-        } else {
-            turn.run(plan.call, async |channel, space| {
-                tensor.synchronize(channel.node().timeout())?;
-                carry_out_on(plan, channel, space, None, Some(&mut tensor)).await
-            })?;
+        let outcome =
+            if tensor.location() == Location::Host && tensor.synchronize(Duration::ZERO).is_ok() {
+                turn.carry_out(plan, Operand::none(), Operand::all_of(&mut tensor))
+            } else {
+                turn.run(plan.call, async |channel, space| {
+                    tensor.synchronize(channel.node().timeout())?;
+                    carry_out_on(plan, channel, space, None, Some(&mut tensor)).await
+                })
+            };
+        match outcome {
+            Ok(()) => Ok(tensor),
+            Err(error) => Err(Failure::new(error, turn.await_release().then_some(tensor))),
         }
-        Ok(tensor)
     }
 
     /// Like [`all_reduce`](Self::all_reduce), with the same bits, but only `root` gets the result.

@@ -84,6 +84,8 @@ impl Group {
         let mut limit = [own_limit as u64];
         combine(untried, &mut limit, ReduceOp::Min)?;
 
+        channel.start_numbering();
+
         // The result may be only another rank's word, and buffers are sized by it.
         let route = route(&host_of, own_limit.min(limit[0] as usize));
         Ok(Self(Arc::new(Membership {

@@ -13,9 +13,9 @@ use slab::Slab;
 
 use super::supervise;
 use super::tensors::Tensors;
-use crate::Result;
 use crate::channel::{Channel, Task};
 use crate::collective::{Plan, Workspace};
+use crate::{Failure, Result};
 
 /// A claim on the result of a call.
 #[derive(Debug)]
@@ -32,7 +32,7 @@ pub(super) struct Ticket {
 enum Slot {
     Awaited(Option<Waker>),
     Abandoned,
-    Ended(Result<Tensors>),
+    Ended(Result<Tensors, Failure>),
 }
 
 #[derive(Default)]
@@ -112,11 +112,13 @@ impl Queue {
             return false;
         };
         std::mem::swap(stored, &mut waker);
+        drop(calls);
+        self.task.hurry();
         true
     }
 
     /// The call's result if it has ended. If not, it goes on, and its result is dropped.
-    pub fn collect(&self, ticket: Ticket) -> Option<Result<Tensors>> {
+    pub fn collect(&self, ticket: Ticket) -> Option<Result<Tensors, Failure>> {
         let mut calls = self.shared.calls.lock();
         match std::mem::replace(&mut calls.slots[ticket.slot], Slot::Abandoned) {
             Slot::Ended(result) => {
@@ -131,15 +133,34 @@ impl Queue {
     }
 }
 
+impl Drop for Queue {
+    /// The other ranks need the calls whose handles were dropped.
+    fn drop(&mut self) {
+        let is_done = || self.shared.ended.load(Acquire) >= self.started.load(Relaxed);
+        if !is_done()
+            && let Err(error) = self.task.linger(is_done)
+        {
+            tracing::warn!(%error, "leaving the group before its last collective has ended");
+        }
+    }
+}
+
 async fn serve(channel: Arc<Channel>, mut space: Workspace, shared: Arc<Shared>) {
     let _last_resort = LastResort(&shared, &channel);
     loop {
         let next = || shared.calls.lock().waiting.pop_front();
         let (slot, plan, mut tensors) =
             poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
-        let work = tensors.carry_out(&plan, &channel, &mut space);
-        let outcome = supervise(&channel, plan.call, pin!(work)).await;
-        if shared.end(&channel, slot, outcome.map(|()| tensors)) {
+        let outcome = {
+            let work = pin!(tensors.carry_out(&plan, &channel, &mut space));
+            supervise(&channel, plan.call, work).await
+        };
+        let result = match outcome {
+            Ok(()) => Ok(tensors),
+            Err(error) if channel.released().await => Err(tensors.fail(error)),
+            Err(error) => Err(Failure::new(error, [])),
+        };
+        if shared.end(&channel, slot, result) {
             channel.pause().await;
         }
     }
@@ -147,7 +168,7 @@ async fn serve(channel: Arc<Channel>, mut space: Workspace, shared: Arc<Shared>)
 
 impl Shared {
     /// Returns whether more calls are waiting.
-    fn end(&self, channel: &Channel, slot: usize, result: Result<Tensors>) -> bool {
+    fn end(&self, channel: &Channel, slot: usize, result: Result<Tensors, Failure>) -> bool {
         let mut calls = self.calls.lock();
         let mut unwanted = std::mem::replace(&mut calls.slots[slot], Slot::Ended(result));
         if matches!(unwanted, Slot::Abandoned) {

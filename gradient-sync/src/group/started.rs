@@ -9,20 +9,21 @@ use tensor_transport::ErrorKind;
 use super::queue::{Queue, Ticket};
 use super::tensors::Tensors;
 use crate::collective::{Plan, Workspace};
-use crate::{Error, Group, Result};
+use crate::{Error, Failure, Group, Result};
 
 /// A collective that has started, and goes on whether or not anyone waits for it.
 ///
 /// [`wait`](Self::wait) for it, or `.await` it on any executor. A group's calls end in the order in
 /// which they were started, and their handles may be waited for in any.
 ///
-/// Dropping the handle discards the result. The call goes on, since the other ranks need it, unless
-/// that was the last handle to the group.
+/// Dropping the handle discards the result. The call goes on, since the other ranks need it. Dropping
+/// the last handle to the group waits for the call while any rank advances in it, and gives a rank
+/// that is late one second.
 #[must_use = "a collective's result says whether it worked"]
 pub struct Collective<T> {
     group: Group,
     /// An error if the call never started, or if its result has been taken.
-    ticket: Result<Ticket>,
+    ticket: Result<Ticket, Failure>,
     unpack: fn(Tensors) -> Option<T>,
 }
 
@@ -41,14 +42,14 @@ impl<T> Collective<T> {
             )
         };
         let queue = membership.queue.get_or_init(new_queue);
-        let ticket = membership
-            .workspace
-            .try_lock()
-            .map(|_sole_use| queue.push(plan, tensors));
+        let ticket = match membership.workspace.try_lock() {
+            Some(_sole_use) => Ok(queue.push(plan, tensors)),
+            None => Err(tensors.fail(Error::Busy)),
+        };
         queue.resume();
         Self {
             group: group.clone(),
-            ticket: ticket.ok_or(Error::Busy),
+            ticket,
             unpack,
         }
     }
@@ -67,27 +68,30 @@ impl<T> Collective<T> {
     /// Blocks until the call ends. This thread does the work meanwhile.
     ///
     /// # Errors
-    /// As the call's blocking form. Its tensors are then lost, because a frozen peer might still
-    /// write to them.
-    pub fn wait(mut self) -> Result<T> {
+    /// As the call's blocking form, with its tensors unless a frozen peer may still write to them.
+    pub fn wait(mut self) -> Result<T, Failure> {
         if let Ok(ticket) = &self.ticket {
-            self.queue().wait(ticket)?;
+            (self.queue().wait(ticket)).map_err(|error| Failure::new(error, []))?;
         }
         self.take_result()
     }
 
-    fn take_result(&mut self) -> Result<T> {
-        let ticket = std::mem::replace(&mut self.ticket, Err(Error::Busy))?;
+    fn take_ticket(&mut self) -> Result<Ticket, Failure> {
+        std::mem::replace(&mut self.ticket, Err(Failure::new(Error::Busy, [])))
+    }
+
+    fn take_result(&mut self) -> Result<T, Failure> {
+        let ticket = self.take_ticket()?;
         let tensors = self.queue().collect(ticket).transpose()?;
         let value = tensors.and_then(self.unpack);
-        value.ok_or_else(|| Error::Transport(ErrorKind::Cancelled.into()))
+        value.ok_or_else(|| Failure::new(Error::Transport(ErrorKind::Cancelled.into()), []))
     }
 }
 
 impl<T> Future for Collective<T> {
-    type Output = Result<T>;
+    type Output = Result<T, Failure>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         match &self.ticket {
             Ok(ticket) if self.queue().wake_at_end(ticket, context.waker()) => Poll::Pending,
             _ => Poll::Ready(self.get_mut().take_result()),
@@ -97,7 +101,7 @@ impl<T> Future for Collective<T> {
 
 impl<T> Drop for Collective<T> {
     fn drop(&mut self) {
-        if let Ok(ticket) = std::mem::replace(&mut self.ticket, Err(Error::Busy)) {
+        if let Ok(ticket) = self.take_ticket() {
             self.queue().collect(ticket);
         }
     }

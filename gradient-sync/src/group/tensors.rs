@@ -3,9 +3,9 @@
 use tensor_transport::channel::fences_passed;
 use tensor_transport::{Location, Tensor};
 
-use crate::Result;
 use crate::channel::Channel;
 use crate::collective::{Extent, Operand, Plan, Workspace};
+use crate::{Error, Failure, Result};
 
 pub(super) fn extent(tensor: &Tensor) -> Extent {
     (tensor.dtype(), tensor.element_count())
@@ -19,6 +19,10 @@ pub(super) struct Tensors {
 }
 
 impl Tensors {
+    pub fn fail(self, error: Error) -> Failure {
+        Failure::new(error, self.input.into_iter().chain(self.output))
+    }
+
     pub async fn carry_out(
         &mut self,
         plan: &Plan,

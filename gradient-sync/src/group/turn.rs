@@ -2,9 +2,9 @@
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::time::Instant;
 
 use parking_lot::MutexGuard;
+use tensor_transport::channel::Watchdog;
 use tensor_transport::{Element, ErrorKind};
 use zerocopy::IntoBytes;
 
@@ -117,6 +117,16 @@ impl<'a> Turn<'a> {
         Ok(bytes)
     }
 
+    /// For long work between two collectives, so that the ranks that wait for it do not time out.
+    pub fn progress(&self) {
+        self.channel.progress();
+    }
+
+    /// After a call has failed: whether no peer can write its tensors any more.
+    pub fn await_release(&self) -> bool {
+        self.channel.await_release()
+    }
+
     /// Ends the group for every rank, because of an error that only this one may know of.
     pub fn abort(&self, call: Call, error: &Error) {
         self.channel.abort(call.name(), &error.to_string());
@@ -130,7 +140,7 @@ fn run<T>(
     mut work: Pin<&mut impl Future<Output = Result<T>>>,
 ) -> Result<T> {
     let sorted = poll_fn(|context| work.as_mut().poll(context).map(sort));
-    let verdict = channel.run(call.name(), sorted)?;
+    let verdict = channel.run(call.name(), &call, sorted)?;
     verdict.inspect_err(|error| channel.seal(&error.to_string()))
 }
 
@@ -146,11 +156,13 @@ pub(crate) async fn supervise<T>(
 pub(crate) async fn supervise_until<T>(
     channel: &Channel,
     call: Call,
-    deadline: Option<Instant>,
+    watchdog: Option<Watchdog>,
     mut work: Pin<&mut impl Future<Output = Result<T>>>,
 ) -> Result<T> {
     let sorted = poll_fn(|context| work.as_mut().poll(context).map(sort));
-    let verdict = channel.supervise(call.name(), deadline, sorted).await?;
+    let verdict = channel
+        .supervise(call.name(), &call, watchdog, sorted)
+        .await?;
     verdict.inspect_err(|error| channel.seal(&error.to_string()))
 }
 

@@ -1,11 +1,12 @@
 //! The calls of [`tensor_transport::channel::Channel`], over the simulated network.
 
+use std::fmt::Display;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Instant;
 
+use tensor_transport::channel::Watchdog;
 use tensor_transport::{Error, ErrorKind, Node, Peer, Result};
 
 use super::network::{Network, Path};
@@ -63,8 +64,21 @@ impl Channel {
     }
 
     /// Real time means nothing here.
-    pub fn deadline(&self) -> Option<Instant> {
+    pub fn deadline(&self) -> Option<Watchdog> {
         None
+    }
+
+    pub fn progress(&self) {}
+
+    pub fn start_numbering(&self) {}
+
+    /// Nobody knows when a simulated rank has let go.
+    pub fn await_release(&self) -> bool {
+        false
+    }
+
+    pub async fn released(&self) -> bool {
+        false
     }
 
     /// Every rank is within reach from the start.
@@ -125,9 +139,10 @@ impl Channel {
     pub fn run<T>(
         &self,
         operation: &'static str,
+        call: &(dyn Display + Sync),
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let mut work = pin!(self.supervise(operation, None, work));
+        let mut work = pin!(self.supervise(operation, call, None, work));
         self.wait(
             || match work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
                 Poll::Ready(result) => Some(result),
@@ -150,7 +165,8 @@ impl Channel {
     pub async fn supervise<T>(
         &self,
         operation: &'static str,
-        _deadline: Option<Instant>,
+        _call: &(dyn Display + Sync),
+        _watchdog: Option<Watchdog>,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         self.poison().map_or(Ok(()), Err)?;

@@ -3,10 +3,10 @@
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Waker};
-use std::time::Instant;
 
 use parking_lot::Mutex;
 use tensor_transport::Result;
+use tensor_transport::channel::Watchdog;
 
 use super::Channel;
 
@@ -45,9 +45,15 @@ impl Task {
         poll(&self.body);
     }
 
+    pub fn hurry(&self) {}
+
+    pub fn linger(&self, is_done: impl FnMut() -> bool) -> Result<()> {
+        self.wait(None, is_done)
+    }
+
     pub fn wait(
         &self,
-        _deadline: Option<Instant>,
+        _watchdog: Option<Watchdog>,
         mut is_done: impl FnMut() -> bool,
     ) -> Result<()> {
         let timeout = || self.channel.timeout().map(Err);

@@ -2,15 +2,14 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use cm_endpoint::{Lease, Mapping, Piece, Rights, Span};
 use mr_registry::Buffer;
 
 use super::Channel;
-use crate::engine::{Direction, Id, Kind, Memory, Op};
-use crate::operation::nothing;
+use crate::engine::{Direction, Engine, Id, Kind, Memory, Op};
+use crate::operation::{Finish, nothing};
 use crate::{DType, ErrorKind, Layout, Operation, Result, Tensor};
 
 /// Keeps a tensor's memory from being reused, and gives no access to it.
@@ -59,10 +58,10 @@ struct Awaited<'a> {
 
 impl Awaited<'_> {
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.channel.awaited.store(self.rank, Relaxed);
-        Pin::new(&mut self.operation)
-            .poll(context)
-            .map_err(Into::into)
+        self.channel.status.wait_for(self.rank);
+        let result = ready!(Pin::new(&mut self.operation).poll(context));
+        self.channel.progress();
+        Poll::Ready(Ok(result?))
     }
 }
 
@@ -128,12 +127,21 @@ impl Channel {
             Grant::WriteIfRevocable => (Rights::ReadWriteIfRevocable, None),
             Grant::Write(Keeper(buffer)) => (Rights::ReadWrite, Some(buffer as _)),
         };
-        let mut keep = keep;
-        let lend = |engine: &mut crate::engine::Engine, via| {
-            // SAFETY: passed on to the caller. Dropping the operation's handle ends it.
-            unsafe { engine.post_lease(via, self.id, lane, span.clone(), rights, keep.take()) }
+        let (mut span, mut keep, mut may_register) = (span, keep, true);
+        let (call, writable) = ((self.id, self.status.calls()), rights == Rights::ReadWrite);
+        let (id, lease) = loop {
+            let lend = |engine: &mut Engine, via| {
+                let is_slow = may_register && engine.is_slow_to_lend(via, &span, writable);
+                // SAFETY: passed on to the caller. Dropping the operation's handle ends it.
+                (!is_slow).then(|| unsafe {
+                    engine.post_lease(via, call, lane, span.clone(), rights, keep.take())
+                })
+            };
+            match self.once_connected(to, lend).await? {
+                Some(lent) => break lent,
+                None => (span, may_register) = (self.register(to, span, writable).await?, false),
+            }
         };
-        let (id, lease) = self.once_connected(to, lend).await?;
         Ok(Loan {
             released: Awaited {
                 channel: self,
@@ -142,6 +150,16 @@ impl Channel {
             },
             lease,
         })
+    }
+
+    /// Has another thread register `span`. Dropping the future waits for that.
+    async fn register(&self, to: usize, span: Span, writable: bool) -> Result<Span> {
+        let memory = Memory::Borrowed(span.clone(), Layout::flat(DType::U8, span.len()));
+        let mut op = Op::new("lend", Kind::Register { writable }, None).with(self.member(to));
+        op.channel = Some(self.id);
+        let registered: Finish<_> = |_, endings| Ok(endings[0].registered.take());
+        let registered = Operation::start(&self.node, op.over(memory), registered).await?;
+        Ok(registered.map_or(span, |span| *span))
     }
 
     /// The next memory that the member lends on this lane.
@@ -213,7 +231,7 @@ impl<'a> Borrowed<'a> {
         let mut op = Op::new(name, kind, None)
             .with(channel.member(rank))
             .over(Memory::Borrowed(local, layout));
-        op.window = Some(self.window);
+        (op.window, op.channel) = (Some(self.window), Some(channel.id));
         Moving(Awaited {
             channel,
             rank,

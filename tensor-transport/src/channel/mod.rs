@@ -3,18 +3,21 @@
 //! A collective is an `async` block over a [`Channel`], given to [`Channel::run`] or put in a
 //! [`Task`]. The futures of this module make progress only there. Programs that move tensors need none of this.
 
+mod failure;
 mod leases;
 mod memory;
 mod task;
+mod watchdog;
 
-use std::cell::{Cell, LazyCell};
+use std::cell::Cell;
+use std::fmt::Display;
 use std::future::poll_fn;
-use std::pin::pin;
-use std::sync::Arc;
+use std::pin::{Pin, pin};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 #[doc(hidden)]
 pub use cm_endpoint::copy as bytes;
@@ -25,12 +28,10 @@ use parking_lot::Mutex;
 pub use self::leases::{Borrowed, Grant, Keeper, Loan, Moving};
 pub use self::memory::{copy, device_error, fences_passed, span_of};
 pub use self::task::Task;
+pub use self::watchdog::Watchdog;
 use crate::driver::{Need, Wakers};
-use crate::engine::{Engine, Id};
-use crate::{Error, ErrorKind, Node, Peer, Result, limits};
-
-/// How long a member that has only seen an effect of a failure waits to hear of its cause.
-const AWAIT_CAUSE: Duration = Duration::from_millis(500);
+use crate::engine::{Engine, FlushMarks, Id, Status, Subject};
+use crate::{ErrorKind, Node, Peer, Result, limits};
 
 thread_local! {
     /// What the work that this thread has just polled is pending for. The poller takes it.
@@ -44,8 +45,8 @@ pub struct Channel {
     id: u64,
     members: Arc<[Peer]>,
     rank: usize,
-    /// The member that was last waited for, to name in a timeout.
-    awaited: AtomicUsize,
+    status: Arc<Status>,
+    unnumbered_calls: OnceLock<u64>,
     /// Whether a thread is blocked on the channel, and so has time to spin.
     is_blocking: AtomicBool,
     wakers: Mutex<Wakers>,
@@ -65,13 +66,14 @@ impl Node {
             name: self.peer().to_string(),
         })?;
         let members: Arc<[Peer]> = members.into();
-        self.driver().lock()?.open_channel(id, members.clone())?;
+        let status = self.driver().lock()?.open_channel(id, members.clone())?;
         Ok(Channel {
             node: self.clone(),
             id,
             members,
             rank,
-            awaited: AtomicUsize::new(rank),
+            status,
+            unnumbered_calls: OnceLock::new(),
             is_blocking: AtomicBool::new(false),
             wakers: Mutex::default(),
         })
@@ -106,122 +108,105 @@ impl Channel {
     }
 
     /// Runs `work` on this thread, and returns once what it posted has been handed to the links.
+    /// `call` describes it, with its arguments.
     ///
     /// # Errors
-    /// If `work` fails, outlasts the node's timeout, or cannot finish because another member has
-    /// failed. The channel is then poisoned for all members, and later calls fail at once.
+    /// If `work` fails, no member advances for the node's timeout, or it cannot finish because
+    /// another member has failed. The channel is then poisoned for all members, and later calls
+    /// fail at once.
     pub fn run<T>(
         &self,
         operation: &'static str,
+        call: &dyn Display,
         work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        self.status.enter();
+        self.is_blocking.store(true, Relaxed);
+        // A failure is made known while `work` still has its loans, so that peers hear the cause
+        // before they see them revoked.
+        let mut work = pin!(work);
+        let outcome = self.run_to_end(call, work.as_mut());
+        self.status.leave();
+        outcome.map_err(|error| self.await_cause_and_fail(operation, error))
+    }
+
+    fn run_to_end<T>(
+        &self,
+        call: &dyn Display,
+        mut work: Pin<&mut impl Future<Output = Result<T>>>,
     ) -> Result<T> {
         let driver = self.node.driver();
         let engine = driver.lock()?;
-        let (mut epoch, poisoned) = (engine.signals.epoch, self.poison_in(&engine));
+        let (mut events, poison) = (self.status.events(), self.poison_in(&engine));
         drop(engine);
-        if let Some(error) = poisoned {
-            return Err(self.fail(operation, error));
-        }
-        self.is_blocking.store(true, Relaxed);
+        poison.map_or(Ok(()), Err)?;
         // Looking at the clock waits until the first letters are on their way.
-        let deadline = LazyCell::new(|| self.deadline());
-        let mut work = pin!(work);
+        let mut watchdog = None;
         let mut context = Context::from_waker(&driver.idle_waker);
-        // A failure is made known while `work` still has its loans, so that peers hear the cause
-        // before they see them revoked.
         let value = loop {
             if let Poll::Ready(result) = work.as_mut().poll(&mut context) {
-                break result.map_err(|error| self.fail(operation, error))?;
+                break result?;
             }
             if NEED.replace(Need::Nothing) == Need::Now {
                 driver.pass(&mut driver.lock()?, Instant::now());
                 continue;
             }
-            let news = driver.wait(*deadline, |engine| match engine.signals.epoch {
-                latest if latest != epoch => Some(Ok(latest)),
-                _ => self.poison_in(engine).map(Err),
-            });
-            epoch = news
-                .unwrap_or_else(|| Err(self.timed_out()))
-                .map_err(|error| self.fail(operation, error))?;
+            let watchdog = watchdog.get_or_insert_with(|| self.deadline());
+            events = self.wait(watchdog, call, |engine| match self.status.events() {
+                latest if latest != events => Ok(Ok(latest)),
+                _ => self
+                    .poison_in(engine)
+                    .map(Err)
+                    .ok_or(Subject::Channel(self.id)),
+            })??;
         };
-        let is_flushed = |engine: &mut Engine| engine.is_flushed_to(&self.members).then_some(());
-        let flushed = is_flushed(&mut *driver.lock()?);
-        flushed
-            .or_else(|| driver.wait(*deadline, is_flushed))
-            .map(|()| value)
-            .ok_or_else(|| self.fail(operation, self.timed_out()))
+        let mut marks = driver.lock()?.flush_marks(&self.members);
+        if !marks.is_empty() {
+            let watchdog = watchdog.get_or_insert_with(|| self.deadline());
+            self.wait(watchdog, call, |engine| {
+                (self.is_flushed(engine, &mut marks).then_some(())).ok_or(Subject::Anything)
+            })?;
+        }
+        Ok(value)
     }
 
-    /// When the node's timeout ends for a call that starts now.
-    pub fn deadline(&self) -> Option<Instant> {
-        Instant::now().checked_add(self.node.timeout())
-    }
-
-    fn timed_out(&self) -> Error {
-        self.error(
-            self.awaited.load(Relaxed),
-            ErrorKind::Timeout(self.node.timeout()),
-        )
-    }
-
-    fn error(&self, rank: usize, kind: ErrorKind) -> Error {
-        Error::from(kind).with(Some(self.members[rank]), None)
-    }
-
-    fn poison_in(&self, engine: &Engine) -> Option<Error> {
-        let (culprit, reason) = engine.poison_of(self.id)?;
-        Some(Error::from(ErrorKind::Poisoned(reason)).blaming(culprit))
-    }
-
-    /// Poisons the channel, and returns the error that best names the cause.
-    fn fail(&self, operation: &'static str, error: Error) -> Error {
+    /// Drives the node until `check` gives a value, or the watchdog gives up.
+    fn wait<T>(
+        &self,
+        watchdog: &mut Option<Watchdog>,
+        call: &dyn Display,
+        mut check: impl FnMut(&mut Engine) -> Result<T, Subject>,
+    ) -> Result<T> {
         let driver = self.node.driver();
-        let patience = match error.kind() {
-            ErrorKind::LeaseEnded
-            | ErrorKind::Connection(cm_endpoint::Error::Unreachable { .. }) => AWAIT_CAUSE,
-            _ => Duration::ZERO,
-        };
-        let cause = driver.wait(Some(Instant::now() + patience), |engine| {
-            self.poison_in(engine)
-        });
-        let error = cause.unwrap_or_else(|| {
-            let culprit = self
-                .members
-                .iter()
-                .position(|&member| Some(member) == error.peer());
-            error.blaming(culprit)
-        });
-        let error = error.during(operation);
-        if let Ok(mut engine) = driver.lock() {
-            engine.poison(
-                self.id,
-                error.rank(),
-                &format!("on rank {}, {error}", self.rank),
-                true,
-            );
-            engine.shut_channel(self.id);
+        loop {
+            if let Some(value) = driver.wait(watchdog.as_ref().map(Watchdog::due), &mut check) {
+                return Ok(value);
+            }
+            drop(driver.lock()?);
+            (watchdog.iter_mut()).try_for_each(|watchdog| watchdog.check(self, call))?;
         }
-        error
     }
 
-    /// Poisons the channel for all members, and returns the error that best names the cause.
-    pub fn abort(&self, operation: &'static str, reason: &str) -> Error {
-        self.fail(operation, ErrorKind::Aborted(reason.into()).into())
+    fn is_flushed(&self, engine: &mut Engine, marks: &mut FlushMarks) -> bool {
+        let behind = engine.unflushed(marks);
+        let rank = behind.and_then(|peer| self.members.iter().position(|&it| it == peer));
+        rank.inspect(|&rank| self.status.wait_for(rank)).is_none()
     }
 
-    /// Whether this member knows that the channel is poisoned.
-    pub fn has_failed(&self) -> bool {
-        let engine = self.node.driver().lock();
-        engine.map_or(true, |engine| engine.poison_of(self.id).is_some())
+    /// Says that this member is getting on with work of its own, for which the others may be
+    /// waiting. While it does so now and then, they do not time out.
+    #[inline]
+    pub fn progress(&self) {
+        self.status.advance();
     }
 
-    /// Poisons the channel for this member only: for a failure that all learn of by themselves.
-    pub fn seal(&self, reason: &str) {
-        if let Ok(mut engine) = self.node.driver().lock() {
-            engine.poison(self.id, None, reason, false);
-            engine.shut_channel(self.id);
-        }
+    /// Has messages number the calls from the next one, which is 1.
+    pub fn start_numbering(&self) {
+        let _ = self.unnumbered_calls.set(self.status.calls());
+    }
+
+    fn number_of_call(&self) -> Option<u64> {
+        Some(self.status.calls() - self.unnumbered_calls.get()?)
     }
 
     /// Starts to connect to a member, so that several connections are made side by side.
@@ -235,6 +220,7 @@ impl Channel {
     /// Lets the thread make a pass over the connections. Await it between the pieces of a long
     /// computation, since peers may be waiting for this process to serve its leases.
     pub async fn pause(&self) {
+        self.progress();
         let mut has_paused = false;
         poll_fn(|_| {
             if std::mem::replace(&mut has_paused, true) {
@@ -254,10 +240,11 @@ impl Channel {
     ) -> Result<T> {
         let member = self.members[rank];
         poll_fn(|_| {
-            self.awaited.store(rank, Relaxed);
+            self.status.wait_for(rank);
             let result = attempt(&mut *self.node.driver().lock()?, member);
             result
                 .map_err(|kind| self.error(rank, kind))?
+                .inspect(|_| self.progress())
                 .map_or(Poll::Pending, |value| Poll::Ready(Ok(value)))
         })
         .await
@@ -343,11 +330,13 @@ impl Channel {
         lane: u64,
         read: impl Fn(&[u8]) -> T,
     ) -> Result<Option<T>> {
-        self.awaited.store(from, Relaxed);
+        self.status.wait_for(from);
         let (mut value, source) = (None, (self.id, self.members[from], lane));
         let taken =
             (self.node.driver().lock()?).take_letter(source, 0, &mut |it| value = Some(read(it)));
-        taken.map(|_| value).map_err(|kind| self.error(from, kind))
+        taken
+            .map(|_| value.inspect(|_| self.progress()))
+            .map_err(|kind| self.error(from, kind))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Collectives that go on while nobody waits for them.
 
-use std::fmt;
+use std::fmt::{self, Display};
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
@@ -12,9 +12,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{Channel, NEED};
+use super::failure::{AWAIT_RELEASE, cause_is_due};
+use super::{Channel, NEED, Watchdog};
 use crate::driver::{Advance, Need, Wakers};
-use crate::engine::earliest;
+use crate::engine::{Engine, Subject, earliest};
 use crate::{Error, ErrorKind, Result};
 
 /// How often to look whether the links have taken the last letters, which is no news to the engine.
@@ -45,24 +46,44 @@ impl Task {
 
     /// Polls the future once on this thread, and leaves the rest to the node.
     pub fn resume(&self) {
-        self.0.channel.node.driver().resume(&self.0);
+        let channel = &self.0.channel;
+        (channel.node.driver()).resume(&self.0, channel.id, &channel.status);
+    }
+
+    /// For a task that an executor awaits, so that no thread of the user's drives it.
+    pub fn hurry(&self) {
+        self.0.channel.node.driver().hurry(&self.0);
     }
 
     /// Drives the node until the future has made `is_done` true, which must not call the node.
     ///
     /// # Errors
-    /// At the deadline, if the future has ended or panicked without doing so, and in a forked child.
-    pub fn wait(&self, deadline: Option<Instant>, mut is_done: impl FnMut() -> bool) -> Result<()> {
-        let driver = self.0.channel.node.driver();
-        let outcome = driver.wait(deadline, |_| {
-            let has_ended = self.0.has_ended.load(Acquire);
-            is_done().then_some(true).or(has_ended.then_some(false))
-        });
-        match outcome {
-            Some(true) => Ok(()),
-            Some(false) => Err(ErrorKind::Cancelled.into()),
-            None => driver.lock().and(Err(self.0.channel.timed_out())),
-        }
+    /// If the watchdog gives up, if the future has ended or panicked without doing so, and in a
+    /// forked child.
+    pub fn wait(
+        &self,
+        mut watchdog: Option<Watchdog>,
+        mut is_done: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let channel = &self.0.channel;
+        channel.wait(&mut watchdog, &"a started collective", |_| {
+            match self.0.has_ended.load(Acquire) {
+                _ if is_done() => Ok(Ok(())),
+                true => Ok(Err(ErrorKind::Cancelled.into())),
+                false => Err(Subject::Channel(channel.id)),
+            }
+        })?
+    }
+
+    /// Like [`wait`](Self::wait), for a member that is leaving. It stays for as long as any member
+    /// advances, and otherwise for a second.
+    ///
+    /// # Errors
+    /// As `wait`.
+    pub fn linger(&self, is_done: impl FnMut() -> bool) -> Result<()> {
+        let (channel, driver) = (&self.0.channel, self.0.channel.node.driver());
+        let watchdog = channel.watchdog(driver.linger()).map(Watchdog::quiet);
+        (self.wait(watchdog, is_done)).inspect_err(|_| driver.give_up_lingering())
     }
 }
 
@@ -111,21 +132,44 @@ impl Channel {
     pub async fn supervise<T>(
         &self,
         operation: &'static str,
-        deadline: Option<Instant>,
+        call: &(dyn Display + Sync),
+        watchdog: Option<Watchdog>,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let driver = self.node.driver();
+        self.status.enter();
         self.is_blocking.store(false, Relaxed);
-        let poison = || driver.lock().map_or_else(Some, |it| self.poison_in(&it));
-        if let Some(error) = poison() {
-            return Err(self.fail(operation, error));
-        }
-        let lateness = || {
-            let is_late = deadline.is_some_and(|deadline| Instant::now() >= deadline);
-            is_late.then(|| self.timed_out())
+        // As in `run`, peers hear of a failure before they see the loans revoked.
+        let mut work = pin!(work);
+        let outcome = self.supervise_to_end(call, watchdog, work.as_mut()).await;
+        self.status.leave();
+        let error = match outcome {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
         };
-        let (mut work, mut verdict) = (pin!(work), None::<Error>);
-        let outcome = poll_fn(|context| {
+        if let Some(due) = cause_is_due(&error) {
+            self.briefly(due, |engine| self.poison_in(engine).is_some())
+                .await;
+        }
+        Err(self.fail(operation, error))
+    }
+
+    async fn supervise_to_end<T>(
+        &self,
+        call: &(dyn Display + Sync),
+        mut watchdog: Option<Watchdog>,
+        mut work: Pin<&mut impl Future<Output = Result<T>>>,
+    ) -> Result<T> {
+        let driver = self.node.driver();
+        let check_poison = || self.poison_in(&*driver.lock()?).map_or(Ok(()), Err);
+        check_poison()?;
+        let mut check_time = || -> Result<Option<Instant>> {
+            let watchdog = watchdog.as_mut();
+            watchdog
+                .map(|it| it.check(self, call).map(|()| it.due()))
+                .transpose()
+        };
+        let mut verdict = None::<Error>;
+        let value = poll_fn(|context| {
             let progress = work.as_mut().poll(context);
             if progress.is_ready() || NEED.get() == Need::Now {
                 return progress;
@@ -134,27 +178,119 @@ impl Channel {
             if let Some(error) = verdict.take() {
                 return Poll::Ready(Err(error));
             }
-            verdict = poison().or_else(lateness);
-            NEED.set(match (&verdict, NEED.get()) {
-                (Some(_), _) => Need::Now,
-                (None, Need::News(sooner)) => Need::News(earliest([sooner, deadline])),
-                (None, _) => Need::News(deadline),
+            let need = NEED.get();
+            NEED.set(match (check_poison().and_then(|()| check_time()), need) {
+                (Ok(due), Need::News(sooner)) => Need::News(earliest([sooner, due])),
+                (Ok(due), _) => Need::News(due),
+                (Err(error), _) => {
+                    verdict = Some(error);
+                    Need::Now
+                }
             });
             Poll::Pending
-        });
-        // As in `run`, peers hear of a failure before they see the loans revoked.
-        let value = outcome.await.map_err(|error| self.fail(operation, error))?;
-        let flushed = poll_fn(|_| {
-            if driver.lock()?.is_flushed_to(&self.members) {
+        })
+        .await?;
+        let mut marks = driver.lock()?.flush_marks(&self.members);
+        poll_fn(|_| -> Poll<Result<()>> {
+            if marks.is_empty() || self.is_flushed(&mut *driver.lock()?, &mut marks) {
                 return Poll::Ready(Ok(()));
             }
-            if let Some(error) = lateness() {
-                return Poll::Ready(Err(error));
-            }
+            check_time()?;
             NEED.set(Need::News(Some(Instant::now() + AWAIT_FLUSH)));
             Poll::Pending
-        });
-        flushed.await.map_err(|error| self.fail(operation, error))?;
+        })
+        .await?;
         Ok(value)
+    }
+
+    /// Waits until `holds` or `due` comes, and says which, without holding up the thread.
+    async fn briefly(&self, due: Instant, holds: impl Fn(&Engine) -> bool) -> bool {
+        poll_fn(|_| match self.node.driver().lock().map(|it| holds(&it)) {
+            Ok(false) if Instant::now() < due => {
+                NEED.set(Need::News(Some(due)));
+                Poll::Pending
+            }
+            held => Poll::Ready(matches!(held, Ok(true))),
+        })
+        .await
+    }
+
+    /// What [`await_release`](Self::await_release) is to a thread, this is to a [`Task`].
+    pub async fn released(&self) -> bool {
+        let due = Instant::now() + AWAIT_RELEASE;
+        self.briefly(due, |engine| self.is_released_in(engine))
+            .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::{Config, Link, Node, Secret};
+
+    /// A task of the first of two members, which ends as `work` does.
+    fn start<F>(work: impl FnOnce(Arc<Channel>) -> F) -> (Task, mpsc::Receiver<Result<()>>, Channel)
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let builder = Node::builder(Config::new(Secret::new("a key")).link(Link::Tcp));
+        let nodes = [(); 2].map(|()| {
+            builder
+                .clone()
+                .bind(Ipv4Addr::LOCALHOST.into())
+                .build()
+                .unwrap()
+        });
+        let peers = Vec::from_iter(nodes.iter().map(Node::peer));
+        nodes[0]
+            .connect(peers[1].address().unwrap())
+            .wait()
+            .unwrap();
+        nodes[1].accept().wait().unwrap();
+        let [own, other] = nodes.map(|node| node.channel(0, peers.clone()).unwrap());
+        let (own, (tell, ended)) = (Arc::new(own), mpsc::channel());
+        let work = work(own.clone());
+        let task = Task::new(own.clone(), async move {
+            drop(tell.send(own.supervise("a call", &"a call", None, work).await));
+        });
+        task.resume();
+        (task, ended, other)
+    }
+
+    #[test]
+    fn a_poll_does_not_wait_for_the_cause_of_a_failure() {
+        let (_task, ended, other) = start(|_| async { Err(ErrorKind::LeaseEnded.into()) });
+        other.abort("a call", "the cause");
+        let error = ended.recv().unwrap().unwrap_err().to_string();
+        assert!(error.contains("the cause"), "{error}");
+    }
+
+    #[test]
+    fn the_background_thread_is_wanted_while_a_task_is_awaited() {
+        let (task, ended, other) = start(|own| async move { own.take(1, 0, |_| ()).await });
+        let awaited = || task.0.channel.node.driver().lock().unwrap().signals.awaited;
+        (0..2).for_each(|_| task.hurry());
+        assert_eq!(awaited(), 1);
+        other
+            .run("post", &"post", other.post(0, 0, &[], &[]))
+            .unwrap();
+        ended.recv().unwrap().unwrap();
+        let idle = |engine: &mut Engine| {
+            (engine.signals.awaited == 0)
+                .then_some(())
+                .ok_or(Subject::Anything)
+        };
+        let until = Instant::now() + Duration::from_secs(60);
+        assert!(
+            task.0
+                .channel
+                .node
+                .driver()
+                .wait(Some(until), idle)
+                .is_some()
+        );
     }
 }

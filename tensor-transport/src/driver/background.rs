@@ -47,7 +47,7 @@ pub(super) fn run(shared: &Shared) {
                 if needs_service {
                     engine.service(now);
                 }
-                let worked = engine.progress(now);
+                let worked = engine.look_at_fences() | engine.progress(now);
                 turn = engine.next_turn(now);
                 if worked || needs_service || turn.is_some() {
                     last_work = now;

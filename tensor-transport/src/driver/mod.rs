@@ -3,14 +3,17 @@
 
 mod background;
 mod bell;
+mod fences;
+mod followers;
+mod jobs;
 mod setups;
 mod tasks;
 mod wait;
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -20,13 +23,17 @@ use mr_registry::Pool;
 use parking_lot::{Mutex, MutexGuard};
 
 use self::bell::Bell;
+use self::followers::Followers;
+use self::jobs::Jobs;
 use self::tasks::Tasks;
 pub(crate) use self::tasks::{Advance, Need, Wakers};
-use crate::engine::{Chores, Engine, Watch};
+use crate::engine::{Chores, Engine, Subject, Watch};
 use crate::{Error, Peer, Result};
 
 /// How long a node that is going away waits for its peers to have had everything.
 const LINGER: Duration = Duration::from_secs(1);
+/// How long work that is left over waits for a peer, if other such work has just given up.
+const LINGER_AGAIN: Duration = Duration::from_millis(100);
 
 /// Owns the background thread, and closes the node when dropped.
 pub(crate) struct Driver {
@@ -40,6 +47,9 @@ pub(crate) struct Shared {
     pub last_refusal: Mutex<Option<Error>>,
     /// For futures that a waiting thread polls itself, and that so need no waking.
     pub idle_waker: Waker,
+    /// When work that was left over last gave up waiting.
+    gave_up_at: Mutex<Option<Instant>>,
+    this: Weak<Self>,
     endpoint: Endpoint,
     listener: Option<Listener>,
     listening: AtomicBool,
@@ -51,6 +61,7 @@ pub(crate) struct Shared {
     background_bell: Bell,
 
     // These let the background thread stay away from the lock while it is not needed.
+    /// Followers do not count.
     waiters: AtomicUsize,
     /// Counts the passes that waiters make.
     passes: AtomicU64,
@@ -62,7 +73,11 @@ struct State {
     /// Waiters that are asleep on the connections.
     sleepers: Vec<Arc<Bell>>,
     spare_bells: Vec<Arc<Bell>>,
+    followers: Followers,
+    /// Counts the waits that have begun. The newest drives, and the others follow.
+    tickets: u64,
     tasks: Tasks,
+    jobs: Jobs,
     background: Rest,
     stopping: bool,
 }
@@ -113,6 +128,19 @@ impl Shared {
             .filter(|_| self.listening.load(Relaxed))
     }
 
+    /// How long work that is left over may go without progress. A program that is ending waits
+    /// for it only once.
+    pub fn linger(&self) -> Duration {
+        match *self.gave_up_at.lock() {
+            Some(at) if at.elapsed() < LINGER => LINGER_AGAIN,
+            _ => LINGER,
+        }
+    }
+
+    pub fn give_up_lingering(&self) {
+        *self.gave_up_at.lock() = Some(Instant::now());
+    }
+
     pub fn stop_listening(&self) {
         if let Some(listener) = self.listener().filter(|_| !self.pool.is_inherited()) {
             self.listening.store(false, Relaxed);
@@ -154,6 +182,8 @@ impl Drop for Locked<'_> {
             && state.sleepers.is_empty()
             && signals.dials.is_empty()
             && signals.chores.is_empty()
+            && signals.jobs.is_empty()
+            && !signals.wants_news
             && (signals.awaited > 0) == self.shared.awaited.load(Relaxed);
         if !is_routine {
             self.wake_others();
@@ -163,10 +193,17 @@ impl Drop for Locked<'_> {
 
 impl Locked<'_> {
     fn wake_others(&mut self) {
+        self.wake_followers();
+        self.wake_drivers();
+    }
+
+    /// It may unlock the engine meanwhile.
+    fn wake_drivers(&mut self) {
         let State {
             engine,
             sleepers,
             background,
+            jobs,
             ..
         } = &mut *self.state;
         let (signals, shared) = (&mut engine.signals, self.shared);
@@ -187,7 +224,7 @@ impl Locked<'_> {
             *background = Rest::Busy;
             shared.background_bell.ring();
         }
-        if !signals.chores.is_empty() {
+        if !signals.chores.is_empty() || !signals.jobs.is_empty() || jobs.has_startable() {
             self.do_chores();
         }
     }
@@ -197,7 +234,12 @@ impl Locked<'_> {
     fn do_chores(&mut self) {
         let mut chores = Chores::default();
         chores.0.extend(self.state.engine.signals.chores.drain(..));
-        MutexGuard::unlocked(&mut self.state, || drop(chores));
+        let State { engine, jobs, .. } = &mut *self.state;
+        let jobs = jobs.admit(engine.signals.jobs.drain(..));
+        MutexGuard::unlocked(&mut self.state, || {
+            (jobs.into_iter().flatten()).for_each(|job| jobs::start(&self.shared.this, job));
+            drop(chores);
+        });
     }
 }
 
@@ -213,7 +255,10 @@ impl Driver {
             cause: cause.into(),
         };
         let watch = Watch::new().map_err(|errno| system(errno.into()))?;
-        let shared = Arc::new(Shared {
+        let background_bell = Bell::new().map_err(|errno| system(errno.into()))?;
+        let shared = Arc::new_cyclic(|this| Shared {
+            this: this.clone(),
+            gave_up_at: Mutex::new(None),
             own,
             listener,
             listening: AtomicBool::new(true),
@@ -224,14 +269,17 @@ impl Driver {
                 engine: Engine::new(own, pool.clone(), watch.clone(), Instant::now()),
                 sleepers: Vec::new(),
                 spare_bells: Vec::new(),
+                followers: Followers::default(),
+                tickets: 0,
                 tasks: Tasks::default(),
+                jobs: Jobs::default(),
                 background: Rest::Busy,
                 stopping: false,
             }),
             pool,
             watch,
             cores: std::thread::available_parallelism().map_or(1, usize::from),
-            background_bell: Bell::new().map_err(|errno| system(errno.into()))?,
+            background_bell,
             shares_core: AtomicBool::new(false),
             waiters: AtomicUsize::new(0),
             passes: AtomicU64::new(0),
@@ -255,7 +303,9 @@ impl Driver {
             return;
         };
         self.wait(Some(now + LINGER), |engine| {
-            (!engine.has_connections()).then_some(())
+            (!engine.has_connections())
+                .then_some(())
+                .ok_or(Subject::Anything)
         });
         self.lock_quietly().state.stopping = true;
         self.background_bell.ring();
@@ -285,6 +335,9 @@ impl Drop for Driver {
         if self.pool.is_inherited() {
             std::mem::forget(self.thread.get_mut().take());
         } else {
+            let linger = self.linger();
+            self.lock_quietly().linger(linger, Instant::now());
+            self.wait(None, |engine| engine.outgoing_ended());
             self.stop();
         }
     }

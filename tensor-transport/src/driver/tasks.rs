@@ -6,15 +6,15 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
-use super::{Locked, Shared};
-use crate::engine::{Chore, earliest};
+use super::{Locked, Shared, State};
+use crate::engine::{Chore, Status, Subject, earliest};
 
 /// When a task next needs polling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Need {
     /// Not until it is resumed.
     Nothing,
-    /// When the engine has changed, or at this time.
+    /// When its channel has news, or at this time.
     News(Option<Instant>),
     Now,
 }
@@ -35,15 +35,19 @@ struct Entry {
     /// Weak, because a task holds its node.
     task: Weak<dyn Advance>,
     need: Need,
-    /// The engine's epoch before the last poll.
+    channel: u64,
+    status: Arc<Status>,
+    /// The channel's count of events before the last poll.
     seen: u64,
     is_running: bool,
+    /// Whether an executor awaits it.
+    is_awaited: bool,
 }
 
 impl Entry {
-    fn is_due(&self, epoch: u64, now: Instant) -> bool {
+    fn is_due(&self, now: Instant) -> bool {
         let is_late = matches!(self.need, Need::News(Some(at)) if now >= at);
-        !self.is_running && (self.need == Need::Now || self.seen != epoch || is_late)
+        !self.is_running && (self.need == Need::Now || self.seen != self.status.events() || is_late)
     }
 }
 
@@ -69,27 +73,25 @@ pub(super) struct Turn(Weak<dyn Advance>);
 impl Locked<'_> {
     pub(super) fn has_due_task(&self, now: Instant) -> bool {
         let mut entries = self.state.tasks.0.iter();
-        entries.any(|entry| entry.is_due(self.signals.epoch, now))
+        entries.any(|entry| entry.is_due(now))
     }
 
     pub(super) fn next_turn(&mut self, now: Instant) -> Option<Turn> {
-        let epoch = self.signals.epoch;
         let entries = &self.state.tasks.0;
-        let index = entries.iter().position(|it| it.is_due(epoch, now))?;
+        let index = entries.iter().position(|it| it.is_due(now))?;
         Some(self.turn_of(index))
     }
 
     fn turn_of(&mut self, index: usize) -> Turn {
-        let epoch = self.signals.epoch;
         let entry = &mut self.state.tasks.0[index];
-        (entry.is_running, entry.need, entry.seen) = (true, Need::Nothing, epoch);
+        (entry.is_running, entry.need, entry.seen) = (true, Need::Nothing, entry.status.events());
         Turn(entry.task.clone())
     }
 }
 
 impl Shared {
     /// Polls `task` now, or has the thread that is polling it come back to it.
-    pub fn resume(&self, task: &Arc<impl Advance + 'static>) {
+    pub fn resume(&self, task: &Arc<impl Advance + 'static>, channel: u64, status: &Arc<Status>) {
         let Ok(mut engine) = self.lock() else {
             return;
         };
@@ -99,8 +101,11 @@ impl Shared {
             tasks.0.push(Entry {
                 task,
                 need: Need::Now,
+                channel,
+                status: status.clone(),
                 seen: 0,
                 is_running: false,
+                is_awaited: false,
             });
             tasks.0.len() - 1
         });
@@ -109,6 +114,17 @@ impl Shared {
             let turn = engine.turn_of(index);
             drop(engine);
             drop(self.take_turn(turn));
+        }
+    }
+
+    /// Has the background thread drive `task` at once, until it is next idle.
+    pub fn hurry(&self, task: &Arc<impl Advance + 'static>) {
+        let task = Arc::downgrade(task) as Weak<dyn Advance>;
+        if let Ok(mut engine) = self.lock()
+            && let Some(index) = engine.state.tasks.position(&task)
+            && !std::mem::replace(&mut engine.state.tasks.0[index].is_awaited, true)
+        {
+            engine.signals.awaited += 1;
         }
     }
 
@@ -123,15 +139,21 @@ impl Shared {
             .extend(wakers.into_iter().map(Chore::Wake));
         // Sleepers passed over the task while it ran, and may be waiting for what it has done.
         engine.stirred = true;
-        let tasks = &mut engine.state.tasks;
+        let State {
+            engine: inner,
+            tasks,
+            ..
+        } = &mut *engine.state;
         if let Some(mut entry) = tasks.position(&task).map(|index| tasks.0.remove(index)) {
             if entry.need != Need::Now {
                 entry.need = need;
             }
             entry.is_running = false;
-            tasks
-                .0
-                .extend(Some(entry).filter(|it| it.need != Need::Nothing));
+            inner.signals.announce(Subject::Channel(entry.channel));
+            match entry.need {
+                Need::Nothing => inner.signals.awaited -= usize::from(entry.is_awaited),
+                _ => tasks.0.push(entry),
+            }
         }
         engine
     }

@@ -1,4 +1,5 @@
-//! Waiting: the thread drives the engine itself, spins briefly, and then sleeps.
+//! Waiting: the thread drives the engine itself, spins briefly, and then sleeps. Of several, the
+//! newest does that, and the others [follow](super::followers).
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::bell::{self, Bell};
 use super::{Locked, Shared};
-use crate::engine::{Engine, earliest};
+use crate::engine::{Engine, Subject, earliest};
 
 /// How long to spin between two offers of the core, if there are cores enough.
 const SPIN: Duration = Duration::from_micros(20);
@@ -19,6 +20,9 @@ const STAY_AWAKE: Duration = Duration::from_micros(250);
 /// How often to look, if there is no descriptor left to be woken by.
 const LOOK_AGAIN: Duration = Duration::from_millis(1);
 
+/// Few threads sleep on the connections at once, and each bell is a descriptor.
+const SPARE_BELLS: usize = 2;
+
 struct Waiter<'a>(&'a Shared);
 
 impl Drop for Waiter<'_> {
@@ -28,6 +32,11 @@ impl Drop for Waiter<'_> {
 }
 
 impl Locked<'_> {
+    fn take_ticket(&mut self) -> u64 {
+        self.state.tickets += 1;
+        self.state.tickets
+    }
+
     /// Prepares the connections for sleep, and says when the engine or a task next needs a thread.
     pub(super) fn arm_all(&mut self, now: Instant) -> Option<Instant> {
         let engine = self.arm(now);
@@ -37,21 +46,23 @@ impl Locked<'_> {
 }
 
 impl Shared {
-    /// Drives the engine until `check` gives a value. Returns `None` at `until`, and in a forked
-    /// child.
+    /// Drives the engine until `check` gives a value, in place of what it still waits for. Returns
+    /// `None` at `until`, and in a forked child.
     pub fn wait<T>(
         &self,
         until: Option<Instant>,
-        mut check: impl FnMut(&mut Engine) -> Option<T>,
+        mut check: impl FnMut(&mut Engine) -> Result<T, Subject>,
     ) -> Option<T> {
         let mut engine = self.lock().ok()?;
-        if let Some(value) = check(&mut engine) {
-            return Some(value);
-        }
+        let mut subject = match check(&mut engine) {
+            Ok(value) => return Some(value),
+            Err(subject) => subject,
+        };
+        let mut ticket = engine.take_ticket();
         self.waiters.fetch_add(1, Relaxed);
         let _waiter = Waiter(self);
         let mut last_work = Instant::now();
-        let (mut now, mut last_yield) = (last_work, last_work);
+        let (mut now, mut last_yield, mut since) = (last_work, last_work, last_work);
         loop {
             let yields = self.lacks_cores(&engine, 0) || now > last_work.max(last_yield) + SPIN;
             let mut worked = self.pass(&mut engine, now);
@@ -64,10 +75,34 @@ impl Shared {
                 (engine, worked, now) = (self.take_turn(turn), true, Instant::now());
             }
             let asleep = (!worked && now - last_work > STAY_AWAKE).then(|| engine.arm_all(now));
-            let value = check(&mut engine);
-            if value.is_some() || until.is_some_and(|until| now >= until) {
-                engine.stirred = true;
-                return value;
+            let is_alone = self.waiters.load(Relaxed) == 1;
+            match check(&mut engine) {
+                Err(next) if until.is_none_or(|until| now < until) => {
+                    if std::mem::replace(&mut subject, next) != next {
+                        since = now;
+                    }
+                }
+                outcome => {
+                    engine.stirred = true;
+                    if is_alone {
+                        engine.hand_over(now);
+                    }
+                    return outcome.ok();
+                }
+            }
+            if ticket != engine.state.tickets && now - since > STAY_AWAKE {
+                if !(is_alone && engine.is_urgent(since, now)) {
+                    if is_alone {
+                        engine.hand_over(now);
+                    }
+                    self.waiters.fetch_sub(1, Relaxed);
+                    engine.follow(subject, since, until);
+                    self.waiters.fetch_add(1, Relaxed);
+                    now = Instant::now();
+                    last_work = now;
+                }
+                ticket = engine.take_ticket();
+                continue;
             }
             match asleep {
                 Some(wake_at) if wake_at.is_none_or(|at| at > now) => {
@@ -117,7 +152,7 @@ impl Shared {
     pub fn pass(&self, engine: &mut Locked<'_>, now: Instant) -> bool {
         self.passes
             .store(self.passes.load(Relaxed).wrapping_add(1), Relaxed);
-        let worked = engine.progress(now);
+        let worked = engine.look_at_fences() | engine.progress(now);
         engine.stirred |= worked;
         worked
     }
@@ -132,6 +167,7 @@ impl Shared {
         if engine.stirred || engine.epoch != engine.signals.epoch {
             // What this thread has done is news to the other sleepers, and not to itself.
             engine.state.sleepers.drain(..).for_each(|bell| bell.ring());
+            engine.wake_followers();
             (engine.stirred, engine.epoch) = (false, engine.signals.epoch);
         }
         engine.state.sleepers.extend(own.clone());
@@ -155,6 +191,7 @@ impl Shared {
                 None => own.silence(),
             }
             engine.state.spare_bells.push(own);
+            engine.state.spare_bells.truncate(SPARE_BELLS);
         }
         if !only_rung {
             engine.service(Instant::now());

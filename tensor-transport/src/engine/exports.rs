@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use cm_endpoint::Rights;
+use cm_endpoint::{Purpose, Registration, Rights, Span};
 
 use super::loans::Terms;
 use super::message::Message;
-use super::{Chore, Engine, Id, Kind, Target};
+use super::{Chore, Engine, Id, Kind, Op, Target};
 use crate::{ErrorKind, Key, Peer, Tensor};
 
 pub(crate) struct Entry {
@@ -82,10 +82,65 @@ impl Engine {
     }
 
     pub(super) fn asked(&mut self, via: Id, from: Peer, op: Id, target: Target, lasting: bool) {
+        let Some((bytes, registration)) = self.registration_for_grant(via, &target, lasting) else {
+            return self.grant(via, from, op, target, lasting, None);
+        };
+        let grant = move |engine: &mut Self, span: Span| {
+            if engine.links.is_connected(via) {
+                engine.grant(via, from, op, target, lasting, Some(span.clone()));
+            }
+            engine.signals.chores.push(Chore::DropLoan(span, None));
+        };
+        self.in_background(bytes, || registration.run(), grant);
+    }
+
+    fn registration_for_grant(
+        &mut self,
+        via: Id,
+        target: &Target,
+        lasting: bool,
+    ) -> Option<(usize, Registration)> {
+        let (span, writable) = match target {
+            Target::Export(export) => match self.running(*export)? {
+                op @ &mut Op {
+                    kind: Kind::Export { writable, .. },
+                    ..
+                } => (op.span(), writable && lasting),
+                _ => return None,
+            },
+            Target::Manifest { .. } => return None,
+            Target::Published { name, index, .. } => {
+                let entry = self
+                    .shelves
+                    .get(name)?
+                    .edition
+                    .as_ref()?
+                    .entries
+                    .get(*index)?;
+                (entry.tensor.storage.span(), false)
+            }
+        };
+        // SAFETY: the span holds its tensor's region, and only a writable tensor is exported so.
+        let registration = unsafe { self.registration(via, &span, Purpose::Lease(writable)) }?;
+        Some((span.len(), registration))
+    }
+
+    /// `registered` is an export's memory, if a registration has been made for this grant.
+    fn grant(
+        &mut self,
+        via: Id,
+        from: Peer,
+        op: Id,
+        target: Target,
+        lasting: bool,
+        registered: Option<Span>,
+    ) {
         let served = self
             .check_welcome(Some(from), None)
             .and_then(|()| match target {
-                Target::Export(export) => self.grant_export(via, from, op, export, lasting),
+                Target::Export(export) => {
+                    self.grant_export(via, from, op, export, lasting, registered)
+                }
                 Target::Manifest { name, after } => {
                     name.check()?;
                     let shelf = self.shelves.entry(name).or_default();
@@ -159,6 +214,7 @@ impl Engine {
         op: Id,
         id: Id,
         lasting: bool,
+        registered: Option<Span>,
     ) -> Result<(), ErrorKind> {
         let export = self.running(id).ok_or(ErrorKind::LeaseEnded)?;
         let Kind::Export {
@@ -177,7 +233,8 @@ impl Engine {
             true => Terms::write(id, tensor.storage.keeper()),
             false => Terms::read(id),
         };
-        let (span, layout) = (tensor.storage.span(), tensor.layout.clone());
+        let span = registered.unwrap_or_else(|| tensor.storage.span());
+        let layout = tensor.layout.clone();
         // SAFETY: the span is the operation's memory, which `keep` holds if the peer may write.
         if let Some((grant, lease)) = unsafe { self.lend(via, span, Terms { lasting, ..terms }) } {
             self.links.send(

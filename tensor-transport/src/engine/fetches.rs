@@ -3,7 +3,7 @@
 use cm_endpoint::{Lease, Mapping, Piece, Transfer};
 
 use super::message::Message;
-use super::{Engine, Id, Kind, Memory, Target, Value};
+use super::{Engine, Id, Kind, Memory, Op, Target, Value};
 use crate::{DType, ErrorKind, Layout, Tensor};
 
 pub(super) struct Granted {
@@ -33,9 +33,7 @@ impl Engine {
             }
             Some(op) if matches!(op.kind, Kind::Fetch { .. }) => {
                 (op.lease, op.value) = (Some(lease), Value::Version(granted.version));
-                if let Err(kind) = self.read_granted(id, granted) {
-                    self.end(id, Err(kind));
-                }
+                self.read_granted(id, granted);
             }
             Some(op) if matches!(op.kind, Kind::Map(_)) => {
                 op.lease = Some(lease);
@@ -53,14 +51,16 @@ impl Engine {
         }
     }
 
-    fn read_granted(&mut self, id: Id, granted: Granted) -> Result<(), ErrorKind> {
+    fn read_granted(&mut self, id: Id, granted: Granted) {
         let Granted {
             mut layout,
             checksum,
             lease,
             ..
         } = granted;
-        let op = self.ops.get_mut(id).ok_or(ErrorKind::Cancelled)?;
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
         let mut start = 0;
         match &op.kind {
             Kind::Fetch {
@@ -76,10 +76,11 @@ impl Engine {
             _ => op.checksum = checksum,
         }
         let piece = Piece::new(0, start, layout.byte_len());
-        self.prepare_destination(id, layout)?;
-        let span = self.ops.get(id).ok_or(ErrorKind::Cancelled)?.memory.span();
-        self.start_transfer(id, Transfer::read(id.token(), &lease, span, &[piece]));
-        Ok(())
+        self.with_destination(id, layout, move |engine| {
+            if let Some(span) = engine.ops.get(id).map(Op::span) {
+                engine.start_transfer(id, Transfer::read(id.token(), &lease, span, &[piece]));
+            }
+        });
     }
 
     pub(super) fn fetch_failed(&mut self, id: Id) {

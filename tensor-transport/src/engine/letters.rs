@@ -7,8 +7,9 @@ use cm_endpoint::{Incarnation, Lease, Rights, Span};
 
 use super::loans::{Keep, Terms};
 use super::message::{Message, printable};
-use super::{Engine, Id, Kind, Map, Op, Pass, Payload};
-use crate::{ErrorKind, Peer};
+use super::roll_call::Roll;
+use super::{Engine, FlushMarks, Id, Kind, Map, Op, Pass, Payload, Status, Subject};
+use crate::{Error, ErrorKind, Peer};
 
 /// How many ended channels are remembered, so that a member who is late hears of the end at once,
 /// and its letters are dropped. One who is later still waits for its timeout.
@@ -18,7 +19,10 @@ const REMEMBERED_CHANNELS: usize = 256;
 #[derive(Default)]
 pub(super) struct Mailbox {
     /// Empty until the channel is opened here.
-    members: Arc<[Peer]>,
+    pub members: Arc<[Peer]>,
+    pub rank: usize,
+    pub status: Arc<Status>,
+    pub roll: Roll,
     inboxes: Map<Incarnation, Inbox>,
     poison: Option<Poison>,
     /// Whether any inbox has an end. Until then, a letter that leaves need not look.
@@ -55,6 +59,10 @@ impl Mailbox {
         self.left || self.members.is_empty() && is_blank()
     }
 
+    pub fn has_lost(&self, member: Peer) -> bool {
+        (self.inboxes.get(&member.incarnation)).is_some_and(|inbox| inbox.gone.is_some())
+    }
+
     fn lose(&mut self, member: Peer, why: &ErrorKind) {
         self.has_lost_member = true;
         let inbox = self.inboxes.entry(member.incarnation).or_default();
@@ -87,7 +95,11 @@ fn plain_letter(channel: u64, lane: u64) -> Message<'static> {
 }
 
 impl Engine {
-    pub fn open_channel(&mut self, channel: u64, members: Arc<[Peer]>) -> Result<(), ErrorKind> {
+    pub fn open_channel(
+        &mut self,
+        channel: u64,
+        members: Arc<[Peer]>,
+    ) -> Result<Arc<Status>, ErrorKind> {
         let mailbox = self.mailboxes.entry(channel).or_default();
         if !mailbox.members.is_empty() {
             return Err(ErrorKind::Duplicate {
@@ -95,9 +107,24 @@ impl Engine {
                 name: channel.to_string(),
             });
         }
+        if self.job.is_empty() {
+            self.job = members.clone();
+        }
+        mailbox.rank = members.iter().position(|&it| it == self.own).unwrap_or(0);
         mailbox.members = members;
+        let status = mailbox.status.clone();
         self.tell_members(channel);
-        Ok(())
+        Ok(status)
+    }
+
+    pub fn rank_in_job(&self, peer: Peer) -> Option<usize> {
+        self.job.iter().position(|&member| member == peer)
+    }
+
+    /// Adds the peer's rank to an error, if the node is in a job with it.
+    pub fn with_ranks(&self, error: Error) -> Error {
+        let rank = error.peer().and_then(|peer| self.rank_in_job(peer));
+        error.in_job(rank)
     }
 
     pub fn leave_channel(&mut self, channel: u64) {
@@ -145,9 +172,16 @@ impl Engine {
                 reason: printable(reason).into(),
                 spreads,
             });
+            // Their owners keep their tensors until they have them back, and this member may be late.
+            for inbox in mailbox.inboxes.values_mut() {
+                inbox.letters.retain(|letter| {
+                    self.links.release(Some(letter.via), letter.lease, false);
+                    letter.lease.is_none()
+                });
+            }
             self.tell_members(channel);
             self.list_if_disused(channel);
-            self.changed();
+            self.channel_changed(channel);
         }
     }
 
@@ -188,7 +222,7 @@ impl Engine {
         if !mailbox.shut {
             mailbox.lose(member, &ErrorKind::Left);
             self.list_if_disused(channel);
-            self.changed();
+            self.channel_changed(channel);
         }
     }
 
@@ -212,7 +246,8 @@ impl Engine {
         payload: Payload,
     ) {
         let mailbox = self.mailboxes.entry(channel).or_default();
-        match (!mailbox.shut).then(|| mailbox.inboxes.entry(from.incarnation).or_default()) {
+        let is_wanted = !(mailbox.shut || mailbox.poison.is_some() && lease.is_some());
+        match is_wanted.then(|| mailbox.inboxes.entry(from.incarnation).or_default()) {
             Some(inbox) if inbox.gone.is_none() => inbox.letters.push_back(Delivered {
                 via,
                 lane,
@@ -221,7 +256,8 @@ impl Engine {
             }),
             _ => self.links.release(Some(via), lease, false),
         }
-        self.changed();
+        mailbox.status.note_event();
+        self.signals.announce(Subject::Channel(channel));
     }
 
     /// The link to a member, or `None` while it is being made.
@@ -257,7 +293,7 @@ impl Engine {
     pub unsafe fn post_lease(
         &mut self,
         via: Id,
-        channel: u64,
+        (channel, call): (u64, u64),
         lane: u64,
         span: Span,
         rights: Rights,
@@ -266,7 +302,7 @@ impl Engine {
         let peer = self.links.peer(via);
         let id = self.enrol(|place| {
             let op = place.insert(Op::new("lend", Kind::Lend, None));
-            (op.peer, op.via) = (peer, Some(via));
+            (op.peer, op.via, op.channel) = (peer, Some(via), Some(channel));
         });
         // SAFETY: passed on to the caller, whose loan ends with the operation.
         let lent = unsafe {
@@ -281,6 +317,9 @@ impl Engine {
                 },
             )
         };
+        if let Some(loan) = lent.and_then(|(loan, _)| self.loans.get_mut(loan)) {
+            loan.call = Some((channel, call));
+        }
         self.links.send(
             via,
             &Message::Letter {
@@ -364,12 +403,23 @@ impl Engine {
             self.reach_member(channel, member)?;
             return Err(ErrorKind::LeaseEnded);
         }
-        Ok(Some((self.windows.open(via, None, lease), lease)))
+        Ok(Some((
+            self.windows.open_on_channel(via, channel, lease),
+            lease,
+        )))
     }
 
-    pub fn is_flushed_to(&self, members: &[Peer]) -> bool {
-        self.links
-            .is_flushed(|peer| members.iter().any(|member| member.incarnation == peer))
+    /// Stands for all that has been sent to the members so far, and that the links have yet to take.
+    pub fn flush_marks(&self, members: &[Peer]) -> FlushMarks {
+        (self.links).flush_marks(|peer| members.iter().any(|member| member.incarnation == peer))
+    }
+
+    /// Forgets the marks that have been reached, and gives a peer whose has not.
+    pub fn unflushed(&mut self, marks: &mut FlushMarks) -> Option<Peer> {
+        marks.retain(|&mut (via, mark)| {
+            (self.links.connection(via)).is_some_and(|it| !it.is_flushed_to(mark))
+        });
+        self.links.peer(marks.first()?.0)
     }
 }
 

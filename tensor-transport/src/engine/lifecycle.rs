@@ -6,14 +6,17 @@ use std::time::{Duration, Instant};
 use cm_endpoint::{Outcome, Transfer};
 
 use super::message::Message;
-use super::{Chore, Ending, Engine, Id, Kind, Memory, Op, Table, Value, earliest};
+use super::{Chore, Ending, Engine, Id, Kind, Memory, Op, Subject, Table, Value, earliest};
 use crate::{Error, ErrorKind, limits};
 
 /// How long an operation that has ended waits for peers to stop writing its tensor.
 const GRACE: Duration = Duration::from_secs(1);
 
 fn is_deadline_in(ops: &Table<Op>) -> impl Fn(Instant, Id) -> bool {
-    |at, id| (ops.get(id)).is_some_and(|op| !op.done && op.deadline == Some(at))
+    |at, id| {
+        let is_tick = |op: &Op| op.idle.is_some_and(|timer| timer.due() == at);
+        (ops.get(id)).is_some_and(|op| !op.done && (op.deadline == Some(at) || is_tick(op)))
+    }
 }
 
 impl Engine {
@@ -32,7 +35,7 @@ impl Engine {
                 op.verdict = Some(Err(kind));
                 self.settle(id);
             }
-            _ => self.begin_when_ready(id),
+            _ => self.begin(id),
         }
     }
 
@@ -86,7 +89,7 @@ impl Engine {
         if let Some(window) = op.window {
             self.windows.enter(window);
         }
-        let deadline = op.deadline;
+        let deadline = op.deadline.or(op.idle.map(|timer| timer.due()));
         self.note_deadline(id, deadline);
     }
 
@@ -105,7 +108,7 @@ impl Engine {
                 return;
             }
         }
-        self.launch(id);
+        self.launch_when_ready(id);
     }
 
     pub(super) fn launch(&mut self, id: Id) {
@@ -114,7 +117,7 @@ impl Engine {
         };
         match (&op.kind, op.via) {
             (Kind::Connect(_), _) => self.dial_next_address(id, None),
-            (Kind::Reach, _) => self.end(id, Ok(())),
+            (Kind::Reach | Kind::Register { .. }, _) => self.end(id, Ok(())),
             (&Kind::Take(topic), _) => self.take(topic, id),
             (Kind::Move { .. }, _) => self.move_pieces(id),
             (Kind::Export { .. } | Kind::Lend, _) | (_, None) => {}
@@ -213,7 +216,8 @@ impl Engine {
             _ => {}
         }
         op.verdict = Some(verdict.clone());
-        op.deadline = self.now.checked_add(GRACE);
+        (op.deadline, op.idle) = (self.now.checked_add(GRACE), None);
+        self.gate.op_ended(op);
         if op.moving
             && let Some(connection) = op.via.and_then(|via| self.links.connection(via))
         {
@@ -234,7 +238,11 @@ impl Engine {
 
     /// Makes the operation done if it has its verdict and nothing uses its memory.
     pub(super) fn settle(&mut self, id: Id) {
-        let Some(op) = self.ops.get_mut(id).filter(|op| !op.done && !op.moving) else {
+        let Some(op) = self
+            .ops
+            .get_mut(id)
+            .filter(|op| !op.done && !op.is_using_memory())
+        else {
             return;
         };
         let Some(verdict) = &op.verdict else { return };
@@ -248,7 +256,7 @@ impl Engine {
         self.outgoing -= usize::from(op.is_outgoing());
         match verdict {
             Ok(()) => {
-                tracing::debug!(parent: &op.span, bytes = op.memory.len(), "done");
+                tracing::debug!(parent: &op.span, bytes = op.bytes(), "done");
                 self.links.count_bytes(op);
             }
             Err(kind) => tracing::debug!(parent: &op.span, error = %kind, "failed"),
@@ -258,14 +266,20 @@ impl Engine {
             self.signals.awaited -= 1;
             self.signals.chores.push(Chore::Wake(waker));
         }
-        let (window, detached) = (op.window, op.detached);
+        let (window, detached, channel) = (op.window, op.detached, op.channel);
+        if op.waited {
+            self.signals.announce(Subject::Op(id));
+        }
         if let Some(window) = window {
             self.leave_window(window, spoilt);
         }
         if detached {
             self.discard(id);
         }
-        self.changed();
+        match channel {
+            Some(channel) => self.channel_changed(channel),
+            None => self.signals.epoch += 1,
+        }
     }
 
     fn discard(&mut self, id: Id) {
@@ -273,14 +287,16 @@ impl Engine {
             return;
         };
         if let (true, Some(Err(kind))) = (op.is_outgoing(), &op.verdict) {
-            let error = op.error(kind.clone());
+            let error = self.with_ranks(op.error(kind.clone()));
             tracing::warn!(%error, "an operation failed after its handle was dropped");
             self.unreported.get_or_insert(error);
         }
+        let registration = op.registered.map(|span| Chore::DropLoan(*span, None));
+        self.signals.chores.extend(registration);
         self.signals.chores.push(Chore::DropMemory(op.memory));
     }
 
-    fn note_deadline(&mut self, id: Id, deadline: Option<Instant>) {
+    pub(super) fn note_deadline(&mut self, id: Id, deadline: Option<Instant>) {
         if let Some(at) = deadline {
             self.deadlines.add(at, id, is_deadline_in(&self.ops));
         }
@@ -290,6 +306,7 @@ impl Engine {
         let Some(op) = self.ops.get_mut(id) else {
             return;
         };
+        op.idle = None;
         op.deadline = match (&op.verdict, &op.kind) {
             (None, &Kind::Export { expires, .. }) => earliest([deadline, expires]),
             (None | Some(Ok(())), _) => deadline,
@@ -305,10 +322,11 @@ impl Engine {
             let Some(op) = self.ops.get_mut(id) else {
                 continue;
             };
-            let allowed = op
-                .deadline
-                .unwrap_or(now)
-                .saturating_duration_since(op.started);
+            let Some(deadline) = op.deadline.filter(|&deadline| deadline <= now) else {
+                self.tick(id);
+                continue;
+            };
+            let allowed = deadline.saturating_duration_since(op.started);
             match op.verdict {
                 None => self.end(id, Err(ErrorKind::Timeout(allowed))),
                 Some(_) => self.forfeit(id),
@@ -321,7 +339,7 @@ impl Engine {
         let Some(op) = self.ops.get_mut(id) else {
             return;
         };
-        if op.moving {
+        if op.is_using_memory() {
             // It is noted when the transfer finishes.
             op.deadline = self.now.checked_add(GRACE);
             return;
@@ -385,6 +403,9 @@ impl Engine {
         }
         ending.take_from(op);
         self.ops.erase(id);
+        if let Err(error) = &mut ending.result {
+            *error = self.with_ranks(error.clone());
+        }
     }
 
     /// For an operation whose handle is dropped. Returns false if the caller must cancel it and
@@ -410,6 +431,12 @@ impl Engine {
 
     pub fn has_outgoing(&self) -> bool {
         self.outgoing > 0
+    }
+
+    pub fn outgoing_ended(&self) -> Result<(), Subject> {
+        (!self.has_outgoing())
+            .then_some(())
+            .ok_or(Subject::Anything)
     }
 
     pub fn take_unreported(&mut self) -> Option<Error> {

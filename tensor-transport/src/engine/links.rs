@@ -13,6 +13,7 @@ use serde::Serialize;
 use smallvec::SmallVec;
 
 use super::message::{Message, Refusal};
+use super::progress::Activity;
 use super::{Id, Kind, Map, Op, Table};
 use crate::{ErrorKind, Peer};
 
@@ -57,6 +58,9 @@ pub struct LinkReport {
     pub leases: u64,
 }
 
+/// Links, each with the [mark](Connection::flush_mark) that it has yet to reach.
+pub(crate) type FlushMarks = SmallVec<[(Id, u64); 8]>;
+
 /// One descriptor that is readable when any connection's is.
 #[derive(Clone)]
 pub(crate) struct Watch(Arc<OwnedFd>);
@@ -84,6 +88,7 @@ pub(super) struct Link {
     pub sent: u64,
     pub received: u64,
     pub inlined: u64,
+    pub activity: Activity,
     /// The totals of earlier connections to the peer.
     earlier: Option<LinkReport>,
 }
@@ -99,12 +104,17 @@ impl Link {
             sent: 0,
             received: 0,
             inlined: 0,
+            activity: Activity::default(),
             earlier: None,
         }
     }
 
     pub fn waits_to_be_dialled(&self) -> bool {
         self.connection.is_none() && self.peer.address.is_none()
+    }
+
+    pub fn moved_bytes(&self) -> u64 {
+        (self.connection.as_ref()).map_or(0, |it| it.stats().moved_bytes)
     }
 
     fn report(&self) -> Option<LinkReport> {
@@ -262,7 +272,7 @@ impl Links {
         }
     }
 
-    fn connections(&self) -> impl Iterator<Item = (Id, &Connection)> {
+    pub fn connections(&self) -> impl Iterator<Item = (Id, &Connection)> {
         self.connected
             .iter()
             .filter_map(|&via| Some((via, self.table.get(via)?.connection.as_ref()?)))
@@ -292,11 +302,12 @@ impl Links {
         self.table.iter().filter_map(|(_, link)| timer(link)).min()
     }
 
-    /// Whether all that was sent to the peers that pass `test` has been handed to their links.
-    pub fn is_flushed(&self, test: impl Fn(Incarnation) -> bool) -> bool {
-        self.connections().all(|(_, connection)| {
-            connection.is_flushed() || !test(connection.peer().incarnation())
-        })
+    /// The links to the peers that pass `test` that have yet to take what was sent so far.
+    pub fn flush_marks(&self, test: impl Fn(Incarnation) -> bool) -> FlushMarks {
+        let behind = self.connections().filter(|(_, connection)| {
+            !connection.is_flushed() && test(connection.peer().incarnation())
+        });
+        behind.map(|(via, it)| (via, it.flush_mark())).collect()
     }
 
     /// Sends a message if the link is connected and can take its size. A connection that has
@@ -359,11 +370,13 @@ impl Links {
         let Some(link) = op.via.and_then(|via| self.table.get_mut(via)) else {
             return;
         };
+        link.activity.note(op);
         let bytes = match &op.kind {
-            Kind::Move { pieces, .. } => pieces.iter().map(|piece| piece.byte_len()).sum(),
-            Kind::Send { .. } | Kind::Recv { .. } | Kind::Fetch { .. } | Kind::PairWrite => {
-                op.memory.len() as u64
-            }
+            Kind::Move { .. }
+            | Kind::Send { .. }
+            | Kind::Recv { .. }
+            | Kind::Fetch { .. }
+            | Kind::PairWrite => op.bytes() as u64,
             _ => return,
         };
         *(if op.is_outgoing() {

@@ -20,6 +20,8 @@ pub(super) struct Loan {
     keep: Option<Keep>,
     /// The holder keeps it until told otherwise.
     lasting: bool,
+    /// The channel that it was made on, and the number of the call.
+    pub call: Option<(u64, u64)>,
 }
 
 impl Loan {
@@ -84,6 +86,7 @@ impl Engine {
             span,
             keep,
             lasting,
+            call: None,
         });
         if let Some(op) = op.and_then(|op| self.ops.get_mut(op)) {
             op.loans.push(id);
@@ -112,13 +115,23 @@ impl Engine {
     }
 
     pub(super) fn loan_released(&mut self, loan: Id, succeeded: bool) {
-        let Some(Loan { op, span, keep, .. }) = self.loans.remove(loan) else {
+        let Some(Loan {
+            op,
+            span,
+            keep,
+            call,
+            ..
+        }) = self.loans.remove(loan)
+        else {
             return;
         };
         self.signals.chores.push(Chore::DropLoan(span, keep));
         let Some(id) = op else { return };
-        let Some(op) = self.ops.get_mut(id) else {
-            return;
+        let Some(op) = self.ops.get_mut(id).filter(|op| !op.done) else {
+            // A call that has failed may be waiting to give its tensors back.
+            return call
+                .into_iter()
+                .for_each(|(it, _)| self.channel_changed(it));
         };
         op.loans.retain(|other| *other != loan);
         match (&op.kind, succeeded) {
@@ -128,6 +141,12 @@ impl Engine {
             (_, true) => self.end(id, Ok(())),
         }
         self.settle(id);
+    }
+
+    /// Whether a member can still write memory that it was lent in this call.
+    pub fn is_still_written(&self, channel: u64, call: u64) -> bool {
+        (self.loans.iter())
+            .any(|(_, it)| it.call == Some((channel, call)) && it.outlives_revocation())
     }
 
     pub(super) fn loans_lost(&mut self, via: Id, kind: &ErrorKind, straggler: Option<Straggler>) {

@@ -4,6 +4,7 @@ use cm_endpoint::Lease;
 use serde::{Deserialize, Serialize};
 
 use super::Id;
+use super::roll_call::Record;
 use crate::{ErrorKind, Key, Layout};
 
 /// Reasons are cut to this many characters, so that every message fits every link.
@@ -97,6 +98,17 @@ pub(super) enum Message<'a, K = Key, L = Layout> {
     },
     Leave {
         channel: u64,
+    },
+    Records {
+        channel: u64,
+        records: Vec<Record>,
+    },
+
+    AskProgress,
+    /// The operations and loans of the node that asked, on which the other has worked since.
+    Progress {
+        ops: Vec<Id>,
+        grants: Vec<Id>,
     },
 }
 

@@ -20,8 +20,12 @@ mod message;
 mod op;
 mod pairs;
 mod peers;
+mod preparation;
+mod progress;
 mod queues;
 mod rendezvous;
+mod roll_call;
+mod signals;
 mod spares;
 mod table;
 mod windows;
@@ -44,16 +48,19 @@ use self::letters::Mailbox;
 use self::lines::Lines;
 pub use self::links::LinkReport;
 use self::links::Links;
-pub(crate) use self::links::Watch;
+pub(crate) use self::links::{FlushMarks, Watch};
 use self::loans::Loan;
 use self::message::Message;
 pub(crate) use self::message::Target;
 pub(crate) use self::op::{Direction, Ending, Kind, Memory, Op, Value};
 use self::pairs::PairedPeer;
 pub(crate) use self::peers::Dial;
+pub(crate) use self::preparation::Job;
 use self::queues::Queues;
 pub(crate) use self::queues::Topic;
 use self::rendezvous::Offered;
+pub(crate) use self::roll_call::{Lateness, Status};
+pub(crate) use self::signals::{Signals, Subject};
 use self::spares::{Payload, Spares};
 pub(crate) use self::table::Id;
 use self::table::Table;
@@ -80,6 +87,7 @@ pub(crate) struct Engine {
     next_service: Instant,
     /// Until then, a thread may look at one connection and leave the rest alone.
     next_pass: Instant,
+    next_survey: Instant,
     deadlines: Deadlines<Id>,
     closed: bool,
 
@@ -102,6 +110,10 @@ pub(crate) struct Engine {
     mailboxes: Map<u64, Mailbox>,
     /// The channels that nobody here has a use for, oldest first.
     ended_channels: LinkedHashSet<u64>,
+    /// The channels with records to pass on.
+    unsent_rolls: LinkedHashSet<u64>,
+    /// The members of the first channel, which is that of the whole job.
+    job: std::sync::Arc<[Peer]>,
     queues: Queues,
     aborts: Aborts,
 
@@ -113,17 +125,6 @@ pub(crate) struct Engine {
     events: Vec<Stored>,
     spares: Spares,
     pub signals: Signals,
-}
-
-/// What the engine asks of the threads that drive it.
-#[derive(Default)]
-pub(crate) struct Signals {
-    /// Changes whenever something happens that a thread might be waiting for.
-    pub epoch: u64,
-    pub chores: Vec<Chore>,
-    /// Operations that a task awaits, so that no thread of the user's drives them.
-    pub awaited: usize,
-    pub dials: Vec<Dial>,
 }
 
 /// An [`Event`], kept until the connection that reported it can be used to answer.
@@ -154,6 +155,7 @@ impl Engine {
             now,
             next_service: now + SERVICE_INTERVAL,
             next_pass: now,
+            next_survey: now,
             deadlines: Deadlines::default(),
             closed: false,
             links: Links::new(watch),
@@ -170,6 +172,8 @@ impl Engine {
             paired: Map::default(),
             mailboxes: Map::default(),
             ended_channels: LinkedHashSet::new(),
+            unsent_rolls: LinkedHashSet::new(),
+            job: Default::default(),
             queues: Queues::default(),
             aborts: Aborts::default(),
             outgoing: 0,
@@ -221,21 +225,23 @@ impl Engine {
         self.tend_unconnected();
         self.collect_stragglers();
         self.expire();
+        self.spread_records();
     }
 
     /// Prepares to sleep on the [`Watch`], and says until when. That is now if there is work.
     pub fn arm(&mut self, now: Instant) -> Option<Instant> {
         self.now = now;
-        if self.drive_all(Pass::Arm) {
+        if self.drive_all(Pass::Arm) || self.gate.has_work() {
             return Some(now);
         }
         let look_again = (!self.stragglers.is_empty()).then(|| now + 10 * SERVICE_INTERVAL);
-        let look_at_gate = (!self.gate.is_empty()).then(|| now + LOOK_INTERVAL);
+        let look_at_gate = (!self.gate.fenced.is_empty()).then(|| now + LOOK_INTERVAL);
         earliest([
             self.links.next_timer(),
             self.deadlines.next(),
             look_again,
             look_at_gate,
+            (!self.unsent_rolls.is_empty()).then_some(self.next_service),
         ])
     }
 
@@ -244,8 +250,9 @@ impl Engine {
         self.links.neighbours
     }
 
-    fn changed(&mut self) {
-        self.signals.epoch += 1;
+    /// Whether any connection has bytes to move, and so needs a thread without pause.
+    pub fn is_transferring(&self) -> bool {
+        (self.links.connections()).any(|(_, connection)| connection.is_transferring())
     }
 
     fn drive_all(&mut self, pass: Pass) -> bool {
@@ -416,6 +423,9 @@ impl Engine {
                 reason,
             } => self.poison(channel, culprit, reason, true),
             Message::Leave { channel } => self.member_left(from, channel),
+            Message::AskProgress => self.progress_asked(via),
+            Message::Progress { ops, grants } => self.progress_reported(via, &ops, &grants),
+            Message::Records { channel, records } => self.records_arrived(channel, records),
         }
         self.spares.put(message);
         Ok(())

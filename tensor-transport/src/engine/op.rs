@@ -10,6 +10,7 @@ use mr_registry::{Location, Pool};
 use smallvec::SmallVec;
 
 use super::{Id, Target, Topic};
+use crate::idle::IdleTimer;
 use crate::tensor::anywhere;
 use crate::{Error, ErrorKind, Key, Layout, Peer, Tensor};
 
@@ -65,6 +66,10 @@ pub(crate) enum Kind {
 
     /// A loan to a member of a channel.
     Lend,
+    /// Ends when its memory is registered for a loan to its peer.
+    Register {
+        writable: bool,
+    },
 }
 
 /// The bytes that an operation reads or fills.
@@ -155,12 +160,22 @@ pub(crate) struct Op {
     pub home: Option<Pool>,
     pub started: Instant,
     pub deadline: Option<Instant>,
+    /// Unlike the deadline, it counts only time with no progress.
+    pub idle: Option<IdleTimer>,
+    pub(super) has_advanced: bool,
     pub window: Option<Id>,
+    /// The channel whose call it is a part of.
+    pub channel: Option<u64>,
     pub(super) value: Value,
     pub(super) span: tracing::Span,
 
     /// The link that it uses or waits for.
     pub(super) via: Option<Id>,
+    pub(super) is_fenced: bool,
+    /// Whether another thread is allocating or registering its memory.
+    pub(super) is_preparing: bool,
+    /// Its memory with the registration that was made for it.
+    pub(super) registered: Option<Box<Span>>,
     /// Whether a transfer is using its memory.
     pub(super) moving: bool,
     /// A peer's lease that is this operation's to release.
@@ -195,10 +210,16 @@ impl Op {
             home: None,
             started,
             deadline: timeout.and_then(|timeout| started.checked_add(timeout)),
+            idle: None,
+            has_advanced: false,
             window: None,
+            channel: None,
             value: Value::None,
             span: tracing::Span::none(),
             via: None,
+            is_fenced: false,
+            is_preparing: false,
+            registered: None,
             moving: false,
             lease: None,
             loans: SmallVec::new(),
@@ -231,6 +252,32 @@ impl Op {
             Ok(checksum) => self.checksum = checksum,
             Err(kind) => self.refusal = Some(kind),
         }
+    }
+
+    /// Its memory, for a transfer or a loan.
+    #[inline]
+    pub(super) fn span(&self) -> Span {
+        (self.registered.as_deref().cloned()).unwrap_or_else(|| self.memory.span())
+    }
+
+    /// How many bytes it moves.
+    pub(super) fn bytes(&self) -> usize {
+        match &self.kind {
+            Kind::Move { pieces, .. } => {
+                let lengths = pieces.iter().map(|piece| piece.byte_len() as usize);
+                lengths.fold(0, usize::saturating_add)
+            }
+            _ => self.memory.len(),
+        }
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        !(self.is_fenced || self.is_preparing)
+    }
+
+    /// Whether a link or another thread has memory that it cannot be done without.
+    pub(super) fn is_using_memory(&self) -> bool {
+        self.moving || self.is_preparing && matches!(self.memory, Memory::Borrowed(..))
     }
 
     pub(super) fn step(&self) -> Option<u64> {
@@ -296,6 +343,7 @@ pub(crate) struct Ending {
     name: &'static str,
     /// Dropping it may run the code of a region's owner, so that waits until the engine is unlocked.
     borrowed: Option<Span>,
+    pub registered: Option<Box<Span>>,
     /// What the bytes that arrived are yet to be checked against.
     checksum: Option<u32>,
 }
@@ -309,6 +357,7 @@ impl Ending {
         value: Value::None,
         name: "",
         borrowed: None,
+        registered: None,
         checksum: None,
     };
 
@@ -318,7 +367,7 @@ impl Ending {
             Ok(()) => self.checksum = op.checksum.filter(|_| op.fills_memory()),
             Err(kind) => self.result = Err(op.error(kind)),
         }
-        (self.name, self.peer) = (op.name, op.peer);
+        (self.name, self.peer, self.registered) = (op.name, op.peer, op.registered.take());
         std::mem::swap(&mut self.key, &mut op.key);
         std::mem::swap(&mut self.value, &mut op.value);
         match std::mem::replace(&mut op.memory, Memory::None) {

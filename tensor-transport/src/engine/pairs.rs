@@ -10,7 +10,7 @@ use cm_endpoint::{Lease, Piece, Transfer};
 use super::loans::Terms;
 use super::message::Message;
 use super::queues::Item;
-use super::{Engine, Id, Kind, Route, Topic, Value};
+use super::{Chore, Engine, Id, Kind, Memory, Route, Topic, Value};
 use crate::{ErrorKind, Layout, limits};
 
 /// The writer's end.
@@ -52,10 +52,11 @@ impl Engine {
         let Some(op) = self.ops.get_mut(id) else {
             return;
         };
-        let (Some(name), Some(tensor)) = (op.key.clone(), op.memory.tensor()) else {
+        let (span, Some(name), Some(tensor)) = (op.span(), op.key.clone(), op.memory.tensor())
+        else {
             return;
         };
-        let (span, layout) = (tensor.storage.span(), tensor.layout.clone());
+        let layout = tensor.layout.clone();
         let terms = Terms {
             lasting: true,
             ..Terms::write(id, tensor.storage.keeper())
@@ -141,7 +142,12 @@ impl Engine {
         let Some(op) = self.ops.get_mut(id) else {
             return;
         };
-        op.viewed &= !self.queues.forget_arrival(id);
+        if let Some(view) = self.queues.forget_arrival(id) {
+            op.viewed = false;
+            self.signals
+                .chores
+                .push(Chore::DropMemory(Memory::Owned(view)));
+        }
         if let Some(route) = op.route() {
             self.pair_names.remove(&route);
         }
@@ -182,7 +188,7 @@ impl Engine {
         if let Some(buffer) = buffer.filter(|buffer| buffer.grant == grant) {
             // A NIC may report a write after the answer to it, and the reader may be gone by then.
             if let Some(write) = buffer.taken_by.take().and_then(|id| self.running(id)) {
-                write.verdict = Some(Ok(()));
+                (write.verdict, write.idle) = (Some(Ok(())), None);
             }
             self.write_next(&route);
         }
@@ -223,7 +229,7 @@ impl Engine {
             let transfer = Transfer::write(
                 id.token(),
                 &lease,
-                op.memory.span(),
+                op.span(),
                 &[Piece::new(0, 0, lease.len())],
             );
             self.start_transfer(id, transfer.notice(notice));

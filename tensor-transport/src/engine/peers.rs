@@ -170,7 +170,7 @@ impl Engine {
         {
             connection.close();
         }
-        parked.into_iter().for_each(|op| self.launch(op));
+        parked.into_iter().for_each(|op| self.launch_when_ready(op));
         if primary && !dialled {
             self.offer_item(Topic::Peers, Item::from_peer(peer));
         }
@@ -183,13 +183,18 @@ impl Engine {
             return;
         };
         let (peer, was_connected) = (link.peer, link.connection.is_some());
-        match cause {
-            Cause::Closed => tracing::debug!(%peer, "disconnected"),
-            _ => tracing::warn!(%peer, %cause, "no connection"),
+        let affected = self.ops.select(|op| op.via == Some(via) && !op.done);
+        let rank = self.rank_in_job(peer);
+        // A process that exits says no goodbye. If a call needs it later, that call fails.
+        let is_routine =
+            matches!(cause, Cause::Lost(_) | Cause::Unreachable { .. }) && affected.is_empty();
+        match is_routine || matches!(cause, Cause::Closed) {
+            true => tracing::debug!(%peer, rank, %cause, "disconnected"),
+            false => tracing::warn!(%peer, rank, %cause, "no connection"),
         }
         let straggler = link.connection.and_then(Connection::abandon);
         let kind = ErrorKind::from(cause);
-        for id in self.ops.select(|op| op.via == Some(via) && !op.done) {
+        for id in affected {
             let Some(op) = self.ops.get_mut(id) else {
                 continue;
             };

@@ -57,13 +57,13 @@ impl Queues {
             .retain(|item| item.peer != Some(peer));
     }
 
-    /// Says whether the pair had an arrival waiting.
-    pub fn forget_arrival(&mut self, pair: Id) -> bool {
+    /// Gives the view of the pair's arrival, if one was waiting.
+    pub fn forget_arrival(&mut self, pair: Id) -> Option<Tensor> {
         let items = &mut self.of(Topic::Arrivals).items;
         let at = items
             .iter()
             .position(|item| matches!(item.value, Ok(Value::Arrival(id)) if id == pair));
-        at.and_then(|at| items.remove(at)).is_some()
+        at.and_then(|at| items.remove(at)?.tensor)
     }
 }
 

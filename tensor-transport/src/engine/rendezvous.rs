@@ -9,7 +9,7 @@ use super::loans::Terms;
 use super::message::Message;
 use super::{Engine, Id, Kind, Memory, Op, Payload};
 use crate::tensor::anywhere;
-use crate::{ErrorKind, Key, Layout, Peer, Tensor};
+use crate::{ErrorKind, Key, Layout, Peer};
 
 /// How much of one sender's small tensors a receiver stores. Further ones wait at the sender.
 const STORE_BYTES: usize = 4 << 20;
@@ -71,7 +71,7 @@ impl Engine {
             }
             return;
         }
-        let span = op.memory.span();
+        let span = op.span();
         // SAFETY: the span is the operation's memory.
         let lent = unsafe { self.lend(via, span, Terms::read(id)) };
         let lease = lent.map(|(_, lease)| lease);
@@ -135,21 +135,6 @@ impl Engine {
         }
     }
 
-    /// Makes the operation's memory ready to take a tensor of `layout`.
-    pub(super) fn prepare_destination(&mut self, id: Id, layout: Layout) -> Result<(), ErrorKind> {
-        let op = self.ops.get_mut(id).ok_or(ErrorKind::Cancelled)?;
-        let pool = op.home.as_ref().unwrap_or(&self.pool);
-        match &mut op.memory {
-            memory @ Memory::None => *memory = Memory::Owned(Tensor::allocate(pool, layout)?),
-            Memory::Borrowed(_, expected) => layout.check_fits(expected)?,
-            Memory::Owned(tensor) => {
-                layout.check_fits(&tensor.layout)?;
-                tensor.layout = layout;
-            }
-        }
-        Ok(())
-    }
-
     fn meet(&mut self, id: Id, offer: Offered) {
         let Offered {
             via,
@@ -160,7 +145,6 @@ impl Engine {
             can_help,
             payload,
         } = offer;
-        let prepared = self.prepare_destination(id, layout);
         let Some(op) = self.ops.get_mut(id) else {
             return;
         };
@@ -168,29 +152,36 @@ impl Engine {
             sender: Some(sender),
         };
         (op.via, op.lease, op.checksum) = (Some(via), lease, checksum);
-        match (prepared, lease) {
-            (Err(kind), _) => self.end(id, Err(kind)),
-            (Ok(()), None) => {
-                let bytes = payload.bytes();
-                // SAFETY: the payload has the size of the layout, as the destination now has, and
-                // nothing else uses a receive's memory until it is done.
-                let copied =
-                    unsafe { anywhere::copy(&anywhere::span_of(bytes), &op.memory.span()) };
-                if let Some(link) = self.links.table.get_mut(via) {
-                    link.inlined += bytes.len() as u64;
-                }
-                self.end(id, copied);
+        self.with_destination(id, layout, move |engine| {
+            match lease {
+                None => engine.copy_in(id, via, payload.bytes()),
+                Some(lease) => engine.read_in(id, via, sender, &lease, can_help),
             }
-            (Ok(()), Some(lease)) => {
-                let span = op.memory.span();
-                let helped = (can_help || lease.is_on_device())
-                    .then(|| self.ask_for_help(id, via, sender, &lease))
-                    .flatten();
-                let own_part = Piece::new(0, 0, lease.len() - helped.unwrap_or(0));
-                self.start_transfer(id, Transfer::read(id.token(), &lease, span, &[own_part]));
-            }
+            engine.spares.put(payload.message);
+        });
+    }
+
+    fn copy_in(&mut self, id: Id, via: Id, bytes: &[u8]) {
+        let Some(op) = self.ops.get(id) else { return };
+        // SAFETY: the payload has the size of the layout, as the destination now has, and nothing
+        // else uses a receive's memory until it is done.
+        let copied = unsafe { anywhere::copy(&anywhere::span_of(bytes), &op.memory.span()) };
+        if let Some(link) = self.links.table.get_mut(via) {
+            link.inlined += bytes.len() as u64;
         }
-        self.spares.put(payload.message);
+        self.end(id, copied);
+    }
+
+    fn read_in(&mut self, id: Id, via: Id, sender: Id, lease: &Lease, can_help: bool) {
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
+        let span = op.span();
+        let helped = (can_help || lease.is_on_device())
+            .then(|| self.ask_for_help(id, via, sender, lease))
+            .flatten();
+        let own_part = Piece::new(0, 0, lease.len() - helped.unwrap_or(0));
+        self.start_transfer(id, Transfer::read(id.token(), lease, span, &[own_part]));
     }
 
     /// Where a core does the copying, has the sender's do half. A device at the sender does it all.
@@ -230,7 +221,7 @@ impl Engine {
         let transfer = Transfer::write(
             id.token(),
             &lease,
-            op.memory.span(),
+            op.span(),
             &[Piece::new(start, 0, lease.len())],
         );
         self.start_transfer(id, transfer);

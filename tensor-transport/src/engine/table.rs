@@ -119,6 +119,10 @@ impl<T> Table<T> {
         })
     }
 
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.values.iter_mut().flatten()
+    }
+
     /// The ids of the entries that pass `test`, for loops that change the table.
     pub fn select(&self, mut test: impl FnMut(&T) -> bool) -> Vec<Id> {
         self.iter()

@@ -2,13 +2,17 @@
 
 use cm_endpoint::{Lease, Mapping, Transfer};
 
-use super::{Direction, Engine, Id, Kind, Map, Op, Table};
+use super::{Direction, Engine, Id, Kind, Links, Map, Op, Table};
 use crate::ErrorKind;
 
 struct Window {
     via: Id,
     /// The owner's name for it, if the owner may recall it.
     grant: Option<Id>,
+    /// The channel that it was lent on, and its link's count of bytes when that last looked.
+    channel: Option<(u64, u64)>,
+    /// Whether an operation on it has ended since the owner last asked.
+    was_used: bool,
     /// Or why it has ended.
     lease: Result<Lease, ErrorKind>,
     unreleased: Option<Lease>,
@@ -31,6 +35,8 @@ impl Windows {
         let id = self.table.insert(Window {
             via,
             grant,
+            channel: None,
+            was_used: false,
             lease: Ok(lease),
             unreleased: Some(lease),
             users: 0,
@@ -39,6 +45,35 @@ impl Windows {
         });
         self.by_grant.extend(grant.map(|grant| ((via, grant), id)));
         id
+    }
+
+    pub fn open_on_channel(&mut self, via: Id, channel: u64, lease: Lease) -> Id {
+        let id = self.open(via, None, lease);
+        (self.table.get_mut(id).into_iter()).for_each(|it| it.channel = Some((channel, 0)));
+        id
+    }
+
+    /// Whether a transfer of this channel has moved bytes since the last call.
+    pub fn have_moved(&mut self, channel: u64, links: &Links) -> bool {
+        let mut any = false;
+        for window in self.table.values_mut().filter(|it| it.users > 0) {
+            if let (Some((_, seen)), Some(link)) = (
+                window.channel.as_mut().filter(|it| it.0 == channel),
+                links.table.get(window.via),
+            ) {
+                any |= std::mem::replace(seen, link.moved_bytes()) != link.moved_bytes();
+            }
+        }
+        any
+    }
+
+    /// The owner's names for its windows that have been used since the last call.
+    pub fn take_used_grants(&mut self, via: Id, has_moved: bool) -> Vec<Id> {
+        let windows = self.table.values_mut().filter(|it| it.via == via);
+        Vec::from_iter(windows.filter_map(|it| {
+            let is_used = std::mem::take(&mut it.was_used) || it.users > 0 && has_moved;
+            it.grant.filter(|_| is_used)
+        }))
     }
 
     /// The link and the lease, if the window still stands.
@@ -78,9 +113,9 @@ impl Engine {
             Ok((via, lease)) => {
                 op.via = Some(via);
                 let transfer = match direction {
-                    Direction::Read => Transfer::read(id.token(), &lease, op.memory.span(), pieces),
+                    Direction::Read => Transfer::read(id.token(), &lease, op.span(), pieces),
                     Direction::Write => {
-                        let write = Transfer::write(id.token(), &lease, op.memory.span(), pieces);
+                        let write = Transfer::write(id.token(), &lease, op.span(), pieces);
                         // A channel's owner awaits the release, and fails by itself if it revokes.
                         if self.windows.is_recallable(window) {
                             write
@@ -104,6 +139,7 @@ impl Engine {
         if let Some(window) = self.windows.table.get_mut(id) {
             window.users -= 1;
             window.spoilt |= spoilt;
+            window.was_used = true;
         }
         self.tidy_window(id);
     }

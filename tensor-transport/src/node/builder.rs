@@ -137,7 +137,7 @@ impl NodeBuilder {
         self
     }
 
-    /// How long an operation may take: 300 s by default.
+    /// How long an operation may go without progress: 300 s by default.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -183,6 +183,7 @@ impl NodeBuilder {
         Ok(Node {
             driver: Arc::new(Driver::start(endpoint, listener, own, pool)?),
             timeout: self.timeout,
+            is_deadline: false,
             home: None,
             checksums: self.checksums,
             address_chosen: self.listening.is_chosen(),

@@ -147,7 +147,7 @@ impl Node {
         Operation::start(self, op, nothing)
     }
 
-    /// The next notice from any peer.
+    /// The next notice from any peer. It has no timeout but one that it is given.
     pub fn next_notice(&self) -> Operation<Notice> {
         Operation::start(
             self,

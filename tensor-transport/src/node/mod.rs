@@ -20,6 +20,7 @@ pub use self::health::Health;
 pub use self::messages::Notice;
 use crate::driver::Driver;
 use crate::engine::{Kind, Op, Target, Topic};
+use crate::idle::IdleTimer;
 use crate::operation::Endings;
 use crate::tensor::anywhere;
 use crate::{Element, Error, ErrorKind, Layout, LinkReport, Operation, Peer, Result, Tensor, View};
@@ -28,12 +29,15 @@ use crate::{Element, Error, ErrorKind, Layout, LinkReport, Operation, Peer, Resu
 /// [timeout](Self::with_timeout) and [pool](Self::with_pool), and may be used from any thread.
 ///
 /// A connection is made on first use, and kept. When the last clone and the last [`Operation`] have
-/// gone, the node says goodbye to its peers, which takes at most a second. In a forked child every
+/// gone, the node finishes the sends and writes that still advance, gives the others a second, and
+/// says goodbye to its peers. In a forked child every
 /// call fails, and dropping the node leaves the parent's connections alone.
 #[derive(Clone)]
 pub struct Node {
     driver: Arc<Driver>,
     timeout: Duration,
+    /// Whether the timeout counts all time, and not only time with no progress.
+    is_deadline: bool,
     /// Where new tensors come from, if not from the node's own pool.
     home: Option<Pool>,
     checksums: bool,
@@ -57,16 +61,19 @@ impl Node {
         self.address_chosen
     }
 
-    /// How long an operation may take.
+    /// How long an operation may go without progress, or after
+    /// [`with_timeout`](Self::with_timeout), how long it may take.
     pub fn timeout(&self) -> Duration {
         self.timeout
     }
 
-    /// The same node with another timeout. This is how a blocking call gets a deadline.
+    /// The same node, whose operations all end within `timeout`, however they advance. This is how
+    /// a blocking call gets a deadline.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self {
             timeout,
+            is_deadline: true,
             ..self.clone()
         }
     }
@@ -173,7 +180,7 @@ impl Node {
     }
 
     /// The next peer that has dialled this node and is still connected. Peers are let in whether or
-    /// not this is called.
+    /// not this is called. It has no timeout but one that it is given.
     pub fn accept(&self) -> Operation<Peer> {
         Operation::start(self, self.op("accept", Kind::Take(Topic::Peers)), its_peer)
     }
@@ -238,8 +245,7 @@ impl Node {
     /// # Errors
     /// The first failure of a send, write or notice whose handle had been dropped.
     pub fn close(&self) -> Result<()> {
-        self.driver
-            .wait(None, |engine| (!engine.has_outgoing()).then_some(()));
+        self.driver.wait(None, |engine| engine.outgoing_ended());
         let unreported = self.driver.lock()?.take_unreported();
         self.driver.stop();
         unreported.map_or(Ok(()), Err)
@@ -255,7 +261,19 @@ impl Node {
             Kind::Fetch { target, .. } => !matches!(target, Target::Manifest { .. }),
             other => matches!(other, Kind::Recv { .. }),
         };
-        let mut op = Op::new(name, kind, Some(self.timeout));
+        // What waits for others to act of their own accord has no progress to make.
+        let is_open_ended = matches!(
+            kind,
+            Kind::Take(_)
+                | Kind::Fetch {
+                    target: Target::Manifest { .. },
+                    ..
+                }
+        );
+        let mut op = Op::new(name, kind, self.is_deadline.then_some(self.timeout));
+        if !(self.is_deadline || is_open_ended) {
+            op.idle = IdleTimer::start(self.timeout, op.started);
+        }
         op.home = self.home.clone().filter(|_| makes_tensor);
         op
     }

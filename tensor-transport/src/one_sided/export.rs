@@ -117,16 +117,15 @@ impl Node {
             lifetime,
         } = options;
         let expires = lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime));
-        let lifetime = lifetime.or((!shared).then_some(self.timeout()));
-        let mut op = Op::new(
-            "export",
-            Kind::Export {
-                writable,
-                shared,
-                expires,
-            },
-            lifetime,
-        );
+        let kind = Kind::Export {
+            writable,
+            shared,
+            expires,
+        };
+        let mut op = match lifetime.is_none() && !shared {
+            true => self.op("export", kind),
+            false => Op::new("export", kind, lifetime),
+        };
         // A holder may ask at any moment from now on.
         let checksum = tensor
             .storage

@@ -25,7 +25,8 @@ pub struct Version {
 }
 
 impl Node {
-    /// The newest version that `publisher` has under `name`. It waits for the first.
+    /// The newest version that `publisher` has under `name`. It waits for the first, with no
+    /// timeout but one that it is given, as does [`Version::next`].
     pub fn latest(&self, publisher: Peer, name: &str) -> Operation<Version> {
         self.version_after(publisher, name.into(), 0)
     }

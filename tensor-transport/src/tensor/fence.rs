@@ -43,6 +43,10 @@ impl Fences {
         self.0 = Some(Arc::new(Link { fence, earlier }));
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
     pub fn merge(&mut self, other: Self) {
         if other.0.is_some() {
             self.add(Box::new(other));

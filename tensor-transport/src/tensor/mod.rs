@@ -18,7 +18,7 @@ use mr_registry::{Buffer, Location, Pool};
 use zerocopy::FromBytes;
 
 pub use self::dtype::{DType, Element};
-pub(crate) use self::fence::{LOOK_INTERVAL, free_unused};
+pub(crate) use self::fence::{Fences, LOOK_INTERVAL, free_unused};
 pub use self::layout::Layout;
 use self::storage::Storage;
 pub use self::view::View;

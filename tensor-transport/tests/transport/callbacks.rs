@@ -160,3 +160,34 @@ fn a_dropped_tensors_fence_that_panics_leaves_the_node_running() {
         Health::Alive
     ));
 }
+
+/// Passed once the operation has finished.
+struct After(Operation<tensor_transport::Notice>);
+
+impl Fence for After {
+    fn is_passed(&self) -> mr_registry::Result<bool> {
+        Ok(self.0.is_finished())
+    }
+
+    fn wait(&self) -> mr_registry::Result<()> {
+        eventually(|| self.0.is_finished());
+        Ok(())
+    }
+}
+
+#[test]
+fn a_fence_may_call_the_node() {
+    let ((a, b), (tell, done)) = (pair(Link::Tcp), mpsc::channel());
+    std::thread::spawn(move || {
+        let fenced = patterned(&a, SMALL, 1).after(After(a.next_notice()));
+        let sends = [fenced, patterned(&a, SMALL, 2)].map(|it| a.send(b.peer(), "x", it));
+        let first = b.recv(a.peer(), "x");
+        sync(&a, &b);
+        assert!(!first.is_finished());
+        b.notify(a.peer(), b"").wait().unwrap();
+        assert_pattern(&first.wait().unwrap(), SMALL, 1);
+        assert_pattern(&b.recv(a.peer(), "x").wait().unwrap(), SMALL, 2);
+        tell.send(sends.map(|send| send.wait().is_ok())).unwrap();
+    });
+    assert_eq!(done.recv_timeout(PATIENCE), Ok([true; 2]));
+}

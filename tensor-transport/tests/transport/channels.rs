@@ -40,7 +40,7 @@ fn letters_and_leases_go_round_a_ring(link: Link) {
             borrowed.release()?;
             loan.await
         };
-        channel.run("ring", work).unwrap();
+        channel.run("ring", &"ring", work).unwrap();
         assert_bytes(&copy, LARGE, previous);
     };
     let channels = members([(); 3].map(|()| node(link)));
@@ -59,7 +59,7 @@ fn a_timeout_names_the_rank_and_poisons_every_member() {
         node(Link::Shm),
     ]);
     let await_letter =
-        |channel: &Channel, from| channel.run("gather", channel.take(from, 0, |_| ()));
+        |channel: &Channel, from| channel.run("gather", &"gather", channel.take(from, 0, |_| ()));
     assert_eq!(
         assert_fails!(await_letter(&first, 2), ErrorKind::Timeout(_)).rank(),
         Some(2)
@@ -78,11 +78,16 @@ fn a_timeout_names_the_rank_and_poisons_every_member() {
 fn a_member_that_leaves_is_missed_after_its_last_letter() {
     let [stays, leaves] = members([node(Link::Tcp), node(Link::Tcp)]);
     let alive = leaves.node().clone();
-    leaves.run("post", leaves.post(0, 0, &[], b"last")).unwrap();
+    leaves
+        .run("post", &"post", leaves.post(0, 0, &[], b"last"))
+        .unwrap();
     drop(leaves);
-    let letter = stays.run("take", stays.take(1, 0, <[u8]>::to_vec));
+    let letter = stays.run("take", &"take", stays.take(1, 0, <[u8]>::to_vec));
     assert_eq!(letter.unwrap(), b"last");
-    assert_fails!(stays.run("take", stays.take(1, 0, |_| ())), ErrorKind::Left);
+    assert_fails!(
+        stays.run("take", &"take", stays.take(1, 0, |_| ())),
+        ErrorKind::Left
+    );
     assert_fails!(
         alive.channel(7, vec![alive.peer()]),
         ErrorKind::Duplicate { .. }

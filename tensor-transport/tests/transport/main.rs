@@ -19,5 +19,6 @@ mod keyed;
 mod observing;
 mod paired;
 mod processes;
+mod progress;
 mod publishing;
 mod tensors;

@@ -2,14 +2,17 @@
 
 mod freezes;
 mod idling;
+mod lateness;
+mod losses;
 mod signals;
+mod stalls;
 
 use std::thread;
 use std::time::Duration;
 
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::{Pid, Signal, getpid, kill_process};
 use tensorverbs::tensor_transport::ErrorKind;
-use tensorverbs::{Error, Group, Link, Optimizer, ParameterServer, ReduceOp, Step};
+use tensorverbs::{Error, Group, Link, Optimizer, ParameterServer, Parts, ReduceOp, Step};
 
 use crate::support::{Job, Memory, SharedFolder, assert_mentions, clock, eventually};
 
@@ -24,6 +27,15 @@ fn kind(error: &Error) -> &ErrorKind {
         Error::Transport(error) => error.kind(),
         other => panic!("not the transport's error: {other}"),
     }
+}
+
+/// Lets every rank know every other's process.
+fn processes(group: &Group) -> Vec<Pid> {
+    let mut ids = vec![0; group.size()];
+    (group.all_gather(&[getpid().as_raw_pid()], &mut ids, Parts::Even)).unwrap();
+    ids.into_iter()
+        .map(|id| Pid::from_raw(id).unwrap())
+        .collect()
 }
 
 fn every_survivor_names_a_killed_rank(link: Link) {

@@ -5,28 +5,38 @@ use std::sync::Mutex;
 
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
+use tracing::{Event, Level, Metadata, Subscriber};
 
 static TEXT: Mutex<String> = Mutex::new(String::new());
 
 pub fn record() {
-    tracing::subscriber::set_global_default(Recorder).unwrap();
+    record_from(Level::TRACE);
+}
+
+pub fn record_from(level: Level) {
+    on_each(level, |event| *TEXT.lock().unwrap() += event);
 }
 
 pub fn recorded() -> String {
     TEXT.lock().unwrap().clone()
 }
 
-struct Recorder;
+/// Gives `action` each event, with a line for each of its values, on the thread that it came from.
+pub fn on_each(level: Level, action: impl Fn(&str) + Send + Sync + 'static) {
+    tracing::subscriber::set_global_default(Listener(level, action)).unwrap();
+}
 
-impl Subscriber for Recorder {
+struct Listener<F>(Level, F);
+
+impl<F: Fn(&str) + 'static> Subscriber for Listener<F> {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event()
+        metadata.is_event() && *metadata.level() <= self.0
     }
 
     fn event(&self, event: &Event<'_>) {
-        let mut text = TEXT.lock().unwrap();
+        let mut text = String::new();
         event.record(&mut |_: &Field, value: &dyn Debug| writeln!(text, "{value:?}").unwrap());
+        self.1(&text);
     }
 
     fn new_span(&self, _: &Attributes<'_>) -> Id {

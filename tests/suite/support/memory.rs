@@ -30,7 +30,7 @@ impl Memory {
             group,
             values,
             |slice| group.all_reduce(slice, op),
-            |tensor| group.all_reduce_tensor(tensor, op),
+            |tensor| Ok(group.all_reduce_tensor(tensor, op)?),
         )
     }
 
@@ -39,7 +39,7 @@ impl Memory {
             group,
             values,
             |slice| group.broadcast(slice, root),
-            |tensor| group.broadcast_tensor(tensor, root),
+            |tensor| Ok(group.broadcast_tensor(tensor, root)?),
         )
     }
 

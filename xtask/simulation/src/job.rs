@@ -121,6 +121,11 @@ impl Job {
         self.meetings[rank].fetch_min(CALM_ROUND, Relaxed);
     }
 
+    /// Stops every process, as a scheduler does to suspend a job.
+    pub fn suspend(&self, duration: Duration) {
+        (self.ranks()).for_each(|rank| self.life(rank).process.freeze(duration));
+    }
+
     /// Waits for the other ranks, and returns the number of the meeting.
     pub fn meet(&self, rank: usize) -> usize {
         let number = self.meetings[rank].fetch_add(1, Relaxed);

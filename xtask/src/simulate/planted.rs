@@ -31,8 +31,8 @@ const BUGS: [Bug; 7] = [
     Bug {
         name: "a send that ends before it is read",
         file: "tensor-transport/src/engine/rendezvous.rs",
-        right: "let span = op.memory.span();\n                let helped",
-        wrong: "let span = op.memory.span();
+        right: "let span = op.span();\n        let helped",
+        wrong: "let span = op.span();
                 if IS_PLANTED { self.links.release(Some(via), op.lease.take(), true); }
                 let helped",
     },

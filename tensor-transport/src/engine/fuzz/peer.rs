@@ -179,6 +179,19 @@ impl Rogue {
                 lane: 0,
                 lease: (len > 0).then(|| self.lend(input, len)).transpose()?,
             },
+            _ if input.arbitrary()? => match input.arbitrary::<u8>()? % 3 {
+                0 => Message::AskProgress,
+                1 => Message::Progress {
+                    ops: vec![op],
+                    grants: vec![grant],
+                },
+                _ => Message::Records {
+                    channel,
+                    records: Vec::from_iter(postcard::from_bytes(
+                        &input.arbitrary::<[u8; 8]>()?.map(|it| it % 2),
+                    )),
+                },
+            },
             _ if input.arbitrary()? => Message::Leave { channel },
             _ => Message::Poison {
                 channel,

@@ -10,6 +10,7 @@ use crate::engine::{
     Direction, Edition, Ending, Engine, Entry, Id, Kind, Memory, Op, Target, Topic, Value, Watch,
 };
 use crate::fuzz::assert_printable;
+use crate::idle::IdleTimer;
 use crate::{Peer, Tensor};
 
 /// What a destination holds until it is filled. Nothing else has this byte.
@@ -82,7 +83,10 @@ impl User {
             }
             _ => {
                 let mut op = self.op(input)?;
-                op.deadline = Some(now + TIMEOUT);
+                match input.arbitrary()? {
+                    true => op.deadline = Some(now + TIMEOUT),
+                    false => op.idle = IdleTimer::start(TIMEOUT, now),
+                }
                 let is_filled = matches!(op.kind, Kind::Recv { .. } | Kind::Fetch { .. });
                 let id = self.engine.start(|place| *place = Some(op));
                 self.started.push((id, is_filled));
@@ -137,6 +141,9 @@ impl User {
     /// With `has_garbled`, the peer may have sent any bytes at all.
     pub fn drive(&mut self, has_garbled: bool) {
         self.engine.service(self.now);
+        for job in std::mem::take(&mut self.engine.signals.jobs) {
+            (job.run)()(&mut self.engine);
+        }
         self.collect(has_garbled);
     }
 

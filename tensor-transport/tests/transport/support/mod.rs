@@ -3,6 +3,7 @@
 pub mod child;
 #[path = "../../../../verbs-core/tests/device/simulation.rs"]
 pub mod simulation;
+pub mod slow_link;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};

@@ -134,11 +134,13 @@ impl<'a> Side<'a> {
         let side = Self {
             act,
             rank,
-            node: node.with_timeout(match act.manners[end] {
-                Manner::Expire(timeout) => timeout,
-                _ if act.gives_up() => IMPATIENT,
-                _ => TIMEOUT,
-            }),
+            node: match act.manners[end] {
+                Manner::Expire(timeout) => node.with_timeout(timeout),
+                _ if act.gives_up() => node.with_timeout(IMPATIENT),
+                // These wait for good for a peer that has failed and stays.
+                _ if matches!(act.kind, Kind::Pair | Kind::Publish) => node.with_timeout(TIMEOUT),
+                _ => node.clone(),
+            },
             peer,
             manner: act.manners[end],
             uses_heap: act.uses_heap[end],

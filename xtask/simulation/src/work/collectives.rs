@@ -7,6 +7,7 @@ use fastrand::Rng;
 use gradient_sync::{Group, ParameterServer, Parts, ReduceOp, Sgd};
 
 use super::groups::TIMEOUT;
+use super::stream::beside_a_stream;
 use crate::rank::{Memory, Rank, expect_same};
 use crate::run::pick;
 
@@ -23,6 +24,9 @@ enum Kind {
     AllToAll,
     Split,
     Train,
+    BesideStream,
+    /// The whole job is stopped for longer than its timeouts, while all but one rank wait.
+    Suspended,
 }
 
 #[derive(Debug)]
@@ -51,6 +55,8 @@ impl Call {
                     ReduceScatter,
                     AllToAll,
                     Split,
+                    BesideStream,
+                    Suspended,
                     Train,
                     Train,
                 ],
@@ -88,7 +94,7 @@ impl Member<'_> {
         self.rank.judge(result, self.may_fail)
     }
 
-    pub fn timed<T>(&self, call: impl FnOnce() -> gradient_sync::Result<T>) -> Option<T> {
+    pub fn timed<T, E: Display>(&self, call: impl FnOnce() -> Result<T, E>) -> Option<T> {
         let outcome = self.judge(self.rank.timed("a collective", TIMEOUT * 2 / 3, call));
         self.has_failed
             .set(self.has_failed.get() || outcome.is_none());
@@ -139,6 +145,16 @@ impl Member<'_> {
                 outcome
             }
             Kind::Train => self.train(call),
+            Kind::BesideStream => beside_a_stream(self, || self.timed(|| group.barrier())),
+            Kind::Suspended => {
+                if own == root {
+                    self.rank.job.suspend(2 * TIMEOUT);
+                }
+                self.make(&Call {
+                    kind: Kind::AllReduce,
+                    ..*call
+                })
+            }
         }
     }
 

@@ -4,25 +4,17 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use fastrand::Rng;
-use gradient_sync::{Group, ReduceOp};
+use gradient_sync::Group;
 
+use super::blunders::Blunder;
 use super::collectives::{Call, Member};
 use crate::job::CALM_ROUND;
+use crate::os;
 use crate::rank::Rank;
-use crate::{os, verdict};
 
 const MASTER_PORT: u16 = 29500;
 /// Only a join may take so long. Whatever befalls a group, its ranks must hear of it sooner.
 pub const TIMEOUT: Duration = Duration::from_secs(15);
-
-/// What one rank does wrong, after the calls of a round.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Blunder {
-    /// It drops the group with a call under way.
-    Leaves,
-    Aborts,
-    Disagrees,
-}
 
 #[derive(Debug)]
 struct Round {
@@ -37,7 +29,7 @@ pub struct Script(Vec<Round>);
 impl Script {
     pub fn new(random: &mut Rng, size: usize) -> Self {
         let round = |round| {
-            let blunder = random.choice([Blunder::Leaves, Blunder::Aborts, Blunder::Disagrees]);
+            let blunder = random.choice(Blunder::ALL);
             let blunder = blunder.filter(|_| round != CALM_ROUND && random.u8(..3) == 0);
             Round {
                 blunder: blunder.map(|blunder| (random.usize(..size), blunder)),
@@ -82,40 +74,9 @@ impl Round {
         member.has_failed.get().then_some(group)
     }
 
-    fn make_calls(&self, member: &Member<'_>) {
-        let Member { rank, group, .. } = *member;
-        if self
-            .calls
-            .iter()
-            .try_for_each(|call| member.make(call))
-            .is_none()
-        {
-            return;
-        }
-        let Some((culprit, blunder)) = self.blunder else {
-            return;
-        };
-        tracing::info!(culprit, ?blunder);
-        let is_culprit = rank.number == culprit;
-        let len = 20_000 + usize::from(is_culprit && blunder == Blunder::Disagrees);
-        let Some(tensor) = member.judge(group.transport().zeros::<f32>([len])) else {
-            return;
-        };
-        let pending = group.start_all_reduce(tensor, ReduceOp::Sum);
-        match blunder {
-            Blunder::Leaves if is_culprit => return,
-            Blunder::Aborts if is_culprit => group.transport().abort("a blunder"),
-            _ => {}
-        }
-        if member.timed(|| pending.wait()).is_some() {
-            if blunder == Blunder::Disagrees {
-                verdict::fail("a call succeeded though the ranks disagreed");
-            }
-        } else if rank
-            .timed("a call after a failure", Duration::ZERO, || group.barrier())
-            .is_ok()
-        {
-            verdict::fail("a group that had failed passed a barrier");
-        }
+    fn make_calls(&self, member: &Member<'_>) -> Option<()> {
+        self.calls.iter().try_for_each(|call| member.make(call))?;
+        let (culprit, blunder) = self.blunder?;
+        blunder.play(member, culprit)
     }
 }

@@ -1,10 +1,12 @@
 //! The programs that the ranks run.
 
 mod act;
+mod blunders;
 mod collectives;
 mod groups;
 mod keyed;
 mod one_sided;
+mod stream;
 mod transport;
 
 use fastrand::Rng;

@@ -1,0 +1,156 @@
+//! Timing a collective out, and saying who is late.
+
+use std::fmt::{Display, Write};
+use std::time::{Duration, Instant};
+
+use super::Channel;
+use crate::engine::{Engine, Lateness};
+use crate::idle::IdleTimer;
+use crate::{Error, ErrorKind};
+
+/// A call warns once it has been stuck for this part of its timeout.
+const WARNING_PART: u32 = 10;
+/// By this part, every member that can be reached through the others has answered.
+const DIALLING_PART: u32 = 4;
+/// The most ranks in one list of a message.
+const SHOWN: usize = 16;
+
+/// The timeout of one wait on a channel. It counts time in which no member advances.
+#[derive(Debug)]
+pub struct Watchdog {
+    timer: IdleTimer,
+    began: Instant,
+    /// The counts of this member's progress and of the others' at the last tick.
+    own: u64,
+    others: Option<u64>,
+    /// A member that has not answered since the older of these is silent.
+    checkpoints: [Instant; 2],
+    may_warn: bool,
+}
+
+impl Channel {
+    /// The node's timeout, for a wait that starts now.
+    pub fn deadline(&self) -> Option<Watchdog> {
+        self.watchdog(self.node.timeout())
+    }
+
+    pub(super) fn watchdog(&self, timeout: Duration) -> Option<Watchdog> {
+        let began = Instant::now();
+        Some(Watchdog {
+            timer: IdleTimer::start(timeout, began)?,
+            began,
+            own: self.status.progress(),
+            others: None,
+            checkpoints: [began; 2],
+            may_warn: true,
+        })
+    }
+
+    /// Such as "collective 7 of the group, barrier, is waiting for rank 2, which has not called it".
+    fn describe_wait(
+        &self,
+        engine: &Engine,
+        call: &dyn Display,
+        late: &[(Lateness, usize)],
+    ) -> String {
+        let mut text = match self.number_of_call() {
+            Some(number) => format!("collective {number} of the group, {call}, is waiting for "),
+            None => format!("{call} is waiting for "),
+        };
+        for (index, alike) in late.chunk_by(|a, b| a.0 == b.0).enumerate() {
+            let ranks = || alike.iter().map(|&(_, rank)| rank);
+            let in_job = || ranks().filter_map(|rank| engine.rank_in_job(self.members[rank]));
+            text += if index > 0 { ", and for " } else { "" };
+            text += &list(ranks());
+            if in_job().count() == alike.len() && !in_job().eq(ranks()) {
+                let _ = write!(text, " ({} of the job)", list(in_job()));
+            }
+            text += match (alike[0].0, alike.len()) {
+                (Lateness::Absent, 1) => ", which has not called it",
+                (Lateness::Absent, _) => ", which have not called it",
+                (Lateness::Working, 1) => ", which is held up by its own work",
+                (Lateness::Working, _) => ", which are held up by their own work",
+                (Lateness::Silent, 1) => ", which does not answer",
+                (Lateness::Silent, _) => ", which do not answer",
+            };
+        }
+        text
+    }
+}
+
+fn list(ranks: impl Iterator<Item = usize>) -> String {
+    let ranks = Vec::from_iter(ranks.map(|rank| rank.to_string()));
+    match ranks.len() {
+        1 => format!("rank {}", ranks[0]),
+        ..=SHOWN => format!("ranks {}", ranks.join(", ")),
+        count => format!(
+            "ranks {} and {} more",
+            ranks[..SHOWN].join(", "),
+            count - SHOWN
+        ),
+    }
+}
+
+impl Watchdog {
+    pub(super) fn quiet(self) -> Self {
+        Self {
+            may_warn: false,
+            ..self
+        }
+    }
+
+    /// When to call [`check`](Self::check).
+    pub(super) fn due(&self) -> Instant {
+        self.timer.due()
+    }
+
+    pub(super) fn check(&mut self, channel: &Channel, call: &dyn Display) -> Result<(), Error> {
+        let now = Instant::now();
+        if now < self.due() {
+            return Ok(());
+        }
+        let mut engine = channel.node.driver().lock()?;
+        let own = engine.own_progress(channel.id);
+        let has_advanced = std::mem::replace(&mut self.own, own) != own || {
+            let others = engine.call_roll(channel.id, self.began, self.timer.interval(), now);
+            self.others.replace(others).is_some_and(|it| it != others)
+        };
+        let was_due = self.due();
+        self.timer.tick(now, has_advanced);
+        // After a stop, the others need time to answer again.
+        let was_stopped = self.due() - was_due > self.timer.interval();
+        if !was_stopped && now - self.checkpoints[1] > self.timer.timeout() / DIALLING_PART {
+            self.checkpoints = [self.checkpoints[1], now];
+        }
+        let since = self.checkpoints[0];
+        if self.timer.has_idled_for(DIALLING_PART) {
+            engine.dial_silent_member(channel.id, since);
+        }
+        let warns = self.may_warn && self.timer.has_idled_for(WARNING_PART);
+        if !(warns || self.timer.has_expired()) {
+            return Ok(());
+        }
+        let mut late = engine.late_members(channel.id, since);
+        if late.is_empty() {
+            let awaited = channel.status.awaited().unwrap_or(channel.rank);
+            late.push((Lateness::Working, awaited));
+        }
+        let (wait, timeout) = (
+            channel.describe_wait(&engine, call, &late),
+            self.timer.timeout(),
+        );
+        drop(engine);
+        if !self.timer.has_expired() {
+            self.may_warn = false;
+            tracing::warn!(
+                "after {:.1?} with no progress, {wait}",
+                timeout / WARNING_PART
+            );
+            return Ok(());
+        }
+        Err(channel.error(late[0].1, ErrorKind::Timeout(timeout)).saying(format!(
+            "timed out after {timeout:.1?} with no progress: {wait}; check that every rank makes \
+             the same calls, or raise TENSORVERBS_TIMEOUT"
+        )))
+    }
+}
