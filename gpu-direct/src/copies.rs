@@ -27,6 +27,7 @@ impl Gpu {
     /// # Errors
     /// [`Error::Elsewhere`] if the buffer is not on this GPU, [`Error::Length`] if the lengths
     /// differ, [`Error::ReadOnly`] if it is not writable, and [`Error::Driver`] if the copy fails.
+    /// It times out as [`Stream::synchronize`](crate::Stream::synchronize) does.
     pub fn upload(&self, from: &[u8], to: &mut Buffer) -> Result<()> {
         self.check_holds(to)?;
         check_lengths(from.len(), to.len())?;
@@ -43,11 +44,15 @@ impl Gpu {
     /// # Errors
     /// [`Error::Elsewhere`] if the buffer is not on this GPU, [`Error::Length`] if the lengths
     /// differ, and [`Error::Driver`] if the copy fails.
+    /// It times out as [`Stream::synchronize`](crate::Stream::synchronize) does.
     pub fn download(&self, from: &Buffer, to: &mut [u8]) -> Result<()> {
         self.check_holds(from)?;
         check_lengths(from.len(), to.len())?;
-        // SAFETY: both are borrowed for the whole copy, and have this length.
-        unsafe { self.copy_now(Way::Out, from.as_ptr(), to.as_mut_ptr(), to.len()) }
+        let store =
+            |offset: usize, bytes: &[u8]| to[offset..][..bytes.len()].copy_from_slice(bytes);
+        // SAFETY: the buffer is borrowed. Even a pinned slice is staged, since a copy that is late
+        // would write it after its borrow.
+        unsafe { self.read_staged(from.as_ptr(), from.len(), store) }
     }
 
     pub(crate) fn check_holds(&self, buffer: &Buffer) -> Result<()> {
@@ -109,7 +114,7 @@ impl Gpu {
             queue.wait(older)?;
             older = newer;
             // SAFETY: the last copy from this half is done. The buffer outlives the new one, which
-            // is waited for unless the queue fails, and that drains it.
+            // is waited for unless the queue fails, and that drains it or keeps the buffer.
             newer = unsafe {
                 let half = staging.as_mut_ptr().add(offset);
                 half.copy_from_nonoverlapping(from.add(chunk.start), chunk.len());
@@ -142,7 +147,7 @@ impl Gpu {
         for (chunk, offset) in chunks(len) {
             let half = staging.as_mut_ptr().wrapping_add(offset);
             // SAFETY: this half has been visited. The buffer outlives the copy, which is waited for
-            // unless the queue fails, and that drains it.
+            // unless the queue fails, and that drains it or keeps the buffer.
             let number =
                 unsafe { self.start(Way::Out, from.wrapping_add(chunk.start), half, chunk.len()) }?;
             running

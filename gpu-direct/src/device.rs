@@ -14,7 +14,7 @@ impl Gpu {
 }
 
 // SAFETY: a copy is reported done once the event after it has passed, and a queue drains its stream
-// before it reports a failure.
+// before it reports a failure, or else reports the stream as late.
 unsafe impl Device for Gpu {
     fn id(&self) -> DeviceId {
         Gpu::id(self)
@@ -64,6 +64,8 @@ unsafe impl Device for Gpu {
     fn flush(&self) -> Result<()> {
         use sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER as OWNER;
         use sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX as CURRENT;
+        // Late work may yet overwrite what the NIC has written.
+        mr_registry::device::late::check()?;
         // Where the host cannot flush, submitting the later work is what orders it after the writes.
         if !self.0.flushes {
             return Ok(());

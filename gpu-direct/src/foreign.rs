@@ -1,5 +1,6 @@
 //! Device memory that a framework owns.
 
+use mr_registry::device::late::Outlasting;
 use mr_registry::{Buffer, Location, Region, Registry, Subregion};
 
 use crate::driver::Kind;
@@ -8,14 +9,15 @@ use crate::{Error, Gpu, Result};
 impl Gpu {
     /// Lists a chunk that another allocator has just obtained on this GPU in the
     /// [global registry](Registry::global), so that everything [adopted](Self::adopt) from it shares
-    /// one registration and one passport. Give it back through [`Registry::on_free_then`].
+    /// one registration and one passport. Give it back through [`Registry::on_free_then`], which also
+    /// waits until peers on this host have closed it.
     ///
     /// # Errors
     /// [`Error::NotDeviceMemory`] if the range is not this GPU's own memory. Otherwise as
     /// [`Registry::on_alloc`].
     ///
     /// # Safety
-    /// As for [`Registry::on_alloc`], and as [`adopt`](Self::adopt) says of freeing.
+    /// As for [`Registry::on_alloc`].
     pub unsafe fn on_alloc(&self, ptr: *mut u8, len: usize) -> Result<Region> {
         self.check_range(ptr, len)?;
         // SAFETY: the caller keeps the range allocated until the region, which is new, has ended.
@@ -36,6 +38,7 @@ impl Gpu {
     /// The range stays allocated until `owner` is dropped. While a call has the buffer, other work
     /// on the device must treat it as that call borrows or owns it. Once a peer on this host
     /// has opened the allocation, CUDA requires that it is not freed until that peer has closed it.
+    /// An announced chunk is released only then.
     pub unsafe fn adopt(
         &self,
         ptr: *mut u8,
@@ -48,7 +51,7 @@ impl Gpu {
             let offset = ptr.addr() - chunk.as_ptr().addr();
             let subregion = Subregion::new(chunk, offset..offset + len)?;
             // SAFETY: the caller gives the buffer the right to the bytes.
-            return Ok(unsafe { Buffer::from_subregion(&subregion, owner) });
+            return Ok(unsafe { Buffer::from_subregion(&subregion, Outlasting::new(owner)) });
         }
         self.check_range(ptr, len)?;
         // SAFETY: as above, and the region holds the owner.

@@ -84,10 +84,6 @@ unsafe impl DeviceMemory for Memory {
             .report(Export::new(self.gpu.0.context, self.start, self.len))?;
         Ok(export.insert(new).passport())
     }
-
-    fn may_be_open(&self) -> bool {
-        self.export.lock().is_some()
-    }
 }
 
 /// The source of a GPU's slabs.

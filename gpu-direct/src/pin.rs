@@ -1,9 +1,10 @@
 //! Pinned host memory. The driver refuses to pin a byte twice, so pins are counted for the process.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::ptr;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::Result;
 use crate::driver::{Context, Kind, check_not_forked, cuda, log_leak, sys};
@@ -14,8 +15,29 @@ struct Pinned {
     context: Context,
 }
 
-/// By address. The ranges do not overlap.
-static PINNED: Mutex<BTreeMap<usize, Pinned>> = Mutex::new(BTreeMap::new());
+struct Pins {
+    /// By address. The ranges do not overlap.
+    pinned: BTreeMap<usize, Pinned>,
+    /// The ranges that the driver is pinning or unpinning now.
+    changing: Vec<Range<usize>>,
+}
+
+static PINS: Mutex<Pins> = Mutex::new(Pins {
+    pinned: BTreeMap::new(),
+    changing: Vec::new(),
+});
+static CHANGED: Condvar = Condvar::new();
+
+/// The driver may take seconds, so it is called with the lock given up.
+fn change<T>(pins: &mut MutexGuard<'_, Pins>, range: Range<usize>, call: impl FnOnce() -> T) -> T {
+    pins.changing.push(range.clone());
+    let outcome = MutexGuard::unlocked(pins, call);
+    let index = pins.changing.iter().position(|other| *other == range);
+    pins.changing
+        .swap_remove(index.expect("it was pushed above"));
+    CHANGED.notify_all();
+    outcome
+}
 
 /// A share in the pinned range that starts at this address.
 pub(crate) struct Pin(usize);
@@ -35,8 +57,7 @@ impl Pin {
         if len == 0 || check_not_forked().is_err() {
             return None;
         }
-        // The lock is held for as long as pinning takes, and staging is the quicker way then.
-        share(&mut *PINNED.try_lock()?, start.addr(), len)
+        share(&mut PINS.lock().pinned, start.addr(), len)
     }
 
     /// Returns `None` if the range is empty, or if another library has pinned all of it.
@@ -48,14 +69,16 @@ impl Pin {
         if len == 0 {
             return Ok(None);
         }
-        let mut ranges = PINNED.lock();
-        if let Some(pin) = share(&mut ranges, start.addr(), len) {
+        let (mut pins, range) = (PINS.lock(), start.addr()..start.addr().saturating_add(len));
+        let overlaps = |other: &Range<usize>| other.start < range.end && range.start < other.end;
+        CHANGED.wait_while(&mut pins, |pins| pins.changing.iter().any(overlaps));
+        if let Some(pin) = share(&mut pins.pinned, start.addr(), len) {
             return Ok(Some(pin));
         }
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
         // SAFETY: the caller vouches for the range.
         let register = || unsafe { cuda!(cuMemHostRegister_v2(start.cast(), len, flags)) };
-        if let Err(error) = context.run(register) {
+        if let Err(error) = change(&mut pins, range, || context.run(register)) {
             // A copy cannot span two pinned ranges, so both ends must be in the same one.
             let (first, last) = (
                 context.kind_of(start)?,
@@ -63,11 +86,11 @@ impl Pin {
             );
             let is_theirs = matches!(first, Kind::Pinned(_))
                 && first == last
-                && is_apart_from(&ranges, start.addr(), len);
+                && is_apart_from(&pins.pinned, start.addr(), len);
             return if is_theirs { Ok(None) } else { Err(error) };
         }
         let start = start.expose_provenance();
-        ranges.insert(
+        pins.pinned.insert(
             start,
             Pinned {
                 len,
@@ -90,19 +113,18 @@ impl Drop for Pin {
         if check_not_forked().is_err() {
             return;
         }
-        let mut ranges = PINNED.lock();
-        let Some(range) = ranges.get_mut(&self.0) else {
+        let mut pins = PINS.lock();
+        let Some(range) = pins.pinned.get_mut(&self.0) else {
             return;
         };
         range.holders -= 1;
         if range.holders == 0 {
+            let (context, range) = (range.context, self.0..self.0 + range.len);
             let start = ptr::with_exposed_provenance_mut(self.0);
+            pins.pinned.remove(&self.0);
             // SAFETY: this is the address that was registered, and its last holder.
-            let unpinned = range
-                .context
-                .run(|| unsafe { cuda!(cuMemHostUnregister(start)) });
-            log_leak("pinned memory", unpinned);
-            ranges.remove(&self.0);
+            let unpin = || context.run(|| unsafe { cuda!(cuMemHostUnregister(start)) });
+            log_leak("pinned memory", change(&mut pins, range, unpin));
         }
     }
 }

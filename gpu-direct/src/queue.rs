@@ -3,13 +3,15 @@
 use std::collections::VecDeque;
 use std::ops::Index;
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
-use mr_registry::device::Way;
+use mr_registry::device::{Way, late, poll, timeout};
 use parking_lot::Mutex;
 
-use crate::Result;
 use crate::driver::{Context, Handle, address, check_not_forked, cuda, sys};
-use crate::stream::{NON_BLOCKING, RawEvent};
+use crate::stream::{NON_BLOCKING, RawEvent, is_idle};
+use crate::{Error, Result};
 
 /// Above the default of 0, for copies within a device, which may run as kernels. The driver clamps it.
 const PRIORITY: i32 = -1;
@@ -34,31 +36,49 @@ impl Index<Way> for Queues {
     }
 }
 
-/// Its jobs are numbered from 1. When a call fails, the stream has stopped touching memory.
+/// Its jobs are numbered from 1. When a call fails, the stream has stopped touching memory, or
+/// has been reported as [late].
 pub(crate) struct Queue {
     context: Context,
     stream: Handle<sys::CUstream_st>,
     jobs: Mutex<Jobs>,
+    is_late: AtomicBool,
 }
 
 #[derive(Default)]
 struct Jobs {
     done: u64,
-    /// The events of the jobs after `done`, in order.
-    running: VecDeque<RawEvent>,
+    /// The jobs after `done`, in order.
+    running: VecDeque<Job>,
     spare: Vec<RawEvent>,
 }
 
+#[derive(Clone, Copy)]
+struct Job {
+    end: RawEvent,
+    started: Instant,
+}
+
+impl Job {
+    fn is_done(self) -> Result<bool> {
+        let is_due = self.started.elapsed() >= timeout();
+        match self.end.is_passed()? {
+            false if is_due => Err(mr_registry::Error::Late(timeout()).into()),
+            is_done => Ok(is_done),
+        }
+    }
+}
+
 impl Jobs {
-    /// The event of a job that is not known to be done.
-    fn event_of(&self, number: u64) -> Option<RawEvent> {
+    /// A job that is not known to be done.
+    fn get(&self, number: u64) -> Option<Job> {
         let index = number.checked_sub(self.done + 1)?;
         self.running.get(index as usize).copied()
     }
 
     fn finish_through(&mut self, number: u64) {
         let count = number.saturating_sub(self.done);
-        self.spare.extend(self.running.drain(..count as usize));
+        (self.spare).extend(self.running.drain(..count as usize).map(|job| job.end));
         self.done += count;
     }
 
@@ -66,7 +86,7 @@ impl Jobs {
         // Nobody need ask about a job, so its event must come back without that.
         if self.spare.is_empty()
             && let Some(oldest) = self.running.front()
-            && oldest.is_passed()?
+            && oldest.end.is_passed()?
         {
             self.finish_through(self.done + 1);
         }
@@ -89,56 +109,77 @@ impl Queue {
             context,
             stream: Handle(stream),
             jobs: Mutex::default(),
+            is_late: AtomicBool::new(false),
         })
     }
 
     /// Lets `enqueue` add one job to the stream, and returns its number.
-    pub fn start(&self, enqueue: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<u64> {
+    pub fn start(&'static self, enqueue: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<u64> {
         self.run(|| {
+            late::check()?;
             let mut jobs = self.jobs.lock();
             let event = jobs.take_event()?;
             // SAFETY: the stream is never destroyed.
             let recorded =
                 enqueue(self.stream.0).and_then(|()| unsafe { event.record(self.stream.0) });
             recorded.inspect_err(|_| jobs.spare.push(event))?;
-            jobs.running.push_back(event);
+            jobs.running.push_back(Job {
+                end: event,
+                started: Instant::now(),
+            });
             Ok(jobs.done + jobs.running.len() as u64)
         })
     }
 
-    pub fn is_done(&self, number: u64) -> Result<bool> {
+    pub fn is_done(&'static self, number: u64) -> Result<bool> {
+        self.ask(number, Job::is_done)
+    }
+
+    pub fn wait(&'static self, number: u64) -> Result<()> {
+        // The job has its own deadline.
+        let wait = |job: Job| poll(Duration::MAX, || job.is_done());
+        self.ask(number, wait).map(drop)
+    }
+
+    fn ask(&'static self, number: u64, is_done: impl FnOnce(Job) -> Result<bool>) -> Result<bool> {
         check_not_forked()?;
-        let mut jobs = self.jobs.lock();
-        let Some(event) = jobs.event_of(number) else {
+        let Some(job) = self.jobs.lock().get(number) else {
             return Ok(true);
         };
-        let is_done = self.run(|| event.is_passed())?;
+        // If another thread recycles the event meanwhile, it marks a later job of the same stream.
+        let is_done = self.run(|| is_done(job))?;
         if is_done {
-            jobs.finish_through(number);
+            self.jobs.lock().finish_through(number);
         }
         Ok(is_done)
     }
 
-    pub fn wait(&self, number: u64) -> Result<()> {
+    fn run<T>(&'static self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         check_not_forked()?;
-        let Some(event) = self.jobs.lock().event_of(number) else {
-            return Ok(());
-        };
-        // If another thread recycles the event meanwhile, it marks a later job of the same stream.
-        self.run(|| event.wait())?;
-        self.jobs.lock().finish_through(number);
-        Ok(())
+        self.context.run(work).inspect_err(|error| {
+            let patience = match error {
+                Error::Memory(mr_registry::Error::Late(_)) => Duration::ZERO,
+                _ => timeout(),
+            };
+            if !self.drain(patience) && !self.is_late.swap(true, Ordering::AcqRel) {
+                late::report(|| {
+                    let is_over = self.drain(Duration::ZERO);
+                    self.is_late.store(!is_over, Ordering::Release);
+                    is_over
+                });
+            }
+        })
     }
 
-    fn run<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        check_not_forked()?;
-        self.context.run(work).inspect_err(|_| {
-            // SAFETY: the stream is never destroyed.
-            let drain = || unsafe { cuda!(cuStreamSynchronize(self.stream.0)) };
-            // A stream that cannot be waited for belongs to a context that runs nothing more.
-            if let Err(error) = self.context.run(drain).or_else(|_| drain()) {
-                tracing::warn!(%error, "a stream of copies has failed");
-            }
+    /// Returns whether the stream has stopped touching memory within `patience`.
+    fn drain(&self, patience: Duration) -> bool {
+        // SAFETY: the stream is never destroyed.
+        let drain = || poll(patience, || unsafe { is_idle(self.stream.0) });
+        // A stream that cannot be waited for belongs to a context that runs nothing more.
+        let drained = self.context.run(drain).or_else(|_| drain());
+        drained.unwrap_or_else(|error| {
+            tracing::warn!(%error, "a stream of copies has failed");
+            true
         })
     }
 }

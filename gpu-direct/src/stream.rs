@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::{fmt, ptr};
 
 use mr_registry::Fence;
-use mr_registry::device::Way;
+use mr_registry::device::{Way, late, poll, timeout};
 use parking_lot::Mutex;
 
 use crate::driver::{Handle, call, check_not_forked, cuda, log_leak, sys};
@@ -36,17 +36,29 @@ impl RawEvent {
     }
 
     pub fn is_passed(self) -> Result<bool> {
-        const NOT_READY: u32 = sys::CUresult::CUDA_ERROR_NOT_READY as u32;
         // SAFETY: the event is never destroyed.
-        match unsafe { cuda!(code of cuEventQuery(self.0.0)) } {
-            NOT_READY => Ok(false),
-            code => call::check("cuEventQuery", code).map(|()| true),
-        }
+        is_ready("cuEventQuery", unsafe {
+            cuda!(code of cuEventQuery(self.0.0))
+        })
     }
+}
 
-    pub fn wait(self) -> Result<()> {
-        // SAFETY: the event is never destroyed.
-        unsafe { cuda!(cuEventSynchronize(self.0.0)) }
+/// Whether the work of a stream of the current context is over.
+///
+/// # Safety
+/// The stream is valid.
+pub(crate) unsafe fn is_idle(stream: sys::CUstream) -> Result<bool> {
+    // SAFETY: the caller vouches for the stream.
+    is_ready("cuStreamQuery", unsafe {
+        cuda!(code of cuStreamQuery(stream))
+    })
+}
+
+fn is_ready(query: &'static str, code: u32) -> Result<bool> {
+    const NOT_READY: u32 = sys::CUresult::CUDA_ERROR_NOT_READY as u32;
+    match code {
+        NOT_READY => Ok(false),
+        code => call::check(query, code).map(|()| true),
     }
 }
 
@@ -98,6 +110,26 @@ impl Gpu {
             Ok(event)
         })
     }
+
+    /// As [`Stream::synchronize`].
+    ///
+    /// # Safety
+    /// As for [`fence`](Self::fence).
+    pub(crate) unsafe fn synchronize(&self, stream: *mut c_void) -> Result<()> {
+        // SAFETY: the caller vouches for the stream.
+        let is_over = || unsafe { is_idle(stream.cast()) };
+        if self.0.context.run(|| poll(timeout(), is_over))? {
+            return Ok(());
+        }
+        // SAFETY: as above. The event outlives the stream.
+        let end = unsafe { self.fence(stream) };
+        // A device that has failed runs nothing more. Work whose end has no mark is late for good.
+        let is_over = move || {
+            end.as_ref()
+                .is_ok_and(|end| end.is_passed().unwrap_or(true))
+        };
+        Err(late::report(is_over).into())
+    }
 }
 
 impl Stream {
@@ -118,10 +150,12 @@ impl Stream {
     /// Blocks until the stream's work is over.
     ///
     /// # Errors
-    /// [`Driver`](crate::Error::Driver) if any of that work has failed.
+    /// [`Driver`](crate::Error::Driver) if any of that work has failed, and
+    /// [`Late`](mr_registry::Error::Late) after `TENSORVERBS_TIMEOUT`. Until late work is over, the
+    /// library starts no more work on a GPU, and frees no buffer that a GPU can reach.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream lives until `self` drops.
-        (self.gpu.0.context).run(|| unsafe { cuda!(cuStreamSynchronize(self.raw.0)) })
+        unsafe { self.gpu.synchronize(self.as_raw()) }
     }
 
     /// Adds a copy from host memory to the device's.
@@ -154,10 +188,6 @@ impl Fence for Event {
     fn is_passed(&self) -> mr_registry::Result<bool> {
         self.gpu
             .report(self.gpu.0.context.run(|| self.raw.is_passed()))
-    }
-
-    fn wait(&self) -> mr_registry::Result<()> {
-        self.gpu.report(self.gpu.0.context.run(|| self.raw.wait()))
     }
 }
 

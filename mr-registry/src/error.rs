@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::io::Errno;
 
@@ -87,6 +88,12 @@ pub enum Error {
     /// A forked child used its parent's pool, whose slabs the two processes share.
     #[error("this pool belongs to the parent process; make a new pool after fork")]
     Forked,
+
+    /// A wait for a device timed out, now or in an earlier call whose work is still not over.
+    #[error(
+        "work on a device was not over within {0:.1?}; check that device, or raise TENSORVERBS_TIMEOUT"
+    )]
+    Late(Duration),
 
     /// Mutable access to a read-only buffer was asked for.
     #[error("the buffer of {len} bytes is read-only; copy it into a writable one")]

@@ -14,6 +14,7 @@ mod region;
 mod registry;
 mod subregion;
 mod util;
+mod worker;
 
 pub use allocator::PoolAllocator;
 pub use buffer::Buffer;
@@ -28,3 +29,5 @@ pub use region::{Access, Location, MemoryKeys, Region, WeakRegion};
 pub use registry::{Registry, RegistryStats};
 pub use subregion::Subregion;
 pub use verbs_core;
+#[doc(hidden)]
+pub use {region::Watcher, worker::Worker};

@@ -3,6 +3,8 @@
 #[path = "memory/loopback.rs"]
 #[expect(dead_code, reason = "the other test program uses the rest")]
 mod loopback;
+#[path = "../../verbs-core/tests/device/simulation.rs"]
+mod simulation;
 #[path = "memory/support.rs"]
 #[expect(dead_code, reason = "the other test program uses the rest")]
 mod support;
@@ -111,10 +113,27 @@ fn thousands_of_allocations_are_counted_freed_and_trimmed() {
 #[test]
 fn requests_of_rising_size_do_not_pile_up_slabs() {
     in_own_process(|| {
+        for mebibytes in (65..128).step_by(2) {
+            black_box(Vec::<u8>::with_capacity(mebibytes * MIB));
+        }
+        assert!(Registry::global().stats().bytes <= 3 * 128 * MIB);
+        ALLOCATOR.trim();
         for mebibytes in [130, 140, 150] {
             black_box(Vec::<u8>::with_capacity(mebibytes * MIB));
         }
         assert_eq!(ALLOCATOR.stats().reserved_bytes, 150 * MIB);
+    });
+}
+
+#[test]
+fn registered_slabs_do_not_pile_up_either() {
+    simulation::strictly(|| {
+        let device = loopback::Loopback::open();
+        for len in (2..=40).step_by(2).map(|size| size * MIB) {
+            let values = vec![0u8; len];
+            region_of(&values).unwrap().keys(&device.pd).unwrap();
+            assert!(Registry::global().stats().registered_bytes <= 4 * len);
+        }
     });
 }
 
@@ -164,7 +183,7 @@ fn a_forked_child_has_its_own_copy_and_can_allocate_while_other_threads_do() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn rdma_reads_a_plain_vec_and_only_trimming_deregisters_it() {
+fn rdma_reads_a_plain_vec_and_trimming_deregisters_it() {
     in_own_process(|| {
         let device = loopback::Loopback::open();
         let (before, values) = (pinned_bytes(), pattern(5, 100 * KIB));

@@ -134,8 +134,4 @@ unsafe impl DeviceMemory for Memory {
     fn passport(&self) -> Result<Passport> {
         Ok([0; _])
     }
-
-    fn may_be_open(&self) -> bool {
-        false
-    }
 }

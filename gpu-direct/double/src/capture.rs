@@ -16,6 +16,7 @@ const REFUSED: &[&str] = &[
     "cuMemFree_v2",
     "cuMemHostRegister_v2",
     "cuMemHostUnregister",
+    "cuStreamQuery",
     "cuStreamSynchronize",
 ];
 

@@ -14,6 +14,8 @@ pub(crate) struct Settings {
     pub has_peer_memory: bool,
     pub is_capturing: bool,
     pub stream_delay: Duration,
+    /// The delay of a stream of raised priority.
+    pub urgent_delay: Duration,
     pub version: i32,
     /// The card behind each ordinal.
     pub cards: Vec<usize>,
@@ -32,6 +34,7 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     has_peer_memory: number("CUDA_DOUBLE_PEER_MEMORY", 0) == 1,
     is_capturing: number("CUDA_DOUBLE_CAPTURING", 0) == 1,
     stream_delay: Duration::from_millis(number("CUDA_DOUBLE_STREAM_DELAY_MS", 3)),
+    urgent_delay: Duration::from_micros(number("CUDA_DOUBLE_URGENT_DELAY_US", 30)),
     version: number("CUDA_DOUBLE_VERSION", 12_040),
     cards: match env::var("CUDA_VISIBLE_DEVICES") {
         // As with the driver, the list ends at its first invalid entry.

@@ -64,7 +64,7 @@ pub(crate) fn admit(function: &str) -> Outcome {
     if !SETTINGS.fails(function) {
         return Ok(());
     }
-    if function == "cuStreamSynchronize" {
+    if ["cuStreamQuery", "cuStreamSynchronize"].contains(&function) {
         // The driver fails a wait only when the work has stopped.
         drop(streams::finish_all());
     }

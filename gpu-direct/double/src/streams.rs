@@ -14,8 +14,6 @@ const FIRST_STREAM: usize = 0x5000_0000;
 const FIRST_EVENT: usize = 0xe000_0000;
 /// The handles up to this one name a default stream.
 const PER_THREAD_STREAM: usize = 2;
-/// The delay of a stream of raised priority.
-const URGENT_DELAY: Duration = Duration::from_micros(30);
 
 pub(crate) struct Stream {
     device: Device,
@@ -132,11 +130,19 @@ fn create_stream(out: Out<'_, usize>, flags: u32, priority: i32) -> Outcome {
     // The double does not model streams that wait for the default one.
     require(flags == 1, Status::NotSupported)?;
     let delay = if priority < 0 {
-        URGENT_DELAY
+        SETTINGS.urgent_delay
     } else {
         SETTINGS.stream_delay
     };
     answer(out, FIRST_STREAM + state.add_stream(device, delay, false))
+}
+
+fn query(due: impl FnOnce(&mut State, Device) -> Outcome<Instant>) -> Outcome {
+    let (mut state, device) = current()?;
+    let due = due(&mut state, device)?;
+    require(due <= Instant::now(), Status::NotReady)?;
+    state.run_until(due);
+    state.faults[device].map_or(Ok(()), Err)
 }
 
 fn synchronize(due: impl FnOnce(&mut State, Device) -> Outcome<Instant>) -> Outcome {
@@ -162,6 +168,10 @@ entry_points! {
         Ok(())
     }
 
+    fn cuStreamQuery(handle: usize) {
+        query(|state, device| Ok(state.stream(device, handle)?.busy_until))
+    }
+
     fn cuStreamSynchronize(handle: usize) {
         synchronize(|state, device| Ok(state.stream(device, handle)?.busy_until))
     }
@@ -181,11 +191,7 @@ entry_points! {
     }
 
     fn cuEventQuery(event: usize) {
-        let (mut state, device) = current()?;
-        let due = state.event(device, event)?.due;
-        require(due <= Instant::now(), Status::NotReady)?;
-        state.run_until(due);
-        state.faults[device].map_or(Ok(()), Err)
+        query(|state, device| Ok(state.event(device, event)?.due))
     }
 
     fn cuEventSynchronize(event: usize) {

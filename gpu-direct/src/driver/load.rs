@@ -1,7 +1,9 @@
 //! Loading the driver. A call panics for a missing library or function, so both are checked first.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
+use mr_registry::Worker;
 use parking_lot::Mutex;
 
 use super::{cuda, sys};
@@ -28,7 +30,6 @@ const SYMBOLS: &[&str] = &[
     "cuEventCreate",
     "cuEventQuery",
     "cuEventRecord",
-    "cuEventSynchronize",
     "cuFlushGPUDirectRDMAWrites",
     "cuInit",
     "cuIpcCloseMemHandle",
@@ -53,7 +54,7 @@ const SYMBOLS: &[&str] = &[
     "cuStreamCreate",
     "cuStreamCreateWithPriority",
     "cuStreamDestroy_v2",
-    "cuStreamSynchronize",
+    "cuStreamQuery",
     "cuThreadExchangeStreamCaptureMode",
 ];
 
@@ -61,6 +62,13 @@ static IS_FORKED: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn note_fork() {
     IS_FORKED.store(true, Ordering::Relaxed);
+}
+
+/// Keeps the driver from being torn down under a worker that is closing a peer's memory.
+extern "C" fn finish_before_exit() {
+    if check_not_forked().is_ok() {
+        Worker::wait_for_all(Duration::from_secs(2));
+    }
 }
 
 /// Comes before any lock, which in a child may be held by a thread that no longer exists.
@@ -117,6 +125,8 @@ fn initialise() -> Result<usize> {
     }
     // SAFETY: the handler only stores to an atomic, which a forked child may do.
     unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
+    // SAFETY: the handler only waits. It is added after the driver's own, and so runs before them.
+    unsafe { libc::atexit(finish_before_exit) };
     Ok(count as usize)
 }
 

@@ -108,6 +108,7 @@ impl Gpu {
         if threads == 0 {
             return Ok(());
         }
+        mr_registry::device::late::check()?;
         let module = &self.0.module;
         let blocks = threads.div_ceil(BLOCK_THREADS).min(module.max_blocks) as u32;
         let mut parameters = [ptr::from_mut(arguments).cast()];

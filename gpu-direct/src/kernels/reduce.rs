@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_void};
 
 use super::DType;
 use super::launch::Extent;
-use crate::driver::{address, cuda};
+use crate::driver::address;
 use crate::{Error, Gpu, Result};
 
 /// The addresses and weights that go with a launch.
@@ -169,7 +169,8 @@ impl Gpu {
     ///
     /// # Errors
     /// [`Error::Launch`] if the reduction does not suit its dtype or its arrays, or one is
-    /// misaligned, and [`Error::Driver`] if the kernel cannot be started.
+    /// misaligned, and [`Error::Driver`] if the kernel cannot be started. A call that blocks can
+    /// also fail as [`Stream::synchronize`](crate::Stream::synchronize) does.
     ///
     /// # Safety
     /// See [`kernels`](super). A target may be exactly a source, if their types are the same.
@@ -205,12 +206,10 @@ impl Gpu {
         let mut table = self.pool().alloc(bytes.len())?;
         self.upload(&bytes, &mut table)?;
         fold.table = address(table.as_ptr());
-        // SAFETY: as above, and the table is kept until the stream is idle.
+        // SAFETY: as above, and the table is kept until the stream is idle, even if that is late.
         unsafe {
             self.launch(stream, reduction.kernel(), threads, &mut fold)?;
-            self.0
-                .context
-                .run(|| cuda!(cuStreamSynchronize(stream.cast())))
+            self.synchronize(stream)
         }
     }
 }

@@ -138,7 +138,7 @@ fn only_a_device_that_needs_it_is_flushed() {
 fn a_failed_call_is_named_and_the_next_attempt_works() {
     if !is_child() {
         let calls = "cuInit cuDevicePrimaryCtxRetain cuStreamCreateWithPriority cuMemGetInfo cuMemAlloc \
-            cuMemsetD8Async cuMemHostRegister cuEventCreate cuEventRecord cuEventSynchronize \
+            cuMemsetD8Async cuMemHostRegister cuEventCreate cuEventRecord cuEventQuery \
             cuMemcpyHtoDAsync cuMemcpyDtoHAsync cuCtxPushCurrent cuIpcGetMemHandle";
         return calls
             .split_whitespace()
@@ -163,11 +163,23 @@ fn a_failed_call_is_named_and_the_next_attempt_works() {
 #[ignore = "needs the CUDA double"]
 fn a_copy_has_stopped_when_its_failure_is_reported() {
     if !is_child() {
-        run_child(&[(FAIL, "cuEventRecord:2")]);
-        return run_child(&[(FAIL, "cuEventQuery:1,cuStreamSynchronize")]);
+        run_child(&[(FAIL, "cuEventRecord:1")]);
+        return run_child(&[(FAIL, "cuEventQuery:1,cuStreamQuery")]);
     }
     let gpu = gpu();
-    let (device, mut host) = (on_device(&gpu, b"done"), gpu.staging(4).unwrap());
+    let (mut device, mut host) = (gpu.pool().alloc(4).unwrap(), gpu.staging(4).unwrap());
+    host.as_mut_slice().unwrap().copy_from_slice(b"done");
+    // The crate's own waits would meet the failure too soon.
+    let stream = gpu.stream().unwrap();
+    // SAFETY: both buffers and the stream outlive the copy.
+    unsafe {
+        stream
+            .upload(host.as_ptr(), device.as_mut_ptr(), 4)
+            .unwrap();
+        in_context(0, || sys::cuStreamSynchronize(stream.as_raw().cast()))
+            .result()
+            .unwrap();
+    }
     host.as_mut_slice().unwrap().fill(0);
     // SAFETY: both buffers outlive the copy.
     let started = unsafe { gpu.start_copy(Way::Out, device.as_ptr(), host.as_mut_ptr(), 4) };

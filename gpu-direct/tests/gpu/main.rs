@@ -4,6 +4,7 @@
 mod affinity;
 mod copies;
 mod double;
+mod double_late;
 mod example;
 mod finding;
 mod ipc;

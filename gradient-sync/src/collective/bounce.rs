@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
+use tensor_transport::Link;
 use tensor_transport::channel::bytes::copy_slice;
 
+use super::pipeline::others;
 use super::{Call, Job, Operand, Source, Stage, Store, Terms, Workspace, bytes_of};
 use crate::Result;
 use crate::channel::Channel;
@@ -83,7 +85,7 @@ impl Workspace {
             Operand::Owned(&mut bounce, len).into(),
             job.delivers_to(rank),
         );
-        self.pool_is_direct = if stays_home {
+        let was_direct = if stays_home {
             let stage = AtHome {
                 shard: &mut values[home],
                 first: own.start,
@@ -98,7 +100,15 @@ impl Workspace {
         for part in copied.into_iter().filter(|_| is_output) {
             copy_slice(&bounce.as_bytes()?[part.clone()], &mut values[part]);
         }
-        self.bounce = self.pool_is_direct.then_some(bounce);
+        // On a direct link, a lease is served only during a shortage, which may end.
+        self.pool_is_direct = was_direct || has_direct_link(channel);
+        self.bounce = was_direct.then_some(bounce);
         Ok(())
     }
+}
+
+fn has_direct_link(channel: &Channel) -> bool {
+    let mut reports =
+        others(channel).filter_map(|rank| channel.node().report(channel.member(rank)));
+    reports.any(|report| report.link != Link::Tcp)
 }

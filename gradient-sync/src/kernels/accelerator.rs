@@ -1,4 +1,6 @@
 //! The same arithmetic on a GPU. Each call returns when its kernel is done, unless it says otherwise.
+//!
+//! A wait that times out leaves its kernel running. The pools then keep what it may touch.
 
 use tensor_transport::channel::DeviceId;
 use tensor_transport::gpu_direct::kernels::{

@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard, Once};
 
 use crate::pool::{Contents, Role};
 use crate::util::lock;
-use crate::{Buffer, Pool};
+use crate::{Buffer, Pool, Region};
 
 struct Heap {
     pool: Option<Pool>,
@@ -21,6 +21,9 @@ static HEAP: Mutex<Heap> = Mutex::new(Heap {
     pool: None,
     live: BTreeMap::new(),
 });
+
+/// Runs at the allocator's first use.
+static WATCH_FORKS: Once = Once::new();
 
 // Neither has a destructor, so both still work while a thread is exiting.
 thread_local! {
@@ -37,12 +40,26 @@ impl Heap {
 }
 
 pub(super) fn allocate(len: usize) -> Option<(*mut u8, Contents)> {
-    with_heap(|heap| {
-        let (mut buffer, contents) = heap.pool().take(len).ok()?;
-        let ptr = buffer.as_mut_ptr();
-        heap.live.insert(ptr.addr(), buffer);
-        Some((ptr, contents))
-    })?
+    let (block, outgrown) = with_heap(|heap| {
+        let block = heap.pool().take(len).ok().map(|(mut buffer, contents)| {
+            let ptr = buffer.as_mut_ptr();
+            heap.live.insert(ptr.addr(), buffer);
+            (ptr, contents)
+        });
+        let outgrown = (heap.pool()).take_retired(Region::is_unshared_and_unregistered);
+        (block, outgrown)
+    })?;
+    // Unmapping is slow, so it comes after the lock.
+    drop(outgrown);
+    block
+}
+
+/// Deregisters and unmaps the slabs that the allocator has outgrown, which it may not do itself.
+/// Every registration calls this, so registered slabs cannot pile up.
+pub(crate) fn release_outgrown() {
+    if WATCH_FORKS.is_completed() {
+        drop(with_pool(|pool| pool.take_retired(|_| true)));
+    }
 }
 
 /// Frees `ptr` if it came from [`allocate`], and returns whether it did.
@@ -59,7 +76,6 @@ fn with_heap<T>(action: impl FnOnce(&mut Heap) -> T) -> Option<T> {
     if HOLDS_LOCK.replace(true) {
         return None;
     }
-    static WATCH_FORKS: Once = Once::new();
     WATCH_FORKS.call_once(|| {
         // SAFETY: the handlers only take and release a futex lock, which a forked child may do.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };

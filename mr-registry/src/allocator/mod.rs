@@ -5,6 +5,7 @@ mod heap;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr;
 
+pub(crate) use self::heap::release_outgrown;
 use crate::os::page_size;
 use crate::pool::Contents;
 use crate::{Pool, PoolStats};
@@ -57,7 +58,6 @@ impl PoolAllocator {
     }
 
     /// Deregisters and unmaps the slabs that hold no allocation, and returns their size in bytes.
-    /// A registered slab is released only by this call.
     pub fn trim(&self) -> usize {
         heap::with_pool(Pool::remove_idle).map_or(0, |released| released.bytes())
     }

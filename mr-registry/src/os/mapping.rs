@@ -11,11 +11,16 @@ use super::{HUGE_PAGE, page_size};
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 /// Another thread may take a place first. After so many, the mapping does without its alignment.
 const ATTEMPTS: usize = 16;
+/// While a call works on a mapping, no other thread can map memory, and so `malloc` may block. A
+/// call therefore takes only so much.
+pub(super) const STEP: usize = 4 * HUGE_PAGE;
 
 /// `memmap2` cannot choose a mapping's alignment, and huge pages need one.
 pub(super) struct Mapping {
     ptr: *mut u8,
     len: usize,
+    /// A mere reservation has no pages to unmap.
+    is_accessible: bool,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread, and only hands out raw pointers.
@@ -58,6 +63,7 @@ impl Mapping {
         Ok(Self {
             ptr: start.cast(),
             len,
+            is_accessible: !access.is_empty(),
         })
     }
 
@@ -85,8 +91,11 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the range is ours alone. If the call fails, it merely stays mapped.
-        let _ = unsafe { mm::munmap(self.ptr.cast(), self.len) };
+        let step = if self.is_accessible { STEP } else { self.len };
+        for offset in (0..self.len).step_by(step) {
+            // SAFETY: the range is ours alone. If the call fails, it merely stays mapped.
+            let _ = unsafe { mm::munmap(self.ptr.add(offset).cast(), step.min(self.len - offset)) };
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 
 use super::ForkEpoch;
-use super::mapping::{Advice, Mapping};
+use super::mapping::{Advice, Mapping, STEP};
 use super::{HUGE_PAGE, HugePages, huge_pages, numa, page_size};
 use crate::{Error, Result, limits};
 
@@ -115,7 +115,7 @@ impl Pages {
             return Ok(());
         };
         let len = self.mapping.len();
-        match self.mapping.advise(0, len, Advice::PopulateWrite) {
+        match self.fault_in() {
             Ok(()) => Ok(()),
             // The kernel is too old for the advice, or cannot say what was short.
             Err(_) => allocate_file(file, len).map_err(Error::mapping("fallocate", len)),
@@ -124,7 +124,13 @@ impl Pages {
 
     /// Commits private pages, where the kernel can, so that they count as used from now on.
     pub(crate) fn populate(&self) {
-        let _ = (self.mapping).advise(0, self.mapping.len(), Advice::PopulateWrite);
+        let _ = self.fault_in();
+    }
+
+    fn fault_in(&self) -> rustix::io::Result<()> {
+        let (mapping, len) = (&self.mapping, self.mapping.len());
+        let step = |offset| mapping.advise(offset, STEP.min(len - offset), Advice::PopulateWrite);
+        (0..len).step_by(STEP).try_for_each(step)
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {

@@ -7,6 +7,7 @@
 use slab::Slab;
 
 use super::free_tree::{FreeBlock, FreeTree};
+use crate::os::HUGE_PAGE;
 
 /// One piece of a slab, linked to the pieces on either side of it in the same slab.
 #[derive(Clone, Copy)]
@@ -79,7 +80,12 @@ impl BestFit {
             self.mark_free(id);
             id = aligned;
         }
-        if self.blocks[id].len > len {
+        let Block { after, .. } = self.blocks[id];
+        let rest = self.blocks[id].len - len;
+        // Slabs are whole huge pages. A small buffer in the sliver that this leaves behind a large
+        // one would keep the whole slab from being released.
+        let is_sliver = after.is_none() && len > HUGE_PAGE && rest < HUGE_PAGE.min(len / 8);
+        if rest > 0 && !is_sliver {
             let rest = self.split(id, len);
             self.mark_free(rest);
         }

@@ -1,17 +1,24 @@
 //! Adding a slab when no free block fits.
+//!
+//! A thread claims the slab's bytes in the table, and makes the slab with no lock held. Another
+//! thread waits for that only if the slab will serve it too, or if there is no room for both.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::io::Errno;
 
+use super::budget::Budget;
 use super::builder::Source;
-use super::slabs::{Lease, Shape, Slab};
-use super::{Inner, PoolBuilder, Role};
+use super::slabs::{Claimed, Lease, Released, Shape, Slab, SlabTable};
+use super::{Contents, Inner, PoolBuilder, Role};
 use crate::device::DeviceHeap;
 use crate::os::{self, HUGE_PAGE, Pages, Sharing, page_size};
 use crate::region::Backing;
 use crate::util::lock;
 use crate::{Access, Error, Region, Result};
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 
 /// How large a new slab is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,31 +28,130 @@ pub(super) enum Growth {
     Snug,
 }
 
+/// One thread's part of the table's claims, until it is dropped.
+struct Claim<'a>(&'a Inner, Claimed);
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        let claimed = &mut lock(&self.0.table).claimed;
+        claimed.bytes -= self.1.bytes;
+        claimed.spare -= self.1.spare;
+        self.0.grown.notify_all();
+    }
+}
+
 impl Inner {
-    /// Leases the start of a new slab. The caller holds the growth lock.
+    /// Leases the start of a new slab, or a block that has come free meanwhile.
+    #[cold]
     pub(super) fn grow(
         &self,
         requested: usize,
         shape: Shape,
         growth: Growth,
-    ) -> Result<(*mut u8, Lease)> {
+    ) -> Result<((*mut u8, Lease), Contents)> {
         let needed = round_up(shape.len, page_size());
-        let room = self.make_room(requested, needed)?;
-        let slab_size = self.settings.slab_size;
         let growth = if needed < self.settings.first_slab_size {
             Growth::Doubling
         } else {
             growth
         };
+        let (claim, released) = loop {
+            let claimed = lock(&self.table).claimed.bytes;
+            let available = self.available()?;
+            let mut table = lock(&self.table);
+            if let Some(block) = table.lease(shape) {
+                return Ok((block, Contents::Reused));
+            }
+            let (claimed, stats) = (claimed.max(table.claimed.bytes), table.stats());
+            let budget = Budget {
+                requested,
+                needed,
+                max_bytes: self.settings.max_bytes,
+                available,
+                claimed,
+                stats,
+            };
+            match budget.room_after_releasing(0) {
+                _ if table.claimed.spare >= shape.len => {}
+                Ok(room) => {
+                    let released = self.remove_outgrown(&mut table, budget.surplus());
+                    break (self.claim(&mut table, needed, room, growth), released);
+                }
+                // A request that is bound to fail releases nothing.
+                Err(_) if budget.room_after_releasing(stats.idle_bytes).is_ok() => {
+                    let released = table.remove_idle(|_| true);
+                    drop(table);
+                    self.release(released);
+                    continue;
+                }
+                Err(_) if claimed > 0 || budget.fits_with(table.lately_released()) => {}
+                Err(error) => return Err(error),
+            }
+            drop(self.grown.wait_timeout(table, LOOK_INTERVAL));
+        };
+        self.release(released);
+        let slab = self.make_slab(claim.1.bytes, needed, growth)?;
+        let block = lock(&self.table).add_and_lease(slab, shape);
+        Ok((block, Contents::Zeroed))
+    }
+
+    fn available(&self) -> Result<usize> {
+        match (&self.settings.source, self.role) {
+            (Source::Device(heap), _) => heap.available(),
+            (_, Role::Buffers) => Ok(os::available_memory()),
+            // As with malloc, pages that are never touched cost nothing.
+            (_, Role::Allocator) => Ok(isize::MAX as usize),
+        }
+    }
+
+    /// Takes out the idle slabs that are oversize, and others until `surplus` bytes have gone.
+    ///
+    /// Each is smaller than the slab that takes its place, so work that repeats stops making slabs.
+    fn remove_outgrown(&self, table: &mut SlabTable, mut surplus: usize) -> Released {
+        table.remove_idle(|len| {
+            let goes = surplus > 0 || len > self.settings.slab_size;
+            surplus = surplus.saturating_sub(if goes { len } else { 0 });
+            goes
+        })
+    }
+
+    fn release(&self, released: Released) {
+        match (&self.worker, self.role) {
+            _ if released.bytes() == 0 => {}
+            (_, Role::Allocator) => lock(&self.table).retired.append(released),
+            // A driver waits for all work on its device before it frees or unpins.
+            (Some(worker), _) => worker.discard(released),
+            (None, _) => drop(released),
+        }
+    }
+
+    /// Claims a slab of `needed` bytes or more, but no more than `room`.
+    fn claim(
+        &self,
+        table: &mut SlabTable,
+        needed: usize,
+        room: usize,
+        growth: Growth,
+    ) -> Claim<'_> {
+        let slab_size = self.settings.slab_size;
         let held = match growth {
-            Growth::Doubling => lock(&self.table)
-                .slab_lens()
-                .filter(|&len| len <= slab_size)
-                .sum(),
+            Growth::Doubling => table.slab_lens().filter(|&len| len <= slab_size).sum(),
             Growth::Snug => 0,
         };
-        let mut len = next_slab_len(&self.settings, held, needed).min(room);
-        let slab = loop {
+        let bytes = next_slab_len(&self.settings, held, needed).min(room);
+        // The few bytes behind a large buffer are not worth the wait for its slab.
+        let spare = if bytes / 2 >= needed {
+            bytes - needed
+        } else {
+            0
+        };
+        table.claimed.bytes += bytes;
+        table.claimed.spare += spare;
+        Claim(self, Claimed { bytes, spare })
+    }
+
+    fn make_slab(&self, mut len: usize, needed: usize, growth: Growth) -> Result<Slab> {
+        loop {
             let made = match &self.settings.source {
                 Source::Device(heap) => self.device_slab(&**heap, len, growth),
                 _ => self.map_slab(len, growth),
@@ -55,52 +161,9 @@ impl Inner {
                 Err(error) if len > needed && error.errno() == Some(Errno::NOMEM) => {
                     len = needed.max(round_up(len / 2, page_size()));
                 }
-                made => break made?,
+                made => return made,
             }
-        };
-        Ok(lock(&self.table).add_and_lease(slab, shape))
-    }
-
-    /// Releases idle slabs as far as a new one of `needed` bytes calls for, and returns the most
-    /// that the new one may have. A request that is bound to fail releases nothing.
-    fn make_room(&self, requested: usize, needed: usize) -> Result<usize> {
-        let max_bytes = self.settings.max_bytes;
-        let available = match (&self.settings.source, self.role) {
-            (Source::Device(heap), _) => heap.available()?,
-            (_, Role::Buffers) => os::available_memory(),
-            // As with malloc, pages that are never touched cost nothing.
-            (_, Role::Allocator) => isize::MAX as usize,
-        };
-        let before = lock(&self.table).stats();
-        let room_after_releasing = |released: usize| {
-            let under_cap = max_bytes - (before.reserved_bytes - released);
-            let available = available.saturating_add(released);
-            if needed > under_cap && max_bytes != usize::MAX {
-                Err(Error::PoolFull {
-                    requested,
-                    allocated: before.allocated_bytes,
-                    max_bytes,
-                })
-            } else if needed > available {
-                Err(Error::OutOfMemory {
-                    requested,
-                    available,
-                })
-            } else {
-                // Spare capacity is not worth the last of the machine's memory.
-                Ok(needed.max(under_cap.min(available / 2) / page_size() * page_size()))
-            }
-        };
-        room_after_releasing(before.idle_bytes)?;
-
-        // Idle oversize slabs always go, or requests of rising size would pile them up.
-        let is_tight = room_after_releasing(0).is_err();
-        let released = lock(&self.table).remove_idle(|slab| {
-            (is_tight || slab.len() > self.settings.slab_size)
-                && !slab.may_be_open()
-                && (self.role == Role::Buffers || slab.is_unshared_and_unregistered())
-        });
-        room_after_releasing(released.bytes())
+        }
     }
 
     fn map_slab(&self, len: usize, growth: Growth) -> Result<Slab> {

@@ -1,6 +1,7 @@
 //! A growing pool of registrable slabs.
 
 mod best_fit;
+mod budget;
 mod builder;
 mod free_tree;
 mod growth;
@@ -9,7 +10,7 @@ mod slabs;
 mod stats;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 
 pub use builder::PoolBuilder;
 use builder::Source;
@@ -20,14 +21,15 @@ pub use stats::PoolStats;
 
 use crate::os::ForkEpoch;
 use crate::util::lock;
-use crate::{Buffer, Error, Registry, Result};
+use crate::{Buffer, Error, Region, Registry, Result, Worker};
 
 /// Hands out [`Buffer`]s from large slabs, each of which is registered at most once per protection
 /// domain. Clones share one pool.
 ///
 /// A slab is a [shared](crate::Region::shared) region, or one [on a device](PoolBuilder::on_device),
 /// with [`RemoteReadWrite`](crate::Access::RemoteReadWrite) access. Once the pool has grown to fit a
-/// workload, allocating and freeing make no system call and do not touch the heap.
+/// workload, allocating and freeing make no system call and do not touch the heap. As it grows, it
+/// releases the idle slabs that would take it past twice its peak.
 #[derive(Clone)]
 pub struct Pool(Arc<Inner>);
 
@@ -35,6 +37,7 @@ pub struct Pool(Arc<Inner>);
 pub(crate) enum Role {
     Buffers,
     /// Serves the global allocator: the slabs are private, and growing neither logs nor calls verbs.
+    /// So the slabs that it outgrows are only set aside.
     Allocator,
 }
 
@@ -43,8 +46,10 @@ struct Inner {
     role: Role,
     shared_since: Option<ForkEpoch>,
     table: Arc<Mutex<SlabTable>>,
-    /// Lets one thread at a time map a slab, while the others go on using the table.
-    growth: Mutex<()>,
+    /// Tells that a thread has finished making a slab, or has failed to.
+    grown: Condvar,
+    /// Drops the slabs that a device has allocated or pinned.
+    worker: Option<Worker>,
 }
 
 /// What a block of host memory holds when it is handed out.
@@ -67,11 +72,12 @@ impl Pool {
 
     pub(crate) fn with_role(settings: PoolBuilder, role: Role) -> Self {
         Self(Arc::new(Inner {
+            worker: (!matches!(settings.source, Source::Host)).then(Worker::default),
             settings,
             role,
             shared_since: (role == Role::Buffers).then(ForkEpoch::now),
             table: Arc::default(),
-            growth: Mutex::default(),
+            grown: Condvar::new(),
         }))
     }
 
@@ -138,21 +144,10 @@ impl Pool {
     fn take_growing(&self, len: usize, growth: Growth) -> Result<(Buffer, Contents)> {
         let pool = &*self.0;
         let shape = pool.shape_of(len)?;
-        let reuse = || {
-            lock(&pool.table)
-                .lease(shape)
-                .map(|block| (block, Contents::Reused))
-        };
-        let (block, contents) = match reuse() {
-            Some(reused) => reused,
-            None => {
-                let _growing = lock(&pool.growth);
-                // The thread that held the lock may have added enough.
-                match reuse() {
-                    Some(reused) => reused,
-                    None => (pool.grow(len, shape, growth)?, Contents::Zeroed),
-                }
-            }
+        let reused = lock(&pool.table).lease(shape);
+        let (block, contents) = match reused {
+            Some(block) => (block, Contents::Reused),
+            None => pool.grow(len, shape, growth)?,
         };
         Ok((buffer_in(block, len), contents))
     }
@@ -170,8 +165,8 @@ impl Pool {
     }
 
     /// Gives up the slabs that hold no buffer, and returns their size in bytes. Each is
-    /// deregistered and unmapped once no clone of its region is left. A device's slab stays if it has
-    /// been shared with another process.
+    /// deregistered and unmapped once no clone of its region is left. A device's slab is freed once the
+    /// peers that had it open have closed it.
     pub fn trim(&self) -> usize {
         self.remove_idle().bytes()
     }
@@ -180,8 +175,15 @@ impl Pool {
         if self.0.is_inherited() {
             return Released::default();
         }
-        let _not_growing = lock(&self.0.growth);
-        lock(&self.0.table).remove_idle(|slab| !slab.may_be_open())
+        let mut table = lock(&self.0.table);
+        let mut released = table.remove_idle(|_| true);
+        released.append(std::mem::take(&mut table.retired));
+        released
+    }
+
+    /// Takes those that `choose` picks of the slabs that the allocator's pool has outgrown.
+    pub(crate) fn take_retired(&self, choose: impl Fn(&Region) -> bool) -> Released {
+        lock(&self.0.table).retired.take(choose)
     }
 
     /// The pool's use of memory at this moment. In a forked child, the parent's pool is empty.

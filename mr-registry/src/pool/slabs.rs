@@ -1,10 +1,13 @@
 //! A pool's slabs, and the leases on their blocks.
 
+use std::cmp::Reverse;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use super::best_fit::{Allocation, BestFit};
 use super::growth::Growth;
 use super::{PoolStats, memcheck};
+use crate::device::late::{self, Outlasting};
 use crate::os::{ForkEpoch, page_size};
 use crate::util::lock;
 use crate::{Region, Registry};
@@ -12,6 +15,8 @@ use crate::{Region, Registry};
 const CACHE_LINE: usize = 64;
 /// From this size up, padding to whole pages wastes little.
 const PAGE_ALIGNED_FROM: usize = 64 << 10;
+/// A released slab's memory is free only once peers have let go of it, which may take this long.
+const PEERS_LET_GO: Duration = Duration::from_secs(2);
 
 /// The size and alignment of the block that serves a request.
 #[derive(Clone, Copy)]
@@ -72,8 +77,21 @@ struct Entry {
     first_block: usize,
 }
 
+/// The sizes of slabs that are being made.
+#[derive(Default)]
+pub(super) struct Claimed {
+    pub(super) bytes: usize,
+    /// What they will have for other requests.
+    pub(super) spare: usize,
+}
+
 #[derive(Default)]
 pub(super) struct SlabTable {
+    pub(super) claimed: Claimed,
+    /// The slabs that have left the allocator's pool, and that it could not drop there and then.
+    pub(super) retired: Released,
+    /// When a slab was last released, and the bytes of those that went about then.
+    last_release: Option<(Instant, usize)>,
     entries: slab::Slab<Entry>,
     space: BestFit,
     /// Holds the running counts. The figures that describe slabs are worked out on demand.
@@ -126,18 +144,29 @@ impl SlabTable {
         self.counts.allocated_bytes -= len;
     }
 
-    /// Takes out the idle slabs that `choose` picks, for the caller to drop once it has unlocked.
-    pub(super) fn remove_idle(&mut self, choose: impl Fn(&Region) -> bool) -> Released {
+    /// Takes out the idle slabs that `choose` picks by their size, largest first, for the caller to
+    /// drop once it has unlocked.
+    pub(super) fn remove_idle(&mut self, mut choose: impl FnMut(usize) -> bool) -> Released {
+        let idle = (self.entries.iter()).filter(|(_, entry)| self.space.is_idle(entry.first_block));
+        let mut idle = Vec::from_iter(idle.map(|(key, entry)| (entry.slab.region.len(), key)));
+        idle.sort_unstable_by_key(|&(len, _)| Reverse(len));
         let mut released = Released::default();
-        self.entries.retain(|_, entry| {
-            let goes = self.space.is_idle(entry.first_block) && choose(&entry.slab.region);
-            if goes {
-                self.space.remove_slab(entry.first_block);
-                released.0.push(Arc::clone(&entry.slab));
-            }
-            !goes
-        });
+        for (_, key) in idle.into_iter().filter(|&(len, _)| choose(len)) {
+            let entry = self.entries.remove(key);
+            self.space.remove_slab(entry.first_block);
+            released.0.push(entry.slab);
+        }
+        if released.bytes() > 0 {
+            let bytes = self.lately_released().saturating_add(released.bytes());
+            self.last_release = Some((Instant::now(), bytes));
+        }
         released
+    }
+
+    /// The bytes that the pool has given up, and that may not be free yet.
+    pub(super) fn lately_released(&self) -> usize {
+        let is_recent = |(time, _): &(Instant, usize)| time.elapsed() < PEERS_LET_GO;
+        (self.last_release.filter(is_recent)).map_or(0, |(_, bytes)| bytes)
     }
 
     /// Leaves each slab to its remaining leases. Nothing can be leased afterwards.
@@ -181,6 +210,14 @@ impl Released {
     pub(crate) fn bytes(&self) -> usize {
         self.0.iter().map(|slab| slab.region.len()).sum()
     }
+
+    pub(super) fn append(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    pub(super) fn take(&mut self, choose: impl Fn(&Region) -> bool) -> Self {
+        Self((self.0.extract_if(.., |slab| choose(&slab.region))).collect())
+    }
 }
 
 /// The sole right to one block of a slab. Dropping it frees the block.
@@ -199,7 +236,13 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         // In a forked child, the lock may be held by a thread that no longer exists.
-        if !self.slab.shared_since.is_some_and(ForkEpoch::is_inherited) {
+        if self.slab.shared_since.is_some_and(ForkEpoch::is_inherited) {
+            return;
+        }
+        if self.slab.region.is_within_reach_of_device() && late::check().is_err() {
+            let (slab, block) = (Arc::clone(&self.slab), self.block);
+            drop(Outlasting::new(Self { slab, block }));
+        } else {
             lock(&self.slab.table).free(self.block);
         }
     }

@@ -7,8 +7,8 @@ mod registrations;
 use std::fmt;
 use std::mem;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use verbs_core::ProtectionDomain;
 
@@ -17,9 +17,11 @@ pub(crate) use backing::{Backing, Owner, Release};
 pub use registrations::MemoryKeys;
 use registrations::Registrations;
 
+use crate::device::late::{self, Outlasting};
 use crate::device::{Device, DeviceMemory};
 use crate::os::{self, Pages, Placement, Sharing};
 use crate::registry::Listing;
+use crate::util::lock;
 use crate::{Error, Result};
 
 /// A range of memory, and its registration with each protection domain that has asked for it.
@@ -37,7 +39,16 @@ struct Inner {
     writable: bool,
     registrations: Registrations,
     listing: OnceLock<Listing>,
+    is_chunk: AtomicBool,
+    watchers: Mutex<Vec<Weak<dyn Watcher>>>,
     backing: Backing,
+}
+
+/// Hears of the end of the regions that it [watches](Region::watch).
+pub trait Watcher: Send + Sync {
+    /// Runs on the thread that dropped the region, and must not block. The region's memory stays
+    /// allocated for as long as a clone of `memory` lives.
+    fn ended(&self, id: u64, memory: &Arc<dyn Send + Sync>);
 }
 
 // SAFETY: the pointer is only handed out, never dereferenced, and the other fields are thread-safe.
@@ -144,6 +155,8 @@ impl Region {
             writable,
             registrations: Registrations::default(),
             listing: OnceLock::new(),
+            is_chunk: AtomicBool::new(false),
+            watchers: Mutex::default(),
             backing,
         }))
     }
@@ -221,13 +234,15 @@ impl Region {
     ///
     /// # Errors
     /// [`Error::Forked`] in a forked child, if its parent can still write the same pages.
-    /// [`Error::OnDevice`] for a device's memory.
+    /// [`Error::OnDevice`] for a device's memory, and [`Error::Late`] for pinned memory while work
+    /// that has timed out may still write it.
     #[inline]
     pub fn check_host_access(&self) -> Result<()> {
         match &self.0.backing {
             Backing::Pages(pages) | Backing::Pinned(_, pages) if pages.is_inherited() => {
                 Err(Error::Forked)
             }
+            Backing::Pinned(..) => late::check(),
             Backing::Device(memory, _) => Err(Error::OnDevice(memory.device().id())),
             _ => Ok(()),
         }
@@ -271,6 +286,24 @@ impl Region {
         WeakRegion(Arc::downgrade(&self.0))
     }
 
+    /// Tells `watcher` when the region ends, unless the watcher ends first.
+    #[doc(hidden)]
+    pub fn watch(&self, watcher: Weak<dyn Watcher>) {
+        let mut watchers = lock(&self.0.watchers);
+        watchers.retain(|watcher| watcher.strong_count() > 0);
+        watchers.push(watcher);
+    }
+
+    /// Whether it is a whole allocation that an allocator has announced, and not a part of one.
+    #[doc(hidden)]
+    pub fn is_chunk(&self) -> bool {
+        self.0.is_chunk.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn mark_as_chunk(&self) {
+        self.0.is_chunk.store(true, Ordering::Relaxed);
+    }
+
     /// Where the region's entry in an index is kept, so that the two end together.
     pub(crate) fn listing(&self) -> &OnceLock<Listing> {
         &self.0.listing
@@ -303,9 +336,9 @@ impl Region {
         })
     }
 
-    /// Whether it is a device's memory that must not be freed, for another process's sake.
-    pub(crate) fn may_be_open(&self) -> bool {
-        self.device_memory().is_some_and(DeviceMemory::may_be_open)
+    #[inline]
+    pub(crate) fn is_within_reach_of_device(&self) -> bool {
+        matches!(self.0.backing, Backing::Device(..) | Backing::Pinned(..))
     }
 
     /// Whether dropping this handle would release the memory without a call to verbs.
@@ -315,6 +348,10 @@ impl Region {
 }
 
 impl Inner {
+    fn watchers(&mut self) -> &mut Vec<Weak<dyn Watcher>> {
+        (self.watchers.get_mut()).unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Ends every way to reach the memory, and returns what keeps it allocated.
     fn retire(&mut self) -> Option<Backing> {
         self.listing.take();
@@ -334,7 +371,15 @@ impl Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.retire();
+        let Some(backing) = self.retire() else { return };
+        let memory: Arc<dyn Send + Sync> = match backing {
+            Backing::Device(..) => Arc::new(Outlasting::new(backing)),
+            _ if self.watchers().is_empty() => return,
+            _ => Arc::new(backing),
+        };
+        for watcher in mem::take(self.watchers()).iter().filter_map(Weak::upgrade) {
+            watcher.ended(self.id, &memory);
+        }
     }
 }
 

@@ -82,6 +82,7 @@ impl Registrations {
         if region.is_empty() {
             return Ok(MemoryKeys { lkey: 0, rkey: 0 });
         }
+        crate::allocator::release_outgrown();
         let _registering = lock(&self.registering);
         if let Some(keys) = self.get(pd) {
             return Ok(keys);

@@ -59,6 +59,7 @@ impl Registry {
                 existing_len,
             });
         }
+        region.mark_as_chunk();
         self.enter(region);
         chunks.insert(address, region.clone());
         Ok(())

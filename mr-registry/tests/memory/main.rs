@@ -1,6 +1,7 @@
 //! The crate's behaviour, through its public interface.
 
 mod adopt;
+mod growth;
 mod hooks;
 mod lookup;
 mod loopback;

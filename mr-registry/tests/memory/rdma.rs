@@ -30,6 +30,7 @@ simulated_too!(
     a_view_of_a_read_only_file_is_read_in_place,
     a_new_mapping_at_an_old_address_gives_the_new_data,
     a_registry_gives_keys_in_the_callers_domain,
+    slabs_that_a_pool_outgrows_are_deregistered,
 );
 
 fn limit_locked_memory(bytes: usize) {
@@ -261,4 +262,15 @@ fn a_registry_gives_keys_in_the_callers_domain() {
             .lkey(),
         0
     );
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn slabs_that_a_pool_outgrows_are_deregistered() {
+    let (device, pool) = (Loopback::open(), lone_pool().build());
+    for len in (2..=20).step_by(2).map(|size| size * MIB) {
+        let buffer = pool.alloc(len).unwrap();
+        buffer.region().keys(&device.pd).unwrap();
+        assert!(pool.registry().stats().registered_bytes <= 3 * len);
+    }
 }

@@ -3,9 +3,10 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mr_registry::Fence;
+use mr_registry::device::{poll, timeout};
 use parking_lot::Mutex;
 
 use crate::ErrorKind;
@@ -72,14 +73,19 @@ impl Fences {
     }
 
     pub fn wait_at_most(&self, timeout: Duration) -> Result<(), ErrorKind> {
-        let mut start = None;
-        while !self.are_passed()? {
-            if start.get_or_insert_with(Instant::now).elapsed() >= timeout {
-                return Err(ErrorKind::StreamLate(timeout));
-            }
-            std::thread::sleep(LOOK_INTERVAL);
+        match poll(timeout, || self.are_passed())? {
+            true => Ok(()),
+            false => Err(ErrorKind::StreamLate(timeout)),
         }
-        Ok(())
+    }
+
+    /// A tensor belongs to no node, so its own calls have the timeout of the process.
+    #[inline]
+    pub fn settle(&self) -> Result<(), ErrorKind> {
+        match self.0 {
+            Some(_) => self.wait_at_most(timeout()),
+            None => Ok(()),
+        }
     }
 
     /// The engine asks this in the middle of its own work, which a panic must not cut short.
@@ -93,9 +99,5 @@ impl Fence for Fences {
     fn is_passed(&self) -> mr_registry::Result<bool> {
         self.each()
             .try_fold(true, |all, fence| Ok(all && fence.is_passed()?))
-    }
-
-    fn wait(&self) -> mr_registry::Result<()> {
-        self.each().try_for_each(Fence::wait)
     }
 }

@@ -101,6 +101,7 @@ impl Tensor {
     /// only then, without blocking its caller, and its memory is not freed before.
     ///
     /// Exporting, publishing and sending with checksums on do block until then, as does host access.
+    /// Host access fails once it has waited for `TENSORVERBS_TIMEOUT`.
     #[must_use]
     pub fn after(mut self, fence: impl Fence) -> Self {
         free_unused();

@@ -4,7 +4,6 @@ use std::slice;
 use std::sync::Arc;
 
 use cm_endpoint::Span;
-use mr_registry::Fence;
 use mr_registry::{Buffer, Location};
 
 use super::fence::Fences;
@@ -70,7 +69,7 @@ impl Storage {
     /// The memory, once the user's work on it is over. It is for a blocking call.
     pub fn settled(&self) -> Result<Span, ErrorKind> {
         self.check_not_inherited()?;
-        self.fences.wait()?;
+        self.fences.settle()?;
         Ok(self.span())
     }
 
@@ -94,7 +93,7 @@ impl Storage {
 
     fn check_host(&self) -> Result<()> {
         self.buffer().region().check_host_access()?;
-        Ok(self.fences.wait()?)
+        Ok(self.fences.settle()?)
     }
 
     pub fn bytes(&self) -> Result<&[u8]> {

@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-use tensorverbs::{Error, Gpu, GroupBuilder, Link, ReduceOp};
+use tensorverbs::{DType, Error, Gpu, GroupBuilder, Layout, Link, ReduceOp, Tensor};
 
 use super::several::two_gpus;
 use super::transport::move_every_way;
@@ -62,7 +62,10 @@ fn a_failing_device_is_named(link: Link) {
         )
         .run(|group| {
             let pair = Pair::new(group);
-            let tensor = pair.device.zeros::<u32>([LONG]).unwrap();
+            // Filling it would meet the failure too soon.
+            let layout = Layout::new(DType::U32, [LONG]).unwrap();
+            let buffer = pair.gpu.pool().alloc(layout.byte_len()).unwrap();
+            let tensor = Tensor::from_buffer(buffer, layout).unwrap();
             let operation = match pair.rank {
                 0 => pair.device.send(pair.other, "x", tensor),
                 _ => pair.device.recv_into(pair.other, "x", tensor),
@@ -102,6 +105,13 @@ fn a_stream_that_never_ends_holds_up_no_call_and_keeps_its_memory() {
             brief.export(busy()).unwrap_err(),
             &["work on a device", "not over"],
         );
+        // Host access has the timeout of the process, which is short only on rank 0.
+        if pair.rank == 0 {
+            let host = patterned(&pair.host, 1, 1).after(stream.fence().unwrap());
+            for error in [busy().to_vec::<u32>().err(), host.as_bytes().err()] {
+                assert_mentions(error.unwrap(), &["work on a device", "not over"]);
+            }
+        }
         assert_mentions(
             pair.group
                 .start_all_reduce(busy(), ReduceOp::Sum)
@@ -109,18 +119,22 @@ fn a_stream_that_never_ends_holds_up_no_call_and_keeps_its_memory() {
                 .unwrap_err(),
             &["timed out"],
         );
-        assert!(pair.gpu.pool().stats().allocated_bytes >= 3 * 4000);
+        assert!(pair.gpu.pool().stats().allocated_bytes >= (4 - pair.rank) * 4000);
     });
 }
 
 #[test]
 #[ignore = "needs the CUDA test double"]
-fn a_slab_that_a_peer_has_opened_is_never_freed() {
-    Job::new(Link::Shm, 2).run(|group| {
+fn a_kernel_that_never_ends_fails_its_collective_and_keeps_its_memory() {
+    let job = Job::new(Link::Shm, 2).env_of(0, "CUDA_DOUBLE_STREAM_DELAY_MS", "1000000");
+    job.env_of(0, "TENSORVERBS_TIMEOUT", "3").run(|group| {
         let pair = Pair::new(group);
-        pair.assert_sends(1000, [true, true]);
-        pair.group.barrier().unwrap();
-        assert_eq!(pair.gpu.pool().trim() == 0, pair.rank == 0);
+        let tensor = patterned(&pair.device, 1 << 20, 1);
+        let outcome = pair.group.all_reduce_tensor(tensor, ReduceOp::Max);
+        assert_mentions(outcome.unwrap_err(), &["work on a device", "not over"]);
+        if pair.rank == 0 {
+            assert!(pair.gpu.pool().stats().allocated_bytes >= 4 << 20);
+        }
     });
 }
 

@@ -38,6 +38,7 @@ mod collectives;
 mod doctor_on_double;
 mod double;
 mod example;
+mod release;
 mod server;
 mod several;
 mod transport;

@@ -2,6 +2,7 @@
 
 mod descriptors;
 mod memory;
+pub mod release;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 

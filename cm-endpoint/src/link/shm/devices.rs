@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use mr_registry::DeviceId;
-use mr_registry::device::{Device, Opened, Passport};
+use mr_registry::device::late::Outlasting;
+use mr_registry::device::{Device, Passport};
+use mr_registry::{DeviceId, Worker};
 
 use super::mapping::Presence;
 use crate::Lease;
@@ -13,26 +14,64 @@ pub(super) struct PeersRegion {
     passport: Passport,
     pub len: usize,
     /// The devices here that have tried to open it.
-    opened: Vec<(DeviceId, Option<Arc<dyn Opened>>)>,
+    opened: Vec<(DeviceId, Option<Arc<Opened>>)>,
+    receipt: Arc<Receipt>,
+}
+
+/// Tells the peer, when it is dropped, that no device here has the region open.
+pub(super) struct Receipt {
+    pub id: u64,
+    pub presence: Arc<Presence>,
+}
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        // A forked child must not speak for its parent.
+        if self.presence.process == std::process::id() {
+            self.presence.closed.lock().push(self.id);
+            self.presence.report_closed();
+        }
+    }
+}
+
+/// A peer's region, open on one device. The worker closes it, since that waits for the device.
+pub(super) struct Opened {
+    pub start: usize,
+    /// In the order in which they must end.
+    parts: Option<(Box<dyn mr_registry::device::Opened>, Arc<Receipt>)>,
+    worker: Worker,
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        self.worker.discard(self.parts.take());
+    }
 }
 
 impl PeersRegion {
-    pub fn new(passport: Passport, len: usize) -> Self {
+    pub fn new(passport: Passport, len: usize, receipt: Receipt) -> Self {
         Self {
             passport,
             len,
             opened: Vec::new(),
+            receipt: Arc::new(receipt),
         }
     }
 
-    pub fn open(&mut self, device: &dyn Device) -> Option<Arc<dyn Opened>> {
+    pub fn open(&mut self, device: &dyn Device, worker: &Worker) -> Option<Arc<Opened>> {
         if let Some((_, opened)) = self.opened.iter().find(|(id, _)| *id == device.id()) {
             return opened.clone();
         }
         let opened = device.open(&self.passport, self.len).inspect_err(|error| {
             tracing::warn!(%error, "cannot open a peer's device memory; staging it, which is slower");
         });
-        let opened = opened.ok().map(Arc::from);
+        let opened = opened.ok().map(|opened| {
+            Arc::new(Opened {
+                start: opened.as_ptr().expose_provenance(),
+                parts: Some((opened, self.receipt.clone())),
+                worker: worker.clone(),
+            })
+        });
         self.opened.push((device.id(), opened.clone()));
         opened
     }
@@ -42,7 +81,8 @@ impl PeersRegion {
 pub(crate) struct Reach {
     pub start: *mut u8,
     pub(super) lease: Lease,
-    pub(super) _memory: Arc<dyn Send + Sync>,
+    /// A late copy keeps the memory mapped, and keeps the peer from reusing it.
+    pub(super) _memory: Outlasting<(Arc<dyn Send + Sync>, Arc<Presence>)>,
     pub(super) presence: Arc<Presence>,
 }
 

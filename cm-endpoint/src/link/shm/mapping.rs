@@ -1,11 +1,14 @@
 //! A peer's memory in this address space, and the knowledge of when a peer has left ours.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::{fmt, io, slice};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use mr_registry::Worker;
 use mr_registry::device::Device;
+use parking_lot::Mutex;
 use rustix::fs::SealFlags;
 
 use super::post::{Letter, Post};
@@ -13,17 +16,26 @@ use super::segment;
 use crate::Lease;
 use crate::lease::Board;
 
+/// Pinning or unmapping up to so much takes a few milliseconds. More is left to the worker.
+const BRIEF_BYTES: usize = 32 << 20;
+
 /// Held by all that may touch the peer's memory. The last to go tells the peer.
 pub(super) struct Presence {
     pub post: Arc<Post>,
     pub board: Board,
     pub process: u32,
+    /// The closed regions that the peer is yet to hear of, because the socket was full.
+    pub closed: Mutex<Vec<u64>>,
 }
 
 impl Presence {
     pub fn wake_peer(&self) {
         // A full socket wakes the peer anyway, and `service` reports a closed one.
         let _ = self.post.send(&Letter::Wake, None);
+    }
+
+    pub fn report_closed(&self) {
+        (self.closed.lock()).retain(|&id| self.post.send(&Letter::Closed { id }, None).is_err());
     }
 }
 
@@ -38,15 +50,18 @@ impl Drop for Presence {
 
 /// One of the peer's regions.
 pub(super) struct Imported {
-    /// Set when a device first needs it. It comes first, so that it ends before the mapping does.
+    /// Set when a device has first needed it.
     pinned: OnceLock<Option<Box<dyn Send + Sync>>>,
-    pages: MmapRaw,
+    is_pinning: AtomicBool,
+    /// Only the drop takes it.
+    pages: Option<MmapRaw>,
+    worker: Worker,
     /// The kernel lets nobody write it.
     sealed: bool,
 }
 
 impl Imported {
-    pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+    pub fn map(file: BorrowedFd<'_>, len: usize, worker: &Worker) -> io::Result<Self> {
         let sealed = segment::seals(file, len)?.contains(SealFlags::WRITE);
         let mut options = MmapOptions::new();
         let pages = if sealed {
@@ -58,27 +73,64 @@ impl Imported {
         };
         Ok(Self {
             pinned: OnceLock::new(),
-            pages,
+            is_pinning: AtomicBool::new(false),
+            pages: Some(pages),
+            worker: worker.clone(),
             sealed,
         })
     }
 
-    /// Whether devices can copy to and from it.
-    pub fn pin(&self, device: &dyn Device) -> bool {
-        let pin = || {
-            // SAFETY: the pages are mapped for reading and writing until after the guard has gone.
-            let pinned = unsafe { device.pin(self.pages.as_mut_ptr(), self.pages.len()) };
-            let warn = |error: &_| tracing::warn!(%error, "cannot pin a peer's memory; staging it, which is slower");
-            pinned.inspect_err(warn).ok()
-        };
-        !self.sealed && self.pinned.get_or_init(pin).is_some()
+    fn pages(&self) -> &MmapRaw {
+        self.pages.as_ref().expect("it has not been dropped")
+    }
+
+    /// Whether devices can copy to and from it. A large one is not ready at the first call.
+    pub fn pin(self: &Arc<Self>, device: &Arc<dyn Device>) -> bool {
+        if !self.sealed && !self.is_pinning.swap(true, Ordering::Relaxed) {
+            let (memory, device) = (self.clone(), device.clone());
+            let pin = move || memory.pin_now(&*device);
+            match self.pages().len() <= BRIEF_BYTES {
+                true => pin(),
+                false => self.worker.run(pin),
+            }
+        }
+        matches!(self.pinned.get(), Some(Some(_)))
+    }
+
+    fn pin_now(&self, device: &dyn Device) {
+        // SAFETY: the pages are mapped for reading and writing until after the guard has gone.
+        let pinned = unsafe { device.pin(self.pages().as_mut_ptr(), self.pages().len()) };
+        let warn = |error: &_| tracing::warn!(%error, "cannot pin a peer's memory; staging it, which is slower");
+        self.pinned.get_or_init(|| pinned.inspect_err(warn).ok());
     }
 
     pub fn can_serve(&self, offset: usize, lease: &Lease) -> bool {
         let inside = offset
             .checked_add(lease.len())
-            .is_some_and(|end| end <= self.pages.len());
+            .is_some_and(|end| end <= self.pages().len());
         inside && !(self.sealed && lease.is_writable())
+    }
+}
+
+impl Drop for Imported {
+    fn drop(&mut self) {
+        let (pin, pages) = (self.pinned.take().flatten(), self.pages.take());
+        // Unpinning may wait for the device, and the last process to unmap frees the pages.
+        if let Some(pages) = pages.filter(|pages| pin.is_some() || pages.len() > BRIEF_BYTES) {
+            self.worker.run(move || {
+                drop(pin);
+                unmap(pages);
+            });
+        }
+    }
+}
+
+/// Takes the pages out bit by bit, since no other thread can map memory during such a call.
+fn unmap(pages: MmapRaw) {
+    for offset in (0..pages.len()).step_by(BRIEF_BYTES) {
+        let len = BRIEF_BYTES.min(pages.len() - offset);
+        // SAFETY: nothing reads the mapping again.
+        let _ = unsafe { pages.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, len) };
     }
 }
 
@@ -96,7 +148,7 @@ pub struct Mapping {
 impl Mapping {
     /// The first of the lease's [`len`](Lease::len) bytes. Write only if the lease allows it.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.memory.pages.as_mut_ptr().wrapping_add(self.offset)
+        self.memory.pages().as_mut_ptr().wrapping_add(self.offset)
     }
 
     /// Whether the lease still stands. Ask after the last read and before trusting the data.
@@ -125,7 +177,7 @@ pub struct SealedBytes {
 impl AsRef<[u8]> for SealedBytes {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: the range was checked against the mapping, whose file cannot change or shrink.
-        unsafe { slice::from_raw_parts(self.memory.pages.as_ptr().add(self.offset), self.len) }
+        unsafe { slice::from_raw_parts(self.memory.pages().as_ptr().add(self.offset), self.len) }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod bulk;
 mod devices;
+mod exports;
 mod mapping;
 mod post;
 mod rings;
@@ -9,16 +10,18 @@ mod segment;
 pub(crate) mod setup;
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
 use foldhash::HashMap;
 use mr_registry::device::Device;
-use mr_registry::{Region, WeakRegion};
+use mr_registry::device::late::Outlasting;
+use mr_registry::{Region, Worker};
 
-use self::devices::PeersRegion;
 pub(crate) use self::devices::Reach;
+use self::devices::{PeersRegion, Receipt};
+use self::exports::Exports;
 use self::mapping::{Imported, Presence};
 pub use self::mapping::{Mapping, SealedBytes, Straggler};
 use self::post::{Letter, Post};
@@ -43,8 +46,9 @@ struct Copying {
 struct ShmLink {
     rings: Rings<Segment>,
     presence: Arc<Presence>,
-    /// This process's regions that the peer has been sent, by id.
-    exported: HashMap<u64, WeakRegion>,
+    /// Takes what would keep the connection's caller for long.
+    worker: Worker,
+    exports: Exports,
     imported: HashMap<u64, Arc<Imported>>,
     on_devices: HashMap<u64, PeersRegion>,
     has_warned_of_staging: bool,
@@ -60,11 +64,14 @@ impl ShmLink {
             post: Arc::new(post),
             board: segment.peers_board(),
             process: std::process::id(),
+            closed: Default::default(),
         });
+        let worker = Worker::default();
         Self {
             rings: Rings::new(segment),
+            exports: Exports::new(presence.post.clone(), worker.clone()),
             presence,
-            exported: HashMap::default(),
+            worker,
             imported: HashMap::default(),
             on_devices: HashMap::default(),
             has_warned_of_staging: false,
@@ -79,7 +86,9 @@ impl ShmLink {
             match letter {
                 Letter::Region { id, len } => {
                     let file = file.ok_or(rustix::io::Errno::MFILE.into());
-                    match file.and_then(|file| Imported::map(file.as_fd(), len as usize)) {
+                    let map =
+                        |file: OwnedFd| Imported::map(file.as_fd(), len as usize, &self.worker);
+                    match file.and_then(map) {
                         Ok(memory) => drop(self.imported.insert(id, Arc::new(memory))),
                         Err(error) => {
                             tracing::warn!(%error, "cannot map a peer's memory; it will be staged");
@@ -90,30 +99,18 @@ impl ShmLink {
                     let passport = passport
                         .try_into()
                         .map_err(|_| Error::Protocol("a passport is malformed"))?;
-                    self.on_devices
-                        .insert(id, PeersRegion::new(passport, len as usize));
+                    let presence = self.presence.clone();
+                    let region = PeersRegion::new(passport, len as usize, Receipt { id, presence });
+                    self.on_devices.insert(id, region);
                 }
                 Letter::Forget { id } => {
                     drop((self.imported.remove(&id), self.on_devices.remove(&id)))
                 }
+                Letter::Closed { id } => self.exports.closed(id),
                 Letter::Wake | Letter::Proof(_) => {}
             }
         }
         Ok(())
-    }
-
-    /// Sends the peer what it needs to reach a region that has a memfd or is on a device.
-    fn introduce(&self, region: &Region) -> std::result::Result<(), Box<dyn std::error::Error>> {
-        let (id, len) = (region.id(), region.len() as u64);
-        let letter = match region.device_memory() {
-            Some(memory) => Letter::DeviceRegion {
-                id,
-                len,
-                passport: memory.passport()?.into(),
-            },
-            None => Letter::Region { id, len },
-        };
-        Ok(self.presence.post.send(&letter, region.shared_file())?)
     }
 
     fn is_copying(&self) -> bool {
@@ -187,10 +184,8 @@ impl DirectLink for ShmLink {
         self.read_post()?;
         if beat {
             self.rings.memory().beat();
-            let post = &self.presence.post;
-            self.exported.retain(|&id, region| {
-                region.is_alive() || post.send(&Letter::Forget { id }, None).is_err()
-            });
+            self.exports.sweep();
+            self.presence.report_closed();
         }
         let beats = self.rings.memory().peers_beats();
         Ok(std::mem::replace(&mut self.peers_beats, beats) != beats)
@@ -205,18 +200,14 @@ impl DirectLink for ShmLink {
         let Some(region) = span.region().filter(can_pass) else {
             return Route::Served;
         };
-        let id = region.id();
-        if !self.exported.contains_key(&id) {
-            if let Err(error) = self.introduce(region) {
-                if !std::mem::replace(&mut self.has_warned_of_staging, true) {
-                    tracing::warn!(%error, "cannot pass memory to a peer; staging it, which is slower");
-                }
-                return Route::Served;
+        if let Err(error) = self.exports.introduce(region) {
+            if !std::mem::replace(&mut self.has_warned_of_staging, true) {
+                tracing::warn!(%error, "cannot pass memory to a peer; staging it, which is slower");
             }
-            self.exported.insert(id, region.downgrade());
+            return Route::Served;
         }
         Route::Mapped {
-            region: id,
+            region: region.id(),
             offset: (span.as_ptr().addr() - region.as_ptr().addr()) as u64,
         }
     }
@@ -265,18 +256,19 @@ impl DirectLink for ShmLink {
                     .on_devices
                     .get_mut(&region)
                     .filter(|it| end <= it.len)?
-                    .open(&**device)?;
-                (opened.as_ptr().wrapping_add(offset as usize), opened)
+                    .open(&**device, &self.worker)?;
+                let start = std::ptr::with_exposed_provenance_mut::<u8>(opened.start);
+                (start.wrapping_add(offset as usize), opened)
             }
             _ => {
-                let mapping = self.map(lease).filter(|it| it.memory.pin(&**device))?;
+                let mapping = self.map(lease).filter(|it| it.memory.pin(device))?;
                 (mapping.as_ptr(), mapping.memory)
             }
         };
         Some(Reach {
             start,
             lease: *lease,
-            _memory: memory,
+            _memory: Outlasting::new((memory, self.presence.clone())),
             presence: self.presence.clone(),
         })
     }

@@ -34,6 +34,10 @@ pub(super) enum Letter {
     Forget {
         id: u64,
     },
+    /// The answer to `Forget` for a device's region: its owner may free it now.
+    Closed {
+        id: u64,
+    },
 }
 
 #[derive(Debug)]
@@ -88,8 +92,13 @@ impl Post {
     }
 
     pub fn peer_has_finished(&self) -> bool {
+        self.await_finish(Some(&Timespec::default()))
+    }
+
+    /// Returns whether the peer has finished within `timeout`, and before any signal.
+    pub fn await_finish(&self, timeout: Option<&Timespec>) -> bool {
         let mut fds = [PollFd::new(&self.0, PollFlags::RDHUP)];
-        rustix::event::poll(&mut fds, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+        rustix::event::poll(&mut fds, timeout).is_ok_and(|ready| ready > 0)
     }
 }
 

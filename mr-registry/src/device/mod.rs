@@ -1,11 +1,14 @@
 //! Memory that the host cannot address, as the crates above need to know it. The `gpu-direct` crate
 //! implements these traits for CUDA.
 
+pub mod late;
+
 use std::fmt;
 use std::sync::Arc;
 
 use verbs_core::{AccessFlags, MemoryRegion, ProtectionDomain};
 
+pub use crate::fence::{poll, timeout};
 use crate::{Buffer, DeviceId, Region, Result};
 
 /// Which way a copy goes. Each way has a queue of its own, so they overlap.
@@ -35,6 +38,7 @@ pub type Passport = [u8; 72];
 /// # Safety
 /// Once a copy is reported done, or any of these calls has failed for it, the device no longer
 /// touches its memory, and its bytes are visible to the host and to all later work on the device.
+/// The exception is a failure after the work has been [reported as late](late::report).
 pub unsafe trait Device: fmt::Debug + Send + Sync + 'static {
     /// Which device this is.
     fn id(&self) -> DeviceId;
@@ -55,13 +59,14 @@ pub unsafe trait Device: fmt::Debug + Send + Sync + 'static {
     /// Whether the copy, and so every earlier one of its way, is done.
     fn is_done(&self, ticket: Ticket) -> Result<bool>;
 
-    /// Blocks until the copy is done.
+    /// Blocks until the copy is done, or late.
     fn wait(&self, ticket: Ticket) -> Result<()>;
 
     /// Copies, and returns when that is done. The host memory may be any.
     ///
     /// # Safety
-    /// Both ranges are valid, and nothing else writes either or reads `to`.
+    /// Both ranges are valid, and nothing else writes either or reads `to`. A late copy may still
+    /// write pinned memory, so no slice of that outlives the call.
     unsafe fn copy(&self, way: Way, from: *const u8, to: *mut u8, len: usize) -> Result<()>;
 
     /// Pinned host memory from a [`Pool`](crate::Pool), so that peers can reach it too.
@@ -106,10 +111,6 @@ pub unsafe trait DeviceMemory: Send + Sync + 'static {
 
     /// Lets other processes on this host [`open`](Device::open) the memory.
     fn passport(&self) -> Result<Passport>;
-
-    /// Whether it has given out a passport. Another process may then have it open, and so a pool
-    /// keeps it.
-    fn may_be_open(&self) -> bool;
 }
 
 /// Where a [pool on a device](crate::PoolBuilder::on_device) gets its slabs.
