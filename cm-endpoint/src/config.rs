@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::environment::{number, parsed, seconds, switch, variable};
+use crate::environment::{launchers_job_id, number, parsed, seconds, switch, variable};
 use crate::{Error, LinkChoice, Result, Secret};
 
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -50,16 +50,9 @@ impl Config {
         })?;
         let peer_timeout = seconds("TENSORVERBS_PEER_TIMEOUT")?.unwrap_or(DEFAULT_PEER_TIMEOUT);
         let rdma = RdmaConfig::from_env()?;
-        let launchers = [
-            "TENSORVERBS_JOB",
-            "TORCHELASTIC_RUN_ID",
-            "PMIX_NAMESPACE",
-            "SLURM_JOB_ID",
-        ];
-        // torchrun gives every job this id unless it is told another.
-        let id_in = |name| variable(name).filter(|id| name != launchers[1] || id != "none");
+        let job = variable("TENSORVERBS_JOB").or_else(launchers_job_id);
         Ok(Self::new(key)
-            .job(launchers.into_iter().find_map(id_in).unwrap_or_default())
+            .job(job.unwrap_or_default())
             .link::<LinkChoice>(link.unwrap_or_default())
             .peer_timeout(peer_timeout)
             .rdma(rdma))

@@ -1,11 +1,15 @@
 //! Reading settings from environment variables, as people type them.
 
+mod job;
+mod lineage;
 mod names;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+pub use self::job::launchers_job_id;
+pub use self::lineage::{age, youngest_first};
 pub use self::names::{NAMES, Unknown, unknown};
 use crate::{Error, Result};
 

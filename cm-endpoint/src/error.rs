@@ -46,8 +46,9 @@ pub enum Error {
     },
 
     #[error(
-        "cannot reach {address}: {cause}; check that the peer is running and that no firewall is \
-         in the way"
+        "cannot reach {address}: {cause}; check that the peer is running, that no firewall blocks \
+         its port (TENSORVERBS_PORTS), and that it gives an address that leads to it \
+         (TENSORVERBS_INTERFACE, or behind NAT, TENSORVERBS_ADVERTISE)"
     )]
     #[non_exhaustive]
     Unreachable {
@@ -74,7 +75,10 @@ pub enum Error {
     #[non_exhaustive]
     Version { ours: u16, theirs: u16 },
 
-    #[error("the peer restarted: another process now answers at its address; connect to it anew")]
+    #[error(
+        "another process answers at the peer's address; if the peer restarted, connect to it anew, \
+         and otherwise give it an address that leads to it alone, with TENSORVERBS_ADVERTISE"
+    )]
     Restarted,
 
     #[error("the peer already has a connection with this process, or is making one")]

@@ -1,9 +1,10 @@
 //! Finding a GPU, and the state that a process keeps for it.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::{Arc, OnceLock};
-use std::{env, fmt};
 
+use cm_endpoint::environment::youngest_first;
 use mr_registry::device::Device;
 use mr_registry::{DeviceId, Pool};
 use parking_lot::Mutex;
@@ -17,8 +18,12 @@ use crate::route::Routes;
 use crate::stream::SpareEvents;
 use crate::{Error, Result};
 
-const LOCAL_RANK_VARIABLES: [&str; 3] =
-    ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"];
+const LOCAL_RANK_VARIABLES: [&str; 4] = [
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+];
 
 /// One CUDA device, on its primary context. All values for a device share one state, which lasts
 /// as long as the process.
@@ -86,17 +91,14 @@ impl Gpu {
         Err(Error::UnknownId(id))
     }
 
-    /// The GPU that `LOCAL_RANK`, `OMPI_COMM_WORLD_LOCAL_RANK` or `SLURM_LOCALID` names, or else
-    /// the first. The rank wraps around, since a launcher may show each process only its own GPU.
+    /// The GPU that `LOCAL_RANK`, `OMPI_COMM_WORLD_LOCAL_RANK`, `MPI_LOCALRANKID` or `SLURM_LOCALID`
+    /// names, or else the first. Of nested launchers, the innermost decides. The rank wraps around,
+    /// since a launcher may show each process only its own GPU.
     ///
     /// # Errors
     /// [`Error::LocalRank`] if the variable is not a number. Otherwise as [`new`](Self::new).
     pub fn for_local_rank() -> Result<Self> {
-        let set = |variable| {
-            let value = env::var_os(variable)?.to_string_lossy().trim().to_owned();
-            (!value.is_empty()).then_some((variable, value))
-        };
-        let rank = match LOCAL_RANK_VARIABLES.into_iter().find_map(set) {
+        let rank = match youngest_first(&LOCAL_RANK_VARIABLES).into_iter().next() {
             None => 0,
             Some((variable, value)) => {
                 let rank = value.parse::<usize>();

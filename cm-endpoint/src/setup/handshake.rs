@@ -12,7 +12,7 @@ use crate::{Endpoint, Error, Incarnation, Result, Secret};
 
 const MAGIC: &[u8; 6] = b"TVERBS";
 /// Raise it with any change to frames, messages or the shared segment.
-const VERSION: u16 = 3;
+const VERSION: u16 = 4;
 
 /// Returns a key that belongs to this connection alone.
 pub(super) async fn authenticate(

@@ -1,5 +1,6 @@
 //! What can go wrong in a join.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -12,14 +13,16 @@ use crate::error::printable;
 #[allow(missing_docs, reason = "each message explains its fields")]
 pub enum JoinError {
     #[error(
-        "{} did not arrive in time{}; if that is only slowness, raise TENSORVERBS_TIMEOUT",
+        "{} did not arrive in time{}{}; if that is only slowness, raise TENSORVERBS_TIMEOUT",
         list(.ranks),
-        .refusal.as_ref().map(|why| format!(", and a caller was refused ({})", printable(why))).unwrap_or_default()
+        .refusal.as_ref().map(|why| format!(", and a caller was refused ({})", printable(why))).unwrap_or_default(),
+        if *.loopback_only { LOOPBACK_ONLY } else { "" }
     )]
     #[non_exhaustive]
     Missing {
         ranks: Vec<usize>,
         refusal: Option<String>,
+        loopback_only: bool,
     },
 
     #[error(
@@ -42,7 +45,7 @@ pub enum JoinError {
 
     #[error(
         "rank {rank} was told to use a loopback address, which rank {other} cannot reach from its \
-         host; choose another address or interface"
+         host; give it a MASTER_ADDR or a TENSORVERBS_BIND that other hosts reach"
     )]
     #[non_exhaustive]
     Loopback { rank: usize, other: usize },
@@ -70,9 +73,41 @@ pub enum JoinError {
     #[error("rank 0 gave up or died before every rank had arrived ({})", printable(.cause))]
     #[non_exhaustive]
     Abandoned { cause: String },
+
+    #[error(
+        "rank {rank} gave its address as {address}, but {}; set TENSORVERBS_INTERFACE to a network \
+         that all hosts share, TENSORVERBS_PORTS to ports that no firewall blocks, or behind NAT, \
+         TENSORVERBS_ADVERTISE to an address that leads to that rank alone",
+        printable(.cause)
+    )]
+    #[non_exhaustive]
+    Unreachable {
+        rank: usize,
+        address: SocketAddr,
+        cause: String,
+    },
+
+    #[error(
+        "one launcher says {} and another {}, and nothing shows which of them started this \
+         process; unset the variables that are left over",
+        printable(.one),
+        printable(.other)
+    )]
+    #[non_exhaustive]
+    Launchers { one: String, other: String },
+
+    #[error(
+        "this process is in a Slurm allocation of {tasks} tasks, but is not one of them; start it \
+         with srun, or set RANK=0 and WORLD_SIZE=1 to run it alone"
+    )]
+    #[non_exhaustive]
+    NotATask { tasks: usize },
 }
 
-fn list(ranks: &[usize]) -> String {
+const LOOPBACK_ONLY: &str = "; rank 0 listened only on loopback, so if the job spans hosts, give \
+    it a MASTER_ADDR or a TENSORVERBS_BIND that the others reach";
+
+pub(super) fn list(ranks: &[usize]) -> String {
     const SHOWN: usize = 16;
     let names = Vec::from_iter(ranks.iter().take(SHOWN).map(usize::to_string)).join(", ");
     match ranks.len() {

@@ -7,12 +7,12 @@ use tensor_transport::{Config, Peer, Secret};
 
 use super::environment::{MAX_SIZE, Variables};
 use super::master::read_posted;
-use super::roster::{Hello, Roster, Verdict, members};
+use super::roster::{Hello, Reply, Roster, Verdict, members};
 use super::store::LONGEST_VALUE;
 use super::{master_of, torch_agent};
 use crate::fuzz::assert_printable;
 
-/// Reads the input as rank 0's verdict, and as the greetings that rank 0 makes one of.
+/// Reads the input as rank 0's reply, and as the greetings that rank 0 makes one of.
 pub fn roster(input: &[u8]) {
     let take = |verdict: Verdict<Peer>| match verdict {
         Ok(entries) => Some(members(entries, Ipv4Addr::LOCALHOST.into()).len()),
@@ -21,20 +21,20 @@ pub fn roster(input: &[u8]) {
             None
         }
     };
-    if let Ok(verdict) = postcard::from_bytes(input) {
+    if let Ok(Reply::Verdict(verdict)) = postcard::from_bytes(input) {
         take(verdict);
     }
     let Ok((own, mut rest)) = postcard::take_from_bytes(input) else {
         return;
     };
     let size = 1 + input.len() % 3;
-    let mut roster = Roster::new(size, own);
+    let mut roster = Roster::new(size);
     while let Ok((hello, after)) = postcard::take_from_bytes::<Hello<Peer>>(rest) {
         roster.add(hello);
         rest = after;
     }
     let is_good = roster.is_full() && !roster.is_doomed();
-    assert!(take(roster.verdict(None)).is_none_or(|count| is_good && count == size));
+    assert!(take(roster.verdict(own, None, false)).is_none_or(|count| is_good && count == size));
 }
 
 /// A store that says these bytes, whatever it is asked.
@@ -84,7 +84,12 @@ pub fn variables(input: &[u8]) {
         let line = text.lines().nth(asked.iter().position(|it| it == name)?)?;
         (!line.is_empty()).then(|| line.into())
     };
-    let master = Variables(variable).placement().and_then(|placement| {
+    let variables = Variables {
+        value: &variable,
+        age: &|names| variable(&format!("the age of {}", names[0])).map_or(0, |it| it.len()),
+        job_id: &|| variable("the job id"),
+    };
+    let master = variables.placement().and_then(|placement| {
         assert!(placement.rank < placement.size && placement.size <= MAX_SIZE);
         master_of(placement.meeting, None)
     });

@@ -41,7 +41,7 @@ impl Host {
         })
     }
 
-    /// A name is never resolved for this: on rank 0's host it may stand for 127.0.1.1, or for
+    /// A name is not resolved for this: on rank 0's host it may stand for 127.0.1.1, or for
     /// nothing, while other hosts resolve it well.
     fn bind_ip(&self) -> IpAddr {
         match self.literal {
@@ -49,6 +49,22 @@ impl Host {
             Some(IpAddr::V4(_)) => Ipv4Addr::UNSPECIFIED.into(),
             _ if has_ipv6() => Ipv6Addr::UNSPECIFIED.into(),
             _ => Ipv4Addr::UNSPECIFIED.into(),
+        }
+    }
+
+    /// Where rank 0 waits, if its node is bound to `chosen`. Ranks that come by this host's name or
+    /// address must find it too, as when that is on Ethernet and the node on InfiniBand.
+    fn desk_ips(&self, chosen: Option<IpAddr>) -> Vec<IpAddr> {
+        let default = self.bind_ip();
+        let stands_for = |ip| (self.resolve(0)).is_ok_and(|all| all.contains(&(ip, 0).into()));
+        match chosen {
+            Some(ip) if ip.is_unspecified() && default.is_loopback() => match ip {
+                IpAddr::V4(_) if default.is_ipv6() => vec![ip, default],
+                _ => vec![ip],
+            },
+            Some(ip) if stands_for(ip) => vec![ip],
+            Some(ip) if default.is_loopback() => vec![ip, default],
+            _ => vec![default],
         }
     }
 
@@ -105,15 +121,21 @@ impl Master {
         }
     }
 
-    /// Starts the node at which rank 0 takes the others' greetings.
-    pub fn open_desk(&self, mut builder: NodeBuilder) -> Result<Node> {
-        let config = builder.config().clone();
+    /// Starts the nodes at which rank 0 takes the others' greetings, one for each address.
+    pub fn open_desks(&self, builder: &NodeBuilder) -> Result<Vec<Node>> {
         let (host, store) = match self {
-            Self::Known(_, port) => {
-                return Ok(builder.listen((self.bind_ip(), *port).into()).build()?);
+            Self::Known(host, port) => {
+                let open = |ip| Ok(builder.clone().listen((ip, *port).into()).build()?);
+                return host
+                    .desk_ips(chosen_ip(builder)?)
+                    .into_iter()
+                    .map(open)
+                    .collect();
             }
             Self::Posted(host, store) => (host, store),
         };
+        let mut builder = builder.clone();
+        let config = builder.config().clone();
         let desk = builder.default_bind(self.bind_ip()).build()?;
         if let Some(mut address) = desk.peer().address() {
             // The launcher's name for this host is better than the node's guess at its address.
@@ -125,12 +147,12 @@ impl Master {
                 cause: error.to_string(),
             })?;
         }
-        Ok(desk)
+        Ok(vec![desk])
     }
 
-    /// A rank that has the roster may leave and join anew, and must not find this desk.
-    pub fn close_desk(&self, desk: &Node) {
-        desk.stop_listening();
+    /// A rank that has the roster may leave and join anew, and must not find these desks.
+    pub fn close_desks(&self, desks: &[Node]) {
+        desks.iter().for_each(Node::stop_listening);
         if let Self::Posted(_, store) = self
             && let Err(error) = store.set(ADDRESS_KEY, &[])
         {
@@ -154,6 +176,23 @@ impl Master {
         };
         Ok((addresses, is_signed))
     }
+}
+
+/// The address that the node's settings bind it to, by itself or as an interface's.
+fn chosen_ip(builder: &NodeBuilder) -> Result<Option<IpAddr>> {
+    let everywhere = IpAddr::from(Ipv4Addr::UNSPECIFIED);
+    // A node that advertises no address of its own shows where it listens.
+    let trial = builder.clone().advertise((everywhere, 0).into());
+    let trial = trial
+        .default_bind(Ipv4Addr::LOCALHOST.into())
+        .ports(0..=0)
+        .build()?;
+    Ok(match trial.peer().address().map(|address| address.ip()) {
+        ip if trial.is_address_chosen() => ip,
+        Some(IpAddr::V4(ip)) if !ip.is_loopback() => Some(everywhere),
+        Some(IpAddr::V6(_)) => Some(Ipv6Addr::UNSPECIFIED.into()),
+        _ => None,
+    })
 }
 
 pub(super) fn read_posted(value: &[u8], config: &Config) -> Option<(SocketAddr, bool)> {
@@ -188,6 +227,21 @@ mod tests {
         assert_eq!(bind_ip("127.0.1.1"), "127.0.1.1");
         assert_eq!(bind_ip("[::1]"), "::1");
         assert_eq!(bind_ip("192.0.2.1"), "0.0.0.0");
+    }
+
+    #[test]
+    fn rank_0_waits_at_the_bind_address_and_wherever_the_others_come() {
+        for (host, bind, expected) in [
+            ("localhost", "192.0.2.1", "[192.0.2.1, 127.0.0.1]"),
+            ("localhost", "127.0.0.1", "[127.0.0.1]"),
+            ("localhost", "0.0.0.0", "[0.0.0.0]"),
+            ("::1", "0.0.0.0", "[0.0.0.0, ::1]"),
+            ("192.0.2.1", "192.0.2.1", "[192.0.2.1]"),
+            ("192.0.2.1", "198.51.100.1", "[0.0.0.0]"),
+        ] {
+            let ips = Host::new(host).unwrap().desk_ips(bind.parse().ok());
+            assert_eq!(format!("{ips:?}"), expected);
+        }
     }
 
     #[test]

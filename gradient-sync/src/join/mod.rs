@@ -1,15 +1,19 @@
 //! How processes become a group.
 
+mod caller;
+mod desk;
 mod environment;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod host;
+mod launcher;
 mod master;
 #[cfg(feature = "cuda")]
 mod per_gpu;
 mod rendezvous;
 mod roster;
+mod slurm;
 mod store;
 mod torch_agent;
 
@@ -17,7 +21,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensor_transport::{ConnectionError, ErrorKind, Link, LinkChoice, NodeBuilder};
+use tensor_transport::{ConnectionError, ErrorKind, Link, LinkChoice, Node, NodeBuilder};
 
 use self::environment::{MAX_SIZE, Meeting, Placement};
 pub use self::error::JoinError;
@@ -66,10 +70,11 @@ impl GroupBuilder {
     }
 
     /// Reads the variables of torchrun, mpirun, srun or an indexed Kubernetes job, or plain `RANK`,
-    /// `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`.
+    /// `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`. Of nested launchers, the innermost decides.
     ///
     /// # Errors
-    /// [`Error::Unset`] or [`Error::Setting`], which name the variable.
+    /// [`Error::Unset`] or [`Error::Setting`], which name the variable. [`Error::Join`] if launchers
+    /// contradict each other, or if a process in a Slurm allocation was not started by srun.
     pub fn from_env() -> Result<Self> {
         Ok(Self {
             placement: Placement::from_env()?,
@@ -125,7 +130,8 @@ impl GroupBuilder {
         self
     }
 
-    /// Waits for every rank, in whatever order they start, and ends with a barrier.
+    /// Waits for every rank, in whatever order they start, and ends with a barrier. After 10 s, a
+    /// `tracing` warning says who is missing.
     ///
     /// # Errors
     /// [`Error::Join`] if a rank is missing at the timeout, comes twice or expects another size.
@@ -171,8 +177,8 @@ impl GroupBuilder {
                 for_meeting.config().narrow_job(&step);
             }
             match rank {
-                0 => rendezvous::host(node, for_meeting, &master, size)?,
-                _ => rendezvous::attend(node, for_meeting, &master, rank, size)?,
+                0 => desk::host(node, for_meeting, &master, size)?,
+                _ => caller::attend(node, for_meeting, &master, rank, size)?,
             }
         };
         let group = Group::over(&node, WORLD_CHANNEL, members, host);
@@ -181,7 +187,10 @@ impl GroupBuilder {
         group.map_err(|error| {
             node.last_refusal()
                 .filter(explains_a_failed_join)
-                .map_or(error, Error::from)
+                .map_or_else(
+                    || blame_address(&node, &error).map_or(error, Error::from),
+                    Error::from,
+                )
         })
     }
 }
@@ -199,6 +208,30 @@ fn master_of(meeting: Meeting, store: Option<Arc<dyn Store>>) -> Result<Master> 
             host.as_deref().map(Host::new).transpose()?,
             Arc::new(FileStore(file)),
         ),
+    })
+}
+
+/// A rank that greeted rank 0 a moment ago has not restarted, and is in the same call. If no
+/// connection to it was made, the likely fault is in the address that it gave.
+fn blame_address(node: &Node, error: &Error) -> Option<JoinError> {
+    let Error::Transport(error) = error else {
+        return None;
+    };
+    let peer = error.peer().filter(|&peer| node.report(peer).is_none())?;
+    let cause = match error.kind() {
+        ErrorKind::Timeout(_) => "nothing comes back from there",
+        ErrorKind::Connection(
+            ConnectionError::Restarted
+            | ConnectionError::NotAMember
+            | ConnectionError::Protocol(_)
+            | ConnectionError::SetupTimeout(_),
+        ) => "something else answers there",
+        _ => return None,
+    };
+    Some(JoinError::Unreachable {
+        rank: error.rank()?,
+        address: peer.address()?,
+        cause: cause.into(),
     })
 }
 

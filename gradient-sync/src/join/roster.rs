@@ -46,24 +46,25 @@ pub(super) fn members(roster: Vec<Entry<Peer>>, master: IpAddr) -> Vec<Peer> {
 
 pub(super) type Verdict<P> = Result<Vec<Entry<P>>, JoinError>;
 
+/// What rank 0 says to a rank that has greeted it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Reply<P> {
+    /// These ranks have yet to come. The verdict follows.
+    Missing(Vec<usize>),
+    Verdict(Verdict<P>),
+}
+
 pub(super) struct Roster<P> {
+    /// Rank 0's own stays empty.
     places: Vec<Option<Hello<P>>>,
     arrivals: usize,
     problem: Option<JoinError>,
 }
 
 impl<P: Copy> Roster<P> {
-    pub fn new(size: usize, own: Entry<P>) -> Self {
-        let mut places = vec![None; size];
-        places[0] = Some(Hello {
-            rank: 0,
-            size,
-            entry: own,
-            is_local: true,
-            patience: Duration::MAX,
-        });
+    pub fn new(size: usize) -> Self {
         Self {
-            places,
+            places: vec![None; size],
             arrivals: 1,
             problem: None,
         }
@@ -73,8 +74,8 @@ impl<P: Copy> Roster<P> {
         self.arrivals += 1;
         let (rank, size, expected) = (hello.rank, hello.size, self.places.len());
         let problem = match self.places.get_mut(rank).filter(|_| size == expected) {
-            Some(place @ None) => return *place = Some(hello),
-            Some(Some(_)) => JoinError::Duplicate { rank },
+            Some(place @ None) if rank != 0 => return *place = Some(hello),
+            Some(_) => JoinError::Duplicate { rank },
             None => JoinError::WorldSize {
                 rank,
                 size,
@@ -93,16 +94,35 @@ impl<P: Copy> Roster<P> {
         self.problem.is_some()
     }
 
-    /// `refusal` says why the last caller that was turned away could not connect.
-    pub fn verdict(self, refusal: Option<String>) -> Verdict<P> {
+    pub fn missing(&self) -> Vec<usize> {
+        Vec::from_iter((1..self.places.len()).filter(|&rank| self.places[rank].is_none()))
+    }
+
+    /// `own` is rank 0's entry. The others explain missing ranks, as in [`JoinError::Missing`].
+    pub fn verdict(
+        mut self,
+        own: Entry<P>,
+        refusal: Option<String>,
+        loopback_only: bool,
+    ) -> Verdict<P> {
         if let Some(problem) = self.problem {
             return Err(problem);
         }
-        let is_missing = |&rank: &usize| self.places[rank].is_none();
-        let ranks = Vec::from_iter((0..self.places.len()).filter(is_missing));
+        let ranks = self.missing();
         if !ranks.is_empty() {
-            return Err(JoinError::Missing { ranks, refusal });
+            return Err(JoinError::Missing {
+                ranks,
+                refusal,
+                loopback_only,
+            });
         }
+        self.places[0] = Some(Hello {
+            rank: 0,
+            size: self.places.len(),
+            entry: own,
+            is_local: true,
+            patience: Duration::MAX,
+        });
         let hellos = || self.places.iter().flatten();
         let hidden = hellos().find(|hello| hello.entry.address.ip().is_loopback());
         if let (Some(hidden), Some(remote)) = (hidden, hellos().find(|hello| !hello.is_local)) {
@@ -128,7 +148,7 @@ mod tests {
 
     /// Each arrival is a rank, a size, an address, and whether it is on rank 0's host.
     fn verdict(size: usize, arrivals: &[(usize, usize, &str, bool)]) -> Verdict<()> {
-        let mut roster = Roster::new(size, entry("0.0.0.0:10"));
+        let mut roster = Roster::new(size);
         for &(rank, size, address, is_local) in arrivals {
             roster.add(Hello {
                 rank,
@@ -138,7 +158,7 @@ mod tests {
                 patience: Duration::ZERO,
             });
         }
-        roster.verdict(None)
+        roster.verdict(entry("0.0.0.0:10"), None, false)
     }
 
     #[test]

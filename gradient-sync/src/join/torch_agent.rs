@@ -8,6 +8,7 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use super::master::Host;
+use super::rendezvous::HEAD_START;
 use super::store::{LONGEST_VALUE, Store};
 
 const VALIDATE: u8 = 0;
@@ -27,8 +28,12 @@ pub(super) struct AgentStore {
 impl AgentStore {
     fn connect(&self) -> io::Result<TcpStream> {
         let mut result = Err(io::Error::other("the name has no address"));
-        for address in self.host.resolve(self.port)? {
-            result = result.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
+        let addresses = self.host.resolve(self.port)?;
+        // Each address has a short try first, so that one that drops packets holds up no other.
+        for patience in [HEAD_START, PATIENCE] {
+            for address in &addresses {
+                result = result.or_else(|_| TcpStream::connect_timeout(address, patience));
+            }
         }
         let mut stream = result?;
         stream.set_nodelay(true)?;

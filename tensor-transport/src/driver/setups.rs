@@ -25,6 +25,8 @@ const GRACE_PER_PLACE: Duration = Duration::from_millis(2);
 const LEAST_GRACE: Duration = Duration::from_millis(8);
 /// How often a member that is too slow for a crowded listener tries again.
 const REDIALS: usize = 16;
+/// How long a peer's address may give no answer before a warning says so.
+const SILENT_WAIT: Duration = Duration::from_secs(10);
 
 /// No caller is accepted until then, or until there are fewer strangers than this.
 type Pause = (Instant, usize);
@@ -35,6 +37,7 @@ struct Pending {
     dial: Option<Dial>,
     since: Instant,
     redials: usize,
+    has_warned: bool,
 }
 
 impl Pending {
@@ -44,12 +47,30 @@ impl Pending {
             dial,
             since: Instant::now(),
             redials: 0,
+            has_warned: false,
         }
     }
 
     /// Whether it is a caller that has yet to prove the key.
     fn is_stranger(&self) -> bool {
         self.dial.is_none() && !self.setup.is_authenticated()
+    }
+
+    /// Warns once of a peer that has long been dialled in vain. Returns when that is due.
+    fn warn_of_silence(&mut self) -> Option<Instant> {
+        let address = self.dial.filter(|dial| dial.expected.is_some())?.address;
+        if self.has_warned || self.setup.is_authenticated() {
+            return None;
+        }
+        if self.since.elapsed() < SILENT_WAIT {
+            return Some(self.since + SILENT_WAIT);
+        }
+        self.has_warned = true;
+        tracing::warn!(
+            "still waiting for an answer from the peer at {address}; behind a firewall, set \
+             TENSORVERBS_PORTS, and behind NAT, TENSORVERBS_ADVERTISE"
+        );
+        None
     }
 
     fn may_have_been_pushed_out(&self) -> bool {
@@ -88,6 +109,8 @@ impl<'a> Setups<'a> {
         self.pause = (self.pause)
             .filter(|&(until, count)| Instant::now() < until && self.strangers().count() >= count);
         let paused_until = self.pause.map(|(until, _)| until);
+        let warnings = self.pending.iter_mut().filter_map(Pending::warn_of_silence);
+        let next_warning = warnings.min();
         let listener = self.shared.listener().filter(|_| paused_until.is_none());
         let [first, second] = others;
         let optional = [first, second, listener.map(bell::readable)];
@@ -98,7 +121,7 @@ impl<'a> Setups<'a> {
             .map(|pending| bell::readable(&pending.setup));
         let mut fds: SmallVec<[PollFd<'_>; 8]> =
             optional.into_iter().flatten().chain(setups).collect();
-        bell::sleep(&mut fds, earliest([until, paused_until]));
+        bell::sleep(&mut fds, earliest([until, paused_until, next_warning]));
 
         let ready: SmallVec<[bool; 8]> = fds.into_iter().map(|fd| bell::is_ready(&fd)).collect();
         let mut ready = ready.into_iter();

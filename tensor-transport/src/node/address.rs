@@ -19,7 +19,7 @@ impl Listening {
     pub fn is_chosen(&self) -> bool {
         self.bind.is_some_and(|ip| !ip.is_unspecified())
             || self.interface.is_some()
-            || self.advertised.is_some()
+            || self.advertised.is_some_and(|it| !it.ip().is_unspecified())
     }
 
     /// Returns the listener, and the address for this node's own [`Peer`](crate::Peer).
@@ -33,7 +33,8 @@ impl Listening {
         let mut address = listener.local_address();
         if let Some(advertised) = self.advertised {
             let port = Some(advertised.port()).filter(|&port| port != 0);
-            address = SocketAddr::new(advertised.ip(), port.unwrap_or(address.port()));
+            let ip = Some(advertised.ip()).filter(|ip| !ip.is_unspecified());
+            address = SocketAddr::new(ip.unwrap_or(address.ip()), port.unwrap_or(address.port()));
             endpoint.advertise(address);
         }
         if address.ip().is_unspecified() {

@@ -9,19 +9,13 @@ mod survey;
 mod text;
 
 use std::io::{self, Write};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tensorverbs::cm_endpoint::environment::variable;
+use tensorverbs::gradient_sync::JoinError;
 use tensorverbs::{Error, Group, GroupBuilder};
 
 use self::report::{Host, Report};
-use crate::exit;
-
-/// How long a rank waits for the others before it says so.
-const SILENT_WAIT: Duration = Duration::from_secs(5);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -49,11 +43,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         None
     });
     host.problems = diagnosis::of_host(&host);
-    match job.map(join) {
+    match job.map(GroupBuilder::join) {
         Some(Ok(group)) => examine_job(&group, &host, arguments),
         alone => {
             print(&Report::new(vec![host], Vec::new()), arguments)?;
-            alone.transpose().map(drop)
+            Ok(alone.transpose().map(drop)?)
         }
     }
 }
@@ -62,24 +56,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 fn job() -> Result<Option<GroupBuilder>, Error> {
     match GroupBuilder::from_env() {
         Err(Error::Unset { name: "RANK", .. }) if variable("WORLD_SIZE").is_none() => Ok(None),
-        // The shell of a Slurm allocation has a number of tasks, and is none of them.
-        Err(Error::Unset {
-            name: "SLURM_PROCID",
-            ..
-        }) => Ok(None),
+        Err(Error::Join(JoinError::NotATask { .. })) => Ok(None),
         other => other.map(Some),
     }
-}
-
-/// A shell may hold a launcher's variables with no other rank to come, which would look like a hang.
-fn join(builder: GroupBuilder) -> Result<Group> {
-    let (_joining, ended) = mpsc::channel::<()>();
-    thread::Builder::new().spawn(move || {
-        if ended.recv_timeout(SILENT_WAIT) == Err(RecvTimeoutError::Timeout) {
-            exit::say("waiting for the other ranks of the job that the environment describes");
-        }
-    })?;
-    Ok(builder.join()?)
 }
 
 fn examine_job(group: &Group, own: &Host, arguments: &Arguments) -> Result<()> {

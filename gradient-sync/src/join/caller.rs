@@ -1,0 +1,239 @@
+//! The part of every rank but 0 in the meeting: it greets rank 0, and gets the roster.
+
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Operation, Peer};
+
+use super::error::list;
+use super::master::Master;
+use super::rendezvous::{
+    GRACE, HEAD_START, HELLO, LAST_CALL, REPLY, SILENT_WAIT, decode, encode, start_node,
+    timeout_of, unparker,
+};
+use super::roster::{Hello, Reply, members};
+use crate::error::printable;
+use crate::{Error, JoinError, Result};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+/// Returns this rank's node and every rank's peer.
+pub(super) fn attend(
+    builder: NodeBuilder,
+    for_meeting: NodeBuilder,
+    master: &Master,
+    rank: usize,
+    size: usize,
+) -> Result<(Node, Vec<Peer>)> {
+    let caller = for_meeting.clone().no_listener().build()?;
+    let deadline = Instant::now() + timeout_of(&caller);
+    let desk = reach(&caller, for_meeting, master, rank, deadline)?;
+    let abandoned = |cause: String| JoinError::Abandoned { cause };
+    // Of several dials that reached rank 0, only the connection knows which one made it.
+    let connected = caller.peers().into_iter().find(|&peer| peer == desk);
+    let dialled = connected.and_then(|peer| peer.address());
+    let route = caller.report(desk).and_then(|report| report.local_address);
+    let (route, dialled) = (route.zip(dialled)).ok_or_else(|| abandoned("it hung up".into()))?;
+    let own_ip = match route.ip().to_canonical() {
+        // Other hosts may be in the job, and will look for this rank where they find rank 0.
+        ip if ip.is_loopback() => master.bind_ip(),
+        ip => ip,
+    };
+    let (node, entry) = start_node(builder, own_ip)?;
+    let hello = Hello {
+        rank,
+        size,
+        entry,
+        is_local: route.ip().is_loopback() || route.ip() == dialled.ip(),
+        patience: deadline.saturating_duration_since(Instant::now()),
+    };
+
+    let listen = || caller.recv(desk, REPLY).deadline(deadline + GRACE);
+    let (mut replying, greeting) = (listen(), encode(&caller, &hello)?);
+    let greeted = caller.send(desk, HELLO, greeting).wait();
+    greeted.map_err(|failure| abandoned(failure.to_string()))?;
+    loop {
+        let reply = replying.wait().map_err(|it| abandoned(it.to_string()))?;
+        match decode::<Reply<Peer>>(&reply) {
+            Some(Reply::Missing(ranks)) => {
+                tracing::warn!("rank {rank} is still waiting for {} to join", list(&ranks));
+            }
+            Some(Reply::Verdict(Err(error))) => return Err(error.into()),
+            Some(Reply::Verdict(Ok(roster))) if roster.len() == size => {
+                return Ok((node, members(roster, dialled.ip())));
+            }
+            _ => return Err(Error::Garbled { rank: 0 }),
+        }
+        replying = listen();
+    }
+}
+
+/// Dials until rank 0 answers.
+fn reach(
+    caller: &Node,
+    mut for_meeting: NodeBuilder,
+    master: &Master,
+    rank: usize,
+    deadline: Instant,
+) -> Result<Peer> {
+    let mut pause = FIRST_PAUSE;
+    let mut dials = Dials {
+        pending: Vec::new(),
+        causes: Causes::default(),
+        deadline,
+    };
+    let mut first_refusal = None;
+    let mut warning = Some(Instant::now() + SILENT_WAIT);
+    loop {
+        let resolved = master.resolve(for_meeting.config());
+        let (addresses, is_trusted) = resolved.unwrap_or_else(|error| {
+            dials.causes.last = Some(error.to_string());
+            (Vec::new(), false)
+        });
+        for address in addresses {
+            if is_trusted {
+                if let Some(desk) = dials.add(caller, address)? {
+                    return Ok(desk);
+                }
+                continue;
+            }
+            let error = probe(for_meeting.clone(), address, deadline);
+            // Rank 0 may be about to post its address over one that is left from another job.
+            if is_final(&error) && first_refusal.get_or_insert(Instant::now()).elapsed() > LAST_CALL
+            {
+                return Err(error.into());
+            }
+            dials.causes.add(&error, deadline);
+        }
+        if let Some(desk) = dials.wait(pause, |_| false)? {
+            return Ok(desk);
+        }
+        pause = LONGEST_PAUSE.min(pause * 3 / 2);
+        if Instant::now() >= deadline {
+            return Err(Error::Join(JoinError::NoAnswer {
+                address: master.to_string(),
+                timeout: caller.timeout(),
+                cause: dials.trouble(),
+            }));
+        }
+        if warning.take_if(|due| *due <= Instant::now()).is_some() {
+            let trouble = printable(&dials.trouble());
+            tracing::warn!("rank {rank} is still waiting for rank 0 at {master} ({trouble})");
+        }
+    }
+}
+
+/// Dials of rank 0, side by side, so that an address that drops packets holds up no other.
+struct Dials {
+    pending: Vec<(SocketAddr, Operation<Peer>)>,
+    causes: Causes,
+    deadline: Instant,
+}
+
+impl Dials {
+    /// Dials `address` unless that is under way, and gives it a head start on the next.
+    fn add(&mut self, caller: &Node, address: SocketAddr) -> Result<Option<Peer>> {
+        let has_ended = |dials: &Self| dials.pending.iter().all(|(it, _)| *it != address);
+        if !has_ended(self) {
+            return Ok(None);
+        }
+        // It outlasts the deadline, so that a silent address is reported as that.
+        let dial = caller.connect(address).deadline(self.deadline + GRACE);
+        self.pending.push((address, dial));
+        self.wait(HEAD_START, has_ended)
+    }
+
+    /// Returns rank 0 if it answers within `limit`, and before `is_over` holds.
+    fn wait(&mut self, limit: Duration, is_over: impl Fn(&Self) -> bool) -> Result<Option<Peer>> {
+        let (until, waker) = (self.deadline.min(Instant::now() + limit), unparker());
+        let context = &mut Context::from_waker(&waker);
+        loop {
+            for (address, mut dial) in std::mem::take(&mut self.pending) {
+                match Pin::new(&mut dial).poll(context) {
+                    Poll::Pending => self.pending.push((address, dial)),
+                    Poll::Ready(Ok(desk)) => return Ok(Some(desk)),
+                    Poll::Ready(Err(it)) if is_final(it.error()) => return Err(it.into()),
+                    Poll::Ready(Err(it)) => self.causes.add(it.error(), self.deadline),
+                }
+            }
+            let left = until.saturating_duration_since(Instant::now());
+            if left.is_zero() || is_over(self) {
+                return Ok(None);
+            }
+            thread::park_timeout(left);
+        }
+    }
+
+    fn trouble(&self) -> String {
+        match (self.causes.words(), self.pending.first()) {
+            (Some(words), _) => words,
+            (None, Some((address, _))) => {
+                format!("nothing comes back from {address}, as when a firewall drops packets")
+            }
+            (None, None) => "the name has no address".into(),
+        }
+    }
+}
+
+/// Why the dials of rank 0 have failed.
+#[derive(Default)]
+struct Causes {
+    /// The first that was more than nobody being there, which is all that dials find once rank 0
+    /// has given up.
+    telling: Option<String>,
+    last: Option<String>,
+}
+
+impl Causes {
+    fn add(&mut self, error: &tensor_transport::Error, deadline: Instant) {
+        // The deadline may cut the last try short, and the one before it says more.
+        if self.last.is_some() && Instant::now() >= deadline {
+            return;
+        }
+        if let ErrorKind::Connection(ConnectionError::Unreachable { address, cause, .. }) =
+            error.kind()
+        {
+            // Its own advice is about the addresses of nodes, and not about the master's.
+            self.last = Some(format!("cannot reach {address}: {cause}"));
+        } else {
+            self.last = Some(error.to_string());
+            self.telling.get_or_insert_with(|| error.to_string());
+        }
+    }
+
+    fn words(&self) -> Option<String> {
+        match (&self.telling, &self.last) {
+            (Some(telling), Some(last)) if telling != last => {
+                Some(format!("{telling}; later, {last}"))
+            }
+            (_, last) => last.clone(),
+        }
+    }
+}
+
+/// Finds out what is wrong with an address that no member has posted, and lets a rank 0 there know
+/// too. A stranger would pass a member's proof on to the real rank 0, so this shows one that no
+/// listener takes.
+fn probe(
+    mut for_meeting: NodeBuilder,
+    address: SocketAddr,
+    deadline: Instant,
+) -> tensor_transport::Error {
+    for_meeting.config().narrow_job("a probe");
+    let deadline = deadline.min(Instant::now() + LAST_CALL);
+    let dial = |node: Node| Ok(node.connect(address).deadline(deadline).wait()?);
+    let dialled = for_meeting.no_listener().build().and_then(dial);
+    dialled.err().unwrap_or(ConnectionError::NotAMember.into())
+}
+
+/// Whether trying again would get the same refusal.
+fn is_final(error: &tensor_transport::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::Connection(ConnectionError::NotAMember | ConnectionError::Version { .. })
+    )
+}

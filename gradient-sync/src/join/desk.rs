@@ -1,0 +1,212 @@
+//! Rank 0's part of the meeting: it takes the others' greetings, and answers with the roster.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Instant;
+use std::{io, thread};
+
+use rustix::process::{Resource, getrlimit};
+use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Peer};
+
+use super::error::list;
+use super::master::Master;
+use super::rendezvous::{
+    GRACE, HELLO, LAST_CALL, REPLY, SILENT_WAIT, decode, encode, start_node, timeout_of, unparker,
+};
+use super::roster::{Entry, Hello, Reply, Roster, members};
+use crate::{Error, Result};
+
+/// A rank that has greeted.
+struct Caller<'a> {
+    desk: &'a Node,
+    peer: Peer,
+    since: Instant,
+}
+
+/// Returns rank 0's node and every rank's peer.
+pub(super) fn host(
+    builder: NodeBuilder,
+    for_meeting: NodeBuilder,
+    master: &Master,
+    size: usize,
+) -> Result<(Node, Vec<Peer>)> {
+    check_open_files(size)?;
+    let ip = master.bind_ip();
+    let here = match ip {
+        ip if ip.is_loopback() => ip,
+        _ => Ipv4Addr::LOCALHOST.into(),
+    };
+    let desks = master.open_desks(&for_meeting).inspect_err(|error| {
+        if let Master::Known(..) = master
+            && let Some(address) = taken_address(error)
+            && let Err(error) = warn_rival(for_meeting, address, size)
+        {
+            tracing::debug!(%error, "no rank 0 with this key and job id holds the port");
+        }
+    })?;
+    // A known port stays taken until the node has one, or the next join would find the node there.
+    // A posted port is the node's to take over: a firewall may allow only one for each rank.
+    let start = || start_node(builder.clone(), ip);
+    let early = matches!(master, Master::Known(..))
+        .then(start)
+        .transpose()?;
+    let mut roster = Roster::new(size);
+    let callers = collect(&desks, &mut roster);
+    master.close_desks(&desks);
+    let callers = callers?;
+    let (node, own) = early.map_or_else(start, Ok)?;
+
+    let refusal = desks.iter().find_map(Node::last_refusal);
+    let addresses = desks.iter().filter_map(|desk| desk.peer().address());
+    let is_hidden = ip.is_loopback() || desks[0].is_address_chosen();
+    let loopback_only = is_hidden && { addresses }.all(|it| it.ip().is_loopback());
+    let verdict = roster.verdict(own, refusal.map(|it| it.to_string()), loopback_only);
+    let patience = verdict.as_ref().map_or(GRACE, |_| timeout_of(&node));
+    let (deadline, reply) = (Instant::now() + patience, Reply::Verdict(verdict.clone()));
+    let mut sends = Vec::new();
+    for Caller { desk, peer, .. } in callers {
+        sends.push(desk.send(peer, REPLY, encode(desk, &reply)?));
+    }
+    for send in sends {
+        // The barrier that follows names a rank that has gone.
+        if let Err(failure) = send.deadline(deadline).wait() {
+            tracing::debug!(error = %failure.error(), "a rank did not take the roster");
+        }
+    }
+    Ok((node, members(verdict?, here)))
+}
+
+/// Where to dial whoever holds the port that `error` is about.
+fn taken_address(error: &Error) -> Option<SocketAddr> {
+    let Error::Transport(error) = error else {
+        return None;
+    };
+    match error.kind() {
+        ErrorKind::Connection(ConnectionError::Listen { address, cause, .. })
+            if cause.kind() == io::ErrorKind::AddrInUse =>
+        {
+            let here = (Ipv4Addr::LOCALHOST, address.port()).into();
+            Some(if address.ip().is_unspecified() {
+                here
+            } else {
+                *address
+            })
+        }
+        _ => None,
+    }
+}
+
+/// The port may be held by the rank 0 of another job, which nothing tells apart from this one. It
+/// would take this job's ranks for its own, so its join is made to fail too.
+fn warn_rival(for_meeting: NodeBuilder, address: SocketAddr, size: usize) -> Result<()> {
+    let caller = for_meeting.no_listener().timeout(LAST_CALL).build()?;
+    let hello = Hello {
+        rank: 0,
+        size,
+        entry: Entry {
+            peer: caller.peer(),
+            address,
+        },
+        is_local: true,
+        patience: LAST_CALL,
+    };
+    let rival = caller.connect(address).wait()?;
+    caller.send(rival, HELLO, encode(&caller, &hello)?).wait()?;
+    Ok(())
+}
+
+/// Rank 0 is connected to every rank at once. Those that found no descriptor would only seem late.
+fn check_open_files(size: usize) -> Result<()> {
+    const FOR_EACH_RANK: u64 = 2;
+    const BESIDES: u64 = 12;
+    let needed = FOR_EACH_RANK * size as u64 + BESIDES;
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if limit < needed => Err(Error::Setting {
+            name: "the limit on open files (ulimit -n)",
+            value: limit.to_string(),
+            expected: format!("at least {needed} on rank 0 of {size}"),
+        }),
+        _ => Ok(()),
+    }
+}
+
+/// Takes greetings from all callers at once, so that a silent one holds up no other.
+fn collect<'a>(desks: &'a [Node], roster: &mut Roster<Peer>) -> Result<Vec<Caller<'a>>> {
+    let timeout = timeout_of(&desks[0]);
+    let mut deadline = Instant::now() + timeout;
+    let waker = unparker();
+    let context = &mut Context::from_waker(&waker);
+    let (mut callers, mut greetings) = (Vec::new(), Vec::new());
+    let mut accepting = Vec::from_iter(desks.iter().map(Node::accept));
+    let mut warnings = Warnings::new();
+    loop {
+        for (desk, accepting) in desks.iter().zip(&mut accepting) {
+            while let Poll::Ready(accepted) = Pin::new(&mut *accepting).poll(context) {
+                match accepted {
+                    Ok(peer) => greetings.push((desk, peer, desk.recv(peer, HELLO))),
+                    Err(_) if Instant::now() >= deadline => break,
+                    Err(failure) => return Err(failure.into()),
+                }
+                *accepting = desk.accept();
+            }
+        }
+        greetings.retain_mut(|&mut (desk, peer, ref mut greeting)| {
+            let Poll::Ready(received) = Pin::new(greeting).poll(context) else {
+                return true;
+            };
+            if let Some(hello) = received.ok().as_ref().and_then(decode::<Hello<Peer>>) {
+                roster.add(hello);
+                let since = Instant::now();
+                callers.push(Caller { desk, peer, since });
+                let limit = if roster.is_doomed() {
+                    LAST_CALL
+                } else {
+                    timeout
+                };
+                deadline = deadline.min(since + hello.patience.min(limit));
+            }
+            false
+        });
+        if (roster.is_full() && !roster.is_doomed()) || Instant::now() >= deadline {
+            return Ok(callers);
+        }
+        let next = warnings.give(&callers, roster)?;
+        let until = next.map_or(deadline, |next| next.min(deadline));
+        thread::park_timeout(until.saturating_duration_since(Instant::now()));
+    }
+}
+
+/// Has each rank that has waited long say once for whom.
+struct Warnings {
+    own: Option<Instant>,
+    callers_told: usize,
+}
+
+impl Warnings {
+    fn new() -> Self {
+        Self {
+            own: Some(Instant::now() + SILENT_WAIT),
+            callers_told: 0,
+        }
+    }
+
+    /// Gives those that are due, and says when the next is.
+    fn give(&mut self, callers: &[Caller<'_>], roster: &Roster<Peer>) -> Result<Option<Instant>> {
+        if self.own.take_if(|due| *due <= Instant::now()).is_some() {
+            let missing = list(&roster.missing());
+            tracing::warn!("rank 0 is still waiting for {missing} to join");
+        }
+        while let Some(&Caller { desk, peer, since }) = callers.get(self.callers_told) {
+            if since.elapsed() < SILENT_WAIT {
+                return Ok(self.own.or(Some(since + SILENT_WAIT)));
+            }
+            let news = encode(desk, &Reply::<Peer>::Missing(roster.missing()))?;
+            if let Err(failure) = desk.send(peer, REPLY, news).timeout(GRACE).wait() {
+                tracing::debug!(error = %failure.error(), "a rank did not hear who is missing");
+            }
+            self.callers_told += 1;
+        }
+        Ok(self.own)
+    }
+}
