@@ -39,11 +39,14 @@ pub fn command(guests: &Guests, host: usize, image: &Image, job_folder: &Path) -
         let server = if host == 1 { "on" } else { "off" };
         for (index, name) in NETWORKS.iter().enumerate() {
             let mac = format!("52:54:00:00:0{index}:0{host}");
+            // With event indices, the virtio NIC of QEMU 7.2 can stall under load, and a peer then
+            // seems silent in the middle of a transfer.
+            let options = "romfile=,host_mtu=9000,event_idx=off";
             qemu.args([
                 "-netdev",
                 &format!("stream,id={name},server={server},addr.type=unix,addr.path={name}"),
                 "-device",
-                &format!("virtio-net-pci,netdev={name},romfile=,host_mtu=9000,mac={mac}"),
+                &format!("virtio-net-pci,netdev={name},{options},mac={mac}"),
             ]);
         }
     }
