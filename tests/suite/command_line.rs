@@ -1,5 +1,7 @@
 //! The `tensorverbs` program.
 
+mod job_control;
+
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
 

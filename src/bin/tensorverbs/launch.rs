@@ -13,8 +13,9 @@ Examples:
 
 /// Start the ranks of a job on this machine.
 ///
-/// Each gets RANK, LOCAL_RANK, WORLD_SIZE, and a MASTER_ADDR and MASTER_PORT on loopback. Their
-/// output is prefixed by rank, signals are passed on, and when one fails the rest are stopped.
+/// Each gets RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, and a MASTER_ADDR and MASTER_PORT on
+/// loopback. Their output is prefixed by rank, signals are passed on, and when one fails the rest
+/// are stopped.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {

@@ -1,47 +1,48 @@
 //! Runs the ranks of a job as child processes, and sees that all of them end.
 
+mod console;
+mod lifeline;
+mod members;
 mod process;
 mod relay;
+mod shutdown;
+mod signals;
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::process::Command;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::builder::TypedValueParser;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::Signal;
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use signal_hook::iterator::Signals;
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
+use signal_hook::low_level::emulate_default_handler;
 
 use self::process::Rank;
 pub use self::process::{Ending, Failed};
+use self::relay::Relays;
 
 const MAX_RANKS: u64 = 4096;
-
-/// What the others get after one rank has failed, and when. The first pause lets them say what
-/// they saw.
-const ESCALATION: [(Duration, Signal); 2] = [
-    (Duration::from_secs(1), Signal::TERM),
-    (Duration::from_secs(5), Signal::KILL),
-];
+/// How often the processes of a rank that is shutting down are looked for.
+const TICK: Duration = Duration::from_millis(50);
 
 /// Where the ranks' output goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Output {
     /// Straight to this process's.
     Inherited,
-    /// There too, a whole line at a time, behind the rank's number.
+    /// There too, with each line behind the rank's number.
     Prefixed,
 }
 
 enum Event {
     Signal(i32),
     StreamEnded,
+    OutputFailed(io::Error),
 }
 
 /// Parses the value of `--ranks`.
@@ -53,7 +54,9 @@ pub fn count() -> impl TypedValueParser<Value = usize> {
 pub fn run(count: usize, output: Output, command: impl Fn() -> Command) -> Result<()> {
     let (_reservation, master) = reserve_port().context("cannot find a free port on loopback")?;
     let (events, inbox) = mpsc::channel();
-    watch_signals(events.clone()).context("cannot watch for signals")?;
+    signals::watch(events.clone()).context("cannot watch for signals")?;
+    let relays = (output == Output::Prefixed).then(|| Relays::new(events));
+    let relays = relays.transpose().context("cannot make a pipe")?;
 
     let mut ranks = Vec::new();
     for number in 0..count {
@@ -62,63 +65,69 @@ pub fn run(count: usize, output: Output, command: impl Fn() -> Command) -> Resul
             .env("RANK", number.to_string())
             .env("LOCAL_RANK", number.to_string())
             .env("WORLD_SIZE", count.to_string())
+            .env("LOCAL_WORLD_SIZE", count.to_string())
             .env("MASTER_ADDR", master.ip().to_string())
-            .env("MASTER_PORT", master.port().to_string());
-        let rank = Rank::start(number, &mut command, output, &events);
+            .env("MASTER_PORT", master.port().to_string())
+            // With it, an outer torchrun says that its store is at `MASTER_PORT`.
+            .env_remove("TORCHELASTIC_USE_AGENT_STORE");
+        let rank = Rank::start(number, &mut command, relays.as_ref());
         ranks.push(rank.with_context(|| format!("cannot start {:?}", command.get_program()))?);
     }
-    let streams = if output == Output::Prefixed {
-        2 * count
-    } else {
-        0
-    };
-    supervise(ranks, streams, &inbox)
+    let streams = relays.as_ref().map_or(0, |_| 2 * count);
+    supervise(ranks, relays, streams, &inbox)
 }
 
-fn supervise(mut ranks: Vec<Rank>, mut streams: usize, inbox: &Receiver<Event>) -> Result<()> {
+fn supervise(
+    mut ranks: Vec<Rank>,
+    mut relays: Option<Relays>,
+    mut streams: usize,
+    inbox: &Receiver<Event>,
+) -> Result<()> {
     let mut failure = None;
-    let mut escalation = Vec::<(Instant, Signal)>::new();
     while !ranks.is_empty() || streams > 0 {
-        let event = match escalation.first() {
-            Some((due, _)) => {
-                let pause = due.saturating_duration_since(Instant::now());
-                inbox.recv_timeout(pause).ok()
-            }
-            None => Some(inbox.recv()?),
+        let first = match ranks.iter().any(Rank::is_shutting_down) {
+            true => inbox.recv_timeout(TICK).ok(),
+            false => Some(inbox.recv()?),
         };
-        let signal = match event {
-            Some(Event::StreamEnded) => {
-                streams -= 1;
-                None
+        let had_failed = failure.is_some();
+        // Before the events, since the failure of the output is sent before a rank can die of it.
+        let failed = Vec::from_iter(ranks.iter_mut().filter_map(Rank::check));
+        for event in first.into_iter().chain(inbox.try_iter()) {
+            match event {
+                Event::StreamEnded => streams -= 1,
+                Event::OutputFailed(error) => {
+                    failure.get_or_insert(anyhow!(error).context("cannot write the ranks' output"));
+                }
+                Event::Signal(SIGCHLD) => {}
+                Event::Signal(SIGHUP | SIGINT | SIGQUIT | SIGTERM) if ranks.is_empty() => {
+                    return Err(failure.unwrap_or(anyhow!("the ranks' output was cut short")));
+                }
+                Event::Signal(number) => pass_on(number, &ranks)?,
             }
-            Some(Event::Signal(SIGCHLD)) => None,
-            // Only a process that has left its rank's group can still hold a stream open.
-            Some(Event::Signal(_)) if ranks.is_empty() => break,
-            Some(Event::Signal(number)) => Signal::from_named_raw(number),
-            None => Some(escalation.remove(0).1),
-        };
-        ranks.retain_mut(|rank| {
-            let Some(outcome) = rank.outcome() else {
-                signal.inspect(|&signal| rank.signal(signal));
-                return true;
-            };
-            if let (Err(failed), None) = (outcome, &failure) {
-                failure = Some(failed.into());
-                let now = Instant::now();
-                escalation.extend(ESCALATION.map(|(pause, signal)| (now + pause, signal)));
-            }
-            false
-        });
+        }
+        failure = failure.or_else(|| Some(failed.into_iter().next()?.into()));
+        if failure.is_some() && !had_failed {
+            ranks.iter_mut().for_each(Rank::stop);
+        }
+        let ending = ranks.iter().filter(|rank| rank.is_shutting_down());
+        let members = members::of(&Vec::from_iter(ending.map(Rank::group)));
+        ranks.retain_mut(|rank| rank.lingers(&members));
+        if ranks.is_empty() {
+            relays.iter_mut().for_each(Relays::finish);
+        }
     }
     failure.map_or(Ok(()), Err)
 }
 
-fn watch_signals(events: Sender<Event>) -> io::Result<()> {
-    let mut signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
-    thread::Builder::new().spawn(move || {
-        (signals.forever()).try_for_each(|signal| events.send(Event::Signal(signal)))
-    })?;
-    Ok(())
+fn pass_on(number: i32, ranks: &[Rank]) -> io::Result<()> {
+    if let Some(signal) = Signal::from_named_raw(number) {
+        ranks.iter().for_each(|rank| rank.signal(signal));
+    }
+    match number {
+        // The shell waits for this process to stop too, and later continues it.
+        SIGTSTP => emulate_default_handler(SIGTSTP),
+        _ => Ok(()),
+    }
 }
 
 /// Binds a free port without listening. Rank 0 can then listen on it, but the system gives it to
