@@ -1,5 +1,8 @@
 //! Coming together, and the ways in which that fails.
 
+mod across_namespaces;
+mod warnings;
+
 use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;

@@ -1,5 +1,10 @@
 //! Finding rank 0 with no `MASTER_PORT` of its own: through a launcher, or through a store.
 
+mod nested;
+mod real;
+mod shell;
+mod slurm;
+
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::process::{Command, Output, Stdio};
@@ -158,65 +163,15 @@ fn a_callers_store_serves_join_after_join() {
     thread::scope(|scope| (0..3).for_each(|rank| drop(scope.spawn(move || member(rank)))));
 }
 
-/// `cargo xtask test launchers` runs these.
-mod real {
-    use super::*;
-
-    fn launch(launcher: &str, arguments: &str, script: &str) {
-        let mut command = Command::new(launcher);
-        command
-            .args(arguments.split(' '))
-            .args(["sh", "-c", script, PROGRAM])
-            .args(BENCH);
-        command
-            .env("TENSORVERBS_KEY", "real launchers")
-            .env("TENSORVERBS_TIMEOUT", "60");
-        assert_one_row(&[command
-            .output()
-            .unwrap_or_else(|error| panic!("{launcher}: {error}"))]);
-    }
-
-    #[test]
-    #[ignore = "needs Open MPI"]
-    fn mpirun() {
-        launch(
-            "mpirun",
-            "--allow-run-as-root --oversubscribe -n 3",
-            r#"exec "$0" "$@""#,
-        );
-    }
-
-    /// Cargo builds the example, and has mpirun start it, as the manual says.
-    #[test]
-    #[ignore = "needs Open MPI, and builds candle"]
-    fn mpirun_trains_a_candle_model_as_one_process_does() {
-        let runner = "target.'cfg(unix)'.runner='mpirun --allow-run-as-root --oversubscribe -n 3'";
-        let output = Command::new(env!("CARGO"))
-            .args(["run", "--features=candle", "--example=candle_digits"])
-            .args(["--config", runner])
-            .env("TENSORVERBS_KEY", "real launchers")
-            .output()
-            .unwrap();
-        assert!(output.status.success(), "{output:?}");
-        assert_mentions(
-            String::from_utf8_lossy(&output.stdout),
-            &["all 3 ranks hold the same weights", "one-process run"],
-        );
-    }
-
-    #[test]
-    #[ignore = "needs PyTorch"]
-    fn torchrun_with_a_restart() {
-        let (_reservation, master) = reserve_port(Ipv4Addr::LOCALHOST.into());
-        // At first rank 2 fails without joining, so rank 0 is killed with its address in the store.
-        let script = r#"if [ "$TORCHELASTIC_RESTART_COUNT$RANK" = 02 ]; then sleep 1; exit 1; fi; exec "$0" "$@""#;
-        let fixed = format!("--master-addr 127.0.0.1 --master-port {}", master.port());
-        for rendezvous in [&fixed, "--standalone --local-addr 127.0.0.1"] {
-            launch(
-                "torchrun",
-                &format!("{rendezvous} --nproc-per-node 3 --max-restarts 1 --no-python"),
-                script,
-            );
-        }
-    }
+#[test]
+fn through_a_store_each_rank_needs_only_one_port() {
+    let (store, ip) = (SharedMap::default(), Ipv4Addr::new(127, 0, 0, 22));
+    let member = |rank| {
+        let (_reservation, own) = reserve_port(ip.into());
+        let node = Node::builder(Config::new(Secret::new("a store"))).listen(own);
+        let builder = through(&store, rank).node(node);
+        let group = builder.timeout(Duration::from_secs(60)).join().unwrap();
+        assert_eq!(group.transport().peer().address(), Some(own));
+    };
+    thread::scope(|scope| (0..3).for_each(|rank| drop(scope.spawn(move || member(rank)))));
 }

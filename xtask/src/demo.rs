@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -48,7 +48,7 @@ pub fn on_this_machine() -> Result<String> {
 
 /// Has torchrun restart the ranks after one is killed, and compares the weights with those of a run
 /// that nothing disturbed.
-pub fn killed_under_torchrun() -> Result<String> {
+pub fn killed_under_torchrun(torchrun: &Path) -> Result<String> {
     const FIRST_EPOCH: &str = "epoch  1/";
     // In its first life, rank 0 is killed as soon as it reports the third epoch. torchrun would
     // take `$$` for an escape.
@@ -81,7 +81,7 @@ pub fn killed_under_torchrun() -> Result<String> {
         .arg(&example);
     let (expected, _) = run(plain)?;
 
-    let mut torchrun = Command::new("torchrun");
+    let mut torchrun = Command::new(torchrun);
     torchrun.args([
         "--standalone",
         "--local-addr=127.0.0.1",

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{env, fmt};
+use std::{env, fmt, fs};
 
 use anyhow::{Context, Result};
 
@@ -45,6 +45,15 @@ pub const PYTHON: &[Package] = &[
 pub const NAMESPACES: &[Package] = &[
     ("iproute2", || has_program("ip")),
     ("util-linux", || has_program("unshare")),
+];
+
+/// For the private Slurm cluster, and for giving its jobs a terminal.
+pub const SLURM: &[Package] = &[
+    ("slurmctld", || has_program("slurmctld")),
+    ("slurmd", || has_program("slurmd")),
+    ("slurm-client", || has_program("srun")),
+    ("munge", || has_program("munged")),
+    ("bsdutils", || has_program("script")),
 ];
 
 /// For using an RDMA device.
@@ -121,6 +130,25 @@ pub fn cache_folder() -> Result<PathBuf> {
         .or_else(|| Some(env::home_dir()?.join(".cache")))
         .context("there is no cache folder; set XDG_CACHE_HOME")?;
     Ok(base.join("tensorverbs"))
+}
+
+/// Runs `install`, unless `home` has what `wanted` describes from an earlier run.
+pub fn install_once(home: &Path, wanted: &str, install: impl FnOnce() -> Result<()>) -> Result<()> {
+    let stamp = home.join("installed");
+    if fs::read_to_string(&stamp).is_ok_and(|installed| installed == wanted) {
+        return Ok(());
+    }
+    println!("installing into {}", home.display());
+    install()?;
+    Ok(fs::write(stamp, wanted)?)
+}
+
+/// Makes an environment of these space-separated packages in `folder`.
+pub fn from_conda_forge(folder: &Path, names: &str) -> Result<()> {
+    let remedy = format!("micromamba is not on PATH, and is needed for {names}");
+    let mut create = Command::new(find_program("micromamba").ok_or(Unavailable(remedy))?);
+    create.args("create --yes --quiet --channel conda-forge --prefix".split(' '));
+    process::run(create.arg(folder).args(names.split(' ')))
 }
 
 /// Refreshes the package lists, at most once, and only where we may install.

@@ -114,19 +114,30 @@ impl Variables<'_> {
         }
         match launcher {
             Launcher::Plain => {}
-            _ if host.is_some() && port.is_some() => {}
             Launcher::OpenMpi | Launcher::Pmi => {
                 let (local_size, own_folder) = match launcher {
                     Launcher::Pmi => ("MPI_LOCALNRANKS", None),
                     _ => ("OMPI_COMM_WORLD_LOCAL_SIZE", self.get("PMIX_SERVER_TMPDIR")),
                 };
                 let on_one_host = self.get(local_size) == Some(size.to_string());
-                if let Some(file) = self.file_of_mpi_job(own_folder.filter(|_| on_one_host)) {
+                // Across hosts, only some ranks may inherit `RANK`, and all must choose alike.
+                let is_outer = on_one_host && self.master_came_with_rank();
+                if (is_outer || host.is_none() || port.is_none())
+                    && let Some(file) = self.file_of_job(own_folder.filter(|_| on_one_host), "")
+                {
+                    let host = host.filter(|_| !is_outer);
                     let host = host.or_else(|| on_one_host.then(|| "localhost".into()));
                     return Ok(Meeting::File(host, file));
                 }
             }
             Launcher::Slurm => {
+                if host.is_none()
+                    && !slurm::starts_on_first_node(self)
+                    && let Some(file) =
+                        self.file_of_job(None, &slurm::step(self).unwrap_or_default())
+                {
+                    return Ok(Meeting::File(None, file));
+                }
                 host = host.or_else(|| slurm::master(self));
                 port = port.or_else(|| slurm::port(self));
             }
@@ -147,14 +158,20 @@ impl Variables<'_> {
             && (self.age)(&["MASTER_PORT"]) >= (self.age)(&torchruns)
     }
 
-    /// mpirun says nothing of where rank 0 is. Hosts that share the default key share a home, too.
-    fn file_of_mpi_job(&self, own_folder: Option<String>) -> Option<PathBuf> {
+    /// Whether `MASTER_PORT` is that of an outer job, each of whose ranks may start a job.
+    fn master_came_with_rank(&self) -> bool {
+        self.get("RANK").is_some() && (self.age)(&["MASTER_PORT"]) >= (self.age)(&["RANK"])
+    }
+
+    /// For a launcher that does not say where rank 0 is. Hosts that share the default key share a
+    /// home, too.
+    fn file_of_job(&self, own_folder: Option<String>, step: &str) -> Option<PathBuf> {
         let cache = || {
             self.get("XDG_CACHE_HOME")
                 .map(PathBuf::from)
                 .or_else(|| Some(PathBuf::from(self.get("HOME")?).join(".cache")))
         };
-        let job = SipHasher13::new().hash((self.job_id)()?.as_bytes());
+        let job = SipHasher13::new().hash(format!("{} {step}", (self.job_id)()?).as_bytes());
         let folder = own_folder.map(PathBuf::from);
         let folder = folder.or_else(|| Some(cache()?.join("tensorverbs")))?;
         Some(folder.join(format!("tensorverbs-job-{job:016x}")))

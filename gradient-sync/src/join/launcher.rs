@@ -66,6 +66,13 @@ impl Claim {
         })
     }
 
+    /// Only the variables in use count: Intel MPI, for one, changes Slurm's others for its ranks.
+    fn age(&self, variables: &Variables<'_>) -> usize {
+        let [.., job] = self.launcher.names();
+        let used = self.rank.iter().chain(&self.size).map(|it| it.name);
+        (variables.age)(&Vec::from_iter(used.chain(job.iter().copied())))
+    }
+
     fn agrees_with(&self, other: &Self) -> bool {
         let agree = |own: &Option<Variable>, other: &Option<Variable>| {
             (own.as_ref().zip(other.as_ref())).is_none_or(|(a, b)| a.count() == b.count())
@@ -103,8 +110,12 @@ pub(super) struct Place {
 impl Place {
     pub fn from(variables: &Variables<'_>) -> Result<Self> {
         let claims = Launcher::ALL.map(|launcher| Claim::of(launcher, variables));
-        let age = |claim: &Claim| (variables.age)(&claim.launcher.names().concat());
-        let mut claims = Vec::from_iter(claims.into_iter().flatten().map(|it| (age(&it), it)));
+        let mut claims = Vec::from_iter(
+            claims
+                .into_iter()
+                .flatten()
+                .map(|it| (it.age(variables), it)),
+        );
         claims.sort_by_key(|&(age, _)| age);
         let Some(((least_age, innermost), others)) = claims.split_first() else {
             return Self::unclaimed(variables);

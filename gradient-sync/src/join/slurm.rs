@@ -44,6 +44,15 @@ fn is_typed_in_a_task(variables: &Variables<'_>) -> bool {
         && number(variables, "SLURM_TASK_PID").is_none_or(is_shell)
 }
 
+/// Whether task 0 is sure to be on the first of the step's nodes, which Slurm lists in sorted order.
+pub(super) fn starts_on_first_node(variables: &Variables<'_>) -> bool {
+    let is_arbitrary = |it: String| it.starts_with("arbitrary");
+    !variables
+        .get("SLURM_DISTRIBUTION")
+        .is_some_and(is_arbitrary)
+        && variables.get("SLURM_HET_SIZE").is_none()
+}
+
 /// The step's first node.
 pub(super) fn master(variables: &Variables<'_>) -> Option<String> {
     let list = variables.first_of(&["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST"])?;

@@ -3,6 +3,7 @@
 mod compile_fail;
 mod device_suite;
 mod features;
+mod launchers;
 mod libtest;
 mod packaging;
 mod stages;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::device_suite::{self, Device, SLOW_WHEN_EMULATED};
+use super::launchers::Launchers;
 use super::{compile_fail, features, libtest, packaging, valgrind};
 use crate::packages::{self, Unavailable};
 use crate::process::{self, Output, Process};
@@ -234,17 +235,16 @@ fn footprint(selection: &Selection) -> Result<String> {
 }
 
 fn launchers(selection: &Selection) -> Result<String> {
-    for program in ["mpirun", "torchrun"] {
-        let remedy =
-            format!("{program} is not on PATH; conda-forge has it in openmpi or pytorch-cpu");
-        process::find_program(program).ok_or(Unavailable(remedy))?;
-    }
-    let arguments = ["--ignored", "launchers::real::"].map(String::from);
-    let passed = cargo_test(selection.cargo("test --test suite"), &arguments)?;
-    Ok(format!(
-        "{passed} tests; {}",
-        demo::killed_under_torchrun()?
-    ))
+    let launchers = Launchers::install()?;
+    let test = launchers.show_to(selection.cargo("test --test suite"));
+    let alone = cargo_test(test, &["--ignored", "launchers::real::"].map(String::from))?;
+    let built = cargo::build(&mut selection.cargo("test --no-run --test suite"))?;
+    let suite = built.iter().find(|it| it.name == "suite");
+    let mut cluster = launchers.in_slurm_cluster(&suite.context("Cargo built no suite")?.path);
+    cluster.args(["--ignored", "--test-threads=1", "launchers::slurm::"]);
+    let in_slurm = run_tests(cluster)?;
+    let demo = demo::killed_under_torchrun(&launchers.torchrun())?;
+    Ok(format!("{alone} tests, and {in_slurm} under Slurm; {demo}"))
 }
 
 fn rdma(selection: &Selection) -> Result<String> {
@@ -294,7 +294,11 @@ fn rails(selection: &Selection) -> Result<String> {
 fn cargo_test(mut command: Command, filters: &[String]) -> Result<usize> {
     command.args(["--no-fail-fast", "--color=never", "--"]);
     command.args(filters);
-    let mut process = Process::spawn("cargo test", command, Output::Echoed(String::new()))?;
+    run_tests(command)
+}
+
+fn run_tests(command: Command) -> Result<usize> {
+    let mut process = Process::spawn("the tests", command, Output::Echoed(String::new()))?;
     let ended = process.wait(CARGO_TEST_LIMIT);
     let passed = libtest::passed(&process.finish());
     ended.with_context(|| format!("{passed} tests passed"))?;

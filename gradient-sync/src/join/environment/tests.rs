@@ -97,7 +97,7 @@ fn a_process_in_an_allocation_that_srun_did_not_start_is_no_rank() {
 }
 
 #[test]
-fn mpiruns_ranks_meet_through_its_own_folder_or_else_the_home() {
+fn ranks_that_are_not_told_where_rank_0_is_meet_through_a_file() {
     let job = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 PMIX_SERVER_TMPDIR=/prte HOME=/home";
     let place = |text: &str| match meeting(text) {
         Meeting::File(host, file) => (host, file),
@@ -115,6 +115,11 @@ fn mpiruns_ranks_meet_through_its_own_folder_or_else_the_home() {
     let pmi = "PMI_RANK=0 PMI_SIZE=2 PMI_JOBID=7 HOME=/home MPI_LOCALNRANKS";
     assert_at(&format!("{pmi}=2"), here, cache);
     assert_at(&format!("{pmi}=1"), None, cache);
+    let outer = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=9";
+    assert_at(&format!("{outer} > {pmi}=2"), here, cache);
+    let step = format!("{STEP} SLURM_PROCID=0 SLURM_NTASKS=2 PMI_JOBID=7 HOME=/home");
+    assert_at(&format!("{step} SLURM_DISTRIBUTION=arbitrary"), None, cache);
+    assert_at(&format!("{step} SLURM_HET_SIZE=2"), None, cache);
     let file_of = |id| place(&format!("{job} PMIX_NAMESPACE={id}")).1;
     assert_ne!(file_of("a"), file_of("b"));
 }

@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::cases::Case;
-use crate::process::{self, Output, Process, find_program};
+use crate::process::{self, Output, Process};
 use crate::{cargo, packages};
 
 const MPI_PACKAGES: &str = "openmpi=5.0.11 ucx=1.22.0";
@@ -56,27 +56,14 @@ fn source(name: &str) -> PathBuf {
 }
 
 fn install(home: &Path) -> Result<()> {
-    let (stamp, wanted) = (
-        home.join("installed"),
-        [MPI_PACKAGES, PYTHON_PACKAGES, WHEELS].join(" "),
-    );
-    if fs::read_to_string(&stamp).is_ok_and(|installed| installed == wanted) {
-        return Ok(());
-    }
-    let micromamba = find_program("micromamba")
-        .context("the peers come from conda-forge, which needs micromamba on PATH")?;
-    println!("installing the peers in {}", home.display());
-    for (folder, packages) in [("mpi", MPI_PACKAGES), ("python", PYTHON_PACKAGES)] {
-        let mut create = Command::new(&micromamba);
-        create.args("create --yes --quiet --channel conda-forge --prefix".split(' '));
-        process::run(create.arg(home.join(folder)).args(packages.split(' ')))?;
-    }
-    let mut pip = Command::new(home.join("python/bin/pip"));
-    process::run(
-        pip.args(["install", "--quiet", "--no-deps"])
-            .args(WHEELS.split(' ')),
-    )?;
-    Ok(fs::write(stamp, wanted)?)
+    let wanted = [MPI_PACKAGES, PYTHON_PACKAGES, WHEELS].join(" ");
+    packages::install_once(home, &wanted, || {
+        packages::from_conda_forge(&home.join("mpi"), MPI_PACKAGES)?;
+        packages::from_conda_forge(&home.join("python"), PYTHON_PACKAGES)?;
+        let mut pip = Command::new(home.join("python/bin/pip"));
+        pip.args(["install", "--quiet", "--no-deps"]);
+        process::run(pip.args(WHEELS.split(' ')))
+    })
 }
 
 /// Where Open MPI and UCX are, once they have been installed.
