@@ -116,7 +116,7 @@ impl Engine {
             return;
         };
         match (&op.kind, op.via) {
-            (Kind::Connect(_), _) => self.dial_next_address(id, None),
+            (Kind::Connect(_), _) => self.dial_addresses(id),
             (Kind::Reach | Kind::Register { .. }, _) => self.end(id, Ok(())),
             (&Kind::Take(topic), _) => self.take(topic, id),
             (Kind::Move { .. }, _) => self.move_pieces(id),

@@ -74,17 +74,28 @@ impl Engine {
         }
     }
 
-    pub(super) fn dial_next_address(&mut self, id: Id, last_failure: Option<Cause>) {
-        let Some(Kind::Connect(addresses)) = self.running(id).map(|op| &mut op.kind) else {
+    /// Dials them side by side, so that an address that drops packets holds up no other.
+    pub(super) fn dial_addresses(&mut self, id: Id) {
+        let Some(Kind::Connect(addresses)) = self.running(id).map(|op| &op.kind) else {
             return;
         };
-        match addresses.pop() {
-            Some(address) => self.signals.dials.push(Dial {
-                address,
-                expected: None,
-                purpose: id,
-            }),
-            None => self.end(id, Err(last_failure.unwrap_or(Cause::Closed).into())),
+        let dial = |&address| Dial {
+            address,
+            expected: None,
+            purpose: id,
+        };
+        let dials = Vec::from_iter(addresses.iter().map(dial));
+        self.signals.dials.extend(dials);
+    }
+
+    /// Fails the operation once none of its addresses is left, or one has refused this node.
+    fn address_failed(&mut self, dial: Dial, cause: Cause) {
+        let Some(Kind::Connect(left)) = self.running(dial.purpose).map(|op| &mut op.kind) else {
+            return;
+        };
+        left.retain(|&address| address != dial.address);
+        if left.is_empty() || !matches!(cause, Cause::Unreachable { .. }) {
+            self.end(dial.purpose, Err(cause.into()));
         }
     }
 
@@ -94,7 +105,9 @@ impl Engine {
         let id = dial.purpose;
         match (dial.expected, result) {
             (None, Ok(incarnation) | Err(Cause::Duplicate(incarnation))) => {
-                if let Some(op) = self.running(id) {
+                if let Some(op) = self.running(id)
+                    && matches!(op.kind, Kind::Connect(_))
+                {
                     op.peer = Some(Peer {
                         incarnation,
                         address: Some(dial.address),
@@ -103,10 +116,7 @@ impl Engine {
                     self.begin(id);
                 }
             }
-            (None, Err(cause @ Cause::Unreachable { .. })) => {
-                self.dial_next_address(id, Some(cause))
-            }
-            (None, Err(cause)) => self.end(id, Err(cause.into())),
+            (None, Err(cause)) => self.address_failed(dial, cause),
             (Some(_), Ok(_)) => {}
             (Some(_), Err(_)) if self.links.is_connected(id) => {}
             (Some(_), Err(Cause::Duplicate(_))) => {
@@ -188,7 +198,8 @@ impl Engine {
         // A process that exits says no goodbye. If a call needs it later, that call fails.
         let is_routine =
             matches!(cause, Cause::Lost(_) | Cause::Unreachable { .. }) && affected.is_empty();
-        match is_routine || matches!(cause, Cause::Closed) {
+        // A peer answers this node's goodbye by hanging up.
+        match is_routine || self.closed || matches!(cause, Cause::Closed) {
             true => tracing::debug!(%peer, rank, %cause, "disconnected"),
             false => tracing::warn!(%peer, rank, %cause, "no connection"),
         }

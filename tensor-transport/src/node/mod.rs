@@ -156,8 +156,8 @@ impl Node {
         Span::find(start, len, self.pool().registry())
     }
 
-    /// Connects to whoever listens at `address`, trying each address that a name has. Looking the
-    /// name up blocks.
+    /// Connects to whoever listens at `address`, trying a name's addresses side by side. Looking
+    /// the name up blocks.
     pub fn connect(&self, address: impl ToSocketAddrs) -> Operation<Peer> {
         let found = address.to_socket_addrs().map(Vec::from_iter);
         match found.and_then(|all| {
@@ -167,8 +167,7 @@ impl Node {
                 Ok(all)
             }
         }) {
-            Ok(mut addresses) => {
-                addresses.reverse();
+            Ok(addresses) => {
                 Operation::start(self, self.op("connect", Kind::Connect(addresses)), its_peer)
             }
             Err(cause) => Operation::refused(

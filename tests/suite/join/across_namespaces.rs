@@ -83,7 +83,18 @@ fn a_names_first_address_may_drop_packets() {
         );
         // A dial of the first address lasts for the peer timeout, which is longer.
         let job = on_two_hosts().env("TENSORVERBS_TIMEOUT", "30");
-        job.env("MASTER_ADDR", "master").run(drop);
+        job.env("MASTER_ADDR", "master").run(|group| {
+            if group.rank() == 1 {
+                let port = group.peer(0).unwrap().address().unwrap().port();
+                let node = tensorverbs::NodeBuilder::from_env()
+                    .unwrap()
+                    .build()
+                    .unwrap();
+                let found = node.connect(("master", port)).wait().unwrap();
+                assert_eq!(found, group.peer(0).unwrap());
+            }
+            group.barrier().unwrap();
+        });
     });
 }
 
