@@ -218,3 +218,19 @@ fn every_help_has_examples() {
         assert_mentions(examples, &[&format!("tensorverbs {command}")]);
     }
 }
+
+#[test]
+fn the_log_follows_its_variable_and_the_flag() {
+    let log = |flag: &str, setting: &str, status| {
+        let arguments = format!("bench transfer --ranks 2 --link tcp --bytes 64 --runs 1 {flag}");
+        let mut command = tensorverbs(&arguments);
+        finish(command.env("TENSORVERBS_LOG", setting), status).1
+    };
+    let (connections, operations) = ("INFO cm_endpoint::", " tensor_transport::");
+    assert_eq!(log("", "", 0), "");
+    assert_mentions(log("", " Debug", 0), &[connections, operations]);
+    assert_mentions(log("-v", "off", 0), &[connections, operations]);
+    let narrow = log("", "warn, cm-endpoint=debug", 0);
+    assert!(narrow.contains(connections) && !narrow.contains(operations));
+    assert_mentions(log("", "degub", 2), &["TENSORVERBS_LOG", "degub", "trace"]);
+}

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -10,9 +11,13 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
+/// A wait that ends this much after its time was slept through by a process that was stopped.
+const STOPPED: Duration = Duration::from_millis(100);
+
 pub(crate) struct Reactor {
     epoll: OwnedFd,
     timer: OwnedFd,
+    stopped_millis: AtomicU64,
 }
 
 impl Reactor {
@@ -20,7 +25,17 @@ impl Reactor {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         epoll::add(&epoll, &timer, EventData::new_u64(0), EventFlags::IN)?;
-        Ok(Self { epoll, timer })
+        Ok(Self {
+            epoll,
+            timer,
+            stopped_millis: AtomicU64::new(0),
+        })
+    }
+
+    /// The clock of set-up's deadlines. It stands still while the process does, since the whole job
+    /// may have been suspended.
+    pub fn now(&self) -> Instant {
+        Instant::now() - Duration::from_millis(self.stopped_millis.load(Ordering::Relaxed))
     }
 
     /// Yields until one of `fds` may be ready or `until` comes. Fails with `TimedOut` if it has come.
@@ -29,13 +44,16 @@ impl Reactor {
         fds: &[(BorrowedFd<'_>, EventFlags)],
         until: Instant,
     ) -> io::Result<()> {
-        let left = until.saturating_duration_since(Instant::now());
+        let start = self.now();
+        let left = until.saturating_duration_since(start);
         if left.is_zero() {
             return Err(io::ErrorKind::TimedOut.into());
         }
+        // A stop shows only as a late end, so no one wait takes all the time.
+        let slice = (left / 4).max(STOPPED).min(left);
         let once = Itimerspec {
             it_interval: Timespec::default(),
-            it_value: timespec(left),
+            it_value: timespec(slice),
         };
         rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)?;
         for &(fd, flags) in fds {
@@ -50,6 +68,10 @@ impl Reactor {
             }
         })
         .await;
+        let lateness = self.now().saturating_duration_since(start + slice);
+        if lateness > STOPPED {
+            (self.stopped_millis).fetch_add(lateness.as_millis() as u64, Ordering::Relaxed);
+        }
         Ok(fds
             .iter()
             .try_for_each(|(fd, _)| epoll::delete(&self.epoll, fd))?)
@@ -73,4 +95,24 @@ fn timespec(time: Duration) -> Timespec {
 pub(crate) fn sleep_until_readable(fd: BorrowedFd<'_>, until: Option<Instant>) {
     let left = until.map(|until| timespec(until.saturating_duration_since(Instant::now())));
     let _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], left.as_ref());
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+    use std::task::{Context, Waker};
+
+    use super::*;
+
+    #[test]
+    fn a_deadline_outlasts_a_stop() {
+        let reactor = Reactor::new().unwrap();
+        let context = &mut Context::from_waker(Waker::noop());
+        let until = reactor.now() + Duration::from_secs(1);
+        let mut wait = pin!(reactor.wait(&[], until));
+        assert!(wait.as_mut().poll(context).is_pending());
+        std::thread::sleep(Duration::from_millis(1100));
+        assert!(matches!(wait.poll(context), Poll::Ready(Ok(()))));
+        assert!(pin!(reactor.wait(&[], until)).poll(context).is_pending());
+    }
 }

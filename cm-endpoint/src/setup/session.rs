@@ -85,13 +85,8 @@ impl Session {
 
     /// When to give up on one try at a link, leaving time for the others.
     pub fn try_deadline(&self) -> Instant {
-        Instant::now()
-            + self
-                .endpoint
-                .config()
-                .peer_timeout
-                .min(self.peer.peer_timeout)
-                / 6
+        let own = self.endpoint.config().peer_timeout;
+        self.stream.now() + own.min(self.peer.peer_timeout) / 6
     }
 
     /// Tells the peer how a step went here, with `share`'s part of the result, and hears the

@@ -36,15 +36,20 @@ impl Stream {
     pub fn new(wire: Wire, reactor: Arc<Reactor>, timeout: Duration) -> Self {
         Self {
             wire,
+            deadline: reactor.now() + timeout,
             reactor,
             timeout,
-            deadline: Instant::now() + timeout,
         }
+    }
+
+    /// As [`Reactor::now`].
+    pub fn now(&self) -> Instant {
+        self.reactor.now()
     }
 
     /// Gives the next stage the whole timeout, whatever a failed one used.
     pub fn renew_deadline(&mut self) {
-        self.deadline = Instant::now() + self.timeout;
+        self.deadline = self.now() + self.timeout;
     }
 
     /// The socket, or else what becomes readable when the queue pair has news.

@@ -1,6 +1,6 @@
 //! What a long transfer does to the rest of a connection's traffic.
 
-use cm_endpoint::{Link, Outcome, Rights};
+use cm_endpoint::{Outcome, Rights};
 
 use crate::support::{Kind, Memory, Way, pair, pattern, until};
 

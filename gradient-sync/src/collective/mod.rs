@@ -73,7 +73,7 @@ pub(crate) struct Workspace {
     relay_tables: RelayTables<'static>,
     scratch: Scratch,
     bounce: Option<Tensor>,
-    /// Until a lease shows otherwise, peers are taken to reach the pool directly.
+    /// False once a call has shown that every link is TCP, where a copy in the pool gains nothing.
     pool_is_direct: bool,
 }
 

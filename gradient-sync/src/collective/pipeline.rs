@@ -205,7 +205,7 @@ impl<'a, S: Stage> Pipeline<'a, S> {
             stored.for_each(|partner| partner.delivery = Delivery::Written);
         }
         let staged = rows.start * DEPTH * self.chunk_bytes;
-        self.staging = self.scratch.reserve(channel.node(), site, staged)?;
+        self.staging = self.scratch.reserve(channel, site, staged).await?;
         Ok(())
     }
 

@@ -112,7 +112,7 @@ impl<'a, S: Stage> Relay<'a, S> {
             .min((longest_shard.max(1) * partial).next_multiple_of(ALIGNMENT));
         let site = scratch.site_of(&input)?;
         let mut relay = Self {
-            scratch: scratch.reserve(channel.node(), &site, cells * chunk_bytes)?,
+            scratch: scratch.reserve(channel, &site, cells * chunk_bytes).await?,
             site,
             tables: mem::take(spare),
             chunk_len: chunk_bytes / partial,

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use tensor_transport::channel::Span;
-use tensor_transport::{DType, Layout, Location, Node, Pool, Tensor};
+use tensor_transport::{Location, Node, Pool, Tensor};
 
 use crate::Result;
+use crate::channel::Channel;
 use crate::kernels::{Accelerator, Fold};
 
 #[derive(Clone)]
@@ -45,12 +46,8 @@ impl Site {
     }
 
     /// So many bytes, which hold anything.
-    pub fn allocate(&self, node: &Node, len: usize) -> Result<Tensor> {
-        let buffer = self
-            .pool(node)
-            .alloc(len)
-            .map_err(tensor_transport::Error::from)?;
-        Ok(Tensor::from_buffer(buffer, Layout::new(DType::U8, [len])?)?)
+    pub async fn allocate(&self, channel: &Channel, len: usize) -> Result<Tensor> {
+        Ok(channel.allocate(self.pool(channel.node()), len).await?)
     }
 
     /// Returns once the targets hold the result.
@@ -101,14 +98,14 @@ impl Scratch {
         Ok(self.entry(location_of(span))?.0.clone())
     }
 
-    pub fn reserve(&mut self, node: &Node, site: &Site, len: usize) -> Result<Span> {
+    pub async fn reserve(&mut self, channel: &Channel, site: &Site, len: usize) -> Result<Span> {
         if len == 0 {
             return Ok(Span::foreign(std::ptr::null(), 0));
         }
         let (site, slot) = self.entry(site.location())?;
         let tensor = match slot.take().filter(|tensor| tensor.byte_len() >= len) {
             Some(tensor) => tensor,
-            None => site.allocate(node, len)?,
+            None => site.allocate(channel, len).await?,
         };
         Ok(tensor_transport::channel::span_of(slot.insert(tensor)))
     }

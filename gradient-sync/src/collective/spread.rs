@@ -127,9 +127,10 @@ impl Workspace {
             own.span(node, true)?,
         );
         // The arithmetic happens where the input is, and can store only there.
-        let mut nearby = (!site.holds(&result))
-            .then(|| site.allocate(node, result.len()))
-            .transpose()?;
+        let mut nearby = match site.holds(&result) {
+            true => None,
+            false => Some(site.allocate(channel, result.len()).await?),
+        };
         let job = Job {
             owners: Owners::Given(parts),
             element,
@@ -171,7 +172,9 @@ impl Workspace {
         let (node, element) = (channel.node(), reduction.element_size());
         let shards = Division::of_shards(values.len() / element, element, channel.size());
         let site = self.scratch.site_of(&values.span(node, false)?)?;
-        let mut own = site.allocate(node, shards.of(channel.rank()).len())?;
+        let mut own = site
+            .allocate(channel, shards.of(channel.rank()).len())
+            .await?;
         self.reduce_scatter(
             channel,
             call,

@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Operation, Peer};
@@ -11,7 +10,7 @@ use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Operation,
 use super::error::list;
 use super::master::Master;
 use super::rendezvous::{
-    GRACE, HEAD_START, HELLO, LAST_CALL, REPLY, SILENT_WAIT, decode, encode, start_node,
+    GRACE, HEAD_START, HELLO, LAST_CALL, REPLY, SILENT_WAIT, decode, encode, park, start_node,
     timeout_of, unparker,
 };
 use super::roster::{Hello, Reply, members};
@@ -30,8 +29,13 @@ pub(super) fn attend(
     size: usize,
 ) -> Result<(Node, Vec<Peer>)> {
     let caller = for_meeting.clone().no_listener().build()?;
-    let deadline = Instant::now() + timeout_of(&caller);
-    let desk = reach(&caller, for_meeting, master, rank, deadline)?;
+    let mut dials = Dials {
+        pending: Vec::new(),
+        causes: Causes::default(),
+        deadline: Instant::now() + timeout_of(&caller),
+    };
+    let desk = reach(&caller, for_meeting, master, rank, &mut dials)?;
+    let Dials { deadline, .. } = { dials };
     let abandoned = |cause: String| JoinError::Abandoned { cause };
     // Of several dials that reached rank 0, only the connection knows which one made it.
     let connected = caller.peers().into_iter().find(|&peer| peer == desk);
@@ -52,7 +56,8 @@ pub(super) fn attend(
         patience: deadline.saturating_duration_since(Instant::now()),
     };
 
-    let listen = || caller.recv(desk, REPLY).deadline(deadline + GRACE);
+    // Rank 0 answers within this rank's patience, or else is found dead.
+    let listen = || caller.recv(desk, REPLY).timeout(Duration::MAX);
     let (mut replying, greeting) = (listen(), encode(&caller, &hello)?);
     let greeted = caller.send(desk, HELLO, greeting).wait();
     greeted.map_err(|failure| abandoned(failure.to_string()))?;
@@ -78,14 +83,9 @@ fn reach(
     mut for_meeting: NodeBuilder,
     master: &Master,
     rank: usize,
-    deadline: Instant,
+    dials: &mut Dials,
 ) -> Result<Peer> {
     let mut pause = FIRST_PAUSE;
-    let mut dials = Dials {
-        pending: Vec::new(),
-        causes: Causes::default(),
-        deadline,
-    };
     let mut first_refusal = None;
     let mut warning = Some(Instant::now() + SILENT_WAIT);
     loop {
@@ -101,19 +101,19 @@ fn reach(
                 }
                 continue;
             }
-            let error = probe(for_meeting.clone(), address, deadline);
+            let error = probe(for_meeting.clone(), address, dials.deadline);
             // Rank 0 may be about to post its address over one that is left from another job.
             if is_final(&error) && first_refusal.get_or_insert(Instant::now()).elapsed() > LAST_CALL
             {
                 return Err(error.into());
             }
-            dials.causes.add(&error, deadline);
+            dials.causes.add(&error, dials.deadline);
         }
         if let Some(desk) = dials.wait(pause, |_| false)? {
             return Ok(desk);
         }
         pause = LONGEST_PAUSE.min(pause * 3 / 2);
-        if Instant::now() >= deadline {
+        if Instant::now() >= dials.deadline {
             return Err(Error::Join(JoinError::NoAnswer {
                 address: master.to_string(),
                 timeout: caller.timeout(),
@@ -160,11 +160,10 @@ impl Dials {
                     Poll::Ready(Err(it)) => self.causes.add(it.error(), self.deadline),
                 }
             }
-            let left = until.saturating_duration_since(Instant::now());
-            if left.is_zero() || is_over(self) {
+            if Instant::now() >= until || is_over(self) {
                 return Ok(None);
             }
-            thread::park_timeout(left);
+            self.deadline += park(until);
         }
     }
 

@@ -1,10 +1,10 @@
 //! Rank 0's part of the meeting: it takes the others' greetings, and answers with the roster.
 
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Instant;
-use std::{io, thread};
 
 use rustix::process::{Resource, getrlimit};
 use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Peer};
@@ -12,7 +12,8 @@ use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Peer};
 use super::error::list;
 use super::master::Master;
 use super::rendezvous::{
-    GRACE, HELLO, LAST_CALL, REPLY, SILENT_WAIT, decode, encode, start_node, timeout_of, unparker,
+    GRACE, HELLO, LAST_CALL, REPLY, SILENT_WAIT, decode, encode, park, start_node, timeout_of,
+    unparker,
 };
 use super::roster::{Entry, Hello, Reply, Roster, members};
 use crate::{Error, Result};
@@ -62,15 +63,18 @@ pub(super) fn host(
     let is_hidden = ip.is_loopback() || desks[0].is_address_chosen();
     let loopback_only = is_hidden && { addresses }.all(|it| it.ip().is_loopback());
     let verdict = roster.verdict(own, refusal.map(|it| it.to_string()), loopback_only);
-    let patience = verdict.as_ref().map_or(GRACE, |_| timeout_of(&node));
-    let (deadline, reply) = (Instant::now() + patience, Reply::Verdict(verdict.clone()));
+    let reply = Reply::Verdict(verdict.clone());
     let mut sends = Vec::new();
     for Caller { desk, peer, .. } in callers {
-        sends.push(desk.send(peer, REPLY, encode(desk, &reply)?));
+        let send = desk.send(peer, REPLY, encode(desk, &reply)?);
+        sends.push(match verdict {
+            Ok(_) => send,
+            Err(_) => send.timeout(GRACE),
+        });
     }
     for send in sends {
         // The barrier that follows names a rank that has gone.
-        if let Err(failure) = send.deadline(deadline).wait() {
+        if let Err(failure) = send.wait() {
             tracing::debug!(error = %failure.error(), "a rank did not take the roster");
         }
     }
@@ -143,11 +147,8 @@ fn collect<'a>(desks: &'a [Node], roster: &mut Roster<Peer>) -> Result<Vec<Calle
     loop {
         for (desk, accepting) in desks.iter().zip(&mut accepting) {
             while let Poll::Ready(accepted) = Pin::new(&mut *accepting).poll(context) {
-                match accepted {
-                    Ok(peer) => greetings.push((desk, peer, desk.recv(peer, HELLO))),
-                    Err(_) if Instant::now() >= deadline => break,
-                    Err(failure) => return Err(failure.into()),
-                }
+                let peer = accepted?;
+                greetings.push((desk, peer, desk.recv(peer, HELLO)));
                 *accepting = desk.accept();
             }
         }
@@ -173,7 +174,7 @@ fn collect<'a>(desks: &'a [Node], roster: &mut Roster<Peer>) -> Result<Vec<Calle
         }
         let next = warnings.give(&callers, roster)?;
         let until = next.map_or(deadline, |next| next.min(deadline));
-        thread::park_timeout(until.saturating_duration_since(Instant::now()));
+        deadline += park(until);
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -35,6 +35,22 @@ pub(super) fn unparker() -> Waker {
     }
 
     Arc::new(Unpark(thread::current())).into()
+}
+
+/// Parks until `until` at the latest. Returns the time for which the process was stopped meanwhile,
+/// which does not count towards the timeout: the whole job may have been suspended.
+pub(super) fn park(until: Instant) -> Duration {
+    // A stop shows only as a late return.
+    const LONGEST: Duration = Duration::from_millis(100);
+    let start = Instant::now();
+    let nap = LONGEST.min(until.saturating_duration_since(start));
+    thread::park_timeout(nap);
+    let lateness = start.elapsed().saturating_sub(nap);
+    if lateness > LONGEST {
+        lateness
+    } else {
+        Duration::ZERO
+    }
 }
 
 /// Cut to a length that no deadline overflows with.

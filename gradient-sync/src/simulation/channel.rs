@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use tensor_transport::channel::Watchdog;
-use tensor_transport::{Error, ErrorKind, Node, Peer, Result};
+use tensor_transport::{DType, Error, ErrorKind, Layout, Node, Peer, Pool, Result, Tensor};
 
 use super::network::{Network, Path};
 
@@ -69,6 +69,10 @@ impl Channel {
     }
 
     pub fn progress(&self) {}
+
+    pub async fn allocate(&self, pool: &Pool, len: usize) -> Result<Tensor> {
+        Tensor::from_buffer(pool.alloc(len)?, Layout::new(DType::U8, [len])?)
+    }
 
     pub fn start_numbering(&self) {}
 

@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod exit;
 mod launch;
+mod log;
 mod model;
 mod options;
 mod ranks;
@@ -28,6 +29,16 @@ The exit status is 0, 1 for a failure, or 2 for wrong usage.";
 /// Move tensors between processes, over RDMA, shared memory or TCP.
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES)]
+struct Arguments {
+    /// Log each connection and operation. Twice logs everything.
+    #[arg(short, long, global = true, action = clap::ArgAction::Count)]
+    verbose: u8,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
 enum Command {
     Doctor(doctor::Arguments),
     Launch(launch::Arguments),
@@ -43,7 +54,10 @@ fn main() -> ExitCode {
     {
         *command = options::tidy(command).into();
     }
-    let command = Command::parse_from(words);
+    let Arguments { verbose, command } = Arguments::parse_from(words);
+    if let Err(error) = log::start(verbose) {
+        return exit::report(Err(error.into()));
+    }
     for unknown in environment::unknown() {
         exit::say(format!("warning: {unknown}"));
     }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use cm_endpoint::{Lease, Mapping, Piece, Rights, Span};
-use mr_registry::Buffer;
+use mr_registry::{Buffer, Pool};
 
 use super::Channel;
 use crate::engine::{Direction, Engine, Id, Kind, Memory, Op};
-use crate::operation::{Finish, nothing};
+use crate::operation::{Finish, its_tensor, nothing};
 use crate::{DType, ErrorKind, Layout, Operation, Result, Tensor};
 
 /// Keeps a tensor's memory from being reused, and gives no access to it.
@@ -150,6 +150,19 @@ impl Channel {
             },
             lease,
         })
+    }
+
+    /// So many bytes, which hold anything. If the pool has to grow, another thread grows it.
+    ///
+    /// # Errors
+    /// If the pool cannot grow.
+    pub async fn allocate(&self, pool: &Pool, len: usize) -> Result<Tensor> {
+        if let Some(buffer) = pool.try_alloc(len)? {
+            return Ok(Tensor::over(buffer, Layout::flat(DType::U8, len)));
+        }
+        let mut op = Op::new("allocate", Kind::Allocate(len), None);
+        (op.channel, op.home) = (Some(self.id), Some(pool.clone()));
+        Ok(Operation::start(&self.node, op, its_tensor).await?)
     }
 
     /// Has another thread register `span`. Dropping the future waits for that.

@@ -118,6 +118,7 @@ impl Engine {
         match (&op.kind, op.via) {
             (Kind::Connect(_), _) => self.dial_addresses(id),
             (Kind::Reach | Kind::Register { .. }, _) => self.end(id, Ok(())),
+            (&Kind::Allocate(len), _) => self.allocate(id, len),
             (&Kind::Take(topic), _) => self.take(topic, id),
             (Kind::Move { .. }, _) => self.move_pieces(id),
             (Kind::Export { .. } | Kind::Lend, _) | (_, None) => {}

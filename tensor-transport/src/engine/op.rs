@@ -21,7 +21,7 @@ pub(crate) enum Direction {
 }
 
 pub(crate) enum Kind {
-    /// Dials each address in turn, from the last.
+    /// The addresses that have not failed yet.
     Connect(Vec<SocketAddr>),
     /// Ends when there is a connection to the peer.
     Reach,
@@ -66,6 +66,8 @@ pub(crate) enum Kind {
 
     /// A loan to a member of a channel.
     Lend,
+    /// Ends with a tensor of so many bytes.
+    Allocate(usize),
     /// Ends when its memory is registered for a loan to its peer.
     Register {
         writable: bool,

@@ -4,7 +4,7 @@
 use cm_endpoint::{Purpose, Registration, Span};
 
 use super::{Chore, Direction, Engine, Id, Kind, Memory, Op};
-use crate::{ErrorKind, Layout, Tensor};
+use crate::{DType, ErrorKind, Layout, Tensor};
 
 /// What the engine does with a job's result.
 pub(crate) type Continuation = Box<dyn FnOnce(&mut Engine) + Send>;
@@ -135,6 +135,11 @@ impl Engine {
             Ok(()) => then(self),
             Err(kind) => self.end(id, Err(kind)),
         }
+    }
+
+    pub(super) fn allocate(&mut self, id: Id, len: usize) {
+        let layout = Layout::flat(DType::U8, len);
+        self.with_new_destination(id, layout, move |engine| engine.end(id, Ok(())));
     }
 
     fn with_new_destination(

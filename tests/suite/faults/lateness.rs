@@ -109,6 +109,36 @@ fn late_ranks_are_told_from_waiting_ones_in_groups_of_any_size() {
     }
 }
 
+/// Stops the processes for longer than `timeout`.
+fn suspend(ids: impl Iterator<Item = String>, timeout: Duration) {
+    let mut stop = Command::new("sh");
+    stop.args(["-ec", r#"kill -STOP "$@"; sleep "$0"; kill -CONT "$@""#]);
+    stop.arg((timeout.as_secs() + 1).to_string()).args(ids);
+    assert!(stop.status().unwrap().success());
+}
+
+#[test]
+fn a_join_that_is_stopped_for_longer_than_its_timeout_goes_on() {
+    let folder = SharedFolder::new();
+    let (seconds, timeout) = timeout(Link::Tcp);
+    // Rank 2 is late in the first copy, and rank 0 in the second.
+    let job = Job::new(Link::Tcp, 3).copies(2).sharing(&folder);
+    job.env("TENSORVERBS_TIMEOUT", seconds)
+        .run_unjoined(|rank| {
+            let copy = Job::copy();
+            let file = |rank| folder.join(format!("{copy} id {rank}"));
+            fs::write(file(rank), std::process::id().to_string()).unwrap();
+            meet(&folder, &format!("{copy} started"), rank, 3);
+            if rank == [2, 0][copy] {
+                thread::sleep(timeout / 5);
+                let ids = (0..3).map(|rank| fs::read_to_string(file(rank)).unwrap());
+                suspend(ids, timeout);
+                thread::sleep(timeout / 5);
+            }
+            tensorverbs::join_from_env().unwrap().barrier().unwrap();
+        });
+}
+
 fn a_job_that_is_stopped_for_longer_than_its_timeouts_goes_on(link: Link) {
     let folder = SharedFolder::new();
     let (seconds, timeout) = timeout(link);
@@ -124,11 +154,7 @@ fn a_job_that_is_stopped_for_longer_than_its_timeouts_goes_on(link: Link) {
             let started = group.split(Some(0)).unwrap().unwrap();
             if rank == 1 {
                 thread::sleep(timeout / 5);
-                let mut stop = Command::new("sh");
-                stop.args(["-ec", r#"kill -STOP "$@"; sleep "$0"; kill -CONT "$@""#]);
-                stop.arg((timeout.as_secs() + 1).to_string());
-                let stop = stop.args(ids.iter().map(|id| id.as_raw_pid().to_string()));
-                assert!(stop.status().unwrap().success());
+                suspend(ids.iter().map(|id| id.as_raw_pid().to_string()), timeout);
                 thread::sleep(timeout / 5);
             }
             let sending = node.send(other, "x", node.tensor_from(&[rank as u8], [1]).unwrap());

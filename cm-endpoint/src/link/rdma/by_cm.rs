@@ -82,7 +82,7 @@ async fn resolve(
     peer: Option<SocketAddr>,
 ) -> Result<CmId, Trouble> {
     let deadline = session.try_deadline();
-    let timeout = deadline.saturating_duration_since(Instant::now());
+    let timeout = deadline.saturating_duration_since(session.stream.now());
     let mut id = CmId::new()?;
     id.set_type_of_service(rail.nic.config.traffic_class)?;
     id.start_resolve_address(

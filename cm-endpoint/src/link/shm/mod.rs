@@ -29,11 +29,11 @@ use self::rings::Rings;
 use self::segment::Segment;
 use super::{DirectLink, Sink};
 use crate::copy::copy_part;
+use crate::fair_queue::FairQueue;
 use crate::frame::{Body, Header};
 use crate::lease::{Board, Route};
-use crate::tagged_queue::TaggedQueue;
 use crate::transfer::Direction;
-use crate::{Error, Lease, Outcome, Result, Span, Transfer};
+use crate::{ConnectionStats, Error, Lease, Outcome, Result, Span, Transfer};
 
 /// Bytes copied in one `poll`, so that other peers and threads get their turn.
 const COPY_BUDGET: usize = 1 << 20;
@@ -53,7 +53,8 @@ struct ShmLink {
     on_devices: HashMap<u64, PeersRegion>,
     has_warned_of_staging: bool,
     /// By token.
-    copies: TaggedQueue<u64, Copying>,
+    copies: FairQueue<u64, Copying>,
+    moved_bytes: u64,
     cancelled: VecDeque<Transfer>,
     peers_beats: u64,
 }
@@ -75,7 +76,8 @@ impl ShmLink {
             imported: HashMap::default(),
             on_devices: HashMap::default(),
             has_warned_of_staging: false,
-            copies: TaggedQueue::default(),
+            copies: FairQueue::default(),
+            moved_bytes: 0,
             cancelled: VecDeque::new(),
             peers_beats: 0,
         }
@@ -138,6 +140,9 @@ impl ShmLink {
                 // against the mapping, and the caller of `Connection::start` vouches for `local`.
                 unsafe { copy_part(from, to, chunk.len as usize, transfer.local.len()) };
                 budget -= chunk.len as usize;
+                self.moved_bytes += chunk.len;
+                let is_finished = transfer.plan.is_finished();
+                self.copies.charge(chunk.len, is_finished);
                 continue;
             }
             let outcome = if live {
@@ -217,9 +222,17 @@ impl DirectLink for ShmLink {
         let Some(mapping) = mapping.filter(|_| !transfer.involves_device()) else {
             return Some(transfer);
         };
-        self.copies
-            .push(transfer.token, Copying { transfer, mapping });
+        let (token, bytes) = (transfer.token, transfer.plan.bytes());
+        (self.copies).push(token, bytes, Copying { transfer, mapping });
         None
+    }
+
+    fn is_transferring(&self) -> bool {
+        !self.copies.is_empty()
+    }
+
+    fn count(&self, stats: &mut ConnectionStats) {
+        stats.moved_bytes += self.moved_bytes;
     }
 
     fn cancel(&mut self, token: u64) {

@@ -70,6 +70,7 @@ pub fn run(count: usize, output: Output, command: impl Fn() -> Command) -> Resul
             .env("MASTER_PORT", master.port().to_string())
             // With it, an outer torchrun says that its store is at `MASTER_PORT`.
             .env_remove("TORCHELASTIC_USE_AGENT_STORE");
+        crate::log::pass_on(&mut command);
         let rank = Rank::start(number, &mut command, relays.as_ref());
         ranks.push(rank.with_context(|| format!("cannot start {:?}", command.get_program()))?);
     }

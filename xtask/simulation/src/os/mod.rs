@@ -128,7 +128,10 @@ pub fn now() -> Time {
 
 /// The time for which this thread's process has not been frozen.
 pub fn time_awake() -> Time {
-    with(|world, thread| world.now - world.process_of(thread).time_frozen)
+    with(|world, thread| {
+        let (now, process) = (world.now, world.process_of(thread));
+        now.max(process.frozen_until) - process.time_frozen
+    })
 }
 
 /// The time and this thread's process, for a line of the trace.
