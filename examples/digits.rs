@@ -110,7 +110,6 @@ fn train(
         let mut loss = [0.0];
         for batch in order.chunks(BATCH) {
             let (weights, mut gradients) = server.split()?;
-            gradients.zero()?;
             for digit in batch.iter().skip(group.rank()).step_by(group.size()) {
                 loss[0] += backward(&weights, &mut gradients, digit)?;
             }

@@ -32,12 +32,13 @@
 //! |---|---|
 //! | reduce, broadcast, gather or scatter among the ranks of a job | [`Group`] |
 //! | train, with each rank updating its own shard | [`ParameterServer`] |
+//! | read or write safetensors files, and export checkpoints | [`model`] |
 //! | send, publish or fetch tensors, with or without a job | [`Node`] |
 //! | work with connections, registered memory or verbs | [`cm_endpoint`], [`mr_registry`], [`verbs_core`] |
 //!
 //! This crate gathers the others, and has their everyday types at its top. A group's calls fail
-//! with an [`Error`], and a node's with a [`TransportError`], or with a [`Failure`] that gives the
-//! tensor back. `?` turns each into an [`Error`].
+//! with an [`Error`], and a node's with a [`TransportError`]. Those that take tensors fail with a
+//! [`GroupFailure`] or a [`Failure`], which gives the tensors back. `?` turns each into an [`Error`].
 //!
 //! # Features
 //!
@@ -57,9 +58,9 @@
 pub mod candle;
 
 pub use gradient_sync::{
-    Adam, AdamW, Collective, Error, Gradients, Group, GroupBuilder, JoinError, Optimizer, OwnPart,
-    ParameterServer, Parts, RawPart, ReduceOp, Result, ServerBuilder, Sgd, Step, StepReport, Store,
-    Weight, Weights,
+    Adam, AdamW, Collective, Error, Failure as GroupFailure, Gradients, Group, GroupBuilder,
+    JoinError, Optimizer, OwnPart, ParameterServer, Parts, RawPart, ReduceOp, Result,
+    ServerBuilder, Sgd, Step, StepReport, Store, Unmatched, Untrained, Weight, Weights, model,
 };
 pub use half::{bf16, f16};
 pub use tensor_transport::{

@@ -33,7 +33,6 @@ fn fit(rank: usize, port: u16) -> gradient_sync::Result<()> {
         .build()?;
     for _ in 0..300 {
         let (weights, mut gradients) = server.split()?;
-        gradients.zero()?;
         let (line, gradient) = (weights.get("line")?, gradients.get_mut("line")?);
         for point in (rank..POINTS).step_by(RANKS) {
             let x = point as f32 / POINTS as f32;

@@ -93,6 +93,10 @@ pub enum Error {
     #[non_exhaustive]
     NoSuchParameter { name: String },
 
+    #[error("there is no untrained tensor named {name:?}")]
+    #[non_exhaustive]
+    NoSuchUntrained { name: String },
+
     #[error("the gradient of {name:?} cannot be borrowed twice")]
     #[non_exhaustive]
     BorrowedTwice { name: String },
@@ -123,6 +127,18 @@ pub enum Error {
         rank: usize,
         problem: String,
     },
+
+    #[error("cannot {action} {path:?}: {}", printable(.problem))]
+    #[non_exhaustive]
+    Model {
+        action: &'static str,
+        path: PathBuf,
+        problem: String,
+    },
+
+    #[error("the model's header is refused: {}", printable(.problem))]
+    #[non_exhaustive]
+    Header { problem: String },
 
     #[error(
         "a step or a load of this parameter server failed, so its weights are part old and part \

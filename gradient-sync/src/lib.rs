@@ -4,6 +4,7 @@
 mod channel;
 mod checkpoint;
 mod collective;
+mod disk;
 mod error;
 mod failure;
 #[cfg(any(test, fuzzing))]
@@ -11,6 +12,7 @@ pub mod fuzz;
 mod group;
 mod join;
 mod kernels;
+pub mod model;
 mod optimizer;
 mod reduce_op;
 mod server;
@@ -28,6 +30,7 @@ pub use kernels::instruction_set;
 pub use optimizer::{Adam, AdamW, Optimizer, Sgd, Step};
 pub use reduce_op::ReduceOp;
 pub use server::{
-    Gradients, OwnPart, ParameterServer, RawPart, ServerBuilder, StepReport, Weight, Weights,
+    Gradients, OwnPart, ParameterServer, RawPart, ServerBuilder, StepReport, Unmatched, Untrained,
+    Weight, Weights,
 };
 pub use tensor_transport;

@@ -4,9 +4,11 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use tensor_transport::channel::{Span, copy, span_of};
-use tensor_transport::{ErrorKind, Location, Tensor};
+use tensor_transport::{Element, ErrorKind, Location, Tensor};
+use zerocopy::IntoBytes;
 
 use crate::Result;
+use crate::collective::chunks;
 
 #[derive(Clone)]
 pub(crate) struct Stretch<'a> {
@@ -38,6 +40,17 @@ impl<'a> Stretch<'a> {
             span: span.expect("the bytes lie in the stretch"),
             borrow: PhantomData,
         }
+    }
+
+    /// Its parts in order, of `len` bytes each but for the last.
+    pub fn blocks(&self, len: usize) -> impl Iterator<Item = Self> {
+        chunks(0..self.len(), len).map(|block| self.part(block))
+    }
+
+    pub fn to_vec<E: Element>(&self) -> Result<Vec<E>> {
+        let mut copy = vec![E::new_zeroed(); self.len() / size_of::<E>()];
+        StretchMut::on_host(copy.as_mut_bytes()).copy_from(self)?;
+        Ok(copy)
     }
 
     pub fn len(&self) -> usize {

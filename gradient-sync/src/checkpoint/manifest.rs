@@ -1,15 +1,14 @@
 //! The file that says what a checkpoint holds, and where.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::Result;
+use crate::disk::Result;
 
 const FORMAT: &str = "tensorverbs-checkpoint";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 /// No job gets there, and counting on from there cannot overflow.
 const MOST_STEPS: u64 = 1 << 53;
 
@@ -34,14 +33,21 @@ struct Envelope<'a> {
 pub(crate) struct Manifest {
     /// Names the folder of the shards. It is below 2^53, so that any JSON reader keeps it whole.
     pub id: u64,
+    /// The ids of the saves whose shards this one has made needless.
+    #[serde(default)]
+    pub replaces: Vec<u64>,
     pub steps: u64,
-    /// Of every stored value: `f32` or `f64`.
+    /// Of every parameter's stored values: `f32` or `f64`.
     pub dtype: String,
+    /// Of the weights as the server had them. Version 1 does not say.
+    pub weights_dtype: Option<String>,
     pub loss_scale: f64,
     /// The user's own.
     pub metadata: BTreeMap<String, String>,
     pub groups: Vec<GroupEntry>,
     pub parameters: Vec<ParameterEntry>,
+    /// Rank 0's shard holds them. Version 1 has no such list.
+    pub untrained: Option<Vec<UntrainedEntry>>,
     pub has_residuals: bool,
     /// One for each rank that saved.
     pub shards: Vec<ShardEntry>,
@@ -62,6 +68,13 @@ pub(crate) struct ParameterEntry {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct UntrainedEntry {
+    pub name: String,
+    pub dtype: String,
+    pub shape: Vec<usize>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct ShardEntry {
     pub header_crc32: u32,
     pub pieces: Vec<PieceEntry>,
@@ -73,12 +86,6 @@ pub(crate) struct PieceEntry {
     pub parameter: usize,
     pub start: usize,
     pub end: usize,
-}
-
-impl PieceEntry {
-    pub fn range(&self) -> Range<usize> {
-        self.start..self.end
-    }
 }
 
 impl Manifest {
@@ -102,9 +109,9 @@ impl Manifest {
                 label.format
             ));
         }
-        if label.version != VERSION {
+        if !(1..=VERSION).contains(&label.version) {
             return Err(format!(
-                "it has format version {}, and this release reads version {VERSION}; use the release that wrote it, or a later one",
+                "it has format version {}, and this release reads version 1 to version {VERSION}; use the release that wrote it, or a later one",
                 label.version
             ));
         }
@@ -155,7 +162,10 @@ mod tests {
         };
         Manifest {
             id: 1,
+            replaces: Vec::new(),
             steps: 2,
+            weights_dtype: None,
+            untrained: None,
             dtype: "f32".into(),
             loss_scale: 0.1 + 0.2,
             metadata: BTreeMap::new(),

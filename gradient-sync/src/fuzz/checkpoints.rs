@@ -25,7 +25,7 @@ pub struct Checkpoints {
 fn server(group: &Group) -> ParameterServer<f32> {
     let builder = ParameterServer::builder(group).optimizer(AdamW::new(0.1));
     let builder = builder.parameter("w", &[1.0; 6]).parameter("b", &[2.0]);
-    builder.build().unwrap()
+    builder.untrained("n", [], &[3i64]).build().unwrap()
 }
 
 impl Checkpoints {
@@ -66,7 +66,7 @@ impl Checkpoints {
         }
         let crc32 = crc32fast::hash(contents.to_string().as_bytes());
         let manifest = json!({
-            "format": "tensorverbs-checkpoint", "version": 1, "crc32": crc32, "contents": contents,
+            "format": "tensorverbs-checkpoint", "version": 2, "crc32": crc32, "contents": contents,
         });
         let mut manifest = manifest.to_string().into_bytes();
         let mut shard = [&header.len().to_le_bytes()[..], &header, &self.data].concat();
@@ -125,6 +125,8 @@ fn alter(input: &mut Unstructured<'_>, value: &mut Value) -> Result<()> {
 }
 
 fn text(input: &mut Unstructured<'_>) -> Result<String> {
-    let texts = ["\x1b[2J", "../w", "w", "b", "f64", "F64", "U8", ""];
+    let texts = [
+        "\x1b[2J", "../w", "w", "b", "n", "f64", "f16", "u8", "F64", "U8", "",
+    ];
     Ok((*input.choose(&texts)?).into())
 }

@@ -27,8 +27,10 @@ pub(super) struct Marks {
     /// For each bucket, how many of its parameters are marked.
     marked: Vec<usize>,
     has_any: bool,
-    /// Whether a parameter is known to hold zeros, so that a frozen one costs nothing in each step.
+    /// Whether a parameter's gradients are known to be zeros, so that they need not be zeroed again.
     is_blank: Vec<bool>,
+    /// The same for their compressed copy.
+    is_rounded_blank: Vec<bool>,
     pub samples: u64,
     /// How long the work behind a fence may take.
     pub patience: Duration,
@@ -38,7 +40,8 @@ impl Marks {
     pub fn new(layout: &Layout, patience: Duration) -> Self {
         Self {
             of: vec![Mark::Untouched; layout.parameters.len()],
-            is_blank: vec![false; layout.parameters.len()],
+            is_blank: (layout.parameters.iter().map(|it| !it.declared.is_foreign)).collect(),
+            is_rounded_blank: vec![true; layout.parameters.len()],
             marked: vec![0; layout.buckets.len()],
             has_any: false,
             samples: 1,
@@ -50,6 +53,12 @@ impl Marks {
         self.of.fill(Mark::Untouched);
         self.marked.fill(0);
         (self.has_any, self.samples) = (false, 1);
+    }
+
+    /// For a step that stopped at any point.
+    pub fn forget_step(&mut self) {
+        self.clear();
+        self.is_blank.fill(false);
     }
 
     fn borrow(&mut self, index: usize) {
@@ -112,6 +121,9 @@ impl<'a> Backward<'a> {
 
     /// The bytes of open parameters, whose indices all differ.
     pub fn bytes_of<const N: usize>(&mut self, indices: [usize; N]) -> Result<[&mut [u8]; N]> {
+        indices
+            .into_iter()
+            .try_for_each(|it| self.start_from_zero(it))?;
         let mut order: [usize; N] = std::array::from_fn(|place| place);
         order.sort_unstable_by_key(|&place| indices[place]);
         let mut parts = [(); N].map(|()| <&mut [u8]>::default());
@@ -141,12 +153,46 @@ impl<'a> Backward<'a> {
 
     /// The gradients of an open parameter, wherever they are.
     pub fn stretch_of(&mut self, index: usize) -> Result<StretchMut<'_>> {
+        self.start_from_zero(index)?;
+        self.for_overwriting(index)
+    }
+
+    /// As [`stretch_of`](Self::stretch_of), with whatever the last step left there.
+    pub fn for_overwriting(&mut self, index: usize) -> Result<StretchMut<'_>> {
         self.marks.borrow(index);
         let parameter = &self.layout.parameters[index];
         StretchMut::of(
             &mut Memory::load(self.loads, parameter.bucket).gradients,
             self.layout.stored(&parameter.range),
         )
+    }
+
+    /// Whether a parameter is in pool memory, where nobody has had a chance to write it in this step.
+    fn is_unwritten(&self, index: usize) -> bool {
+        self.marks.of[index] == Mark::Untouched
+            && !self.layout.parameters[index].declared.is_foreign
+    }
+
+    /// Clears what the last step left, on the first use in this one. On a device each call costs
+    /// more than its bytes, so the neighbours in the bucket are cleared in the same one.
+    fn start_from_zero(&mut self, index: usize) -> Result<()> {
+        let is_stale = |&index: &usize| self.is_unwritten(index) && !self.marks.is_blank[index];
+        if !is_stale(&index) {
+            return Ok(());
+        }
+        let parameters = &self.layout.parameters;
+        let bucket = parameters[index].bucket;
+        let reach = match self.site.is_host() {
+            true => index..index + 1,
+            false => self.layout.buckets[bucket].parameters.clone(),
+        };
+        let first = index - (reach.start..index).rev().take_while(is_stale).count();
+        let last = index + (index + 1..reach.end).take_while(is_stale).count();
+        let elements = parameters[first].range.start..parameters[last].range.end;
+        let gradients = &mut Memory::load(self.loads, bucket).gradients;
+        StretchMut::of(gradients, self.layout.stored(&elements))?.zero()?;
+        self.marks.is_blank[first..=last].fill(true);
+        Ok(())
     }
 
     /// Keeps an open parameter's bucket from travelling before `fence`.
@@ -162,6 +208,9 @@ impl<'a> Backward<'a> {
         self.marks.expect_none("zero the gradients")?;
         for load in self.loads.iter_mut().flatten() {
             StretchMut::all_of(&mut load.gradients)?.zero()?;
+        }
+        for index in 0..self.marks.of.len() {
+            self.marks.is_blank[index] = self.is_unwritten(index);
         }
         Ok(())
     }
@@ -200,23 +249,30 @@ impl<'a> Backward<'a> {
         } else {
             mark
         };
+        if mark == Mark::Ready {
+            self.start_from_zero(index)?;
+        }
         let parameter = &self.layout.parameters[index];
         let (Load { gradients, rounded }, bytes) = (
             Memory::load(self.loads, parameter.bucket),
             self.layout.stored(&parameter.range),
         );
-        let stays_blank = mark == Mark::Absent && !parameter.declared.is_foreign;
-        let was_blank = std::mem::replace(&mut self.marks.is_blank[index], stays_blank);
         let halved = bytes_of(&parameter.range, size_of::<u16>());
         match (rounded, mark) {
-            _ if was_blank && stays_blank => {}
-            (None, Mark::Absent) => {
+            (None, Mark::Absent) if !self.marks.is_blank[index] => {
                 gradients.synchronize(self.marks.patience)?;
                 StretchMut::of(gradients, bytes)?.zero()?;
+                self.marks.is_blank[index] = !parameter.declared.is_foreign;
             }
             (None, _) => {}
-            (Some(rounded), Mark::Absent) => StretchMut::of(rounded, halved)?.zero()?,
+            (Some(rounded), Mark::Absent) => {
+                if !self.marks.is_rounded_blank[index] {
+                    StretchMut::of(rounded, halved)?.zero()?;
+                    self.marks.is_rounded_blank[index] = true;
+                }
+            }
             (Some(rounded), _) => {
+                self.marks.is_rounded_blank[index] = false;
                 let residuals = &mut self.residuals[parameter.bucket];
                 gradients.synchronize(self.marks.patience)?;
                 match self.site {

@@ -1,19 +1,20 @@
 //! Making a parameter server on every rank, or on none.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use tensor_transport::{DType, Tensor};
 
 use super::core::Core;
 use super::layout::{Declared, Layout};
-use super::memory::{Memory, allocate, cut};
+use super::memory::{Memory, Private, allocate, cut};
 use super::outline::{Outline, Settings};
 use super::overlap::Overlap;
 use super::rule::{DEFAULT_GROUP, ParameterGroup};
+use super::untrained::Store;
 use crate::collective::{Call, Job, Operand, ServerCall, Site, Source};
 use crate::group::Turn;
 use crate::stretch::{Stretch, StretchMut};
-use crate::{Error, Group, Result};
+use crate::{Error, Failure, Group, Result};
 
 /// A parameter's first values, of any type.
 pub(super) trait Initial: Send {
@@ -22,8 +23,19 @@ pub(super) trait Initial: Send {
 
 enum Arena<'a> {
     Pooled(Vec<Box<dyn Initial + 'a>>),
-    /// The weights and the gradients.
-    Foreign(Box<[Tensor; 2]>),
+    Foreign,
+}
+
+/// All that a server needs but for the user's buffers, which stay whole until every rank has this.
+struct Prepared {
+    site: Site,
+    layout: Layout,
+    groups: Vec<ParameterGroup>,
+    /// For each arena that is in the pool, its buckets' weights and gradients.
+    pooled: Vec<Option<[Vec<Tensor>; 2]>>,
+    private: Private,
+    untrained: Store,
+    overlap: Option<Overlap>,
 }
 
 pub(super) struct Blueprint<'a> {
@@ -31,6 +43,9 @@ pub(super) struct Blueprint<'a> {
     pub settings: Settings,
     declared: Vec<Declared>,
     arenas: Vec<Arena<'a>>,
+    /// The weights and the gradients of each foreign arena in turn.
+    buffers: Vec<Tensor>,
+    untrained: Vec<(String, tensor_transport::Layout, Box<dyn Initial + 'a>)>,
     pub default_group: Option<ParameterGroup>,
     /// Each with the names of its members.
     pub groups: Vec<(ParameterGroup, Vec<String>)>,
@@ -45,6 +60,8 @@ impl<'a> Blueprint<'a> {
             settings: Settings::new(dtype),
             declared: Vec::new(),
             arenas: Vec::new(),
+            buffers: Vec::new(),
+            untrained: Vec::new(),
             default_group: None,
             groups: Vec::new(),
             problem: None,
@@ -64,17 +81,35 @@ impl<'a> Blueprint<'a> {
         }
     }
 
+    pub fn add_untrained(
+        &mut self,
+        name: String,
+        (dtype, shape): (DType, &[usize]),
+        initial: Box<dyn Initial + 'a>,
+    ) {
+        let given = initial.bytes().len();
+        let problem = match tensor_transport::Layout::new(dtype, shape) {
+            Ok(layout) if layout.byte_len() == given => {
+                return self.untrained.push((name, layout, initial));
+            }
+            Ok(layout) => format!("{name:?} is {layout}, but its values have {given} bytes"),
+            Err(error) => format!("the shape of {name:?} is refused: {error}"),
+        };
+        self.problem.get_or_insert(problem);
+    }
+
     pub fn add_foreign(&mut self, tensors: [Tensor; 2], parameters: Vec<(String, Vec<usize>)>) {
+        let facts = tensors
+            .each_ref()
+            .map(|it| (it.layout().clone(), it.is_writable(), it.as_ptr().addr()));
+        self.buffers.extend(tensors);
         let Some((first, _)) = parameters.first().cloned() else {
             self.problem
                 .get_or_insert("a pair of buffers was given no parameters".into());
             return;
         };
         let dtype = self.settings.dtype;
-        let facts = tensors
-            .each_ref()
-            .map(|it| (it.layout().clone(), it.is_writable(), it.as_ptr().addr()));
-        self.arenas.push(Arena::Foreign(tensors.into()));
+        self.arenas.push(Arena::Foreign);
         let counts = parameters
             .into_iter()
             .map(|(name, shape)| self.declare(name, shape, true));
@@ -115,40 +150,75 @@ impl<'a> Blueprint<'a> {
         count
     }
 
-    pub fn build(mut self) -> Result<Core> {
+    pub fn build(mut self) -> Result<Core, Failure> {
         let group = self.group;
-        let mut turn = group.turn()?;
-        let number = group.number_a_server();
+        let (mut turn, number, prepared) = match self.prepare_on_every_rank() {
+            Ok(prepared) => prepared,
+            Err(error) => return Err(Failure::new(error, self.buffers)),
+        };
+        let shapes = Vec::from_iter(self.buffers.iter().map(|it| it.shape().to_vec()));
+        let (mut buffers, mut all) = (self.buffers.into_iter(), [Vec::new(), Vec::new()]);
+        for (pooled, buckets) in prepared.pooled.into_iter().zip(prepared.layout.arenas()) {
+            let mut next = |()| cut(buffers.next().expect("each arena has two"), buckets);
+            let parts = pooled.unwrap_or_else(|| [(); 2].map(&mut next));
+            (all.iter_mut().zip(parts)).for_each(|(all, parts)| all.extend(parts));
+        }
+        let [weights, gradients] = all;
+        let mut memory = Memory::of(weights, gradients, prepared.private);
+        memory.overlap = prepared.overlap;
+
+        let (site, layout, mut untrained) = (prepared.site, prepared.layout, prepared.untrained);
+        let (call, mut at_risk) = (Call::of_server(ServerCall::Build, number, 0), None);
+        let tensors = memory.weights.iter_mut().chain([&mut untrained.buffer]);
+        let adopted = tensors.enumerate().try_for_each(|(bucket, tensor)| {
+            adopt_leaders(&mut turn, call, tensor, group.size())
+                .inspect_err(|_| at_risk = Some(bucket).filter(|_| group.rank() != 0))
+        });
+        if let Err(error) = adopted.and_then(|()| widen_own_weights(&site, &layout, &mut memory)) {
+            turn.abort(call, &error);
+            let buffers = memory
+                .into_buffers(&layout, at_risk)
+                .into_iter()
+                .zip(shapes);
+            let buffers = buffers.filter_map(|(flat, shape)| flat?.reshape(shape).ok());
+            return Err(Failure::new(error, buffers));
+        }
+        Ok(Core::new(
+            group.clone(),
+            number,
+            (self.settings, site),
+            layout,
+            prepared.groups,
+            (memory, untrained),
+        ))
+    }
+
+    /// Also returns the server's number.
+    fn prepare_on_every_rank(&mut self) -> Result<(Turn<'a>, u32, Prepared)> {
+        let mut turn = self.group.turn()?;
+        let number = self.group.number_a_server();
         let call = Call::of_server(ServerCall::Build, number, 0);
         let groups = self.assign_groups();
         let outline = self.outline(groups.as_deref().unwrap_or_default());
         let encoded = postcard::to_stdvec(&outline).expect("an outline always serializes");
         let leaders = postcard::from_bytes(&turn.bytes_of_rank(call, 0, encoded)?);
 
-        let core = groups.and_then(|groups| {
+        let prepared = groups.and_then(|groups| {
             self.problem.take().map_or(Ok(()), Err)?;
             self.settings.validate()?;
             let site = self.choose_site(&groups)?;
-            let declared = std::mem::take(&mut self.declared);
+            let (declared, group) = (std::mem::take(&mut self.declared), self.group);
             let layout = Layout::new(declared, &self.settings, group.rank(), group.size())?;
+            let (mut seen, mut names) = (HashSet::new(), self.untrained.iter().map(|it| &it.0));
+            if let Some(name) = names.find(|&it| layout.find(it).is_ok() || !seen.insert(it)) {
+                return Err(format!("two tensors are named {name:?}"));
+            }
             outline.compare(&leaders.map_err(|_| "rank 0's settings cannot be read")?)?;
-            let settings = self.settings;
-            let memory = self
-                .make_memory(&site, &layout, number)
-                .map_err(|error| error.to_string())?;
-            Ok(Core::new(
-                group.clone(),
-                number,
-                (settings, site),
-                layout,
-                groups,
-                memory,
-            ))
+            (self.allocate(site, layout, groups, number)).map_err(|error| error.to_string())
         });
-        let mut core =
-            turn.on_every_rank(call, core, |rank, problem| Error::Build { rank, problem })?;
-        adopt_leaders_weights(&mut turn, call, &mut core)?;
-        Ok(core)
+        let refuse = |rank, problem| Error::Build { rank, problem };
+        let prepared = turn.on_every_rank(call, prepared, refuse)?;
+        Ok((turn, number, prepared))
     }
 
     /// Tells each parameter its group, and returns the groups.
@@ -207,24 +277,22 @@ impl<'a> Blueprint<'a> {
             text
         };
         outline.add_all("parameter", self.declared.iter().map(describe));
+        let untrained = self.untrained.iter();
+        let untrained = untrained.map(|(name, layout, _)| format!("{name:?}, {layout}"));
+        outline.add_all("untrained tensor", untrained);
         outline
     }
 
     fn choose_site(&self, groups: &[ParameterGroup]) -> Result<Site, String> {
         let location = self.settings.location;
-        for arena in &self.arenas {
-            let Arena::Foreign(tensors) = arena else {
-                continue;
-            };
-            if let Some(stray) = tensors.iter().find(|tensor| tensor.location() != location) {
+        for buffer in &self.buffers {
+            if buffer.location() != location {
                 return Err(format!(
                     "a buffer is at {:?}, but the server is at {location:?}; give the builder the buffers' GPU",
-                    stray.location()
+                    buffer.location()
                 ));
             }
-            tensors
-                .iter()
-                .try_for_each(|tensor| tensor.synchronize(self.group.transport().timeout()))
+            (buffer.synchronize(self.group.transport().timeout()))
                 .map_err(|error| error.to_string())?;
         }
         if let Some(group) = groups
@@ -239,52 +307,64 @@ impl<'a> Blueprint<'a> {
         Site::at(location).map_err(|error| error.to_string())
     }
 
-    fn make_memory(self, site: &Site, layout: &Layout, number: u32) -> Result<Memory> {
+    fn allocate(
+        &mut self,
+        site: Site,
+        layout: Layout,
+        groups: Vec<ParameterGroup>,
+        number: u32,
+    ) -> Result<Prepared> {
         let (pool, dtype) = (site.pool(self.group.transport()), self.settings.dtype);
-        let (mut weights, mut gradients) = (Vec::new(), Vec::new());
-        for (arena, buckets) in self.arenas.into_iter().zip(layout.arenas()) {
-            match arena {
-                Arena::Foreign(tensors) => {
-                    let [own_weights, own_gradients] = *tensors;
-                    weights.extend(cut(own_weights, buckets)?);
-                    gradients.extend(cut(own_gradients, buckets)?);
-                }
-                Arena::Pooled(initials) => {
-                    weights.extend(allocate(pool, dtype, buckets)?);
-                    // The first values are freed before the gradients take their room.
-                    for (initial, parameter) in initials
-                        .into_iter()
-                        .zip(&layout.parameters[buckets[0].parameters.start..])
-                    {
-                        StretchMut::of(
-                            &mut weights[parameter.bucket],
-                            layout.stored(&parameter.range),
-                        )?
-                        .write(initial.bytes())?;
-                    }
-                    gradients.extend(allocate(pool, dtype, buckets)?);
-                }
+        let layouts = self.untrained.iter().map(|it| (it.0.clone(), it.1.clone()));
+        let mut untrained = Store::new(pool, layouts)?;
+        for (name, _, initial) in self.untrained.drain(..) {
+            untrained.write(&name, 0, initial.bytes())?;
+        }
+        let mut pooled = Vec::new();
+        for (arena, buckets) in self.arenas.drain(..).zip(layout.arenas()) {
+            let Arena::Pooled(initials) = arena else {
+                pooled.push(None);
+                continue;
+            };
+            let mut weights = allocate(pool, dtype, buckets)?;
+            let parameters = &layout.parameters[buckets[0].parameters.start..];
+            // The first values are freed before the gradients take their room.
+            for (initial, parameter) in initials.into_iter().zip(parameters) {
+                let bucket = &mut weights[parameter.bucket - parameters[0].bucket];
+                StretchMut::of(bucket, layout.stored(&parameter.range))?.write(initial.bytes())?;
             }
+            pooled.push(Some([weights, allocate(pool, dtype, buckets)?]));
         }
-        let mut memory =
-            Memory::around(pool, layout, self.settings.compresses, weights, gradients)?;
-        if self.group.size() > 1 {
-            memory.overlap = Some(Overlap::new(self.group, number, self.settings, layout)?);
-        }
-        Ok(memory)
+        let overlap = || Overlap::new(self.group, number, self.settings, &layout);
+        Ok(Prepared {
+            private: Private::new(pool, &layout, self.settings.compresses)?,
+            overlap: (self.group.size() > 1).then(overlap).transpose()?,
+            site,
+            layout,
+            groups,
+            pooled,
+            untrained,
+        })
     }
 }
 
-fn adopt_leaders_weights(turn: &mut Turn<'_>, call: Call, core: &mut Core) -> Result<()> {
-    let (layout, memory) = (&core.layout, core.memory.as_mut().ok_or(Error::StepFailed)?);
-    for weights in &mut memory.weights {
-        let job = Job::in_place(weights.byte_len(), 1, core.group.size(), Source::Root(0));
-        turn.run(call, async |channel, space| {
-            space
-                .by_shards(channel, call, Operand::all_of(weights).into(), job)
-                .await
-        })?;
+/// Gives `tensor` rank 0's values. If that fails, a peer may still write it, except on rank 0.
+fn adopt_leaders(turn: &mut Turn<'_>, call: Call, tensor: &mut Tensor, ranks: usize) -> Result<()> {
+    if tensor.byte_len() == 0 {
+        return Ok(());
     }
+    let job = Job::in_place(tensor.byte_len(), 1, ranks, Source::Root(0));
+    turn.run(call, async |channel, space| {
+        let operands = Operand::all_of(tensor).into();
+        space
+            .by_shards(channel, call, operands, job)
+            .await
+            .map(drop)
+    })
+}
+
+/// Makes the master weights.
+fn widen_own_weights(site: &Site, layout: &Layout, memory: &mut Memory) -> Result<()> {
     let precision = layout.precision;
     for parameter in layout
         .parameters
@@ -301,7 +381,7 @@ fn adopt_leaders_weights(turn: &mut Turn<'_>, call: Call, core: &mut Core) -> Re
         )?;
         // SAFETY: both are borrowed, at the server's site, and hold the rank's own elements.
         unsafe {
-            core.site.fold(
+            site.fold(
                 &precision.widening(),
                 &[stored.as_ptr()],
                 &[master.as_ptr()],

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::marker::PhantomData;
 
-use tensor_transport::Tensor;
+use tensor_transport::{Element, Layout, Tensor};
 use zerocopy::IntoBytes;
 
 use super::blueprint::{Blueprint, Initial};
@@ -12,7 +12,7 @@ use super::rule::{DEFAULT_GROUP, ParameterGroup};
 use super::{ParameterServer, Weight};
 #[cfg(doc)]
 use crate::{Error, Gradients, StepReport};
-use crate::{Group, Optimizer, ReduceOp, Result};
+use crate::{Failure, Group, Optimizer, ReduceOp, Result};
 
 /// The settings of a [`ParameterServer`]. Every rank gives the same, in the same order, and all
 /// start from rank 0's weights.
@@ -22,7 +22,7 @@ pub struct ServerBuilder<'a, T = f32> {
     weight: PhantomData<fn() -> T>,
 }
 
-impl<T: Weight> Initial for Cow<'_, [T]> {
+impl<T: Element> Initial for Cow<'_, [T]> {
     fn bytes(&self) -> &[u8] {
         self.as_bytes()
     }
@@ -57,7 +57,8 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
     /// Adds parameters that stay in a framework's own memory: both tensors hold them one after
     /// another, with these names and shapes and no padding. Call it for each such pair.
     ///
-    /// A failed build or step drops the tensors, since a frozen peer might still write to them.
+    /// A failed [`build`](Self::build) gives the tensors back, and so does
+    /// [`into_buffers`](ParameterServer::into_buffers).
     pub fn buffers(
         mut self,
         weights: Tensor,
@@ -69,6 +70,32 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
             .map(|(name, shape)| (name.into(), shape.as_ref().to_vec()));
         self.blueprint
             .add_foreign([weights, gradients], parameters.collect());
+        self
+    }
+
+    /// Adds a tensor that belongs to the model but is not trained, such as a frozen weight, a running
+    /// mean or a counter. It has no gradients and no state, and is saved, loaded and published with
+    /// the weights. Each rank has a copy, which starts as rank 0's.
+    pub fn untrained<E: Element>(
+        mut self,
+        name: impl Into<String>,
+        shape: impl AsRef<[usize]>,
+        initial: impl Into<Cow<'a, [E]>>,
+    ) -> Self {
+        let layout = (E::DTYPE, shape.as_ref());
+        (self.blueprint).add_untrained(name.into(), layout, Box::new(initial.into()));
+        self
+    }
+
+    /// Like [`untrained`](Self::untrained), from the bytes of any dtype.
+    pub fn untrained_bytes(
+        mut self,
+        name: impl Into<String>,
+        layout: &Layout,
+        initial: impl Into<Cow<'a, [u8]>>,
+    ) -> Self {
+        let layout = (layout.dtype(), layout.shape());
+        (self.blueprint).add_untrained(name.into(), layout, Box::new(initial.into()));
         self
     }
 
@@ -141,7 +168,10 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
     /// # Errors
     /// [`Error::Build`] on every rank if any has bad settings, others than rank 0, or too little
     /// memory. The group survives that. Otherwise as [`Group::barrier`].
-    pub fn build(self) -> Result<ParameterServer<T>> {
+    ///
+    /// The failure has the [buffers](Self::buffers), in the order in which they were given. If the
+    /// group failed while rank 0's weights were arriving, the one that they were going to is missing.
+    pub fn build(self) -> Result<ParameterServer<T>, Failure> {
         Ok(ParameterServer {
             core: self.blueprint.build()?,
             weight: PhantomData,

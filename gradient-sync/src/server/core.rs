@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tensor_transport::{Publication, Tensor};
+use tensor_transport::Tensor;
 
 use super::backward::{Backward, Marks};
 use super::layout::Layout;
@@ -10,10 +10,10 @@ use super::memory::Memory;
 use super::outline::Settings;
 use super::rule::ParameterGroup;
 use super::step::Census;
+use super::untrained::Store;
 use super::update::Pieces;
 use crate::collective::{Call, ServerCall, Site};
-use crate::stretch::{Stretch, StretchMut};
-use crate::{Error, Group, Result};
+use crate::{Error, Failure, Group, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -33,9 +33,12 @@ pub(super) struct Core {
     pub layout: Layout,
     pub groups: Vec<ParameterGroup>,
     pub loss_scale: f64,
+    /// The loss scale of the gradients that compression left its residuals of.
+    pub residual_scale: f64,
     pub metadata: BTreeMap<String, String>,
-    /// `None` within a step, and after one that failed.
+    /// `None` within a step, and after one that failed while it handed out the weights.
     pub memory: Option<Memory>,
+    pub untrained: Store,
     pub phase: Phase,
     pub steps: u64,
     /// How often each parameter has been updated.
@@ -52,7 +55,7 @@ impl Core {
         (settings, site): (Settings, Site),
         layout: Layout,
         groups: Vec<ParameterGroup>,
-        memory: Memory,
+        (memory, untrained): (Memory, Store),
     ) -> Self {
         Self {
             updates: vec![0; layout.parameters.len()],
@@ -66,8 +69,10 @@ impl Core {
             layout,
             groups,
             loss_scale: 1.0,
+            residual_scale: 1.0,
             metadata: BTreeMap::new(),
             memory: Some(memory),
+            untrained,
             phase: Phase::Whole,
             steps: 0,
         }
@@ -95,15 +100,50 @@ impl Core {
         self.marks.expect_none(action).map(|()| memory)
     }
 
-    pub fn split(&mut self) -> Result<(&[Tensor], Backward<'_>)> {
-        self.whole_memory("use the gradients")?;
+    /// Whether the gradients may be written, or summed.
+    fn expect_gradients(&self, action: &'static str) -> Result<()> {
+        match self.whole_memory(action)?.lacks_gradients() {
+            true => Err(Error::StepFailed),
+            false => Ok(()),
+        }
+    }
+
+    /// Comes before gradients are compressed, which adds the residuals to them. Residuals of another
+    /// loss scale would have the wrong size.
+    pub fn prepare_gradients(&mut self, action: &'static str) -> Result<()> {
+        self.expect_gradients(action)?;
+        if self.residual_scale != self.loss_scale && self.marks.expect_none(action).is_ok() {
+            (self.memory.iter_mut()).try_for_each(Memory::forget_residuals)?;
+        }
+        self.residual_scale = self.loss_scale;
+        Ok(())
+    }
+
+    pub fn split(&mut self) -> Result<(&[Tensor], &Store, Backward<'_>)> {
+        self.prepare_gradients("use the gradients")?;
         let memory = self.memory.as_mut().ok_or(Error::StepFailed)?;
-        Ok(Backward::split(
-            &self.layout,
-            &self.site,
-            &mut self.marks,
-            memory,
-        ))
+        let (weights, backward) =
+            Backward::split(&self.layout, &self.site, &mut self.marks, memory);
+        Ok((weights, &self.untrained, backward))
+    }
+
+    /// Gives up a step that can never end, and leaves the weights as they were before it. No peer
+    /// has been let at them, and none writes gradients.
+    pub fn abandon_step(&mut self) {
+        self.marks.forget_step();
+        let Some(memory) = &mut self.memory else {
+            return;
+        };
+        if let Some(overlap) = memory.overlap.take() {
+            overlap.stop(&mut memory.loads);
+        }
+        if self.phase == Phase::Summed {
+            let backup = memory.backup.as_mut();
+            self.phase = match backup.map(|it| it.restore(&self.layout, &mut memory.weights)) {
+                None | Some(Ok(())) => Phase::Whole,
+                Some(Err(_)) => Phase::Torn,
+            };
+        }
     }
 
     pub fn set_learning_rate(&mut self, name: Option<&str>, rate: f64) -> Result<()> {
@@ -145,50 +185,14 @@ impl Core {
         Ok(())
     }
 
-    pub fn publish(&self, name: &str) -> Result<u64> {
-        let (memory, node) = (
-            self.whole_memory("publish the weights")?,
-            self.group.transport(),
-        );
-        let mut publication = Publication::new().metadata("step", self.steps.to_string());
-        for parameter in &self.layout.parameters {
-            let weights = Stretch::of(
-                &memory.weights[parameter.bucket],
-                self.layout.stored(&parameter.range),
-            )?;
-            let layout =
-                tensor_transport::Layout::new(self.settings.dtype, &parameter.declared.shape)?;
-            let room = self
-                .site
-                .pool(node)
-                .alloc(weights.len())
-                .map_err(tensor_transport::Error::from)?;
-            let mut copy = Tensor::from_buffer(room, layout)?;
-            StretchMut::all_of(&mut copy)?.copy_from(&weights)?;
-            publication = publication.tensor(&parameter.declared.name, copy);
+    pub fn into_buffers(mut self) -> Result<Vec<(Tensor, Tensor)>, Failure> {
+        self.abandon_step();
+        let is_whole = self.expect_gradients("give the buffers back");
+        let buffers = self.memory.map(|it| it.into_buffers(&self.layout, None));
+        let mut buffers = buffers.into_iter().flatten().flatten();
+        match is_whole {
+            Ok(()) => Ok(std::iter::from_fn(|| buffers.next().zip(buffers.next())).collect()),
+            Err(error) => Err(Failure::new(error, buffers)),
         }
-        Ok(node.publish(name, publication)?)
-    }
-
-    pub fn into_buffers(self) -> Result<Vec<(Tensor, Tensor)>> {
-        self.resting_memory("give the buffers back")?;
-        let memory = self.memory.ok_or(Error::StepFailed)?;
-        let gradients = memory
-            .loads
-            .into_iter()
-            .flatten()
-            .map(|load| load.gradients);
-        let mut pairs = memory.weights.into_iter().zip(gradients);
-        let mut buffers = Vec::new();
-        for buckets in self.layout.arenas() {
-            let (weights, gradients) = pairs.by_ref().take(buckets.len()).unzip();
-            if self.layout.parameters[buckets[0].parameters.start]
-                .declared
-                .is_foreign
-            {
-                buffers.push((Tensor::join(weights)?, Tensor::join(gradients)?));
-            }
-        }
-        Ok(buffers)
     }
 }

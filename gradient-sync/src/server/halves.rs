@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use tensor_transport::Tensor;
 
+use super::backup::Backup;
 use super::core::{Core, Phase};
 use super::memory::Memory;
 use super::step::{StepReport, for_own_gradients};
@@ -20,8 +21,10 @@ pub(super) struct Part<'a> {
 
 impl Core {
     pub fn sum_gradients(&mut self) -> Result<StepReport> {
-        self.whole_memory("sum the gradients")?;
-        let report = self.together(ServerCall::SumGradients, |core, turn, call, memory| {
+        self.prepare_gradients("sum the gradients")?;
+        let group = self.group.clone();
+        let call = self.call_with_rates(ServerCall::SumGradients);
+        let report = self.before_update(&mut group.turn()?, call, |core, turn, memory| {
             let report = core.combine(turn, call, memory, true)?;
             let (precision, scale) = (core.layout.precision, core.census.scale);
             // Scaling 16-bit gradients down would lose what the loss scale was there to keep.
@@ -59,6 +62,13 @@ impl Core {
             self.memory.as_mut().ok_or(Error::StepFailed)?,
             layout.stored(&parameter.own),
         );
+        if !precision.is_mixed() {
+            let backup = match &mut memory.backup {
+                Some(backup) => backup,
+                none => none.insert(Backup::new(self.site.pool(self.group.transport()), layout)?),
+            };
+            backup.take(layout, &memory.weights, index)?;
+        }
         Ok(Some(Part {
             range: layout.piece_of(index, self.group.rank()),
             weights: match precision.is_mixed() {
@@ -78,13 +88,17 @@ impl Core {
 
     pub fn hand_out_weights(&mut self) -> Result<()> {
         self.expect_summed("hand out the weights")?;
-        self.together(ServerCall::HandOutWeights, |core, turn, call, memory| {
-            // Even a skipped step, which hands out nothing, compares the ranks' calls.
+        let group = self.group.clone();
+        let (mut turn, call) = (group.turn()?, self.call(ServerCall::HandOutWeights));
+        // Even a skipped step, which hands out nothing, compares the ranks' calls.
+        self.before_update(&mut turn, call, |_, turn, memory| {
             turn.run(call, async |channel, space| {
                 space.agree_on(channel, call).await
             })?;
-            core.hand_out(turn, call, memory, false)
+            memory.backup.iter_mut().for_each(Backup::forget);
+            Ok(())
         })?;
+        self.hand_out(&mut turn, call, false)?;
         (self.phase, self.steps) = (Phase::Whole, self.steps + 1);
         Ok(())
     }

@@ -5,15 +5,24 @@ use super::layout::Layout;
 use super::memory::{Load, Memory};
 use super::on_device::DeviceUpdate;
 use super::update::Update;
-use crate::Result;
 use crate::collective::{Call, Destination, Job, Operand, Operands, Owners, Site, Source, Stage};
 use crate::group::Turn;
 use crate::stretch::{Stretch, StretchMut};
+use crate::{Error, Result};
 
 impl Core {
     /// Gives every rank the owners' weights of the live parameters. If it `updates` them first, it
-    /// sums what is left to sum in the same pass.
-    pub fn hand_out(
+    /// sums what is left to sum in the same pass. A failure or a panic loses the memory, since peers
+    /// may still write to it.
+    pub fn hand_out(&mut self, turn: &mut Turn<'_>, call: Call, updates: bool) -> Result<()> {
+        let mut memory = self.memory.take().ok_or(Error::StepFailed)?;
+        self.hand_out_buckets(turn, call, &mut memory, updates)
+            .inspect_err(|error| turn.abort(call, error))?;
+        self.memory = Some(memory);
+        Ok(())
+    }
+
+    fn hand_out_buckets(
         &mut self,
         turn: &mut Turn<'_>,
         call: Call,

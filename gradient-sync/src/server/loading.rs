@@ -1,306 +1,248 @@
-//! Each rank reads what it owns from the shards of any number of ranks: once to check, once to keep.
+//! Each rank reads what it owns of a checkpoint or a model: once to check, and once to keep.
 
-use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::path::Path;
 
+use tensor_transport::DType;
+
 use super::core::{Core, Phase};
 use super::layout::shared;
+use super::matching::Unmatched;
 use super::memory::Memory;
-use super::saving::refusal;
-use crate::checkpoint::{self, Manifest, ShardReader, Values, read_manifest, shard_path};
+use super::on_disk::{DiskCall, refusal};
+use crate::checkpoint::{Manifest, Values, manifest_if_checkpoint, read_manifest};
 use crate::collective::{ServerCall, bytes_of};
-use crate::group::Turn;
-use crate::optimizer::require_non_negative;
+use crate::disk::{self, Progress};
+use crate::model::{ModelReader, convert};
 use crate::stretch::StretchMut;
 use crate::{Error, Result};
 
-/// Shards that stay open between the two readings, so that a save cannot take them away.
-const OPEN_SHARDS: usize = 64;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Scope {
     Everything,
     /// The rest starts afresh.
     Weights,
+    /// The same, of only those tensors that both sides have.
+    MatchingWeights,
 }
 
-/// A checkpoint that fits the server.
-struct Found<'a> {
-    folder: &'a Path,
-    manifest: Manifest,
-    /// The server's index of each parameter in the manifest.
-    indices: Vec<usize>,
+/// A model that fits the server.
+struct Found {
+    model: ModelReader,
+    unmatched: Unmatched,
+    scope: Scope,
     /// Whether this rank reads all the weights, for want of others to hand them out.
     is_alone: bool,
-    scope: Scope,
-    open: HashMap<usize, ShardReader>,
 }
 
-/// Where a block of a file goes. The elements count from the start of the parameter's bucket.
+/// Some master values of a parameter, from its element `first` on.
 struct Block<'a> {
     parameter: usize,
     values: Values<'a>,
     row: Option<usize>,
-    elements: Range<usize>,
+    first: usize,
     bytes: &'a [u8],
 }
 
 impl Core {
-    pub fn load(&mut self, folder: &Path, scope: Scope) -> Result<bool> {
+    pub fn load(&mut self, path: &Path, scope: Scope) -> Result<Unmatched> {
+        let call = self.call(ServerCall::Load);
+        let none = || refusal(call, path, 0, "there is none".into());
+        self.load_if_present(path, scope)?.ok_or_else(none)
+    }
+
+    pub fn load_if_present(&mut self, path: &Path, scope: Scope) -> Result<Option<Unmatched>> {
+        let (group, is_alone) = (self.group.clone(), self.group.has_failed());
+        if is_alone {
+            self.abandon_step();
+        }
         match self.resting_memory("load") {
             Ok(_) | Err(Error::StepFailed) => {}
             Err(error) => return Err(error),
         }
-        let (group, refuse) = (self.group.clone(), refusal("load", folder));
-        let mut turn = (!group.has_failed()).then(|| group.turn()).transpose()?;
-        let call = self.call(ServerCall::Load);
-        let settle = |turn: &mut Option<Turn<'_>>, problem: Option<String>| {
-            let own = problem.map_or(Ok(()), Err);
-            match turn {
-                Some(turn) => turn.on_every_rank(call, own, refuse),
-                None => own.map_err(|problem| refuse(group.rank(), problem)),
-            }
+        let mut ranks = DiskCall {
+            turn: (!is_alone).then(|| group.turn()).transpose()?,
+            call: self.call(ServerCall::Load),
+            rank: group.rank(),
+            path,
         };
-
-        // One rank reads the manifest, so that all load the same save.
-        let reads_manifest = turn.is_none() || group.rank() == 0;
-        let text = reads_manifest
-            .then(|| read_manifest(folder))
-            .transpose()
-            .map(Option::flatten);
-        settle(&mut turn, text.as_ref().err().cloned())?;
-        // The first byte tells an empty file from none.
-        let mut text = text
-            .unwrap_or_default()
-            .map_or_else(Vec::new, |text| [&[1], &text[..]].concat());
-        if let Some(turn) = &mut turn {
-            text = turn.bytes_of_rank(call, 0, text)?;
+        let manifest = find_manifest(&mut ranks, scope)?;
+        if manifest.is_none() && scope == Scope::Everything {
+            return Ok(None);
         }
-        let Some((_, text)) = text.split_first() else {
-            return Ok(false);
-        };
+        let mut model = ranks
+            .each(|progress| ModelReader::with_manifest(path, manifest.as_deref(), progress))?;
+        let own = outline(&model, scope);
+        let is_same = ranks.leaders(own.clone())? == own;
+        let mut found = ranks.each(|progress| {
+            if !is_same {
+                return Err("the model, or the kind of load, is not the same as on rank 0".into());
+            }
+            let unmatched = self.inspect(&mut model, scope)?;
+            let mut found = Found {
+                model,
+                unmatched,
+                scope,
+                is_alone,
+            };
+            self.check(&mut found, progress).map(|()| found)
+        })?;
 
-        let found = self.inspect(folder, text, scope, turn.is_none());
-        settle(&mut turn, found.as_ref().err().cloned())?;
-        let mut found = found.map_err(|problem| refuse(group.rank(), problem))?;
         self.phase = Phase::Torn;
-        settle(&mut turn, self.keep(&mut found).err())?;
-        self.keep_counts(&found);
-        if let Some(turn) = &mut turn {
-            self.census.live.assign(found.indices.iter().map(|_| true));
-            self.risking_memory(turn, call, |core, turn, memory| {
-                core.hand_out(turn, call, memory, false)
-            })?;
+        ranks.each(|progress| self.keep(&mut found, progress))?;
+        self.keep_counts(&mut found);
+        if let Some(turn) = &mut ranks.turn {
+            let parameters = self.layout.parameters.iter();
+            let is_loaded = parameters.map(|it| found.model.layout(&it.declared.name).is_some());
+            self.census.live.assign(is_loaded);
+            self.hand_out(turn, ranks.call, false)?;
         }
         self.phase = Phase::Whole;
-        Ok(true)
+        Ok(Some(found.unmatched))
     }
 
-    fn inspect<'a>(
-        &self,
-        folder: &'a Path,
-        text: &[u8],
-        scope: Scope,
-        is_alone: bool,
-    ) -> checkpoint::Result<Found<'a>> {
-        let manifest = Manifest::decode(text)?;
-        let indices = self.match_parameters(&manifest, scope)?;
-        for group in &manifest.groups {
-            require_non_negative("its learning rate", group.learning_rate)?;
-        }
-        if !(manifest.loss_scale.is_normal() && manifest.loss_scale > 0.0) {
-            return Err(format!("its loss scale is {}", manifest.loss_scale));
-        }
-        let mut found = Found {
-            folder,
-            manifest,
-            indices,
-            is_alone,
-            scope,
-            open: HashMap::new(),
-        };
-        self.read(&mut found, |_| {}).map(|()| found)
-    }
-
-    fn match_parameters(
-        &self,
-        manifest: &Manifest,
-        scope: Scope,
-    ) -> checkpoint::Result<Vec<usize>> {
-        let (layout, master) = (&self.layout, self.layout.precision.master);
-        if manifest.dtype != master.name() {
-            return Err(format!(
-                "it holds {:?} values, and this server needs {master}",
-                manifest.dtype
-            ));
-        }
-        let names =
-            HashSet::<&str>::from_iter(manifest.parameters.iter().map(|entry| entry.name.as_str()));
-        if let Some(missing) = layout
-            .parameters
-            .iter()
-            .find(|it| !names.contains(it.declared.name.as_str()))
+    fn inspect(&self, model: &mut ModelReader, scope: Scope) -> disk::Result<Unmatched> {
+        let (master, is_resumed) = (self.layout.precision.master, scope == Scope::Everything);
+        if let Some(checkpoint) = model.checkpoint()
+            && is_resumed
+            && checkpoint.master != master
         {
             return Err(format!(
-                "it has no parameter named {:?}",
-                missing.declared.name
+                "it holds {:?} values, and this server needs {master}; load_weights converts the \
+                 weights alone",
+                checkpoint.manifest.dtype
             ));
         }
-        let index_of = |entry: &checkpoint::ParameterEntry| {
-            let name = &entry.name;
-            let index = layout
-                .find(name)
-                .map_err(|_| format!("it has {name:?}, which this server lacks"))?;
-            let own = &layout.parameters[index].declared;
-            if entry.shape != own.shape {
-                return Err(format!(
-                    "it has {name:?} with the shape {:?}, and this server with {:?}",
-                    entry.shape, own.shape
-                ));
-            }
-            if scope == Scope::Everything && entry.state != own.state_names {
-                return Err(format!(
-                    "its optimizer kept {:?} for {name:?}, and this server's keeps {:?}; load_weights takes the weights alone",
-                    entry.state, own.state_names
-                ));
-            }
-            Ok(index)
-        };
-        let indices =
-            checkpoint::Result::<Vec<_>>::from_iter(manifest.parameters.iter().map(index_of))?;
-        match indices.len() == names.len() {
-            true => Ok(indices),
-            false => Err("it lists a parameter twice".into()),
+        let unmatched = self.match_tensors(model, scope)?;
+        let has_weights = self.whole_memory("load").is_ok();
+        if scope != Scope::MatchingWeights || !(has_weights || unmatched.missing.is_empty()) {
+            unmatched.expect_none()?;
         }
+        if let Some(checkpoint) = model.checkpoint().filter(|_| is_resumed) {
+            self.match_training(&checkpoint.manifest)?;
+        }
+        Ok(unmatched)
     }
 
-    /// Gives `sink` every tensor of which this rank needs a part.
-    fn read(
+    /// Reads everything that this rank needs, and keeps none of it.
+    fn check(&self, found: &mut Found, progress: Progress<'_>) -> disk::Result<()> {
+        let (precision, mut room) = (self.layout.precision, Vec::new());
+        // Training resumes as it was, even with weights that had overflowed.
+        let is_as_saved = found.scope == Scope::Everything
+            && (found.model.checkpoint())
+                .and_then(|it| it.manifest.weights_dtype.as_ref())
+                .is_none_or(|saved| saved == precision.stored.name());
+        self.read_parameters(found, progress, |block| {
+            if !is_as_saved && matches!(block.values, Values::Weights) {
+                let name = &self.layout.parameters[block.parameter].declared.name;
+                convert((precision.master, precision.stored), block.bytes, &mut room)
+                    .map_err(|problem| format!("in {name:?}, {problem}"))?;
+            }
+            Ok(())
+        })?;
+        for (name, all, dtype) in self.untrained_in(&found.model) {
+            (found.model).read(&name, all, dtype, progress, &mut |_, _| Ok(()))?;
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self, found: &mut Found, progress: Progress<'_>) -> disk::Result<()> {
+        let pool = self.site.pool(self.group.transport());
+        let fresh = || Memory::new(pool, &self.layout, self.settings.compresses);
+        let mut memory = self.memory.take().map_or_else(fresh, Ok).map_err(text)?;
+        let mut kept = memory.forget_residuals().map_err(text);
+        if found.scope != Scope::Everything {
+            kept = kept.and_then(|()| memory.forget_state(&self.layout).map_err(text));
+        }
+        let store = |block: Block<'_>| self.store(&mut memory, &block).map_err(text);
+        kept = kept.and_then(|()| self.read_parameters(found, progress, store));
+        self.memory = Some(memory);
+        kept?;
+        for (name, all, dtype) in self.untrained_in(&found.model) {
+            let mut write = |at, bytes: &[u8]| self.untrained.write(&name, at, bytes).map_err(text);
+            found.model.read(&name, all, dtype, progress, &mut write)?;
+        }
+        Ok(())
+    }
+
+    /// The untrained tensors that the model has. Every rank reads all their elements.
+    fn untrained_in(&self, model: &ModelReader) -> Vec<(String, Range<usize>, DType)> {
+        let present = (self.untrained.layouts()).filter(|(name, _)| model.layout(name).is_some());
+        (present.map(|(name, it)| (name.into(), 0..it.element_count(), it.dtype()))).collect()
+    }
+
+    /// Gives `sink` what this rank needs of the parameters.
+    fn read_parameters(
         &self,
-        found: &mut Found<'_>,
-        mut sink: impl FnMut(Block<'_>),
-    ) -> checkpoint::Result<()> {
-        let Found {
-            manifest,
-            indices,
-            open,
-            ..
-        } = found;
-        let (layout, master) = (&self.layout, self.layout.precision.master);
-        // A residual is one rank's own, and means nothing among other ranks.
-        let is_whole = found.scope == Scope::Everything;
-        let has_residuals = is_whole
-            && manifest.has_residuals
-            && self.settings.compresses
-            && manifest.shards.len() == self.group.size();
-        for (rank, shard) in manifest.shards.iter().enumerate() {
-            let mut wanted = Vec::new();
-            for piece in &shard.pieces {
-                let index = indices[piece.parameter];
-                let is_owned =
-                    shared(&piece.range(), &layout.piece_of(index, self.group.rank())).is_some();
-                let kept = self.kept_values(&layout.parameters[index]);
-                let kept = kept.filter(|(values, _)| match values {
-                    Values::Weights => is_owned || found.is_alone,
-                    _ => is_owned && is_whole,
-                });
-                wanted.extend(kept.map(|(values, row)| (index, values, row, piece.range())));
-            }
-            if has_residuals && rank == self.group.rank() {
-                let whole = |&index: &usize| {
-                    (
-                        index,
-                        Values::Residual,
-                        None,
-                        0..layout.parameters[index].range.len(),
-                    )
-                };
-                wanted.extend(indices.iter().map(whole));
-            }
-            if wanted.is_empty() {
+        found: &mut Found,
+        progress: Progress<'_>,
+        mut sink: impl FnMut(Block<'_>) -> disk::Result<()>,
+    ) -> disk::Result<()> {
+        let (layout, rank) = (&self.layout, self.group.rank());
+        for (index, parameter) in layout.parameters.iter().enumerate() {
+            let (name, own) = (&parameter.declared.name, layout.piece_of(index, rank));
+            if found.model.layout(name).is_none() {
                 continue;
             }
-            let path = shard_path(found.folder, manifest.id, rank);
-            let reopen = || ShardReader::open(path, master, shard.header_crc32);
-            let file = open.remove(&rank).map_or_else(reopen, Ok)?;
-            for (index, values, row, range) in wanted {
-                let parameter = &layout.parameters[index];
-                file.read(
-                    &values.name(&parameter.declared.name),
-                    range.len(),
-                    |at, bytes| {
-                        let start = parameter.range.start + range.start + at;
-                        let elements = start..start + bytes.len() / master.size();
-                        sink(Block {
-                            parameter: index,
-                            values,
-                            row,
-                            elements,
-                            bytes,
-                        });
-                    },
-                )?;
-            }
-            if open.len() < OPEN_SHARDS {
-                open.insert(rank, file);
+            let residual = (self.settings.compresses).then_some((Values::Residual, None));
+            for (values, row) in self.kept_values(parameter).chain(residual) {
+                let sink = &mut |first, bytes: &[u8]| {
+                    sink(Block {
+                        parameter: index,
+                        values,
+                        row,
+                        first,
+                        bytes,
+                    })
+                };
+                if let Values::Weights = values {
+                    let elements = match found.is_alone {
+                        true => 0..parameter.range.len(),
+                        false => own.clone(),
+                    };
+                    (found.model).read(name, elements, layout.precision.master, progress, sink)?;
+                } else if found.scope == Scope::Everything {
+                    let (checkpoint, place) = found.model.in_checkpoint(name);
+                    let manifest = &checkpoint.manifest;
+                    // A residual is one rank's own, and means nothing among other ranks.
+                    let has_residuals =
+                        manifest.has_residuals && manifest.shards.len() == self.group.size();
+                    match values {
+                        Values::Residual if !has_residuals => Ok(()),
+                        Values::Residual => checkpoint.read_residual(rank, place, progress, sink),
+                        _ => checkpoint.read(values, place, own.clone(), progress, sink),
+                    }?;
+                }
             }
         }
         Ok(())
     }
 
-    fn keep(&mut self, found: &mut Found<'_>) -> checkpoint::Result<()> {
-        let fresh = || {
-            Memory::new(
-                self.site.pool(self.group.transport()),
-                &self.layout,
-                self.settings.compresses,
-            )
-        };
-        let mut memory = self
-            .memory
-            .take()
-            .map_or_else(fresh, Ok)
-            .map_err(|error| error.to_string())?;
-        let mut outcome = memory.forget_residuals();
-        if found.scope == Scope::Weights {
-            outcome = outcome.and_then(|()| memory.forget_state());
+    /// Only once every rank has its values, since the ranks compare their steps in each call.
+    fn keep_counts(&mut self, found: &mut Found) {
+        self.marks.clear();
+        self.updates.fill(0);
+        self.steps = 0;
+        if let Some(checkpoint) = found.model.checkpoint()
+            && found.scope == Scope::Everything
+        {
+            self.resume(&checkpoint.manifest);
         }
-        let read = self.read(found, |block| {
-            outcome = outcome
-                .clone()
-                .and_then(|()| self.store(&mut memory, &block));
-        });
-        self.memory = Some(memory);
-        read.and(outcome.map_err(|error| error.to_string()))
     }
 
-    /// Only once every rank has its values, since the ranks compare their steps in each call.
-    fn keep_counts(
-        &mut self,
-        Found {
-            manifest,
-            indices,
-            scope,
-            ..
-        }: &Found<'_>,
-    ) {
-        self.marks.clear();
-        if *scope == Scope::Weights {
-            self.updates.fill(0);
-            self.steps = 0;
-            return;
-        }
+    fn resume(&mut self, manifest: &Manifest) {
         self.metadata.clone_from(&manifest.metadata);
-        (self.steps, self.loss_scale) = (manifest.steps, manifest.loss_scale);
-        for (entry, &index) in manifest.parameters.iter().zip(indices) {
-            self.updates[index] = entry.updates;
+        (self.steps, self.residual_scale) = (manifest.steps, manifest.loss_scale);
+        // Whether the loss is scaled at all is up to the program, which does the multiplying.
+        if self.loss_scale != 1.0 && manifest.loss_scale != 1.0 {
+            self.loss_scale = manifest.loss_scale;
+        }
+        for entry in &manifest.parameters {
+            let index = self.layout.find(&entry.name);
+            self.updates[index.expect("the names match")] = entry.updates;
         }
         for group in &mut self.groups {
-            let saved = manifest
-                .groups
-                .iter()
-                .find(|entry| entry.name == group.name);
+            let saved = manifest.groups.iter().find(|it| it.name == group.name);
             group.learning_rate = saved.map_or(group.learning_rate, |entry| entry.learning_rate);
         }
     }
@@ -310,7 +252,9 @@ impl Core {
             &self.layout.parameters[block.parameter],
             self.layout.precision,
         );
-        let stored = self.layout.stored(&block.elements);
+        let start = parameter.range.start + block.first;
+        let elements = start..start + block.bytes.len() / precision.master.size();
+        let stored = self.layout.stored(&elements);
         match block.values {
             Values::Weights if precision.is_mixed() => {
                 let mut rounded = vec![0; stored.len()];
@@ -324,11 +268,46 @@ impl Core {
                 .write(block.bytes)?,
             Values::State(_) => {}
         }
-        if let Some((row, own)) = block.row.zip(shared(&block.elements, &parameter.own)) {
-            let part = own.start - block.elements.start..own.end - block.elements.start;
+        if let Some((row, own)) = block.row.zip(shared(&elements, &parameter.own)) {
+            let part = own.start - start..own.end - start;
             let bytes = &block.bytes[bytes_of(&part, precision.master.size())];
             StretchMut::of(&mut memory.state, parameter.row(precision, row, &own))?.write(bytes)?;
         }
         Ok(())
     }
+}
+
+/// One rank reads the manifest, so that all load the same save. There is none only if all see none.
+fn find_manifest(ranks: &mut DiskCall<'_>, scope: Scope) -> Result<Option<Vec<u8>>> {
+    let (path, leads) = (ranks.path, ranks.leads());
+    let look = |looks: bool| match scope {
+        _ if !looks => Ok(None),
+        Scope::Everything => read_manifest(path),
+        _ => manifest_if_checkpoint(path),
+    };
+    // The last byte tells an empty file from none.
+    let text = ranks.each(|_| look(leads))?;
+    let mut text = ranks.leaders(text.map_or_else(Vec::new, |it| [it, vec![1]].concat()))?;
+    if text.pop().is_some() {
+        return Ok(Some(text));
+    }
+    ranks.each(|_| match look(!leads)? {
+        None => Ok(None),
+        Some(_) => Err(
+            "there is one, but rank 0 sees none; every rank must give the same folder, \
+             on a file system that they share"
+                .into(),
+        ),
+    })
+}
+
+/// What must be the same on every rank, which may each have a copy of the model.
+fn outline(model: &ModelReader, scope: Scope) -> Vec<u8> {
+    let tensors = Vec::from_iter(model.tensors());
+    let checksum = crc32fast::hash(format!("{scope:?} {tensors:?}").as_bytes());
+    checksum.to_le_bytes().into()
+}
+
+fn text(error: Error) -> String {
+    error.to_string()
 }

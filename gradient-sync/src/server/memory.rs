@@ -2,6 +2,7 @@
 
 use tensor_transport::{DType, Pool, Tensor};
 
+use super::backup::Backup;
 use super::layout::{Bucket, Layout};
 use super::overlap::Overlap;
 use crate::Result;
@@ -14,7 +15,7 @@ pub(super) struct Load {
     pub rounded: Option<Tensor>,
 }
 
-/// A failed step drops all of it, since frozen peers may still write.
+/// A failure while the weights are handed out drops all of it, since frozen peers may still write.
 pub(super) struct Memory {
     pub weights: Vec<Tensor>,
     /// `None` while the overlap has it.
@@ -24,32 +25,46 @@ pub(super) struct Memory {
     pub state: Tensor,
     /// A rank that is alone has nothing to overlap.
     pub overlap: Option<Overlap>,
+    /// Made when a framework's optimizer first gets at the weights themselves.
+    pub backup: Option<Backup>,
+}
+
+/// What only the server uses.
+pub(super) struct Private {
+    rounded: Vec<Tensor>,
+    residuals: Vec<Tensor>,
+    state: Tensor,
+}
+
+impl Private {
+    pub fn new(pool: &Pool, layout: &Layout, compresses: bool) -> Result<Self> {
+        let compressed = if compresses { &layout.buckets[..] } else { &[] };
+        Ok(Self {
+            rounded: allocate(pool, DType::BF16, compressed)?,
+            residuals: allocate(pool, DType::F32, compressed)?,
+            state: zeros(pool, DType::U8, layout.state_len)?,
+        })
+    }
 }
 
 impl Memory {
-    /// Adds what only the server uses to the weights and the gradients of each bucket.
-    pub fn around(
-        pool: &Pool,
-        layout: &Layout,
-        compresses: bool,
-        weights: Vec<Tensor>,
-        gradients: Vec<Tensor>,
-    ) -> Result<Self> {
-        let compressed = if compresses { &layout.buckets[..] } else { &[] };
-        let mut rounded = allocate(pool, DType::BF16, compressed)?.into_iter();
+    /// `weights` and `gradients` are those of each bucket.
+    pub fn of(weights: Vec<Tensor>, gradients: Vec<Tensor>, private: Private) -> Self {
+        let mut rounded = private.rounded.into_iter();
         let load = |gradients| {
             Some(Load {
                 gradients,
                 rounded: rounded.next(),
             })
         };
-        Ok(Self {
+        Self {
             weights,
             loads: gradients.into_iter().map(load).collect(),
-            residuals: allocate(pool, DType::F32, compressed)?,
-            state: zeros(pool, DType::U8, layout.state_len)?,
+            residuals: private.residuals,
+            state: private.state,
             overlap: None,
-        })
+            backup: None,
+        }
     }
 
     /// All of it in the pool, and zero.
@@ -63,7 +78,8 @@ impl Memory {
                 .flatten()
                 .collect())
         };
-        Self::around(pool, layout, compresses, in_arenas()?, in_arenas()?)
+        let private = Private::new(pool, layout, compresses)?;
+        Ok(Self::of(in_arenas()?, in_arenas()?, private))
     }
 
     /// The gradients of a bucket, within a step that has taken every load back.
@@ -71,8 +87,41 @@ impl Memory {
         loads[bucket].as_mut().expect("the overlap has ended")
     }
 
-    pub fn forget_state(&mut self) -> Result<()> {
-        StretchMut::all_of(&mut self.state)?.zero()
+    /// Whether a bucket's gradients never came back from an overlap that was stopped.
+    pub fn lacks_gradients(&self) -> bool {
+        self.overlap.is_none() && self.loads.iter().any(Option::is_none)
+    }
+
+    /// The weights and the gradients of each of the user's arenas in turn, as flat tensors. Those
+    /// with the weights of the bucket `withheld`, or with gradients that are lacking, are `None`.
+    pub fn into_buffers(self, layout: &Layout, withheld: Option<usize>) -> Vec<Option<Tensor>> {
+        let weights = (self.weights.into_iter().zip(0..))
+            .map(|(weights, bucket)| Some(weights).filter(|_| withheld != Some(bucket)));
+        let gradients = self.loads.into_iter().map(|it| Some(it?.gradients));
+        let (mut pairs, mut buffers) = (weights.zip(gradients), Vec::new());
+        for buckets in layout.arenas() {
+            let parts: (Vec<_>, Vec<_>) = pairs.by_ref().take(buckets.len()).unzip();
+            if layout.parameters[buckets[0].parameters.start]
+                .declared
+                .is_foreign
+            {
+                let join = |parts| Tensor::join(Option::from_iter(parts)?).ok();
+                buffers.extend([parts.0, parts.1].map(join));
+            }
+        }
+        buffers
+    }
+
+    /// Zeroes the optimizer's state, and leaves the master weights.
+    pub fn forget_state(&mut self, layout: &Layout) -> Result<()> {
+        let first = usize::from(layout.precision.is_mixed());
+        for parameter in &layout.parameters {
+            for row in first..first + parameter.declared.state_names.len() {
+                let bytes = parameter.row(layout.precision, row, &parameter.own);
+                StretchMut::of(&mut self.state, bytes)?.zero()?;
+            }
+        }
+        Ok(())
     }
 
     pub fn forget_residuals(&mut self) -> Result<()> {
@@ -83,7 +132,7 @@ impl Memory {
     }
 }
 
-fn zeros(pool: &Pool, dtype: DType, count: usize) -> Result<Tensor> {
+pub(super) fn zeros(pool: &Pool, dtype: DType, count: usize) -> Result<Tensor> {
     let layout = tensor_transport::Layout::new(dtype, [count])?;
     let buffer = pool.alloc_lasting(layout.byte_len());
     Ok(Tensor::from_buffer(
@@ -98,9 +147,11 @@ pub(super) fn allocate(pool: &Pool, dtype: DType, buckets: &[Bucket]) -> Result<
     if buckets.is_empty() {
         return Ok(Vec::new());
     }
-    cut(zeros(pool, dtype, count)?, buckets)
+    Ok(cut(zeros(pool, dtype, count)?, buckets))
 }
 
-pub(super) fn cut(arena: Tensor, buckets: &[Bucket]) -> Result<Vec<Tensor>> {
-    Ok(arena.split(&Vec::from_iter(buckets.iter().map(|bucket| bucket.count)))?)
+/// `arena` has the elements of these buckets.
+pub(super) fn cut(arena: Tensor, buckets: &[Bucket]) -> Vec<Tensor> {
+    let counts = Vec::from_iter(buckets.iter().map(|bucket| bucket.count));
+    arena.split(&counts).expect("the caller has counted")
 }

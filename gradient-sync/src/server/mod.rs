@@ -1,5 +1,6 @@
 //! The sharded parameter server.
 
+mod backup;
 mod backward;
 mod bits;
 mod blueprint;
@@ -9,14 +10,18 @@ mod halves;
 mod hand_out;
 mod layout;
 mod loading;
+mod matching;
 mod memory;
 mod on_device;
+mod on_disk;
 mod outline;
 mod overlap;
 mod rule;
 mod saving;
+mod snapshot;
 mod step;
 mod sums;
+mod untrained;
 mod update;
 mod views;
 
@@ -28,16 +33,18 @@ use std::path::Path;
 
 use half::{bf16, f16};
 use tensor_transport::{Element, Tensor};
+use zerocopy::IntoBytes;
 
 pub use self::builder::ServerBuilder;
 use self::core::Core;
 use self::loading::Scope;
-use self::saving::refusal;
+pub use self::matching::Unmatched;
 pub use self::step::StepReport;
+pub use self::untrained::Untrained;
 pub use self::views::{Gradients, OwnPart, RawPart, Weights};
 #[cfg(doc)]
 use crate::Error;
-use crate::{Group, Result};
+use crate::{Failure, Group, Result};
 
 /// A type in which a [`ParameterServer`] can keep weights and gradients.
 pub trait Weight: Element {
@@ -67,8 +74,10 @@ impl Weight for f16 {
 /// shard. In a [`step`](Self::step), it sums that shard of everyone's gradients, updates it, and
 /// hands out the new weights.
 ///
-/// If a step fails, the weights are part old and part new. Whatever would use them then fails with
-/// [`Error::StepFailed`], until a checkpoint is [loaded](Self::load).
+/// A step that fails before its update leaves the weights as they were, and any rank can
+/// [write them to a file](Self::save_weights). If the update itself is cut short, they are part old and
+/// part new. Whatever would use them then fails with [`Error::StepFailed`], until a checkpoint is
+/// [loaded](Self::load).
 pub struct ParameterServer<T = f32> {
     core: Core,
     weight: PhantomData<fn() -> T>,
@@ -86,7 +95,11 @@ impl<T: Weight> ParameterServer<T> {
     /// [`Error::StepFailed`], and [`Error::OutOfTurn`] between the halves of a step.
     pub fn weights(&self) -> Result<Weights<'_, T>> {
         let memory = self.core.whole_memory("read the weights")?;
-        Ok(Weights::new(&self.core.layout, &memory.weights))
+        Ok(Weights::new(
+            &self.core.layout,
+            &memory.weights,
+            &self.core.untrained,
+        ))
     }
 
     /// The weights to read and the gradients to write, both at once.
@@ -94,23 +107,24 @@ impl<T: Weight> ParameterServer<T> {
     /// # Errors
     /// As [`weights`](Self::weights).
     pub fn split(&mut self) -> Result<(Weights<'_, T>, Gradients<'_, T>)> {
-        let (weights, backward) = self.core.split()?;
+        let (weights, untrained, backward) = self.core.split()?;
         Ok((
-            Weights::new(backward.layout, weights),
+            Weights::new(backward.layout, weights, untrained),
             Gradients::new(backward),
         ))
     }
 
-    /// Combines every rank's gradients and updates the weights. It is a collective, and leaves the
-    /// gradients unspecified. On a GPU, all work that reads the weights must be over, and so must
+    /// Combines every rank's gradients and updates the weights. It is a collective, and uses the
+    /// gradients up. On a GPU, all work that reads the weights must be over, and so must
     /// work that writes a gradient, unless that was [marked with a fence](Gradients::mark_ready_after).
     ///
     /// The bits of the new weights depend on neither the link, nor the rank, nor which gradients
     /// were [marked ready](Gradients::mark_ready).
     ///
     /// # Errors
-    /// As [`Group::barrier`]. The weights are then lost, unless the error is [`Error::Busy`],
-    /// [`Error::OutOfTurn`] or [`Error::NoOptimizer`], which mean that the step did not begin.
+    /// As [`Group::barrier`]. The weights are lost only if a rank fails once all have entered the
+    /// step and the update has begun. [`Error::Busy`], [`Error::OutOfTurn`] and [`Error::NoOptimizer`]
+    /// mean that the step did not begin, and the group survives those.
     pub fn step(&mut self) -> Result<StepReport> {
         self.core.step()
     }
@@ -138,7 +152,8 @@ impl<T: Weight> ParameterServer<T> {
     /// it owns none, if no rank had a gradient for it, or if the step is skipped.
     ///
     /// # Errors
-    /// [`Error::NoSuchParameter`], [`Error::OutOfTurn`] or [`Error::StepFailed`].
+    /// [`Error::NoSuchParameter`], [`Error::OutOfTurn`] or [`Error::StepFailed`], or if there is no
+    /// memory for the copy that undoes the update should the second half be refused.
     pub fn own_part(&mut self, name: &str) -> Result<Option<OwnPart<'_, T>>> {
         self.core.own_part(name)?.map(OwnPart::new).transpose()
     }
@@ -155,7 +170,8 @@ impl<T: Weight> ParameterServer<T> {
     /// The second half of a step: gives every rank the weights of every shard. It is a collective.
     ///
     /// # Errors
-    /// As [`step`](Self::step).
+    /// As [`step`](Self::step). If it fails before any weight travels, the weights are again those
+    /// from before the step.
     pub fn hand_out_weights(&mut self) -> Result<()> {
         self.core.hand_out_weights()
     }
@@ -197,12 +213,30 @@ impl<T: Weight> ParameterServer<T> {
     }
 
     /// Has the steps that follow divide the combined gradients by `scale`, before clipping. A step
-    /// fails if the ranks' scales differ.
+    /// fails if the ranks' scales differ. A [load](Self::load) may change it, so multiply the loss by
+    /// [`loss_scale`](Self::loss_scale).
     ///
     /// # Errors
     /// [`Error::Setting`] unless it is positive and finite.
     pub fn set_loss_scale(&mut self, scale: f64) -> Result<()> {
         self.core.set_loss_scale(scale)
+    }
+
+    /// Overwrites this rank's copy of an [untrained](ServerBuilder::untrained) tensor. A save keeps
+    /// rank 0's.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchUntrained`], [`Error::Length`], if its dtype is not `E`, or if a device fails.
+    pub fn set_untrained<E: Element>(&mut self, name: &str, values: &[E]) -> Result<()> {
+        (self.core.untrained).set(name, Some(E::DTYPE), values.as_bytes())
+    }
+
+    /// Like [`set_untrained`](Self::set_untrained), from the bytes of any dtype.
+    ///
+    /// # Errors
+    /// As `set_untrained`.
+    pub fn set_untrained_bytes(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.core.untrained.set(name, None, bytes)
     }
 
     /// Text of your own that a checkpoint keeps, such as your place in the data.
@@ -226,44 +260,65 @@ impl<T: Weight> ParameterServer<T> {
         self.core.save(folder.as_ref())
     }
 
-    /// Takes the weights, the optimizer's state, the step, the learning rates, the loss scale and
-    /// the metadata from a checkpoint that any number of ranks have saved. It is a collective, except in a group
-    /// that has failed, where each rank reads alone.
+    /// Writes the weights of the last step and the untrained tensors to one safetensors file, whole or
+    /// not at all. It is no collective: any one rank may call it, also after its group has failed.
+    ///
+    /// # Errors
+    /// [`Error::Model`] if the file cannot be written, [`Error::Header`] if the format has no room for
+    /// a name, or [`Error::StepFailed`].
+    pub fn save_weights(&self, file: impl AsRef<Path>) -> Result<()> {
+        self.core.save_weights(file.as_ref())
+    }
+
+    /// Takes the weights, the untrained tensors, the optimizer's state, the step, the learning rates
+    /// and the metadata from a checkpoint that any number of ranks have saved. It is a collective,
+    /// except in a group that has failed, where each rank reads alone.
+    ///
+    /// It takes the loss scale only if neither that nor this server's is 1, so it turns scaling
+    /// neither on nor off.
     ///
     /// # Errors
     /// [`Error::Checkpoint`] on every rank if it is absent, damaged or of another model. Nothing
     /// has changed then, unless its files changed while they were read. Otherwise
     /// [`Error::OutOfTurn`], or as [`Group::barrier`].
     pub fn load(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        self.require(folder.as_ref(), Scope::Everything)
+        self.core.load(folder.as_ref(), Scope::Everything).map(drop)
     }
 
-    /// Like [`load`](Self::load), for the weights alone, whatever optimizer made them. The
-    /// optimizer's state and the steps start at zero.
+    /// Like [`load`](Self::load), for the weights and the untrained tensors alone. The optimizer's
+    /// state and the steps start at zero.
+    ///
+    /// `model` is a checkpoint of any optimizer, a safetensors file, an index of shards, or a folder
+    /// in the layout of Hugging Face. Floats of 16 bits or more are converted.
     ///
     /// # Errors
-    /// As `load`.
-    pub fn load_weights(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        self.require(folder.as_ref(), Scope::Weights)
+    /// As `load`. The error names the tensors that are missing and those that are unexpected, or one
+    /// with a value that is too large for the server's type.
+    pub fn load_weights(&mut self, model: impl AsRef<Path>) -> Result<()> {
+        self.core.load(model.as_ref(), Scope::Weights).map(drop)
     }
 
-    fn require(&mut self, folder: &Path, scope: Scope) -> Result<()> {
-        match self.core.load(folder, scope)? {
-            true => Ok(()),
-            false => Err(refusal("load", folder)(0, "there is none".into())),
-        }
+    /// Like [`load_weights`](Self::load_weights), for the tensors that both sides have, as when a
+    /// model gets a new head. It returns the names of the others.
+    ///
+    /// # Errors
+    /// As `load_weights`. A missing tensor is an error only if the server's weights are lost.
+    pub fn load_matching_weights(&mut self, model: impl AsRef<Path>) -> Result<Unmatched> {
+        self.core.load(model.as_ref(), Scope::MatchingWeights)
     }
 
     /// Like [`load`](Self::load), but returns `false` if no save to `folder` has finished.
     ///
     /// # Errors
-    /// As `load`.
+    /// As `load`. Shards with no manifest, a link that leads nowhere, and a checkpoint that only some
+    /// ranks see are errors too.
     pub fn load_if_present(&mut self, folder: impl AsRef<Path>) -> Result<bool> {
-        self.core.load(folder.as_ref(), Scope::Everything)
+        let found = (self.core).load_if_present(folder.as_ref(), Scope::Everything);
+        Ok(found?.is_some())
     }
 
-    /// [Publishes](tensor_transport::Node::publish) a copy of the current weights from this rank,
-    /// with the step in the metadata `"step"`, and returns the version's number. It is no
+    /// [Publishes](tensor_transport::Node::publish) a copy of this rank's weights and untrained
+    /// tensors, with the step in the metadata `"step"`, and returns the version's number. It is no
     /// collective, and never waits for readers.
     ///
     /// # Errors
@@ -273,11 +328,11 @@ impl<T: Weight> ParameterServer<T> {
     }
 
     /// Gives back the weights and the gradients from each call of [`ServerBuilder::buffers`], as
-    /// flat tensors.
+    /// flat tensors. A step that has begun is given up, and the weights are those from before it.
     ///
     /// # Errors
-    /// [`Error::StepFailed`], or [`Error::OutOfTurn`] within a step.
-    pub fn into_buffers(self) -> Result<Vec<(Tensor, Tensor)>> {
+    /// [`Error::StepFailed`], with the tensors unless a peer may still write them.
+    pub fn into_buffers(self) -> Result<Vec<(Tensor, Tensor)>, Failure> {
         self.core.into_buffers()
     }
 }

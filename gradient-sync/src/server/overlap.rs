@@ -25,7 +25,7 @@ use super::sums::{Samples, sum_to_owners};
 use crate::channel::{Channel, Task};
 use crate::collective::{Call, ServerCall, Shards, Workspace};
 use crate::group::{supervise, supervise_until};
-use crate::{Group, ReduceOp, Result};
+use crate::{Error, Group, ReduceOp, Result};
 
 /// What the training thread and the task tell each other.
 #[derive(Default)]
@@ -137,6 +137,24 @@ impl Overlap {
         board.has_offered = false;
         Ok(())
     }
+
+    /// Ends the rounds for good, and takes every load back. One that was travelling stays away only
+    /// if the task has panicked, or is stuck.
+    pub fn stop(self, loads: &mut [Option<Load>]) {
+        let mut has_all = || {
+            for (load, offered) in loads.iter_mut().zip(&mut self.board.lock().loads) {
+                *load = load.take().or(offered.take());
+            }
+            loads.iter().all(Option::is_some)
+        };
+        if !has_all() {
+            self.channel.seal("the step was given up");
+            self.task.resume();
+            if let Err(error) = self.task.wait(self.channel.deadline(), has_all) {
+                tracing::warn!(%error, "a bucket of gradients never came back");
+            }
+        }
+    }
 }
 
 struct Rounds {
@@ -221,24 +239,19 @@ impl Rounds {
                 supervise(channel, call, pin!(exchange)).await?;
             }
             let load = board.lock().loads[bucket].take();
-            let mut load = load.expect("this rank said that it has the bucket");
-            supervise(
-                channel,
-                call,
-                pin!(async { Ok(fences_passed(&load.gradients).await?) }),
-            )
-            .await?;
-            let sum = sum_to_owners(
-                channel,
-                space,
-                call,
-                &mut load,
-                self.shards[bucket],
-                samples.source(&self.settings),
-            );
-            supervise(channel, call, pin!(sum)).await?;
+            // This rank said that it has the bucket, so the overlap has been stopped since.
+            let mut load = load.ok_or(Error::StepFailed)?;
+            let (shards, source) = (self.shards[bucket], samples.source(&self.settings));
+            let summing = async {
+                let fences = async { Ok(fences_passed(&load.gradients).await?) };
+                supervise(channel, call, pin!(fences)).await?;
+                let sum = sum_to_owners(channel, space, call, &mut load, shards, source);
+                supervise(channel, call, pin!(sum)).await
+            };
+            let summed = summing.await;
             let mut board = board.lock();
             (board.loads[bucket], board.is_summed[bucket]) = (Some(load), true);
+            summed?;
         }
         Ok(())
     }

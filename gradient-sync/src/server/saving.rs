@@ -1,79 +1,89 @@
 //! Each rank writes its shard, and rank 0 makes them a checkpoint.
 
+use std::collections::HashMap;
 use std::path::Path;
+
+use tensor_transport::DType;
 
 use super::core::Core;
 use super::layout::Parameter;
 use super::memory::Memory;
+use super::on_disk::DiskCall;
+use crate::Result;
 use crate::checkpoint::{
-    Draft, GroupEntry, Manifest, ParameterEntry, PieceEntry, ShardEntry, Values, shard_path,
-    write_shard,
+    Draft, GroupEntry, Manifest, ParameterEntry, PieceEntry, ShardEntry, UntrainedEntry, Values,
+    shard_path, write_shard,
 };
 use crate::collective::ServerCall;
+use crate::disk::Progress;
 use crate::stretch::Stretch;
-use crate::{Error, ReduceOp, Result};
-
-/// Makes the error that every rank returns for one rank's problem.
-pub(super) fn refusal(
-    action: &'static str,
-    folder: &Path,
-) -> impl Fn(usize, String) -> Error + Copy {
-    move |rank, problem| Error::Checkpoint {
-        action,
-        folder: folder.into(),
-        rank,
-        problem,
-    }
-}
 
 impl Core {
     pub fn save(&self, folder: &Path) -> Result<()> {
         let tensors = self.own_tensors(self.resting_memory("save")?)?;
-        let (mut turn, call, refuse) = (
-            self.group.turn()?,
-            self.call(ServerCall::Save),
-            refusal("save", folder),
-        );
         let rank = self.group.rank();
-
-        let draft = (rank == 0).then(|| Draft::begin(folder)).transpose();
-        let draft = turn.on_every_rank(call, draft, refuse)?;
+        let mut ranks = DiskCall {
+            turn: Some(self.group.turn()?),
+            call: self.call(ServerCall::Save),
+            rank,
+            path: folder,
+        };
+        let begin = |progress: Progress<'_>| {
+            (rank == 0)
+                .then(|| Draft::begin(folder, progress))
+                .transpose()
+        };
+        let draft = ranks.each(begin)?;
         let mut id = [draft.as_ref().map_or(0, |draft| draft.id)];
-        turn.combine(call, &mut id, ReduceOp::Or)?;
+        ranks.merge(&mut id)?;
 
-        let written = write_shard(
-            &shard_path(folder, id[0], rank),
-            self.layout.precision.master,
-            &tensors,
-        );
-        let mut checksums = vec![0; self.group.size()];
-        checksums[rank] = turn.on_every_rank(call, written, refuse)?;
-        turn.combine(call, &mut checksums, ReduceOp::Or)?;
+        let (mut checksums, path) = (vec![0; self.group.size()], shard_path(folder, id[0], rank));
+        checksums[rank] = ranks.each(|progress| write_shard(&path, &tensors, progress))?;
+        ranks.merge(&mut checksums)?;
 
-        let committed = draft.map_or(Ok(()), |draft| {
-            draft.commit(&self.manifest(id[0], &checksums))
-        });
-        turn.on_every_rank(call, committed, refuse)
+        ranks.each(|progress| {
+            draft.map_or(Ok(()), |draft| {
+                let manifest = self.manifest(&draft, &checksums);
+                draft.commit(&manifest, progress)
+            })
+        })
+    }
+
+    /// Those of an earlier loss scale are about to be forgotten.
+    fn has_residuals(&self) -> bool {
+        self.settings.compresses && self.residual_scale == self.loss_scale
     }
 
     /// The 16-bit weights are left out, since they are the master weights, rounded.
-    fn own_tensors<'a>(&self, memory: &'a Memory) -> Result<Vec<(String, Stretch<'a>)>> {
+    fn own_tensors<'a>(
+        &'a self,
+        memory: &'a Memory,
+    ) -> Result<HashMap<String, (DType, Stretch<'a>)>> {
         let (layout, precision) = (&self.layout, self.layout.precision);
-        let mut tensors = Vec::new();
+        let mut tensors = HashMap::new();
         for parameter @ Parameter { declared, own, .. } in &layout.parameters {
-            if let Some(residuals) = memory.residuals.get(parameter.bucket) {
-                tensors.push((
+            if let Some(residuals) = memory
+                .residuals
+                .get(parameter.bucket)
+                .filter(|_| self.has_residuals())
+            {
+                let bytes = Stretch::of(residuals, layout.stored(&parameter.range))?;
+                tensors.insert(
                     Values::Residual.name(&declared.name),
-                    Stretch::of(residuals, layout.stored(&parameter.range))?,
-                ));
+                    (precision.master, bytes),
+                );
             }
             for (values, row) in self.kept_values(parameter).filter(|_| !own.is_empty()) {
                 let bytes = match row {
                     Some(row) => Stretch::of(&memory.state, parameter.row(precision, row, own))?,
                     None => Stretch::of(&memory.weights[parameter.bucket], layout.stored(own))?,
                 };
-                tensors.push((values.name(&declared.name), bytes));
+                tensors.insert(values.name(&declared.name), (precision.master, bytes));
             }
+        }
+        for (name, layout) in self.untrained.layouts().filter(|_| self.group.rank() == 0) {
+            let bytes = self.untrained.get(name)?.stretch()?;
+            tensors.insert(Values::Weights.name(name), (layout.dtype(), bytes));
         }
         Ok(tensors)
     }
@@ -95,7 +105,7 @@ impl Core {
             .chain(state)
     }
 
-    fn manifest(&self, id: u64, checksums: &[u32]) -> Manifest {
+    fn manifest(&self, draft: &Draft, checksums: &[u32]) -> Manifest {
         let layout = &self.layout;
         let groups = self.groups.iter().map(|group| GroupEntry {
             name: group.name.clone(),
@@ -131,15 +141,23 @@ impl Core {
                 header_crc32,
                 pieces: pieces_of(rank),
             });
+        let untrained = (self.untrained.layouts()).map(|(name, layout)| UntrainedEntry {
+            name: name.into(),
+            dtype: layout.dtype().name().into(),
+            shape: layout.shape().into(),
+        });
         Manifest {
-            id,
+            id: draft.id,
+            replaces: draft.replaces.clone(),
             steps: self.steps,
             dtype: layout.precision.master.name().into(),
+            weights_dtype: Some(layout.precision.stored.name().into()),
             loss_scale: self.loss_scale,
             metadata: self.metadata.clone(),
             groups: groups.collect(),
             parameters: parameters.collect(),
-            has_residuals: self.settings.compresses,
+            untrained: Some(untrained.collect()),
+            has_residuals: self.has_residuals(),
             shards: shards.collect(),
         }
     }

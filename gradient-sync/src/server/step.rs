@@ -71,7 +71,7 @@ impl Census {
 
 impl Core {
     pub fn step(&mut self) -> Result<StepReport> {
-        self.whole_memory("step")?;
+        self.prepare_gradients("step")?;
         if let Some(parameter) = self
             .layout
             .parameters
@@ -82,49 +82,40 @@ impl Core {
                 name: parameter.declared.name.clone(),
             });
         }
-        let report = self.together(ServerCall::Step, |core, turn, call, memory| {
-            let report = core.combine(
-                turn,
-                call,
-                memory,
-                core.settings.needs_norm() || !core.site.is_host(),
-            )?;
-            core.hand_out(turn, call, memory, true).map(|()| report)
+        let group = self.group.clone();
+        let (mut turn, call) = (group.turn()?, self.call_with_rates(ServerCall::Step));
+        let sums_all = self.settings.needs_norm() || !self.site.is_host();
+        let report = self.before_update(&mut turn, call, |core, turn, memory| {
+            core.combine(turn, call, memory, sums_all)
         })?;
+        self.hand_out(&mut turn, call, true)?;
         self.steps += 1;
         Ok(report)
     }
 
-    pub fn together<R>(
-        &mut self,
-        kind: ServerCall,
-        work: impl FnOnce(&mut Self, &mut Turn<'_>, Call, &mut Memory) -> Result<R>,
-    ) -> Result<R> {
-        let group = self.group.clone();
-        let mut turn = group.turn()?;
-        let rates = self
-            .groups
-            .iter()
-            .map(|group| group.learning_rate)
-            .chain([self.loss_scale]);
+    /// A call in which the ranks also compare their learning rates and their loss scales.
+    pub fn call_with_rates(&self, kind: ServerCall) -> Call {
+        let rates = self.groups.iter().map(|group| group.learning_rate);
+        let rates = rates.chain([self.loss_scale]);
         let fingerprint = hash(rates.map(|rate| rate.to_bits() as usize)) as u32;
-        let call = self.call(kind).with_fingerprint(fingerprint);
-        self.risking_memory(&mut turn, call, |core, turn, memory| {
-            work(core, turn, call, memory)
-        })
+        self.call(kind).with_fingerprint(fingerprint)
     }
 
-    /// Runs collectives in which peers may write to the memory. A failure or a panic loses it.
-    pub fn risking_memory<R>(
+    /// Runs collectives that let no peer write the memory. A failure ends the group and the step,
+    /// and leaves the weights as they were.
+    pub fn before_update<R>(
         &mut self,
         turn: &mut Turn<'_>,
         call: Call,
         work: impl FnOnce(&mut Self, &mut Turn<'_>, &mut Memory) -> Result<R>,
     ) -> Result<R> {
         let mut memory = self.memory.take().ok_or(Error::StepFailed)?;
-        let value = work(self, turn, &mut memory).inspect_err(|error| turn.abort(call, error))?;
+        let outcome = work(self, turn, &mut memory);
         self.memory = Some(memory);
-        Ok(value)
+        outcome.inspect_err(|error| {
+            turn.abort(call, error);
+            self.abandon_step();
+        })
     }
 
     /// Decides what is to be updated. Unless `sums_all`, buckets that the overlap has not summed are

@@ -11,9 +11,10 @@ use super::Weight;
 use super::backward::{Backward, Mark};
 use super::halves::Part;
 use super::layout::Layout;
+use super::untrained::{Store, Untrained};
 use crate::collective::expect_len;
 use crate::kernels::{cast, cast_mut};
-use crate::stretch::{Stretch, StretchMut};
+use crate::stretch::Stretch;
 use crate::{Error, Result};
 
 /// The current weights. They are the same on every rank, so only a step can change them.
@@ -21,14 +22,16 @@ use crate::{Error, Result};
 pub struct Weights<'a, T = f32> {
     layout: &'a Layout,
     buckets: &'a [Tensor],
+    untrained: &'a Store,
     weight: PhantomData<&'a T>,
 }
 
 impl<'a, T: Weight> Weights<'a, T> {
-    pub(super) fn new(layout: &'a Layout, buckets: &'a [Tensor]) -> Self {
+    pub(super) fn new(layout: &'a Layout, buckets: &'a [Tensor], untrained: &'a Store) -> Self {
         Self {
             layout,
             buckets,
+            untrained,
             weight: PhantomData,
         }
     }
@@ -65,10 +68,7 @@ impl<'a, T: Weight> Weights<'a, T> {
     /// # Errors
     /// [`Error::NoSuchParameter`], or if a device fails.
     pub fn to_vec(&self, name: &str) -> Result<Vec<T>> {
-        let weights = self.stretch_of(name)?;
-        let mut copy = vec![T::new_zeroed(); weights.len() / size_of::<T>()];
-        StretchMut::on_host(copy.as_mut_bytes()).copy_from(&weights)?;
-        Ok(copy)
+        self.stretch_of(name)?.to_vec()
     }
 
     fn stretch_of(&self, name: &str) -> Result<Stretch<'a>> {
@@ -88,10 +88,23 @@ impl<'a, T: Weight> Weights<'a, T> {
             .declared
             .shape)
     }
+
+    /// The names of the [untrained](crate::ServerBuilder::untrained) tensors, in their order.
+    pub fn untrained_names(&self) -> impl ExactSizeIterator<Item = &'a str> + use<'a, T> {
+        self.untrained.layouts().map(|(name, _)| name)
+    }
+
+    /// One untrained tensor, as this rank has it.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchUntrained`].
+    pub fn untrained(&self, name: &str) -> Result<Untrained<'a>> {
+        self.untrained.get(name)
+    }
 }
 
-/// This rank's gradients for the coming step. In pool memory they start at zero. A step leaves them
-/// unspecified, so overwrite or [zero](Self::zero) them after each.
+/// This rank's gradients for the coming step. In pool memory they start each step at zero. In a
+/// framework's own buffers, a step leaves them unspecified, so overwrite or [zero](Self::zero) those.
 ///
 /// A parameter in pool memory that is neither borrowed from here nor marked ready in a step is
 /// [absent](Self::mark_absent) from it. That is also how to freeze one.
@@ -131,8 +144,8 @@ impl<'a, T: Weight> Gradients<'a, T> {
         Ok(self.backward.bytes_of(indices)?.map(cast_mut))
     }
 
-    /// The address of one parameter's gradients, for a kernel. Write them only until they are marked,
-    /// or until the step.
+    /// The address of one parameter's gradients, for a kernel. Ask for it in each step, and write
+    /// them only until they are marked, or until the step.
     ///
     /// # Errors
     /// [`Error::NoSuchParameter`] or [`Error::AlreadyMarked`].
@@ -141,18 +154,23 @@ impl<'a, T: Weight> Gradients<'a, T> {
         Ok(self.backward.stretch_of(index)?.as_ptr().cast())
     }
 
-    /// Overwrites a parameter's gradients with `values`, wherever the server is.
+    /// Overwrites a parameter's gradients with `values`, wherever the server is. It is the one way
+    /// that spares them being zeroed first.
     ///
     /// # Errors
     /// As [`as_mut_ptr`](Self::as_mut_ptr), [`Error::Length`], or if a device fails.
     pub fn set(&mut self, name: &str, values: &[T]) -> Result<()> {
+        let index = self.find_for("the gradient", name, values)?;
+        self.backward
+            .for_overwriting(index)?
+            .write(values.as_bytes())
+    }
+
+    /// The index of an open parameter that has as many elements as `values`.
+    fn find_for(&self, what: &'static str, name: &str, values: &[T]) -> Result<usize> {
         let index = self.backward.find_open(name)?;
-        expect_len(
-            "the gradient",
-            values.len(),
-            self.backward.layout.parameters[index].range.len(),
-        )?;
-        self.backward.stretch_of(index)?.write(values.as_bytes())
+        let len = self.backward.layout.parameters[index].range.len();
+        expect_len(what, values.len(), len).map(|()| index)
     }
 
     /// Adds `values` to a parameter's gradients, as for each of several small batches in a step.
@@ -164,9 +182,8 @@ impl<'a, T: Weight> Gradients<'a, T> {
     where
         T: AddAssign,
     {
-        let gradients = self.get_mut(name)?;
-        expect_len("the gradient to add", values.len(), gradients.len())?;
-        gradients
+        self.find_for("the gradient to add", name, values)?;
+        self.get_mut(name)?
             .iter_mut()
             .zip(values)
             .for_each(|(sum, &value)| *sum += value);

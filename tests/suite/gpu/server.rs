@@ -1,8 +1,12 @@
 //! The parameter server on the device, against the same model as on the host.
 
+use std::path::Path;
+
+use safetensors::Dtype;
 use tensorverbs::{Gpu, Group, Link, Optimizer, ParameterServer, Sgd, Step, bf16};
 
 use crate::server::model::{Model, Scenario, assert_trains, flat};
+use crate::server::models::{declare, pretrained, write, written};
 use crate::support::{Job, SharedFolder, assert_mentions, hosts_of};
 
 with_a_gpu!(
@@ -38,6 +42,7 @@ fn frameworks_streams_and_checkpoints_work(link: Link) {
             let gpu = Gpu::new(0).unwrap();
             a_bucket_waits_for_its_stream(&group, &gpu);
             a_framework_updates_its_parts_by_address(&group, &gpu);
+            a_model_goes_in_and_out_and_outlives_its_group(&group, &gpu, &folder);
 
             // A checkpoint goes from the device to the host and back.
             let scenario = Scenario {
@@ -208,4 +213,64 @@ fn a_framework_updates_its_parts_by_address(group: &Group, gpu: &Gpu) {
             .into_iter()
             .eq((0..100).map(|at| bf16::from_f32(at as f32)))
     );
+}
+
+fn a_model_goes_in_and_out_and_outlives_its_group(world: &Group, gpu: &Gpu, folder: &Path) {
+    let group = world.split(Some(0)).unwrap().unwrap();
+    let (file, run) = (folder.join(group.rank().to_string()), folder.join("run"));
+    write(&file, &pretrained(Dtype::F64)).unwrap();
+    let builder = ParameterServer::builder(&group).gpu(gpu);
+    let mut narrow = declare(builder, bf16::ONE).build().unwrap();
+    narrow.load_weights(&file).unwrap();
+    assert!(written(&narrow) == pretrained(Dtype::BF16));
+    narrow.save(&run).unwrap();
+
+    let builder = ParameterServer::builder(&group).gpu(gpu);
+    let mut server = declare(builder.optimizer(Sgd::new(1.0)), 1f32)
+        .build()
+        .unwrap();
+    server.load_weights(&run).unwrap();
+    // The gradients of the last step are gone when their address is given out, and no others.
+    let count = server
+        .weights()
+        .unwrap()
+        .shape("conv.weight")
+        .unwrap()
+        .iter()
+        .product();
+    for (long, short) in [
+        (Some(1.0), Some(1.0)),
+        (None, Some(-1.0)),
+        (Some(-1.0), None),
+        (None, None),
+    ] {
+        let (_, mut gradients) = server.split().unwrap();
+        let all = [("conv.weight", long, count), ("fc.bias", short, 5)];
+        for (name, value, count) in all {
+            value.inspect(|&it| gradients.set(name, &vec![it; count]).unwrap());
+        }
+        for (name, ..) in all {
+            gradients.as_mut_ptr(name).unwrap();
+        }
+        server.step().unwrap();
+    }
+    assert!(written(&server) == pretrained(Dtype::F32));
+    let batches = server.weights().unwrap().untrained("bn.batches").unwrap();
+    assert_eq!(batches.to_vec::<i64>().unwrap(), [1 << 60 | 1]);
+
+    server.split().unwrap().1.mark_ready("conv.weight").unwrap();
+    server.sum_gradients().unwrap();
+    let part = server.own_part_raw("conv.weight").unwrap().unwrap();
+    let (stream, pinned) = (
+        gpu.stream().unwrap(),
+        group.transport().with_pool(gpu.staging_pool()),
+    );
+    let new = pinned.zeros::<f32>([part.range.len()]).unwrap();
+    // SAFETY: both have the part's elements, and the stream is waited for.
+    unsafe { stream.upload(new.as_ptr(), part.weights.cast(), new.byte_len()) }.unwrap();
+    stream.synchronize().unwrap();
+    group.broadcast(&mut [0u8], group.rank()).unwrap_err();
+    server.hand_out_weights().unwrap_err();
+    assert!(written(&server) == pretrained(Dtype::F32));
+    world.barrier().unwrap();
 }

@@ -1,6 +1,6 @@
 //! Bad settings, and ranks whose settings differ.
 
-use tensorverbs::{AdamW, Error, Link, ParameterServer, ReduceOp, Sgd, bf16};
+use tensorverbs::{AdamW, Link, ParameterServer, ReduceOp, Sgd, bf16};
 
 use crate::support::{Job, assert_mentions};
 
@@ -149,7 +149,7 @@ fn ranks_that_step_differently_all_fail(link: Link) {
                 assert_mentions(group.barrier().unwrap_err(), mentions);
             } else {
                 assert_mentions(server.step().unwrap_err(), mentions);
-                assert!(matches!(server.weights(), Err(Error::StepFailed)));
+                assert_eq!(server.weights().unwrap().get("w").unwrap(), [0.0; 16]);
             }
             world.barrier().unwrap();
         }

@@ -5,14 +5,15 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use rustix::process::{Resource, Rlimit, Signal, getpid, kill_process, setrlimit};
-use tensorverbs::{AdamW, Error, Group, Link, ParameterServer, Sgd, bf16};
+use tensorverbs::{AdamW, Error, Group, Link, Optimizer, ParameterServer, Sgd, Step, bf16};
 
 use super::model::{Model, Scenario, flat};
+use super::models::{exported, written};
 use crate::support::{Job, SharedFolder, assert_mentions};
 
 on_every_link!(
     any_number_of_ranks_resumes_bit_for_bit,
-    a_failed_step_needs_a_checkpoint
+    an_update_that_is_cut_short_needs_a_checkpoint
 );
 
 fn any_number_of_ranks_resumes_bit_for_bit(link: Link) {
@@ -57,43 +58,61 @@ fn any_number_of_ranks_resumes_bit_for_bit(link: Link) {
 }
 
 /// After `n` steps every weight is `-n`, and every velocity 1.
-fn counter(group: &Group, count: usize) -> ParameterServer {
+pub fn counter(group: &Group, count: usize) -> ParameterServer {
     let builder =
         ParameterServer::builder(group).optimizer(Sgd::new(1.0).momentum(f64::MIN_POSITIVE));
     builder.parameter("w", vec![0.0; count]).build().unwrap()
 }
 
-fn count_up(server: &mut ParameterServer) -> tensorverbs::Result<()> {
+pub fn count_up(server: &mut ParameterServer) -> tensorverbs::Result<()> {
     server.split()?.1.get_mut("w")?.fill(1.0);
     server.step().map(drop)
 }
 
 #[track_caller]
-fn assert_counted(server: &ParameterServer, steps: u64) {
+pub fn assert_counted(server: &ParameterServer, steps: u64) {
     let weights = server.weights().unwrap().get("w").unwrap();
     assert_eq!(server.steps(), steps);
     assert!(weights.iter().all(|&weight| weight == -(steps as f32)));
 }
 
-fn a_failed_step_needs_a_checkpoint(link: Link) {
+/// Updates as a [`counter`] does, but may kill its process in the third step.
+struct Mortal(bool);
+
+impl Optimizer for Mortal {
+    fn learning_rate(&self) -> f64 {
+        1.0
+    }
+
+    fn state_names(&self) -> &'static [&'static str] {
+        &["momentum_buffer"]
+    }
+
+    fn update(&self, _: Step, weights: &mut [f32], _: &[f32], _: &mut [&mut [f32]]) {
+        if self.0 && weights[0] == -2.0 {
+            kill_process(getpid(), Signal::KILL).unwrap();
+        }
+        weights.iter_mut().for_each(|weight| *weight -= 1.0);
+    }
+}
+
+fn an_update_that_is_cut_short_needs_a_checkpoint(link: Link) {
     let folder = SharedFolder::new();
     Job::new(link, 3).victim(1).sharing(&folder).run(|world| {
         let survivors = world.split((world.rank() != 1).then_some(0)).unwrap();
-        let mut server = counter(&world, 50_000);
+        let builder = ParameterServer::builder(&world).optimizer(Mortal(survivors.is_none()));
+        let mut server = builder.parameter("w", vec![0.0; 50_000]).build().unwrap();
         count_up(&mut server).unwrap();
         server.save(&*folder).unwrap();
         count_up(&mut server).unwrap();
-        server.split().unwrap().1.mark_ready("w").unwrap();
-        let barrier = world.barrier();
-        let Some(survivors) = survivors else {
-            return kill_process(getpid(), Signal::KILL).unwrap();
-        };
-        // The other survivor's failure may reach this one while it is still in the barrier.
-        let error = barrier.and(server.step().map(drop)).unwrap_err();
+        let error = count_up(&mut server).unwrap_err();
+        let survivors = survivors.unwrap();
         assert_eq!(error.rank(), Some(1), "{error}");
         assert!(matches!(server.weights(), Err(Error::StepFailed)));
         assert!(matches!(server.save(&*folder), Err(Error::StepFailed)));
         assert!(matches!(server.publish("w"), Err(Error::StepFailed)));
+        let unwritten = server.save_weights(folder.join("torn"));
+        assert!(matches!(unwritten, Err(Error::StepFailed)));
         assert_mentions(
             server.load(folder.join("none")).unwrap_err(),
             &["there is none"],
@@ -109,7 +128,7 @@ fn a_failed_step_needs_a_checkpoint(link: Link) {
     });
 }
 
-fn shard_of(folder: &Path, rank: usize) -> PathBuf {
+pub fn shard_of(folder: &Path, rank: usize) -> PathBuf {
     let mut entries = fs::read_dir(folder)
         .unwrap()
         .map(|entry| entry.unwrap().path());
@@ -129,10 +148,15 @@ fn damage_and_other_models_are_named_and_change_nothing() {
         count_up(&mut server).unwrap();
         let (manifest, shard) = (folder.join("checkpoint.json"), shard_of(&folder, 1));
         type Damage = fn(&mut Vec<u8>);
-        let cases: [(&Path, Damage, &str); 7] = [
+        let cases: [(&Path, Damage, &str); 8] = [
             (
                 &shard,
                 |bytes| *bytes.last_mut().unwrap() ^= 1,
+                "\"weights/w\" does not match its checksum",
+            ),
+            (
+                &shard,
+                |bytes| *bytes.iter_mut().nth_back(3000).unwrap() ^= 1,
                 "\"state/momentum_buffer/w\" does not match its checksum",
             ),
             (
@@ -337,13 +361,50 @@ fn format_version_1_still_opens_whole() {
         let mut server = model.builder(&group).build().unwrap();
         (0..2).for_each(|_| model.step(&group, &mut server));
         let mut server = model.builder(&group).build().unwrap();
+        server.set_loss_scale(2.0).unwrap();
         server.load(&fixture).unwrap();
         assert_eq!(server.metadata()["epoch"], "7");
         model.assert_matches(&server);
         assert_eq!(server.loss_scale(), 3.0);
         (0..2).for_each(|_| model.step(&group, &mut server));
+
+        // It has no place for untrained tensors, so they stay as they are.
+        let builder = model.builder(&group).untrained("count", [], vec![5i64]);
+        let mut server = builder.build().unwrap();
+        server.load(&fixture).unwrap();
+        let mut tensors = written(&server);
+        assert_eq!(tensors.remove("count").unwrap().2, 5i64.to_le_bytes());
+        assert!(exported(&fixture) == tensors);
     });
     let bytes = fs::read(shard_of(&fixture, 0)).unwrap();
     let shard = safetensors::SafeTensors::deserialize(&bytes).unwrap();
     assert_eq!(shard.tensor("state/exp_avg/1").unwrap().shape(), [32]);
+}
+
+/// `tests/fixtures/checkpoint-v2` holds two steps of this on two ranks, with the untrained tensors
+/// that it expects.
+#[test]
+fn format_version_2_still_opens_whole() {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/checkpoint-v2");
+    Job::new(Link::Shm, 2).run(|group| {
+        let mut model = Model::<bf16>::new(fixture_model().scenario, flat(&group));
+        let build = |model: &Model<bf16>, count: i64, mean: f32| {
+            let builder = model.builder(&group).untrained("count", [], vec![count]);
+            builder
+                .untrained("mean", [2, 1], vec![mean; 2])
+                .build()
+                .unwrap()
+        };
+        let mut saver = build(&model, -7, 0.1);
+        (0..2).for_each(|_| model.step(&group, &mut saver));
+        let mut server = build(&model, 0, 0.0);
+        server.set_loss_scale(2.0).unwrap();
+        server.load(&fixture).unwrap();
+        assert_eq!(
+            (server.loss_scale(), &*server.metadata()["epoch"]),
+            (3.0, "7")
+        );
+        assert!(written(&server) == written(&saver) && exported(&fixture) == written(&saver));
+        (0..2).for_each(|_| model.step(&group, &mut server));
+    });
 }

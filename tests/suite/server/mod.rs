@@ -2,9 +2,13 @@
 
 mod building;
 mod checkpoints;
+mod folders;
 mod footprint;
+mod gradients;
 pub mod model;
+pub mod models;
 mod publishing;
+mod refusals;
 mod steps;
 mod torch;
 mod training;

@@ -7,14 +7,7 @@ use anyhow::{Context, Result, ensure};
 use crate::{cargo, process, published};
 
 /// What only the command line uses.
-const COMMAND_LINE_CRATES: [&str; 6] = [
-    "anyhow",
-    "atomic-write-file",
-    "bytesize",
-    "clap",
-    "indicatif",
-    "signal-hook",
-];
+const COMMAND_LINE_CRATES: [&str; 5] = ["anyhow", "bytesize", "clap", "indicatif", "signal-hook"];
 
 pub fn check() -> Result<String> {
     let mut builds = 0;

@@ -1,0 +1,66 @@
+//! An owner's weights from before a framework's optimizer changed them in place, in case the second
+//! half of the step is refused.
+
+use std::ops::Range;
+
+use tensor_transport::{DType, Pool, Tensor};
+
+use super::layout::Layout;
+use super::memory::zeros;
+use crate::Result;
+use crate::stretch::{Stretch, StretchMut};
+
+pub(super) struct Backup {
+    copies: Tensor,
+    /// For each parameter, the place of the rank's own part in the copies.
+    places: Vec<Range<usize>>,
+    is_taken: Vec<bool>,
+}
+
+impl Backup {
+    pub fn new(pool: &Pool, layout: &Layout) -> Result<Self> {
+        let mut end = 0;
+        let places = Vec::from_iter(layout.parameters.iter().map(|parameter| {
+            let start = end;
+            end += layout.stored(&parameter.own).len();
+            start..end
+        }));
+        Ok(Self {
+            copies: zeros(pool, DType::U8, end)?,
+            is_taken: vec![false; places.len()],
+            places,
+        })
+    }
+
+    /// Copies the rank's own part of a parameter, once in a step.
+    pub fn take(&mut self, layout: &Layout, weights: &[Tensor], index: usize) -> Result<()> {
+        if !self.is_taken[index] {
+            let parameter = &layout.parameters[index];
+            let own = Stretch::of(&weights[parameter.bucket], layout.stored(&parameter.own))?;
+            StretchMut::of(&mut self.copies, self.places[index].clone())?.copy_from(&own)?;
+            self.is_taken[index] = true;
+        }
+        Ok(())
+    }
+
+    /// The rank's own part of a parameter, if it may have been changed since.
+    pub fn of(&self, index: usize) -> Result<Option<Stretch<'_>>> {
+        let copy = || Stretch::of(&self.copies, self.places[index].clone());
+        self.is_taken[index].then(copy).transpose()
+    }
+
+    pub fn restore(&mut self, layout: &Layout, weights: &mut [Tensor]) -> Result<()> {
+        for (index, parameter) in layout.parameters.iter().enumerate() {
+            if let Some(copy) = self.of(index)? {
+                let own = layout.stored(&parameter.own);
+                StretchMut::of(&mut weights[parameter.bucket], own)?.copy_from(&copy)?;
+            }
+        }
+        self.forget();
+        Ok(())
+    }
+
+    pub fn forget(&mut self) {
+        self.is_taken.fill(false);
+    }
+}
