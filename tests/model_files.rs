@@ -1,4 +1,4 @@
-//! `tensorverbs serve` and `tensorverbs fetch`.
+//! `tensorverbs serve`, `fetch` and `export`.
 #![cfg(feature = "cli")]
 
 use std::collections::HashMap;
@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 use tensorverbs::tensor_transport::Publication;
-use tensorverbs::{Config, Link, Node, Secret};
+use tensorverbs::{Config, Group, Link, Node, ParameterServer, Secret, bf16};
 
 const KEY: &str = "the model files' key";
 
@@ -166,7 +166,7 @@ fn several_readers_get_the_model(host: &str, link: &str) {
             0,
             &format!("fetched 6 tensors (9.0 MiB) over {link}"),
         );
-        assert_same_model(&original, copy);
+        assert!(fs::read(&original).unwrap() == fs::read(copy).unwrap());
     }
 }
 
@@ -186,33 +186,30 @@ fn several_readers_get_the_model_over_rdma() {
     several_readers_get_the_model(&std::env::var("TENSORVERBS_TEST_HOST").unwrap(), "rdma");
 }
 
+/// The most memory that a process has used so far, unless it has ended.
+fn peak_of(process: &Child) -> Option<usize> {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.id())).ok()?;
+    let line = status.lines().find_map(|it| it.strip_prefix("VmHWM:"))?;
+    Some(line.trim().strip_suffix(" kB")?.parse::<usize>().ok()? << 10)
+}
+
+fn peak_in_life_of(process: &Child) -> usize {
+    let samples = std::iter::from_fn(|| peak_of(process));
+    let pause = |_: &usize| std::thread::sleep(Duration::from_millis(5));
+    samples.inspect(pause).max().unwrap()
+}
+
 #[test]
 fn neither_end_holds_much_more_than_the_model() {
     let (folder, size) = (tempfile::tempdir().unwrap(), 400 << 20);
     let original = write_model(folder.path(), size);
-    let peak_of = |process: &Child| {
-        let status = fs::read_to_string(format!("/proc/{}/status", process.id())).ok()?;
-        let kibibytes = status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:"))?;
-        Some(
-            kibibytes
-                .trim()
-                .strip_suffix(" kB")?
-                .parse::<usize>()
-                .ok()?
-                << 10,
-        )
-    };
     // On shared memory, the reader's figure includes the server's pages that it has looked at.
     for (link, readers_share) in [("tcp", 0), ("shm", size)] {
         let server = Server::start(&original, "127.0.0.1", link);
         let reader = fetch(&server.address, &folder.path().join(link))
             .spawn()
             .unwrap();
-        let samples = std::iter::from_fn(|| peak_of(&reader))
-            .inspect(|_| std::thread::sleep(Duration::from_millis(5)));
-        let peaks = [samples.max().unwrap(), peak_of(&server.process).unwrap()];
+        let peaks = [peak_in_life_of(&reader), peak_of(&server.process).unwrap()];
         assert_ends(reader, 0, "fetched");
         assert!(
             peaks[0] < readers_share + (256 << 20) && peaks[1] < size + (256 << 20),
@@ -542,16 +539,7 @@ fn a_bad_folder_is_named_with_its_problem() {
         };
         editing(INDEX, &edit, problem);
     };
-    listing(
-        "mask",
-        None,
-        "holds \"mask\", which the index does not list",
-    );
-    listing(
-        "mask",
-        Some(SHARDS[1]),
-        "holds \"mask\", which the index puts in \"m-00002",
-    );
+    listing("mask", Some(SHARDS[1]), "which does not hold it");
     listing("bias", Some(SHARDS[0]), "which does not hold it");
     // The first is a real model, beside the folder.
     for outside in [
@@ -571,4 +559,181 @@ fn a_bad_folder_is_named_with_its_problem() {
             }
         },
     );
+}
+
+/// A file with this header, as it is, and bytes that count up.
+fn write_raw(path: &Path, json: &str, len: u8) {
+    let data = Vec::from_iter(0..len);
+    let bytes = [&json.len().to_le_bytes(), json.as_bytes(), &data].concat();
+    fs::write(path, bytes).unwrap();
+}
+
+/// Serves `model`, and returns what arrives.
+fn fetched(model: &Path) -> Vec<u8> {
+    let (server, copy) = (
+        Server::start(model, "127.0.0.1", "auto"),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    assert_ends(
+        fetch(&server.address, copy.path()).spawn().unwrap(),
+        0,
+        "fetched",
+    );
+    fs::read(copy.path()).unwrap()
+}
+
+#[test]
+fn a_file_comes_back_byte_for_byte() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let tensors = r#""z": {"shape": [3], "dtype": "U8", "data_offsets": [0, 3]},
+        "\u00e4":{"dtype":"F32","shape":[2],"data_offsets":[3,11]},
+        "none":{"dtype":"I64","shape":[0],"data_offsets":[3,3]}"#;
+    for (json, len) in [
+        (format!("{{{tensors}}}"), 11),
+        (
+            format!(r#"{{{tensors},"__metadata__":{{"b":"","a":"","c":""}}}}   "#),
+            11,
+        ),
+        (
+            format!(r#"{{"__metadata__":{{"__header__":"{{}}"}},{tensors}}}"#),
+            11,
+        ),
+        (r#"{"__metadata__":{}}"#.into(), 0),
+    ] {
+        write_raw(file.path(), &json, len);
+        assert_eq!(
+            fetched(file.path()),
+            fs::read(file.path()).unwrap(),
+            "{json}"
+        );
+    }
+}
+
+#[test]
+fn the_one_file_wins_over_an_old_index() {
+    let parent = tempfile::tempdir().unwrap();
+    let (_, folder) = write_shards(parent.path());
+    let newer = fs::read(write_model(&folder, 8000)).unwrap();
+    assert!(fetched(&folder) == newer);
+    fs::remove_file(folder.join(SHARDS[0])).unwrap();
+    assert!(fetched(&folder) == newer);
+}
+
+#[test]
+fn shards_give_what_their_index_lists() {
+    let folder = tempfile::tempdir().unwrap();
+    let tensor = |name, at| {
+        format!(
+            r#""{name}":{{"dtype":"U8","shape":[1],"data_offsets":[{at},{}]}}"#,
+            at + 1
+        )
+    };
+    for (shard, names) in SHARDS
+        .into_iter()
+        .zip([["spare", "a", "b"], ["b", "x", "a"]])
+    {
+        let tensors = Vec::from_iter(names.into_iter().zip(0..).map(|(it, at)| tensor(it, at)));
+        write_raw(
+            &folder.path().join(shard),
+            &format!("{{{}}}", tensors.join(",")),
+            3,
+        );
+    }
+    for (map, data) in [
+        (json!({"a": SHARDS[0], "b": SHARDS[1]}), [1, 0]),
+        (json!({"a": SHARDS[0], "b": SHARDS[0]}), [1, 2]),
+    ] {
+        fs::write(
+            folder.path().join(INDEX),
+            json!({"weight_map": map}).to_string(),
+        )
+        .unwrap();
+        let bytes = fetched(folder.path());
+        let model = SafeTensors::deserialize(&bytes).unwrap();
+        assert_eq!(model.len(), 2);
+        assert_eq!(
+            ["a", "b"].map(|it| model.tensor(it).unwrap().data()[0]),
+            data
+        );
+    }
+}
+
+fn export(checkpoint: &Path, output: &Path) -> Command {
+    let mut command = tensorverbs("export");
+    command.arg(checkpoint).arg("--output").arg(output);
+    command
+}
+
+#[test]
+fn an_output_has_the_old_files_mode_or_the_umasks() {
+    let folder = tempfile::tempdir().unwrap();
+    let (model, path) = (write_model(folder.path(), 0), |it| folder.path().join(it));
+    let server = Server::start(&model, "127.0.0.1", "auto");
+    let mode_of = |file: &Path| file.symlink_metadata().unwrap().permissions().mode() & 0o7777;
+    fs::write(path("usual"), "").unwrap();
+    for mut command in [
+        fetch(&server.address, &path("out")),
+        export(&model, &path("out")),
+    ] {
+        fs::write(path("blob"), "private").unwrap();
+        fs::set_permissions(path("blob"), PermissionsExt::from_mode(0o600)).unwrap();
+        for (target, mode) in [("gone", mode_of(&path("usual"))), ("blob", 0o600)] {
+            symlink(target, path("out")).unwrap();
+            // The first replaces the link, and the second the file.
+            for _ in 0..2 {
+                assert_ends(command.spawn().unwrap(), 0, "6 tensors");
+                assert_eq!(mode_of(&path("out")), mode, "{target}");
+            }
+            fs::remove_file(path("out")).unwrap();
+        }
+        assert_eq!(fs::read(path("blob")).unwrap(), b"private");
+    }
+}
+
+#[test]
+fn a_checkpoint_is_exported_in_bounded_memory_and_only_if_it_is_sound() {
+    const COUNT: usize = 24 << 20;
+    let folder = tempfile::tempdir().unwrap();
+    let [run, direct, output] = ["run", "direct", "output"].map(|it| folder.path().join(it));
+    let node = Node::builder(Config::new(Secret::new(KEY))).no_listener();
+    let group = Group::builder(0, 1).node(node).join().unwrap();
+    let weights = Vec::from_iter((0..COUNT).map(|at| bf16::from_bits((at % 30_011) as u16)));
+    let builder = ParameterServer::builder(&group).parameter("w", weights);
+    let server = builder.untrained("n", [], vec![3i64]).build().unwrap();
+    server.save(&run).unwrap();
+    server.save_weights(&direct).unwrap();
+
+    let exporter = export(&run, &output).spawn().unwrap();
+    let peak = peak_in_life_of(&exporter);
+    assert_ends(exporter, 0, "exported 2 tensors");
+    assert!(peak < 32 << 20, "{peak} bytes");
+    let sound = fs::read(direct).unwrap();
+    assert!(fs::read(&output).unwrap() == sound);
+
+    let narrowed = export(&run, &output).args(["--dtype", "F16"]).spawn();
+    assert_ends(narrowed.unwrap(), 1, "is too large for f16");
+    let mut entries = run.read_dir().unwrap().map(|it| it.unwrap().path());
+    let shard = entries
+        .find(|it| it.is_dir())
+        .unwrap()
+        .join("rank-00000.safetensors");
+    let inside = export(shard.parent().unwrap(), &output).spawn();
+    assert_ends(inside.unwrap(), 1, "give the folder above it");
+    let unnamed = export(&run, &folder.path().join("new/")).spawn();
+    assert_ends(unnamed.unwrap(), 1, "that names a folder");
+    let shard = fs::File::options().write(true).open(shard).unwrap();
+    std::os::unix::fs::FileExt::write_all_at(&shard, b"damage", 1 << 20).unwrap();
+    assert_ends(
+        export(&run, &output).spawn().unwrap(),
+        1,
+        "does not match its checksum",
+    );
+    fs::remove_file(run.join("checkpoint.json")).unwrap();
+    assert_ends(
+        export(&run, &output).spawn().unwrap(),
+        1,
+        "checkpoint.json is missing",
+    );
+    assert!(fs::read(&output).unwrap() == sound);
+    assert_eq!(names_in(folder.path()).len(), 3);
 }

@@ -22,6 +22,7 @@ Examples:
   tensorverbs bench allreduce --ranks 4 --bytes 4KiB,16MiB
   tensorverbs serve model.safetensors --listen 0.0.0.0:29700
   tensorverbs fetch trainer:29700 --output model.safetensors
+  tensorverbs export runs/7 --output model.safetensors
 
 Settings come from TENSORVERBS_ variables, such as TENSORVERBS_KEY and TENSORVERBS_LINK.
 The exit status is 0, 1 for a failure, or 2 for wrong usage.";
@@ -45,6 +46,7 @@ enum Command {
     Bench(bench::Arguments),
     Serve(model::serve::Arguments),
     Fetch(model::fetch::Arguments),
+    Export(model::export::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -67,5 +69,6 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Serve(arguments) => model::serve::run(&arguments),
         Command::Fetch(arguments) => model::fetch::run(&arguments),
+        Command::Export(arguments) => model::export::run(&arguments),
     })
 }

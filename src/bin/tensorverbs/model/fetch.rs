@@ -1,19 +1,18 @@
 //! `tensorverbs fetch`.
 
-use std::collections::VecDeque;
-use std::io::{self, BufWriter, Write};
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use atomic_write_file::AtomicWriteFile;
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressStyle};
-use safetensors::tensor::{Metadata, TensorInfo};
 use tensorverbs::LinkChoice;
+use tensorverbs::model::{Header, ModelWriter};
 use tensorverbs::tensor_transport::Version;
 
-use super::{PUBLICATION, dtypes, node_builder};
+use super::{HEADER, PUBLICATION, node_builder};
 use crate::options;
 
 const CHUNK_BYTES: usize = 8 << 20;
@@ -44,20 +43,14 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let path = &arguments.output;
-    let cannot_write = || format!("cannot write {path:?}");
-    ensure!(
-        path.metadata().map_or(true, |it| it.is_file()),
-        "{}: it is not a regular file",
-        cannot_write()
-    );
-    let mut file = BufWriter::new(AtomicWriteFile::open(path).with_context(cannot_write)?);
+    let mut file = ModelWriter::create(&arguments.output)?;
 
     let node = node_builder(arguments.link)?.no_listener().build()?;
     let server = node.connect(&arguments.server).wait()?;
     let link = node.report(server).context("the server has gone")?.link;
     let model = node.latest(server, PUBLICATION).wait()?;
-    let (header, size) = header(&model)?;
+    let header = header(&model)?;
+    let size = header.data_len();
 
     let started = Instant::now();
     let style = ProgressStyle::with_template(
@@ -66,15 +59,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let progress = ProgressBar::new(size as u64)
         .with_style(style)
         .with_message(link.to_string());
-    file.write_all(&header).with_context(cannot_write)?;
-    stream(&model, |bytes| {
+    file.start(&header)?;
+    stream(&model, &header, |bytes| {
         progress.inc(bytes.len() as u64);
-        file.write_all(bytes).with_context(cannot_write)
+        Ok(file.write(bytes)?)
     })?;
-    file.into_inner()
-        .map_err(io::Error::from)
-        .and_then(AtomicWriteFile::commit)
-        .with_context(cannot_write)?;
+    file.commit()?;
     progress.finish_and_clear();
 
     let (count, size, time) = (
@@ -90,45 +80,29 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-/// The start of the file, and the number of bytes that follow.
-fn header(model: &Version) -> Result<(Vec<u8>, usize)> {
-    let (mut tensors, mut size) = (Vec::new(), 0usize);
-    for (name, layout) in model.tensors() {
-        ensure!(
-            name != "__metadata__",
-            "safetensors cannot hold a tensor named {name:?}"
-        );
-        let dtype = dtypes::to_file(layout.dtype())
-            .with_context(|| format!("safetensors has no {}", layout.dtype()))?;
-        let end = size
-            .checked_add(layout.byte_len())
-            .context("the model is too large")?;
-        tensors.push((
-            name.into(),
-            TensorInfo {
-                dtype,
-                shape: layout.shape().into(),
-                data_offsets: (size, end),
-            },
-        ));
-        size = end;
-    }
-    let metadata = Some(model.metadata()).filter(|lines| !lines.is_empty());
-    let mut json = serde_json::to_vec(&Metadata::new(
-        metadata.map(|lines| lines.clone().into_iter().collect()),
-        tensors,
-    )?)?;
-    // The padding keeps the tensors aligned for readers that map the file.
-    json.resize(json.len().next_multiple_of(8), b' ');
-    Ok((
-        [&(json.len() as u64).to_le_bytes()[..], &json].concat(),
-        size,
-    ))
+/// The header of the file that is served, if the server gives it, and otherwise a new one.
+fn header(model: &Version) -> Result<Header> {
+    let mut metadata = model.metadata().clone();
+    let own = metadata.remove(HEADER);
+    let header = Header::new(model.tensors(), &metadata)?;
+    let Some(own) = own else {
+        return Ok(header);
+    };
+    let own = Header::parse(&own, header.data_len() as u64)?;
+    ensure!(
+        BTreeMap::from_iter(own.tensors()) == BTreeMap::from_iter(header.tensors()),
+        "the server's header does not describe its tensors"
+    );
+    Ok(own)
 }
 
-/// Gives `sink` the bytes of every tensor in order, and checks each tensor at its end.
-fn stream(model: &Version, mut sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    let mut chunks = model.tensors().flat_map(|(name, layout)| {
+/// Gives `sink` the bytes of every tensor in the header's order, and checks each tensor at its end.
+fn stream(
+    model: &Version,
+    header: &Header,
+    mut sink: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let mut chunks = header.tensors().flat_map(|(name, layout)| {
         let size = layout.byte_len();
         (0..size)
             .step_by(CHUNK_BYTES)

@@ -1,7 +1,5 @@
 //! `tensorverbs serve`.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -9,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
+use tensorverbs::model::{Header, ModelReader};
 use tensorverbs::tensor_transport::Publication;
 use tensorverbs::{LinkChoice, Pool, Tensor};
 
-use super::file::ModelFile;
-use super::{PUBLICATION, node_builder, shards};
+use super::{HEADER, PUBLICATION, node_builder};
 use crate::options;
 
 const EXAMPLES: &str = "\
@@ -27,7 +25,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// A .safetensors file, the index of several, or a folder that holds either.
+    /// A .safetensors file, the index of several, a folder that holds either, or a checkpoint.
     #[arg(value_name = "FILE|FOLDER")]
     model: PathBuf,
 
@@ -45,16 +43,18 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .listen(arguments.listen)
         .checksums(true)
         .build()?;
-    let files = shards::open(&arguments.model)?;
-    let mut model = Publication::new();
-    for (name, value) in common_metadata(&files) {
-        model = model.metadata(name, value);
+    let mut reader = ModelReader::open(&arguments.model)?;
+    let mut metadata = reader.metadata();
+    metadata.remove(HEADER);
+    let header = Header::new(reader.tensors(), &metadata)?;
+    if let Some(own) = reader.header().filter(|own| own.json() != header.json()) {
+        metadata.insert(HEADER.into(), own.json().into());
     }
-    let (mut count, mut size) = (0, ByteSize(0));
-    for (name, tensor) in load(files, node.pool())? {
-        (count, size) = (count + 1, size + tensor.byte_len() as u64);
-        model = model.tensor(name, tensor);
-    }
+    let model = load(&mut reader, &header, node.pool())
+        .with_context(|| format!("cannot serve {:?}", arguments.model))?;
+    let model =
+        (metadata.into_iter()).fold(model, |model, (name, value)| model.metadata(name, value));
+    let (count, size) = (header.tensors().len(), ByteSize(header.data_len() as u64));
     node.publish(PUBLICATION, model)?;
 
     // Readers are served whether or not anyone still reads these lines.
@@ -71,31 +71,21 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
 }
 
-/// The tensors, in the order in which `fetch` writes them.
-fn load(files: Vec<ModelFile>, pool: &Pool) -> Result<Vec<(String, Tensor)>> {
-    let mut tensors = Vec::new();
-    for file in files {
-        let loaded = file.load(pool);
-        tensors.extend(loaded.with_context(|| format!("cannot serve {:?}", file.path))?);
+/// Pool memory, unlike a mapping of the files, reaches readers on this host with no staging, and is
+/// safe from the files being changed. The order of `header` keeps every tensor aligned.
+fn load(reader: &mut ModelReader, header: &Header, pool: &Pool) -> Result<Publication> {
+    let (mut buffer, mut places) = (pool.alloc_lasting(header.data_len())?, Vec::new());
+    let mut start = 0;
+    for (name, layout) in header.tensors() {
+        let place = start..start + layout.byte_len();
+        reader.read_into(name, &mut buffer.as_mut_slice()?[place.clone()])?;
+        start = place.end;
+        places.push(place);
     }
-    // The format allows no padding, so only this order keeps every tensor aligned in one file.
-    tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
-    Ok(tensors)
-}
-
-/// An entry that shards give different values describes them, and not the model.
-fn common_metadata(files: &[ModelFile]) -> BTreeMap<&String, &String> {
-    let entries = || {
-        files
-            .iter()
-            .flat_map(|file| file.header.metadata())
-            .flatten()
-    };
-    let mut common = BTreeMap::from_iter(entries());
-    for (name, value) in entries() {
-        if common.get(name).is_some_and(|&kept| kept != value) {
-            common.remove(name);
-        }
+    let (buffer, mut model) = (buffer.into_read_only(), Publication::new());
+    for ((name, layout), place) in header.tensors().zip(places) {
+        let tensor = Tensor::from_buffer(buffer.view(place)?, layout.clone())?;
+        model = model.tensor(name, tensor);
     }
-    common
+    Ok(model)
 }
