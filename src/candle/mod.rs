@@ -37,7 +37,7 @@ mod tensors;
 
 pub use self::data_parallel::DataParallel;
 pub use self::sharded::ShardedOptimizer;
-pub use self::tensors::{from_candle, recv, send, to_candle};
+pub use self::tensors::{Unconverted, from_candle, recv, send, to_candle};
 use crate::Group;
 
 /// [`crate::join_from_env`], for a function that returns candle's `Result`.

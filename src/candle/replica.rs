@@ -57,6 +57,10 @@ impl Replica {
     pub fn trained(&self) -> impl Iterator<Item = &Variable> {
         self.variables.iter().filter(|it| it.is_trained)
     }
+
+    pub fn untrained(&self) -> impl Iterator<Item = &Variable> {
+        self.variables.iter().filter(|it| !it.is_trained)
+    }
 }
 
 impl Variable {

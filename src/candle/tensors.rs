@@ -1,5 +1,7 @@
 //! candle's tensors as ours, and back.
 
+use std::fmt;
+
 use candle_core::{CpuStorage, Device, Result, Storage, bail};
 use tensor_transport::{DType, Key, Layout, Node, Peer, Tensor, View};
 use zerocopy::IntoBytes;
@@ -40,7 +42,8 @@ pub fn send(
 /// Blocks until `peer` has sent a tensor under `key`, and puts it on `device`.
 ///
 /// # Errors
-/// If the peer dies or the node's timeout passes, and as [`to_candle`]. The tensor is then lost.
+/// If the peer dies or the node's timeout passes, and as [`to_candle`]. In that case the error wraps
+/// the tensor that arrived, as [`Unconverted`].
 pub fn recv(
     node: &Node,
     peer: Peer,
@@ -48,8 +51,24 @@ pub fn recv(
     device: &Device,
 ) -> Result<candle_core::Tensor> {
     let on_host = node.with_pool(node.pool());
-    to_candle(&on_host.recv(peer, key).wait().map_err(wrap)?, device)
+    let tensor = on_host.recv(peer, key).wait().map_err(wrap)?;
+    to_candle(&tensor, device).map_err(|error| candle_core::Error::WrappedContext {
+        wrapped: Box::new(Unconverted(tensor)),
+        context: error.to_string(),
+    })
 }
+
+/// A tensor that [`recv`] has accepted, and could not give to candle.
+#[derive(Debug)]
+pub struct Unconverted(pub Tensor);
+
+impl fmt::Display for Unconverted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "this error holds the {} that arrived", self.0.layout())
+    }
+}
+
+impl std::error::Error for Unconverted {}
 
 /// A copy of `tensor` in `node`'s pool, in logical order, to send, publish or reduce.
 ///

@@ -80,6 +80,7 @@ fn master_weights_keep_updates_that_bf16_would_lose() {
 
 #[test]
 fn weights_that_are_loaded_too_late_are_not_silently_undone() {
+    let folder = tempfile::tempdir().unwrap();
     on_ranks(2, |group| {
         let mut map = VarMap::new();
         let var = add(&map, "w", DType::F32, &[1], 0.)?;
@@ -89,6 +90,45 @@ fn weights_that_are_loaded_too_late_are_not_silently_undone() {
         }
         let outcome = optimizer.backward_step(&linear_loss([(&var, 1.)])?);
         assert_refused(outcome, r#"on rank 1, "w" (f32[1]) was set outside"#);
+
+        let mut optimizer = descent(group, &map)?;
+        optimizer.backward_step(&linear_loss([(&var, 1.)])?)?;
+        optimizer.with_server(|server| server.save(&folder))?;
+        map.set_one("w", Tensor::new(&[3f32], CPU)?)?;
+        let outcome = optimizer.backward_step(&linear_loss([(&var, 1.)])?);
+        assert_refused(outcome, "was set outside");
+        let absent = folder.path().join("absent");
+        let outcome = optimizer.with_server(|server| server.load_if_present(absent));
+        assert_refused(outcome, "was set outside");
+        assert_eq!(values(&var), [3.]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_checkpoint_holds_the_variables_that_are_not_trained() {
+    let folder = tempfile::tempdir().unwrap();
+    on_ranks(2, |group| {
+        for resumes in [false, true] {
+            let mut map = VarMap::new();
+            let weight = add(&map, "w", DType::F32, &[1], 0.)?;
+            let mean = add(&map, "mean", DType::F64, &[2], 0.)?;
+            let count = add(&map, "count", DType::I64, &[1], 0.)?;
+            let mut optimizer =
+                ShardedOptimizer::<f32>::new(group, &map, vec![weight.clone()], |it| {
+                    it.optimizer(Sgd::new(1.))
+                })?;
+            if resumes {
+                optimizer.with_server(|server| server.load(&folder))?;
+            } else {
+                map.set_one("mean", Tensor::new(&[0.5, 2.], CPU)?)?;
+                map.set_one("count", Tensor::new(&[9i64], CPU)?)?;
+                optimizer.backward_step(&linear_loss([(&weight, 1.)])?)?;
+                optimizer.with_server(|server| server.save(&folder))?;
+            }
+            let all = [&weight, &mean, &count].map(|it| values(it)).concat();
+            assert_eq!(all, [-1., 0.5, 2., 9.]);
+        }
         Ok(())
     });
 }

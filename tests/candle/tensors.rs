@@ -114,3 +114,24 @@ fn a_failure_keeps_its_type_inside_candles_error() {
         Ok(())
     });
 }
+
+#[test]
+fn a_tensor_that_candle_cannot_hold_comes_with_the_error() {
+    on_ranks(2, |group| {
+        let (node, other) = (group.transport(), group.peer(1 - group.rank()).unwrap());
+        if group.rank() == 0 {
+            node.send_from(other, "x", &[-3i8, 4]).unwrap();
+            return Ok(());
+        }
+        let error = recv(node, other, "x", CPU).unwrap_err();
+        assert!(error.to_string().contains("no dtype for i8[2]"), "{error}");
+        let candle_core::Error::WrappedContext { wrapped, .. } = error else {
+            panic!("{error}")
+        };
+        let arrived = wrapped
+            .downcast::<tensorverbs::candle::Unconverted>()
+            .unwrap();
+        assert_eq!(arrived.0.as_slice::<i8>().unwrap(), [-3, 4]);
+        Ok(())
+    });
+}
