@@ -52,7 +52,10 @@ fn the_variables_that_are_read_are_the_ones_known_and_documented() {
         let is_name = word.chars().all(|c| c.is_uppercase() || c == '_') && !word.ends_with('_');
         is_name && word.starts_with("TENSORVERBS_")
     };
-    let (code, page) = (code_of(&LIBRARIES), page("configuration.md"));
+    let (code, page) = (
+        code_of(&LIBRARIES) + &code_of(&["."]),
+        page("configuration.md"),
+    );
     let known = BTreeSet::from_iter(NAMES.iter().copied());
     let (before, list) = code.split_once("pub const NAMES: &[&str]").unwrap();
     let code = before.to_owned() + list.split_once("];").unwrap().1;

@@ -176,6 +176,7 @@ impl<'a> Blueprint<'a> {
         });
         if let Err(error) = adopted.and_then(|()| widen_own_weights(&site, &layout, &mut memory)) {
             turn.abort(call, &error);
+            let at_risk = at_risk.filter(|_| !turn.await_release());
             let buffers = memory
                 .into_buffers(&layout, at_risk)
                 .into_iter()

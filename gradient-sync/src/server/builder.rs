@@ -170,7 +170,8 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
     /// memory. The group survives that. Otherwise as [`Group::barrier`].
     ///
     /// The failure has the [buffers](Self::buffers), in the order in which they were given. If the
-    /// group failed while rank 0's weights were arriving, the one that they were going to is missing.
+    /// group failed while rank 0's weights were arriving, the one that they were going to is missing
+    /// if a peer may still write it.
     pub fn build(self) -> Result<ParameterServer<T>, Failure> {
         Ok(ParameterServer {
             core: self.blueprint.build()?,

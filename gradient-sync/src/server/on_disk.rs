@@ -27,7 +27,7 @@ impl DiskCall<'_> {
         &mut self,
         work: impl FnOnce(disk::Progress<'_>) -> disk::Result<T>,
     ) -> Result<T> {
-        let outcome = work(&|| {});
+        let outcome = work(&|| self.turn.iter().for_each(Turn::progress));
         let (call, path) = (self.call, self.path);
         match &mut self.turn {
             Some(turn) => {

@@ -34,7 +34,9 @@ pub fn start(verbosity: u8) -> Result<(), Usage> {
         1 => Targets::new().with_default(*CHOSEN.get_or_init(|| LevelFilter::DEBUG)),
         _ => Targets::new().with_default(*CHOSEN.get_or_init(|| LevelFilter::TRACE)),
     };
-    let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(|| Line);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_ansi(false)
+        .with_writer(|| Line);
     tracing_subscriber::registry()
         .with(filter)
         .with(lines)

@@ -131,8 +131,8 @@ impl Watchdog {
             return Ok(());
         }
         let mut late = engine.late_members(channel.id, since);
-        let awaited = channel.status.awaited().unwrap_or(channel.rank);
         if late.is_empty() {
+            let awaited = channel.status.awaited().unwrap_or(channel.rank);
             late.push((Lateness::Working, awaited));
         }
         let (wait, timeout) = (
@@ -148,9 +148,7 @@ impl Watchdog {
             );
             return Ok(());
         }
-        let (_, culprit) =
-            *(late.iter().find(|it| **it == (late[0].0, awaited))).unwrap_or(&late[0]);
-        Err(channel.error(culprit, ErrorKind::Timeout(timeout)).saying(format!(
+        Err(channel.error(late[0].1, ErrorKind::Timeout(timeout)).saying(format!(
             "timed out after {timeout:.1?} with no progress: {wait}; check that every rank makes \
              the same calls, or raise TENSORVERBS_TIMEOUT"
         )))

@@ -269,6 +269,7 @@ impl Op {
                 let lengths = pieces.iter().map(|piece| piece.byte_len() as usize);
                 lengths.fold(0, usize::saturating_add)
             }
+            Kind::Allocate(_) | Kind::Register { .. } => 0,
             _ => self.memory.len(),
         }
     }

@@ -53,7 +53,7 @@ fn letters_and_leases_go_round_a_ring(link: Link) {
 
 #[test]
 fn a_timeout_names_the_rank_and_poisons_every_member() {
-    let [first, second, _silent] = members([
+    let [first, _silent, third] = members([
         node(Link::Shm).with_timeout(BRIEF),
         node(Link::Shm),
         node(Link::Shm),
@@ -61,14 +61,14 @@ fn a_timeout_names_the_rank_and_poisons_every_member() {
     let await_letter =
         |channel: &Channel, from| channel.run("gather", &"gather", channel.take(from, 0, |_| ()));
     assert_eq!(
-        assert_fails!(await_letter(&first, 2), ErrorKind::Timeout(_)).rank(),
-        Some(2)
+        assert_fails!(await_letter(&first, 1), ErrorKind::Timeout(_)).rank(),
+        Some(1)
     );
-    for channel in [&second, &first] {
+    for channel in [&third, &first] {
         let error = assert_fails!(await_letter(channel, 0), ErrorKind::Poisoned(_));
-        assert_eq!(error.rank(), Some(2));
+        assert_eq!(error.rank(), Some(1));
         assert!(
-            error.to_string().contains("on rank 0, gather with rank 2"),
+            error.to_string().contains("on rank 0, gather with rank 1"),
             "{error}"
         );
     }

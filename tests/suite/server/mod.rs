@@ -9,6 +9,7 @@ pub mod model;
 pub mod models;
 mod publishing;
 mod refusals;
+mod slowness;
 mod steps;
 mod torch;
 mod training;
