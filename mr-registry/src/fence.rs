@@ -40,6 +40,9 @@ pub fn timeout() -> Duration {
 ///
 /// A driver's own waits have no deadline. This spins as they do, then offers its core between
 /// questions, and sleeps only once a sleep adds little to the wait.
+///
+/// # Errors
+/// The first that `is_over` gives.
 pub fn poll<E>(timeout: Duration, mut is_over: impl FnMut() -> Result<bool, E>) -> Result<bool, E> {
     const SPIN: Duration = Duration::from_micros(50);
     const STAY_AWAKE: Duration = Duration::from_millis(10);

@@ -51,7 +51,7 @@ impl<O: Optimizer> DataParallel<O> {
         buckets::exchange(
             group,
             wanted.filter_map(|(entry, is_wanted)| is_wanted.then_some(entry)),
-            |bucket| group.all_reduce_tensor(bucket, ReduceOp::Avg),
+            |bucket| Ok(group.all_reduce_tensor(bucket, ReduceOp::Avg)?),
             |var, average| {
                 averages.insert(var, average);
                 Ok(())

@@ -49,7 +49,7 @@ impl Replica {
         buckets::exchange(
             &self.group,
             vars.map(|var| (var, is_root.then_some(var.as_tensor()))),
-            |bucket| self.group.broadcast_tensor(bucket, root),
+            |bucket| Ok(self.group.broadcast_tensor(bucket, root)?),
             |var, value| var.set(&value),
         )
     }
