@@ -1,10 +1,10 @@
 //! Waiting threads that leave the driving to another, and sleep until their own subject has news.
 
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use foldhash::fast::FixedState;
-use parking_lot::Condvar;
+use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::Locked;
@@ -16,7 +16,28 @@ const RECENT: Duration = Duration::from_millis(10);
 struct Follower {
     since: Instant,
     /// It is its own, and tells it apart.
-    condvar: Arc<Condvar>,
+    alarm: Arc<Alarm>,
+}
+
+/// A condition variable on the engine's own lock would queue the sleeper for that lock. Who then
+/// gets it depends on addresses, which no simulation can replay.
+#[derive(Default)]
+struct Alarm {
+    has_rung: Mutex<bool>,
+    rings: Condvar,
+}
+
+impl Alarm {
+    fn ring(&self) {
+        *self.has_rung.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        self.rings.notify_one();
+    }
+
+    fn sleep(&self, time: Duration) {
+        let has_rung = self.has_rung.lock().unwrap_or_else(PoisonError::into_inner);
+        let woken = self.rings.wait_timeout_while(has_rung, time, |it| !*it);
+        *woken.unwrap_or_else(PoisonError::into_inner).0 = false;
+    }
 }
 
 #[derive(Default)]
@@ -24,7 +45,7 @@ pub(super) struct Followers {
     by_subject: std::collections::HashMap<Subject, SmallVec<[Follower; 1]>, FixedState>,
     /// None has waited since later than this.
     latest: Option<Instant>,
-    spare: Vec<Arc<Condvar>>,
+    spare: Vec<Arc<Alarm>>,
 }
 
 impl Followers {
@@ -34,18 +55,18 @@ impl Followers {
 
     pub fn wake(&mut self, subject: Subject) {
         for follower in self.by_subject.remove(&subject).into_iter().flatten() {
-            follower.condvar.notify_one();
+            follower.alarm.ring();
         }
     }
 
-    fn has(&self, subject: Subject, own: &Arc<Condvar>) -> bool {
+    fn has(&self, subject: Subject, own: &Arc<Alarm>) -> bool {
         let mut followers = self.by_subject.get(&subject).into_iter().flatten();
-        followers.any(|it| Arc::ptr_eq(&it.condvar, own))
+        followers.any(|it| Arc::ptr_eq(&it.alarm, own))
     }
 
-    fn remove(&mut self, subject: Subject, own: &Arc<Condvar>) {
+    fn remove(&mut self, subject: Subject, own: &Arc<Alarm>) {
         if let Some(followers) = self.by_subject.get_mut(&subject) {
-            followers.retain(|it| !Arc::ptr_eq(&it.condvar, own));
+            followers.retain(|it| !Arc::ptr_eq(&it.alarm, own));
             if followers.is_empty() {
                 self.by_subject.remove(&subject);
             }
@@ -72,17 +93,17 @@ impl Locked<'_> {
         self.wake_followers();
         let followers = &mut self.state.followers;
         let own = followers.spare.pop().unwrap_or_default();
-        let condvar = own.clone();
+        let alarm = own.clone();
         followers.latest = followers.latest.max(Some(since));
-        (followers.by_subject.entry(subject).or_default()).push(Follower { since, condvar });
+        (followers.by_subject.entry(subject).or_default()).push(Follower { since, alarm });
         self.signals.wants_news = true;
         self.stirred = true;
         self.wake_drivers();
         while self.state.followers.has(subject, &own) {
-            match until {
-                None => own.wait(&mut self.state),
-                Some(until) if own.wait_until(&mut self.state, until).timed_out() => break,
-                Some(_) => {}
+            let left = |until: Instant| until.saturating_duration_since(Instant::now());
+            match until.map_or(Duration::MAX, left) {
+                Duration::ZERO => break,
+                time => MutexGuard::unlocked(&mut self.state, || own.sleep(time)),
             }
         }
         self.state.followers.remove(subject, &own);

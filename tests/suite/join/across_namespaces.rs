@@ -129,7 +129,7 @@ fn an_address_that_drops_packets_is_named_with_its_settings() {
                 assert!(!error.contains("matching call"), "{error}");
             });
         }
-        job().run_unjoined(|_| {
+        job().env("TENSORVERBS_TIMEOUT", "300").run_unjoined(|_| {
             let warnings = warnings::record();
             thread::spawn(tensorverbs::join_from_env);
             eventually(|| warnings().ends_with('\n'));
