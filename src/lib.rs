@@ -59,7 +59,7 @@ pub mod candle;
 
 pub use gradient_sync::{
     Adam, AdamW, Collective, Error, Failure as GroupFailure, Gradients, Group, GroupBuilder,
-    JoinError, Optimizer, OwnPart, ParameterServer, Parts, RawPart, ReduceOp, Result,
+    JoinError, Optimizer, OwnPart, ParameterServer, Parts, RawPart, ReduceOp, Request, Result,
     ServerBuilder, Sgd, Step, StepReport, Store, Unmatched, Untrained, Weight, Weights, model,
 };
 pub use half::{bf16, f16};

@@ -24,7 +24,7 @@ mod tree;
 pub use collective::{Call, Parts};
 pub use error::{Error, Result};
 pub use failure::Failure;
-pub use group::{Collective, Group};
+pub use group::{Collective, Group, Request};
 pub use join::{GroupBuilder, JoinError, Store};
 pub use kernels::instruction_set;
 pub use optimizer::{Adam, AdamW, Optimizer, Sgd, Step};

@@ -40,6 +40,9 @@ pub enum ErrorKind {
     #[error("it was cancelled")]
     Cancelled,
 
+    #[error("it was interrupted")]
+    Interrupted,
+
     #[error("aborted: {0}")]
     Aborted(Arc<str>),
 

@@ -9,6 +9,7 @@ mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod idle;
+pub mod interrupt;
 mod key;
 pub mod limits;
 mod node;

@@ -155,6 +155,20 @@ impl<T> Operation<T> {
         finished
     }
 
+    /// Works on the operation for at most `time`, and says whether it has
+    /// [finished](Self::is_finished). If not, it goes on.
+    pub fn wait_for(&self, time: Duration) -> bool {
+        let (driver, mut done) = (self.node.driver(), self.done.min(self.parts.len()));
+        let ended = driver.wait(Instant::now().checked_add(time), |engine| {
+            done += self.parts[done..]
+                .iter()
+                .take_while(|&&id| engine.attend(id))
+                .count();
+            (self.parts.get(done)).map_or(Ok(()), |&id| Err(Subject::Op(id)))
+        });
+        ended.is_some() || driver.lock().is_err()
+    }
+
     /// Blocks until the operation ends. This thread does the work meanwhile.
     ///
     /// # Errors

@@ -13,7 +13,7 @@ use crate::channel::Channel;
 
 /// Foreign memory up to this size is copied through the pool. While that stays in cache, it costs
 /// less than registering the memory or serving it to each peer.
-const BOUNCE_LIMIT: usize = 4 << 20;
+pub(super) const BOUNCE_LIMIT: usize = 4 << 20;
 /// Up to so many ranks, a rank's own shard is enough of the whole to be worth not copying.
 const FEW_RANKS: usize = 8;
 
@@ -101,14 +101,13 @@ impl Workspace {
             copy_slice(&bounce.as_bytes()?[part.clone()], &mut values[part]);
         }
         // On a direct link, a lease is served only during a shortage, which may end.
-        self.pool_is_direct = was_direct || has_direct_link(channel);
+        self.pool_is_direct = was_direct || links(channel).any(|link| link != Link::Tcp);
         self.bounce = was_direct.then_some(bounce);
         Ok(())
     }
 }
 
-fn has_direct_link(channel: &Channel) -> bool {
-    let mut reports =
-        others(channel).filter_map(|rank| channel.node().report(channel.member(rank)));
-    reports.any(|report| report.link != Link::Tcp)
+/// Those that exist so far.
+pub(super) fn links(channel: &Channel) -> impl Iterator<Item = Link> {
+    others(channel).filter_map(|rank| channel.node().link_to(channel.member(rank)))
 }

@@ -40,11 +40,36 @@ impl<'a> Exchange<'a> {
     /// Offers each rank the bytes of `source` that `piece_for` gives.
     pub async fn offer(
         channel: &'a Channel,
-        (spare, room): (&'a mut Tables<'static>, &'a mut Vec<u8>),
+        spares: (&'a mut Tables<'static>, &'a mut Vec<u8>),
         mut source: Operand<'a>,
         piece_for: impl Fn(usize) -> Range<usize>,
     ) -> Result<Self> {
         let source = source.span(channel.node(), false)?;
+        Self::offer_span(channel, spares, source, piece_for).await
+    }
+
+    /// Offers each rank this one's part of `all`, and after `agreement` fills in the others'.
+    pub async fn in_place(
+        channel: &'a Channel,
+        spares: (&'a mut Tables<'static>, &'a mut Vec<u8>),
+        mut all: Operand<'a>,
+        place_of: impl Fn(usize) -> Range<usize>,
+        agreement: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let all = all.span(channel.node(), true)?;
+        let own = |_| place_of(channel.rank());
+        let exchange = Self::offer_span(channel, spares, all.clone(), own).await?;
+        agreement.await?;
+        exchange.fill(all, place_of).await
+    }
+
+    /// The caller has borrowed `source` for `'a`.
+    async fn offer_span(
+        channel: &'a Channel,
+        (spare, room): (&'a mut Tables<'static>, &'a mut Vec<u8>),
+        source: Span,
+        piece_for: impl Fn(usize) -> Range<usize>,
+    ) -> Result<Self> {
         let mut exchange = Self {
             channel,
             tables: mem::take(spare),
@@ -76,12 +101,18 @@ impl<'a> Exchange<'a> {
     /// Fills `into` with each rank's piece, at the disjoint places that `place_of` gives. Every rank
     /// must have agreed to the same lengths.
     pub async fn take(
-        mut self,
+        self,
         mut into: Operand<'a>,
         place_of: impl Fn(usize) -> Range<usize>,
     ) -> Result<()> {
+        let span = into.span(self.channel.node(), true)?;
+        self.fill(span, place_of).await
+    }
+
+    /// The caller has borrowed `span` exclusively for `'a`. It overlaps the source only where this
+    /// rank's piece is in its place.
+    async fn fill(mut self, span: Span, place_of: impl Fn(usize) -> Range<usize>) -> Result<()> {
         let channel = self.channel;
-        let span = into.span(channel.node(), true)?;
         let place = |rank, len| {
             let range: Range<usize> = place_of(rank);
             let part = span.part(range.start, len).filter(|_| range.len() == len);
@@ -106,7 +137,8 @@ impl<'a> Exchange<'a> {
             piece.release()?;
         }
         let own_place = place(channel.rank(), self.own_piece.len())?;
-        for bytes in chunks(0..self.own_piece.len(), COPY_BYTES) {
+        let is_in_place = own_place.as_ptr() == self.own_piece.as_ptr();
+        for bytes in chunks(0..self.own_piece.len(), COPY_BYTES).filter(|_| !is_in_place) {
             if bytes.start > 0 {
                 channel.pause().await;
             }

@@ -21,6 +21,7 @@ mod route;
 mod shards;
 mod site;
 mod spread;
+mod stand_in;
 mod tables;
 
 use std::sync::Arc;

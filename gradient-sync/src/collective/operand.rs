@@ -20,6 +20,21 @@ impl<'a> Operand<'a> {
         Self::Owned(tensor, len)
     }
 
+    /// A transient tensor counts as a slice, so that no peer writes it directly.
+    #[inline]
+    pub fn of(tensor: Option<&'a mut Tensor>) -> Self {
+        match tensor {
+            None => Self::none(),
+            Some(tensor) if !tensor.is_transient() || tensor.as_bytes().is_err() => {
+                Self::all_of(tensor)
+            }
+            Some(tensor) => match tensor.is_writable() {
+                true => Self::Borrowed(tensor.as_bytes_mut().unwrap_or_default()),
+                false => Self::ReadOnly(tensor.as_bytes().unwrap_or_default()),
+            },
+        }
+    }
+
     pub fn none() -> Self {
         Self::Borrowed(&mut [])
     }

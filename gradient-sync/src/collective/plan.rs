@@ -23,7 +23,9 @@ enum Work {
     AllReduce(DType, ReduceOp),
     Reduce(Reduction, usize),
     ReduceScatter(Reduction, Division),
+    ReduceScatterInPlace(Reduction, Division),
     Gather(Division, Option<usize>),
+    AllGatherInPlace(Division),
     Scatter(Division, usize),
     /// What is sent, and what is expected.
     AllToAll([Division; 2]),
@@ -56,6 +58,48 @@ impl Plan {
         }
     }
 
+    /// The form of a reduce-scatter or an all-gather whose part lies in its whole.
+    pub fn in_place(self) -> Self {
+        let work = self.work.map(|work| match work {
+            Work::ReduceScatter(reduction, parts) => Work::ReduceScatterInPlace(reduction, parts),
+            Work::Gather(parts, None) => Work::AllGatherInPlace(parts),
+            other => other,
+        });
+        Self { work, ..self }
+    }
+
+    /// Refuses a list whose tensors differ in dtype.
+    #[inline]
+    pub fn expecting(mut self, dtype: DType, mut actual: impl Iterator<Item = DType>) -> Self {
+        if let Err(error) = actual.try_for_each(|actual| expect_dtype(dtype, actual)) {
+            self.work = Err(error);
+        }
+        self
+    }
+
+    /// Whether the output is the input too.
+    pub(super) fn is_in_place(&self) -> bool {
+        use Work::{AllGatherInPlace, Reduce, ReduceScatterInPlace};
+        self.bounces()
+            || matches!(
+                self.work,
+                Ok(Reduce(..) | ReduceScatterInPlace(..) | AllGatherInPlace(_))
+            )
+    }
+
+    /// Whether it copies a short slice through the pool by itself.
+    pub(super) fn bounces(&self) -> bool {
+        matches!(self.work, Ok(Work::Broadcast(_) | Work::AllReduce(..)))
+    }
+
+    pub(super) fn writes_output(&self, rank: usize) -> bool {
+        match self.work {
+            Ok(Work::Broadcast(root)) => rank != root,
+            Ok(Work::Reduce(_, root) | Work::Gather(_, Some(root))) => rank == root,
+            _ => true,
+        }
+    }
+
     /// A call that works in place has only an output.
     pub async fn carry_out(
         &self,
@@ -80,6 +124,12 @@ impl Plan {
                 space
                     .reduce_scatter(channel, call, (input, output), parts, reduction)
                     .await
+            }
+            Work::ReduceScatterInPlace(reduction, ref parts) => {
+                (space.reduce_scatter_in_place(channel, call, output, parts, reduction)).await
+            }
+            Work::AllGatherInPlace(ref parts) => {
+                (space.all_gather_in_place(channel, call, output, parts)).await
             }
             Work::Gather(ref parts, root) => {
                 space
@@ -148,6 +198,14 @@ impl Planner {
         });
         let call = Call::all_to_all(dtype);
         Plan { call, work }
+    }
+
+    /// This rank's part of `all`, if the parts are sound.
+    pub fn own_part(self, (dtype, count): Extent, parts: Parts<'_>) -> Extent {
+        match parts {
+            Parts::Even => (dtype, count / self.size),
+            Parts::Of(counts) => (dtype, counts.get(self.rank).copied().unwrap_or(0)),
+        }
     }
 
     pub fn check_rank(self, rank: usize) -> Result<()> {

@@ -9,7 +9,7 @@ use super::agreement::{Cargo, agree};
 use super::exchange::Exchange;
 use super::parts::{Division, hash};
 use super::{
-    Aside, Call, Destination, Job, Operand, Owners, Recipe, Source, Workspace, reduction_of,
+    Aside, Call, Destination, Job, Operand, Owners, Recipe, Source, Store, Workspace, reduction_of,
 };
 use crate::channel::Channel;
 use crate::kernels::Reduction;
@@ -54,6 +54,54 @@ impl Workspace {
         agree(channel, &self.route, call, Cargo::Nothing).await?;
         let place_of = |from| if gets(rank) { parts.of(from) } else { 0..0 };
         exchange.take(all, place_of).await
+    }
+
+    pub async fn all_gather_in_place(
+        &mut self,
+        channel: &Channel,
+        call: Call,
+        mut all: Operand<'_>,
+        parts: &Division,
+    ) -> Result<()> {
+        if parts.len() <= self.route.ride_limit {
+            let (all, own) = (all.bytes_mut()?, parts.of(channel.rank()));
+            let pooled = self
+                .pool_bytes(channel, call, all.len(), own.start, &all[own])
+                .await?;
+            all.copy_from_slice(pooled);
+            return Ok(());
+        }
+        let spares = (&mut self.tables, &mut self.partial);
+        let agreement = agree(channel, &self.route, call, Cargo::Nothing);
+        Exchange::in_place(channel, spares, all, |rank| parts.of(rank), agreement).await
+    }
+
+    pub async fn reduce_scatter_in_place(
+        &mut self,
+        channel: &Channel,
+        call: Call,
+        mut all: Operand<'_>,
+        parts: &Division,
+        reduction: Reduction,
+    ) -> Result<()> {
+        if reduction.partial_len(all.len()) <= self.route.ride_limit {
+            let (all, own) = (all.bytes_mut()?, parts.of(channel.rank()));
+            let partial = self.reduce_riding(channel, call, all, reduction).await?;
+            let partial =
+                &partial[reduction.partial_len(own.start)..reduction.partial_len(own.end)];
+            reduction.finish(partial, channel.size(), &mut all[own]);
+            return Ok(());
+        }
+        let job = Job {
+            owners: Owners::Given(parts),
+            element: parts.element,
+            source: Source::Everyone(Recipe::plain(reduction, channel.size())),
+            destination: Destination::Owner,
+            stage: Store,
+        };
+        self.by_shards(channel, call, all.into(), job)
+            .await
+            .map(drop)
     }
 
     /// `all` is used only on the root.

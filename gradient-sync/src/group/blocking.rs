@@ -1,11 +1,9 @@
 //! The collectives which return when they are over.
 
-use std::time::Duration;
-
-use tensor_transport::{Element, Location, Tensor};
+use tensor_transport::{Element, Tensor};
 use zerocopy::IntoBytes;
 
-use super::tensors::{self, carry_out_on};
+use super::tensors::{self, Tensors};
 #[cfg(doc)]
 use crate::Error;
 use crate::collective::{Extent, Operand, Plan};
@@ -61,25 +59,36 @@ impl Group {
         self.in_place(&Plan::broadcast(tensors::extent(&tensor), root), tensor)
     }
 
-    fn in_place(&self, plan: &Plan, mut tensor: Tensor) -> Result<Tensor, Failure> {
-        let mut turn = match self.turn() {
-            Ok(turn) => turn,
-            Err(error) => return Err(Failure::new(error, [tensor])),
+    fn in_place(&self, plan: &Plan, tensor: Tensor) -> Result<Tensor, Failure> {
+        let mut tensors = Tensors::new([], [tensor]);
+        self.carry_out_on(plan, &mut tensors)?;
+        Ok(tensors
+            .output
+            .pop()
+            .expect("a call that succeeds keeps its tensors"))
+    }
+
+    /// A failure takes the tensors.
+    pub(super) fn carry_out_on(&self, plan: &Plan, tensors: &mut Tensors) -> Result<(), Failure> {
+        let mut turn = (self.turn()).map_err(|error| std::mem::take(tensors).fail(error))?;
+        // A short call feels each layer of futures, and most need none of these.
+        let outcome = if tensors.are_plain(turn.space()) {
+            let [input, output] =
+                [&mut tensors.input, &mut tensors.output].map(|it| Operand::of(it.first_mut()));
+            turn.carry_out(plan, input, output)
+        } else {
+            turn.run(plan.call, async |channel, space| {
+                (tensors.all()).try_for_each(|it| it.synchronize(self.timeout()))?;
+                let Tensors { input, output } = tensors;
+                space.with_stand_ins(channel, plan, input, output).await
+            })
         };
-        // A short call feels each layer of futures, and the host's memory needs none of these.
-        let outcome =
-            if tensor.location() == Location::Host && tensor.synchronize(Duration::ZERO).is_ok() {
-                turn.carry_out(plan, Operand::none(), Operand::all_of(&mut tensor))
-            } else {
-                turn.run(plan.call, async |channel, space| {
-                    tensor.synchronize(channel.node().timeout())?;
-                    carry_out_on(plan, channel, space, None, Some(&mut tensor)).await
-                })
-            };
-        match outcome {
-            Ok(()) => Ok(tensor),
-            Err(error) => Err(Failure::new(error, turn.await_release().then_some(tensor))),
-        }
+        outcome.map_err(
+            |error| match (std::mem::take(tensors), turn.await_release()) {
+                (tensors, true) => tensors.fail(error),
+                (_, false) => Failure::new(error, []),
+            },
+        )
     }
 
     /// Like [`all_reduce`](Self::all_reduce), with the same bits, but only `root` gets the result.
@@ -172,6 +181,45 @@ impl Group {
             .planner()
             .all_to_all((extent(send), send_parts), (extent(receive), receive_parts));
         self.carry_out(&plan, send, receive)
+    }
+
+    /// Like [`all_to_all`](Self::all_to_all), where no rank knows how much it will get. Returns what
+    /// every rank had for this one, in rank order, and how many elements came from each.
+    ///
+    /// # Errors
+    /// As `all_to_all`.
+    pub fn all_to_all_counted<T: Element>(
+        &self,
+        send: &[T],
+        counts: &[usize],
+    ) -> Result<(Vec<T>, Vec<usize>)> {
+        let (mut turn, planner) = (self.turn()?, self.planner());
+        let mut exchange = |plan: Plan, send: &[u8], receive: &mut [u8]| {
+            turn.carry_out(&plan, Operand::ReadOnly(send), Operand::Borrowed(receive))
+        };
+        let (ones, mut expected) = (vec![1; self.size()], vec![0u64; self.size()]);
+        let sent = Vec::from_iter(counts.iter().map(|&count| count as u64));
+        let plan = planner.all_to_all(
+            (extent(&sent), Parts::Of(&ones)),
+            (extent(&expected), Parts::Even),
+        );
+        exchange(plan, sent.as_bytes(), expected.as_mut_bytes())?;
+
+        let expected = Vec::from_iter(expected.into_iter().map(|count| count as usize));
+        let total = expected
+            .iter()
+            .fold(0usize, |sum, &it| sum.saturating_add(it));
+        // A total that cannot be had fails the call on every rank, as a length that does not fit.
+        let mut received = Vec::new();
+        if received.try_reserve_exact(total).is_ok() {
+            received.resize(total, T::new_zeroed());
+        }
+        let plan = planner.all_to_all(
+            (extent(send), Parts::Of(counts)),
+            (extent(&received), Parts::Of(&expected)),
+        );
+        exchange(plan, send.as_bytes(), received.as_mut_bytes())?;
+        Ok((received, expected))
     }
 
     fn carry_out<T: Element>(&self, plan: &Plan, input: &[T], output: &mut [T]) -> Result<()> {

@@ -3,18 +3,23 @@
 mod blocking;
 mod non_blocking;
 mod queue;
+mod request;
 mod started;
+mod subgroups;
 mod tensors;
 mod turn;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tensor_transport::{Link, Node, Peer};
 
 use self::queue::Queue;
+pub use self::request::Request;
 pub use self::started::Collective;
 pub(crate) use self::turn::{Turn, supervise, supervise_until};
 #[cfg(doc)]
@@ -33,7 +38,14 @@ const RIDING_WORDS: usize = 1024;
 /// [`Error::Mismatch`]. A failed call leaves its buffer unspecified and ends the group: later calls
 /// fail at once.
 #[derive(Clone)]
-pub struct Group(Arc<Membership>);
+pub struct Group(Arc<Membership>, Manner);
+
+/// How one handle makes its calls.
+#[derive(Clone, Copy)]
+struct Manner {
+    timeout: Duration,
+    queues: bool,
+}
 
 struct Membership {
     /// Held for as long as a thread is in a call.
@@ -46,6 +58,8 @@ struct Membership {
     /// The channel's id, from which subgroups make theirs.
     id: u64,
     splits: AtomicU64,
+    /// How many subgroups there have been of each list of ranks, by its hash.
+    subgroups: Mutex<HashMap<u64, usize>>,
     servers_built: AtomicU32,
 }
 
@@ -65,6 +79,7 @@ impl Group {
 
     /// Makes a group of `members`, and ends once all of them have. `host` stands for this rank's.
     pub(crate) fn over(node: &Node, id: u64, members: Vec<Peer>, host: u64) -> Result<Self> {
+        let (timeout, queues) = (node.timeout(), false);
         let channel = Arc::new(channel::open(node, id, members)?);
         let mut host_of = vec![NO_HOST; channel.size()];
         let route = |host_of: &[u64], limit| Arc::new(Route::new(channel.rank(), host_of, limit));
@@ -88,16 +103,67 @@ impl Group {
 
         // The result may be only another rank's word, and buffers are sized by it.
         let route = route(&host_of, own_limit.min(limit[0] as usize));
-        Ok(Self(Arc::new(Membership {
-            workspace: Mutex::new(Workspace::new(route.clone())),
-            queue: OnceLock::new(),
-            channel,
-            route,
-            host_of,
-            id,
-            splits: AtomicU64::new(0),
-            servers_built: AtomicU32::new(0),
-        })))
+        Ok(Self(
+            Arc::new(Membership {
+                workspace: Mutex::new(Workspace::new(route.clone())),
+                queue: OnceLock::new(),
+                channel,
+                route,
+                host_of,
+                id,
+                splits: AtomicU64::new(0),
+                subgroups: Mutex::default(),
+                servers_built: AtomicU32::new(0),
+            }),
+            Manner { timeout, queues },
+        ))
+    }
+
+    /// The same group, whose calls through this handle may go without progress for `timeout`.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self(self.0.clone(), Manner { timeout, ..self.1 })
+    }
+
+    /// How long a call through this handle may go without progress.
+    pub fn timeout(&self) -> Duration {
+        self.1.timeout
+    }
+
+    /// The same group, whose calls through this handle wait for another thread's, and do not fail
+    /// with [`Error::Busy`]. The program must then give the calls the same order on every rank.
+    #[must_use]
+    pub fn with_queueing(&self) -> Self {
+        if self.0.queue.get().is_none() {
+            // A call that began before there was a queue would not hold it back.
+            let _between_calls = self.0.workspace.lock();
+            self.queue();
+        }
+        Self(
+            self.0.clone(),
+            Manner {
+                queues: true,
+                ..self.1
+            },
+        )
+    }
+
+    fn queue(&self) -> &Queue {
+        let new = || Queue::new(&self.0.channel, Workspace::new(self.0.route.clone()));
+        self.0.queue.get_or_init(new)
+    }
+
+    /// Ends the group on every rank. Calls in flight and later ones fail with `reason`. It may be
+    /// called from any thread at any time.
+    pub fn abort(&self, reason: &str) {
+        self.0.channel.abort("abort", reason);
+    }
+
+    /// Leaves the group now, as dropping its last handle would. Started calls first get the same
+    /// time to finish.
+    pub fn leave(&self) {
+        self.0.queue.get().into_iter().for_each(Queue::linger);
+        self.0.channel.leave();
     }
 
     /// This process's number.
@@ -114,6 +180,12 @@ impl Group {
     /// them has several ranks, and no rank has [turned that off](GroupBuilder::two_level).
     pub fn is_two_level(&self) -> bool {
         self.0.route.is_two_level()
+    }
+
+    /// A number that is the same on every rank, and differs between the groups of a node. Put it in
+    /// the keys of sends that belong to one group.
+    pub fn id(&self) -> u64 {
+        self.0.id
     }
 
     /// The node under the group, for allocating tensors and for sending them to single ranks.
@@ -138,35 +210,6 @@ impl Group {
             let report = self.transport().report(self.0.channel.member(rank))?;
             Some((rank, report.link))
         })
-    }
-
-    /// Makes a new group of the ranks that give the same `color`, in their present order. Every rank
-    /// must call it, and one that gives `None` joins no group.
-    ///
-    /// The new group shares this one's node and connections, and nothing else. The two can be used
-    /// from different threads at once, and a disagreement in one does not end the other.
-    ///
-    /// # Errors
-    /// As [`barrier`](Self::barrier).
-    pub fn split(&self, color: Option<u32>) -> Result<Option<Self>> {
-        let mut turn = self.turn()?;
-        let own = color.map_or(0, |color| u64::from(color) + 1);
-        let number = self.0.splits.fetch_add(1, Ordering::Relaxed);
-        let id = hash([self.0.id, number, own].map(|part| part as usize));
-        let mut colors = vec![0u64; self.size()];
-        colors[self.rank()] = own;
-        if let Err(error) = turn.combine(Call::SPLIT, &mut colors, ReduceOp::Max) {
-            // Other ranks may have got further, and be waiting for this one in the new group.
-            if let Ok(channel) = channel::open(self.transport(), id, self.members(|_| true)) {
-                channel.abort(Call::SPLIT.name(), &error.to_string());
-            }
-            return Err(error);
-        }
-        let members = self.members(|rank| colors[rank] == own);
-        let host = self.0.host_of[self.rank()];
-        let group = color.map(|_| Self::over(self.transport(), id, members, host));
-        // Those of another colour may have succeeded, and be waiting in this group's next call.
-        (group.transpose()).inspect_err(|error| turn.abort(Call::SPLIT, error))
     }
 
     fn members(&self, is_wanted: impl Fn(usize) -> bool) -> Vec<Peer> {
@@ -195,6 +238,7 @@ impl Group {
     pub(crate) fn channel_for_server(&self, number: u32) -> Result<(Arc<Channel>, Workspace)> {
         let id = hash([self.0.id as usize, number as usize]);
         let channel = channel::open(self.transport(), id, self.members(|_| true))?;
+        channel.set_timeout(self.timeout());
         Ok((Arc::new(channel), Workspace::new(self.0.route.clone())))
     }
 }

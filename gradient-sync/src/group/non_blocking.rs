@@ -101,8 +101,9 @@ impl Group {
     }
 
     fn start_in_place(&self, plan: Plan, tensor: Tensor) -> Collective<Tensor> {
-        let (input, output) = (None, Some(tensor));
-        Collective::start(self, plan, Tensors { input, output }, |it| it.output)
+        Collective::start(self, plan, Tensors::new([], [tensor]), |mut it| {
+            it.output.pop()
+        })
     }
 
     fn start_apart(
@@ -111,9 +112,8 @@ impl Group {
         input: Tensor,
         output: Tensor,
     ) -> Collective<(Tensor, Tensor)> {
-        let (input, output) = (Some(input), Some(output));
-        Collective::start(self, plan, Tensors { input, output }, |it| {
-            it.input.zip(it.output)
+        Collective::start(self, plan, Tensors::new([input], [output]), |mut it| {
+            it.input.pop().zip(it.output.pop())
         })
     }
 }

@@ -5,8 +5,9 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use slab::Slab;
@@ -35,10 +36,42 @@ enum Slot {
     Ended(Result<Tensors, Failure>),
 }
 
+struct Waiting {
+    ticket: Ticket,
+    plan: Plan,
+    tensors: Tensors,
+    timeout: Duration,
+}
+
 #[derive(Default)]
 struct Calls {
-    waiting: VecDeque<(usize, Plan, Tensors)>,
+    waiting: VecDeque<Waiting>,
     slots: Slab<Slot>,
+    started: u64,
+    /// The calls from this number on wait for a thread's blocking one.
+    held_from: Option<u64>,
+}
+
+impl Calls {
+    fn next(&mut self) -> Option<Waiting> {
+        let number = self.waiting.front()?.ticket.number;
+        let is_free = self.held_from.is_none_or(|first| number < first);
+        is_free.then(|| self.waiting.pop_front())?
+    }
+}
+
+/// Keeps the calls that start meanwhile from using the channel.
+pub(super) struct Hold<'a>(&'a Queue);
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        let mut calls = self.0.shared.calls.lock();
+        calls.held_from = None;
+        if !calls.waiting.is_empty() {
+            drop(calls);
+            self.0.resume();
+        }
+    }
 }
 
 /// Tensors and wakers run their owners' code when dropped, so none is dropped under the lock.
@@ -51,7 +84,6 @@ struct Shared {
 pub(super) struct Queue {
     task: Task,
     shared: Arc<Shared>,
-    started: AtomicU64,
 }
 
 impl Queue {
@@ -63,17 +95,21 @@ impl Queue {
                 serve(channel.clone(), space, shared.clone()),
             ),
             shared,
-            started: AtomicU64::new(0),
         }
     }
 
-    /// The caller has the group to itself, and then calls [`resume`](Self::resume).
-    pub fn push(&self, plan: Plan, tensors: Tensors) -> Ticket {
+    /// The caller then calls [`resume`](Self::resume).
+    pub fn push(&self, plan: Plan, tensors: Tensors, timeout: Duration) -> Ticket {
         let mut calls = self.shared.calls.lock();
-        let slot = calls.slots.insert(Slot::Awaited(None));
-        calls.waiting.push_back((slot, plan, tensors));
-        drop(calls);
-        let number = self.started.fetch_add(1, Relaxed);
+        let (number, slot) = (calls.started, calls.slots.insert(Slot::Awaited(None)));
+        let ticket = Ticket { number, slot };
+        calls.waiting.push_back(Waiting {
+            ticket,
+            plan,
+            tensors,
+            timeout,
+        });
+        calls.started += 1;
         Ticket { number, slot }
     }
 
@@ -81,9 +117,29 @@ impl Queue {
         self.task.resume();
     }
 
-    /// Waits for every call so far.
-    pub fn drain(&self) -> Result<()> {
-        self.await_count(self.started.load(Relaxed))
+    /// Waits for every call so far, and holds later ones back.
+    pub fn hold(&self) -> Result<Hold<'_>> {
+        let mut calls = self.shared.calls.lock();
+        let started = calls.started;
+        calls.held_from = Some(started);
+        drop(calls);
+        let hold = Hold(self);
+        self.await_count(started).map(|()| hold)
+    }
+
+    /// The other ranks need the calls whose handles were dropped.
+    pub fn linger(&self) {
+        let started = self.shared.calls.lock().started;
+        let is_done = || self.shared.ended.load(Acquire) >= started;
+        if !is_done()
+            && let Err(error) = self.task.linger(is_done)
+        {
+            tracing::warn!(%error, "leaving the group before its last collective has ended");
+        }
+    }
+
+    pub fn wait_for(&self, ticket: &Ticket, time: Duration) -> bool {
+        self.has_ended(ticket) || self.task.wait_for(time, || self.has_ended(ticket))
     }
 
     pub fn wait(&self, ticket: &Ticket) -> Result<()> {
@@ -134,23 +190,22 @@ impl Queue {
 }
 
 impl Drop for Queue {
-    /// The other ranks need the calls whose handles were dropped.
     fn drop(&mut self) {
-        let is_done = || self.shared.ended.load(Acquire) >= self.started.load(Relaxed);
-        if !is_done()
-            && let Err(error) = self.task.linger(is_done)
-        {
-            tracing::warn!(%error, "leaving the group before its last collective has ended");
-        }
+        self.linger();
     }
 }
 
 async fn serve(channel: Arc<Channel>, mut space: Workspace, shared: Arc<Shared>) {
     let _last_resort = LastResort(&shared, &channel);
     loop {
-        let next = || shared.calls.lock().waiting.pop_front();
-        let (slot, plan, mut tensors) =
-            poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
+        let next = || shared.calls.lock().next();
+        let Waiting {
+            ticket,
+            plan,
+            mut tensors,
+            timeout,
+        } = poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
+        channel.set_timeout(timeout);
         let outcome = {
             let work = pin!(tensors.carry_out(&plan, &channel, &mut space));
             supervise(&channel, plan.call, work).await
@@ -160,7 +215,7 @@ async fn serve(channel: Arc<Channel>, mut space: Workspace, shared: Arc<Shared>)
             Err(error) if channel.released().await => Err(tensors.fail(error)),
             Err(error) => Err(Failure::new(error, [])),
         };
-        if shared.end(&channel, slot, result) {
+        if shared.end(&channel, ticket.slot, result) {
             channel.pause().await;
         }
     }

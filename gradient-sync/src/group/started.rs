@@ -3,12 +3,13 @@
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use tensor_transport::ErrorKind;
 
 use super::queue::{Queue, Ticket};
 use super::tensors::Tensors;
-use crate::collective::{Plan, Workspace};
+use crate::collective::Plan;
 use crate::{Error, Failure, Group, Result};
 
 /// A collective that has started, and goes on whether or not anyone waits for it.
@@ -34,18 +35,13 @@ impl<T> Collective<T> {
         tensors: Tensors,
         unpack: fn(Tensors) -> Option<T>,
     ) -> Self {
-        let membership = &group.0;
-        let new_queue = || {
-            Queue::new(
-                &membership.channel,
-                Workspace::new(membership.route.clone()),
-            )
+        let queue = group.queue();
+        let sole_use = (!group.1.queues).then(|| group.0.workspace.try_lock());
+        let ticket = match sole_use {
+            Some(None) => Err(tensors.fail(Error::Busy)),
+            _ => Ok(queue.push(plan, tensors, group.timeout())),
         };
-        let queue = membership.queue.get_or_init(new_queue);
-        let ticket = match membership.workspace.try_lock() {
-            Some(_sole_use) => Ok(queue.push(plan, tensors)),
-            None => Err(tensors.fail(Error::Busy)),
-        };
+        drop(sole_use);
         queue.resume();
         Self {
             group: group.clone(),
@@ -55,7 +51,7 @@ impl<T> Collective<T> {
     }
 
     fn queue(&self) -> &Queue {
-        self.group.0.queue.get().expect("starting made the queue")
+        self.group.queue()
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
@@ -63,6 +59,12 @@ impl<T> Collective<T> {
         self.ticket
             .as_ref()
             .map_or(true, |ticket| self.queue().has_ended(ticket))
+    }
+
+    /// Works on the call for at most `time`, and says whether it has [finished](Self::is_finished).
+    /// If not, it goes on.
+    pub fn wait_for(&self, time: Duration) -> bool {
+        (self.ticket.as_ref()).map_or(true, |ticket| self.queue().wait_for(ticket, time))
     }
 
     /// Blocks until the call ends. This thread does the work meanwhile.

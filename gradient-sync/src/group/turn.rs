@@ -1,13 +1,15 @@
 //! Running a collective to its end, and what its failure does to the group.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 
 use parking_lot::MutexGuard;
 use tensor_transport::channel::Watchdog;
-use tensor_transport::{Element, ErrorKind};
+use tensor_transport::{Element, ErrorKind, interrupt};
 use zerocopy::IntoBytes;
 
+use super::queue::{Hold, Queue};
 use crate::channel::Channel;
 use crate::collective::{Call, Operand, Plan, Workspace, chunks};
 use crate::{Error, Group, ReduceOp, Result};
@@ -18,23 +20,69 @@ const CLAIMED_BYTES: usize = 1 << 20;
 /// One thread's sole use of a group, for one call or for several.
 pub(crate) struct Turn<'a> {
     channel: &'a Channel,
+    _hold: Option<Hold<'a>>,
     space: MutexGuard<'a, Workspace>,
+    _entry: Entry,
+}
+
+thread_local! {
+    /// How many turns this thread has, in any groups.
+    static TURNS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Entry;
+
+impl Entry {
+    fn new() -> Self {
+        TURNS.set(TURNS.get() + 1);
+        Self
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        TURNS.set(TURNS.get() - 1);
+    }
 }
 
 impl Group {
     /// Waits for the calls that were started before.
+    #[inline]
     pub(crate) fn turn(&self) -> Result<Turn<'_>> {
-        let space = self.0.workspace.try_lock().ok_or(Error::Busy)?;
-        if let Some(queue) = self.0.queue.get() {
-            queue.drain()?;
+        let space = (self.0.workspace.try_lock()).map_or_else(|| self.await_workspace(), Ok)?;
+        let mut turn = Turn::new(&self.0.channel, space);
+        turn._hold = self.0.queue.get().map(Queue::hold).transpose()?;
+        self.0.channel.set_timeout(self.timeout());
+        Ok(turn)
+    }
+
+    #[cold]
+    fn await_workspace(&self) -> Result<MutexGuard<'_, Workspace>> {
+        // A waker or a signal handler that runs inside a call could be waiting for its own thread.
+        if !self.1.queues || TURNS.get() > 0 {
+            return Err(Error::Busy);
         }
-        Ok(Turn::new(&self.0.channel, space))
+        loop {
+            match self.0.workspace.try_lock_for(interrupt::INTERVAL) {
+                Some(space) => return Ok(space),
+                None => interrupt::poll()?,
+            };
+        }
     }
 }
 
 impl<'a> Turn<'a> {
     pub(super) fn new(channel: &'a Channel, space: MutexGuard<'a, Workspace>) -> Self {
-        Self { channel, space }
+        Self {
+            channel,
+            _hold: None,
+            space,
+            _entry: Entry::new(),
+        }
+    }
+
+    pub(super) fn space(&self) -> &Workspace {
+        &self.space
     }
 
     /// Any failure ends the group.
@@ -43,7 +91,7 @@ impl<'a> Turn<'a> {
         call: Call,
         work: impl AsyncFnOnce(&Channel, &mut Workspace) -> Result<T>,
     ) -> Result<T> {
-        let Self { channel, space } = self;
+        let Self { channel, space, .. } = self;
         run(channel, call, pin!(work(channel, space)))
     }
 

@@ -5,13 +5,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Operation, Peer};
+use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Operation, Peer, interrupt};
 
 use super::error::list;
 use super::master::Master;
 use super::rendezvous::{
-    GRACE, HEAD_START, HELLO, LAST_CALL, REPLY, SILENT_WAIT, decode, encode, park, start_node,
-    timeout_of, unparker,
+    GRACE, HEAD_START, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, park,
+    start_node, timeout_of, unparker,
 };
 use super::roster::{Hello, Reply, members};
 use crate::error::printable;
@@ -20,14 +20,13 @@ use crate::{Error, JoinError, Result};
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
-/// Returns this rank's node and every rank's peer.
 pub(super) fn attend(
-    builder: NodeBuilder,
+    own: Own,
     for_meeting: NodeBuilder,
     master: &Master,
     rank: usize,
     size: usize,
-) -> Result<(Node, Vec<Peer>)> {
+) -> Result<Met> {
     let caller = for_meeting.clone().no_listener().build()?;
     let mut dials = Dials {
         pending: Vec::new(),
@@ -47,7 +46,7 @@ pub(super) fn attend(
         ip if ip.is_loopback() => master.bind_ip(),
         ip => ip,
     };
-    let (node, entry) = start_node(builder, own_ip)?;
+    let (node, entry) = start_node(own, own_ip)?;
     let hello = Hello {
         rank,
         size,
@@ -62,14 +61,18 @@ pub(super) fn attend(
     let greeted = caller.send(desk, HELLO, greeting).wait();
     greeted.map_err(|failure| abandoned(failure.to_string()))?;
     loop {
+        while !replying.wait_for(interrupt::INTERVAL) {
+            interrupt::poll()?;
+        }
         let reply = replying.wait().map_err(|it| abandoned(it.to_string()))?;
         match decode::<Reply<Peer>>(&reply) {
             Some(Reply::Missing(ranks)) => {
                 tracing::warn!("rank {rank} is still waiting for {} to join", list(&ranks));
             }
-            Some(Reply::Verdict(Err(error))) => return Err(error.into()),
-            Some(Reply::Verdict(Ok(roster))) if roster.len() == size => {
-                return Ok((node, members(roster, dialled.ip())));
+            Some(Reply::Verdict(Err(error), _)) => return Err(error.into()),
+            Some(Reply::Verdict(Ok(roster), id)) if roster.len() == size => {
+                let members = members(roster, dialled.ip());
+                return Ok(Met { node, id, members });
             }
             _ => return Err(Error::Garbled { rank: 0 }),
         }
@@ -163,7 +166,7 @@ impl Dials {
             if Instant::now() >= until || is_over(self) {
                 return Ok(None);
             }
-            self.deadline += park(until);
+            self.deadline += park(until)?;
         }
     }
 

@@ -12,8 +12,8 @@ use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Peer};
 use super::error::list;
 use super::master::Master;
 use super::rendezvous::{
-    GRACE, HELLO, LAST_CALL, REPLY, SILENT_WAIT, decode, encode, park, start_node, timeout_of,
-    unparker,
+    GRACE, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, new_id, park,
+    start_node, timeout_of, unparker,
 };
 use super::roster::{Entry, Hello, Reply, Roster, members};
 use crate::{Error, Result};
@@ -25,13 +25,12 @@ struct Caller<'a> {
     since: Instant,
 }
 
-/// Returns rank 0's node and every rank's peer.
 pub(super) fn host(
-    builder: NodeBuilder,
+    own: Own,
     for_meeting: NodeBuilder,
     master: &Master,
     size: usize,
-) -> Result<(Node, Vec<Peer>)> {
+) -> Result<Met> {
     check_open_files(size)?;
     let ip = master.bind_ip();
     let here = match ip {
@@ -48,7 +47,7 @@ pub(super) fn host(
     })?;
     // A known port stays taken until the node has one, or the next join would find the node there.
     // A posted port is the node's to take over: a firewall may allow only one for each rank.
-    let start = || start_node(builder.clone(), ip);
+    let start = || start_node(own.clone(), ip);
     let early = matches!(master, Master::Known(..))
         .then(start)
         .transpose()?;
@@ -63,7 +62,8 @@ pub(super) fn host(
     let is_hidden = ip.is_loopback() || desks[0].is_address_chosen();
     let loopback_only = is_hidden && { addresses }.all(|it| it.ip().is_loopback());
     let verdict = roster.verdict(own, refusal.map(|it| it.to_string()), loopback_only);
-    let reply = Reply::Verdict(verdict.clone());
+    let id = new_id(&node);
+    let reply = Reply::Verdict(verdict.clone(), id);
     let mut sends = Vec::new();
     for Caller { desk, peer, .. } in callers {
         let send = desk.send(peer, REPLY, encode(desk, &reply)?);
@@ -78,7 +78,8 @@ pub(super) fn host(
             tracing::debug!(error = %failure.error(), "a rank did not take the roster");
         }
     }
-    Ok((node, members(verdict?, here)))
+    let members = members(verdict?, here);
+    Ok(Met { node, id, members })
 }
 
 /// Where to dial whoever holds the port that `error` is about.
@@ -174,7 +175,7 @@ fn collect<'a>(desks: &'a [Node], roster: &mut Roster<Peer>) -> Result<Vec<Calle
         }
         let next = warnings.give(&callers, roster)?;
         let until = next.map_or(deadline, |next| next.min(deadline));
-        deadline += park(until);
+        deadline += park(until)?;
     }
 }
 

@@ -21,7 +21,7 @@ pub fn roster(input: &[u8]) {
             None
         }
     };
-    if let Ok(Reply::Verdict(verdict)) = postcard::from_bytes(input) {
+    if let Ok(Reply::Verdict(verdict, _)) = postcard::from_bytes(input) {
         take(verdict);
     }
     let Ok((own, mut rest)) = postcard::take_from_bytes(input) else {

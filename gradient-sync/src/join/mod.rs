@@ -26,13 +26,11 @@ use tensor_transport::{ConnectionError, ErrorKind, Link, LinkChoice, Node, NodeB
 use self::environment::{MAX_SIZE, Meeting, Placement};
 pub use self::error::JoinError;
 use self::master::{Host, Master};
+use self::rendezvous::{Met, Own, new_id};
 use self::store::FileStore;
 pub use self::store::Store;
 use self::torch_agent::AgentStore;
 use crate::{Error, Group, Result};
-
-/// The channel of the group that a join makes. Its node is new, so no other has this id.
-const WORLD_CHANNEL: u64 = 0;
 
 /// The settings for joining a group. Start with [`Group::builder`] or [`from_env`](Self::from_env).
 #[derive(Clone, Debug)]
@@ -41,6 +39,7 @@ pub struct GroupBuilder {
     placement: Placement,
     store: Option<Arc<dyn Store>>,
     node: Option<NodeBuilder>,
+    existing: Option<Node>,
     link: Option<LinkChoice>,
     timeout: Option<Duration>,
     host: Option<String>,
@@ -60,6 +59,7 @@ impl GroupBuilder {
             },
             store: None,
             node: None,
+            existing: None,
             link: None,
             timeout: None,
             host: None,
@@ -103,13 +103,20 @@ impl GroupBuilder {
         self
     }
 
+    /// Joins with a node that exists, and so shares its connections and its pool. The settings
+    /// of [`node`](Self::node) then serve only to meet the other ranks, and need the same key.
+    pub fn over(mut self, node: &Node) -> Self {
+        self.existing = Some(node.clone());
+        self
+    }
+
     /// Which link to use, whatever the node's settings say.
     pub fn link(mut self, link: impl Into<LinkChoice>) -> Self {
         self.link = Some(link.into());
         self
     }
 
-    /// How long the join, and each later call, may take, whatever the node's settings say.
+    /// How long the join may take, and each later call may go without progress, whatever the node's settings say.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
@@ -166,22 +173,30 @@ impl GroupBuilder {
             node = node.near(gpu);
         }
 
-        let (node, members) = if size == 1 {
-            let node = node.default_bind(Ipv4Addr::LOCALHOST.into()).build()?;
-            let members = vec![node.peer()];
-            (node, members)
+        let own = match (self.existing, self.timeout) {
+            (Some(node), Some(timeout)) => Own::Existing(node.with_idle_timeout(timeout)),
+            (Some(node), None) => Own::Existing(node),
+            (None, _) => Own::New(Box::new(node.clone())),
+        };
+        let Met { node, id, members } = if size == 1 {
+            let node = match own {
+                Own::Existing(node) => node,
+                Own::New(node) => node.default_bind(Ipv4Addr::LOCALHOST.into()).build()?,
+            };
+            let (id, members) = (new_id(&node), vec![node.peer()]);
+            Met { node, id, members }
         } else {
             let master = master_of(meeting, self.store)?;
-            let mut for_meeting = node.clone().link(Link::Tcp);
+            let mut for_meeting = node.link(Link::Tcp);
             if let Some(step) = step {
                 for_meeting.config().narrow_job(&step);
             }
             match rank {
-                0 => desk::host(node, for_meeting, &master, size)?,
-                _ => caller::attend(node, for_meeting, &master, rank, size)?,
+                0 => desk::host(own, for_meeting, &master, size)?,
+                _ => caller::attend(own, for_meeting, &master, rank, size)?,
             }
         };
-        let group = Group::over(&node, WORLD_CHANNEL, members, host);
+        let group = Group::over(&node, id, members, host);
         // A rank that found no link to this one may have gone before this one could find the same.
         // So may one that this one lacked the descriptors to let in.
         group.map_err(|error| {

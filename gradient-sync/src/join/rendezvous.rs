@@ -2,15 +2,17 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tensor_transport::{Node, NodeBuilder, Peer, Tensor};
+use tensor_transport::{Node, NodeBuilder, Peer, Tensor, interrupt};
 
 use super::roster::Entry;
+use crate::collective::hash;
 use crate::{Error, Result};
 
 pub(super) const HELLO: &str = "hello";
@@ -23,6 +25,31 @@ pub(super) const GRACE: Duration = Duration::from_secs(5);
 pub(super) const SILENT_WAIT: Duration = Duration::from_secs(10);
 /// How long one of a name's addresses is tried before the next is too, as in RFC 8305.
 pub(super) const HEAD_START: Duration = Duration::from_millis(250);
+
+/// This rank's node in the group.
+#[derive(Clone)]
+pub(super) enum Own {
+    New(Box<NodeBuilder>),
+    Existing(Node),
+}
+
+/// What a meeting gives a rank.
+pub(super) struct Met {
+    pub node: Node,
+    pub id: u64,
+    pub members: Vec<Peer>,
+}
+
+/// An id for a group whose rank 0 has this node. No node has had a channel with it.
+pub(super) fn new_id(node: &Node) -> u64 {
+    static JOINS: AtomicUsize = AtomicUsize::new(0);
+    let name = node.peer().incarnation().to_string();
+    hash(
+        name.bytes()
+            .map(usize::from)
+            .chain([JOINS.fetch_add(1, Ordering::Relaxed)]),
+    )
+}
 
 /// A waker that unparks this thread.
 pub(super) fn unparker() -> Waker {
@@ -39,18 +66,17 @@ pub(super) fn unparker() -> Waker {
 
 /// Parks until `until` at the latest. Returns the time for which the process was stopped meanwhile,
 /// which does not count towards the timeout: the whole job may have been suspended.
-pub(super) fn park(until: Instant) -> Duration {
+pub(super) fn park(until: Instant) -> Result<Duration> {
     // A stop shows only as a late return.
     const LONGEST: Duration = Duration::from_millis(100);
+    interrupt::poll()?;
     let start = Instant::now();
     let nap = LONGEST.min(until.saturating_duration_since(start));
     thread::park_timeout(nap);
     let lateness = start.elapsed().saturating_sub(nap);
-    if lateness > LONGEST {
-        lateness
-    } else {
-        Duration::ZERO
-    }
+    Ok(Some(lateness)
+        .filter(|&it| it > LONGEST)
+        .unwrap_or_default())
 }
 
 /// Cut to a length that no deadline overflows with.
@@ -59,15 +85,18 @@ pub(super) fn timeout_of(node: &Node) -> Duration {
 }
 
 /// Starts the group's node, on `ip` unless the user has chosen an address.
-pub(super) fn start_node(builder: NodeBuilder, ip: IpAddr) -> Result<(Node, Entry<Peer>)> {
-    let node = builder.default_bind(ip).build()?;
+pub(super) fn start_node(own: Own, ip: IpAddr) -> Result<(Node, Entry<Peer>)> {
+    let (node, is_new) = match own {
+        Own::New(builder) => (builder.default_bind(ip).build()?, true),
+        Own::Existing(node) => (node, false),
+    };
     let peer = node.peer();
     let mut address = peer.address().ok_or_else(|| Error::Setting {
         name: "the group's node",
         value: "without a listener".into(),
         expected: "one that accepts connections".into(),
     })?;
-    if !node.is_address_chosen() {
+    if is_new && !node.is_address_chosen() {
         let listens_everywhere = ip.is_loopback() && !address.ip().is_loopback();
         address.set_ip(match listens_everywhere {
             true => Ipv4Addr::UNSPECIFIED.into(),

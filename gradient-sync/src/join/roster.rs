@@ -51,7 +51,8 @@ pub(super) type Verdict<P> = Result<Vec<Entry<P>>, JoinError>;
 pub(super) enum Reply<P> {
     /// These ranks have yet to come. The verdict follows.
     Missing(Vec<usize>),
-    Verdict(Verdict<P>),
+    /// With the group's id.
+    Verdict(Verdict<P>, u64),
 }
 
 pub(super) struct Roster<P> {

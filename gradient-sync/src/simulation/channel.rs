@@ -70,6 +70,12 @@ impl Channel {
 
     pub fn progress(&self) {}
 
+    pub fn set_timeout(&self, _timeout: std::time::Duration) {}
+
+    pub fn leave(&self) {
+        self.seal("this rank has left it");
+    }
+
     pub async fn allocate(&self, pool: &Pool, len: usize) -> Result<Tensor> {
         Tensor::from_buffer(pool.alloc(len)?, Layout::new(DType::U8, [len])?)
     }

@@ -47,6 +47,11 @@ impl Task {
 
     pub fn hurry(&self) {}
 
+    pub fn wait_for(&self, _time: std::time::Duration, mut is_done: impl FnMut() -> bool) -> bool {
+        self.resume();
+        is_done()
+    }
+
     pub fn linger(&self, is_done: impl FnMut() -> bool) -> Result<()> {
         self.wait(None, is_done)
     }

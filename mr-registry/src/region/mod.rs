@@ -300,6 +300,11 @@ impl Region {
         self.0.is_chunk.load(Ordering::Relaxed)
     }
 
+    /// Whether it is a pool's slab or an announced chunk, and so serves many buffers in turn.
+    pub fn is_pooled(&self) -> bool {
+        self.is_chunk() || matches!(self.0.backing, Backing::Pages(_) | Backing::Pinned(..))
+    }
+
     pub(crate) fn mark_as_chunk(&self) {
         self.0.is_chunk.store(true, Ordering::Relaxed);
     }

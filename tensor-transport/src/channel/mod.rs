@@ -13,11 +13,11 @@ use std::cell::Cell;
 use std::fmt::Display;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 #[doc(hidden)]
 pub use cm_endpoint::copy as bytes;
@@ -30,8 +30,8 @@ pub use self::memory::{copy, device_error, fences_passed, span_of};
 pub use self::task::Task;
 pub use self::watchdog::Watchdog;
 use crate::driver::{Need, Wakers};
-use crate::engine::{Engine, FlushMarks, Id, Status, Subject};
-use crate::{ErrorKind, Node, Peer, Result, limits};
+use crate::engine::{Engine, FlushMarks, Id, Status, Subject, earliest};
+use crate::{ErrorKind, Node, Peer, Result, interrupt, limits};
 
 thread_local! {
     /// What the work that this thread has just polled is pending for. The poller takes it.
@@ -47,9 +47,15 @@ pub struct Channel {
     rank: usize,
     status: Arc<Status>,
     unnumbered_calls: OnceLock<u64>,
+    timeout_nanos: AtomicU64,
     /// Whether a thread is blocked on the channel, and so has time to spin.
     is_blocking: AtomicBool,
     wakers: Mutex<Wakers>,
+}
+
+/// The most that it gives is centuries.
+fn nanos_in(time: Duration) -> u64 {
+    time.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
 impl Node {
@@ -74,6 +80,7 @@ impl Node {
             rank,
             status,
             unnumbered_calls: OnceLock::new(),
+            timeout_nanos: nanos_in(self.timeout()).into(),
             is_blocking: AtomicBool::new(false),
             wakers: Mutex::default(),
         })
@@ -105,6 +112,20 @@ impl Channel {
     /// If there is no such rank, as does every call here that takes one.
     pub fn member(&self, rank: usize) -> Peer {
         self.members[rank]
+    }
+
+    /// The timeout of the calls that start from now on, in place of the node's.
+    #[inline]
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.timeout_nanos.store(nanos_in(timeout), Relaxed);
+    }
+
+    /// Tells the others that this member has left, and fails its calls.
+    pub fn leave(&self) {
+        self.seal("this rank has left it");
+        if let Ok(mut engine) = self.node.driver().lock() {
+            engine.leave_channel(self.id);
+        }
     }
 
     /// Runs `work` on this thread, and returns once what it posted has been handed to the links.
@@ -149,6 +170,7 @@ impl Channel {
             }
             if NEED.replace(Need::Nothing) == Need::Now {
                 driver.pass(&mut driver.lock()?, Instant::now());
+                interrupt::poll()?;
                 continue;
             }
             let watchdog = watchdog.get_or_insert_with(|| self.deadline());
@@ -179,7 +201,8 @@ impl Channel {
     ) -> Result<T> {
         let driver = self.node.driver();
         loop {
-            if let Some(value) = driver.wait(watchdog.as_ref().map(Watchdog::due), &mut check) {
+            let until = earliest([watchdog.as_ref().map(Watchdog::due), interrupt::poll()?]);
+            if let Some(value) = driver.wait(until, &mut check) {
                 return Ok(value);
             }
             drop(driver.lock()?);

@@ -75,6 +75,16 @@ impl Task {
         })?
     }
 
+    /// Like [`wait`](Self::wait), for at most `time`. Says whether that would return at once.
+    pub fn wait_for(&self, time: Duration, mut is_done: impl FnMut() -> bool) -> bool {
+        let (channel, driver) = (&self.0.channel, self.0.channel.node.driver());
+        let ended = driver.wait(Instant::now().checked_add(time), |_| {
+            let is_over = self.0.has_ended.load(Acquire) || is_done();
+            is_over.then_some(()).ok_or(Subject::Channel(channel.id))
+        });
+        ended.is_some() || driver.lock().is_err()
+    }
+
     /// Like [`wait`](Self::wait), for a member that is leaving. It stays for as long as any member
     /// advances, and otherwise for a second.
     ///

@@ -1,6 +1,7 @@
 //! Timing a collective out, and saying who is late.
 
 use std::fmt::{Display, Write};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Channel;
@@ -29,9 +30,9 @@ pub struct Watchdog {
 }
 
 impl Channel {
-    /// The node's timeout, for a wait that starts now.
+    /// The channel's timeout, for a wait that starts now.
     pub fn deadline(&self) -> Option<Watchdog> {
-        self.watchdog(self.node.timeout())
+        self.watchdog(Duration::from_nanos(self.timeout_nanos.load(Relaxed)))
     }
 
     pub(super) fn watchdog(&self, timeout: Duration) -> Option<Watchdog> {

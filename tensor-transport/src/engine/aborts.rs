@@ -166,7 +166,7 @@ impl Engine {
         {
             self.end(id, Err(kind.clone()));
         }
-        for offer in self
+        for (.., offer) in self
             .offers
             .drain(|(from, key), _| covers(Some(*from), key.step))
         {

@@ -121,6 +121,7 @@ impl Engine {
             (&Kind::Allocate(len), _) => self.allocate(id, len),
             (&Kind::Take(topic), _) => self.take(topic, id),
             (Kind::Move { .. }, _) => self.move_pieces(id),
+            (Kind::Recv { .. }, None) if op.peer.is_none() => self.post_open_recv(id),
             (Kind::Export { .. } | Kind::Lend, _) | (_, None) => {}
             (Kind::Ping { .. }, Some(via)) => self.links.send(via, &Message::Ping { op: id }, &[]),
             (Kind::Notify(bytes), Some(via)) => {

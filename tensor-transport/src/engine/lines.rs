@@ -54,6 +54,11 @@ impl<K: Hash + Eq, I: Hash + Eq, T> Lines<K, I, T> {
         self.pop(key).map(|(_, value)| value)
     }
 
+    /// The oldest entry of each line.
+    pub fn firsts(&self) -> impl Iterator<Item = (&K, &T)> {
+        self.0.iter().map(|(key, line)| (key, &line.first.1))
+    }
+
     /// Removes every line whose key and oldest entry pass `test`.
     pub fn drain(&mut self, test: impl Fn(&K, &T) -> bool) -> Vec<T> {
         let lines = self.0.extract_if(|key, line| test(key, &line.first.1));

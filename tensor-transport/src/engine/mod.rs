@@ -100,7 +100,9 @@ pub(crate) struct Engine {
     gate: Gate,
 
     recvs: Lines<Route, Id, ()>,
-    offers: Lines<Route, Id, Offered>,
+    /// Those that take a tensor from any peer.
+    open_recvs: Lines<Key, Id, ()>,
+    offers: Lines<Route, Id, (Peer, Instant, Offered)>,
     /// Whether the last large send had a thread waiting for it, which could have shared the copy.
     sender_waited: bool,
     shelves: Map<Key, Shelf>,
@@ -165,6 +167,7 @@ impl Engine {
             windows: Windows::default(),
             gate: Gate::default(),
             recvs: Lines::default(),
+            open_recvs: Lines::default(),
             offers: Lines::default(),
             sender_waited: false,
             shelves: Map::default(),

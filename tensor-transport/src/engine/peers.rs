@@ -227,7 +227,7 @@ impl Engine {
         }
         self.loans_lost(via, &kind, straggler);
         self.windows_lost(via, &kind);
-        self.offers.drain(|_, offer| offer.via == via);
+        self.offers.drain(|_, (.., offer)| offer.via == via);
         self.forget_askers(via);
         self.forget_pairs();
         if primary {
@@ -273,6 +273,11 @@ impl Engine {
 
     pub fn report(&self, peer: Peer) -> Option<LinkReport> {
         self.links.report(peer)
+    }
+
+    pub fn link_of(&mut self, peer: Peer) -> Option<cm_endpoint::Link> {
+        let via = self.links.established(peer)?;
+        Some(self.links.connection(via)?.link())
     }
 
     pub fn peers(&self) -> Vec<Peer> {

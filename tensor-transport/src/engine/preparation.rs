@@ -176,6 +176,14 @@ impl Engine {
             (None, Ok(memory)) => return self.signals.chores.push(Chore::DropMemory(memory)),
             (_, Err(kind)) => return self.end(id, Err(kind)),
         }
+        self.when_registered(id, then);
+    }
+
+    pub(super) fn when_registered(
+        &mut self,
+        id: Id,
+        then: impl FnOnce(&mut Self) + Send + 'static,
+    ) {
         match self.registration_of(id) {
             Some(registration) => self.register_then(id, registration, then),
             None => then(self),

@@ -110,12 +110,15 @@ impl Engine {
         let route = (from.incarnation, key);
         match self.recvs.pop(&route) {
             Some((recv, ())) => self.meet(recv, offer),
-            None => self.offers.push(route, offer.op, offer),
+            None => match self.open_recvs.pop(&route.1) {
+                Some((recv, ())) => self.meet_open(recv, from, offer),
+                None => self.offers.push(route, offer.op, (from, self.now, offer)),
+            },
         }
     }
 
     pub(super) fn withdrawn(&mut self, from: Peer, key: Key, op: Id) {
-        if let Some(offer) = self.offers.remove(&(from.incarnation, key), op) {
+        if let Some((.., offer)) = self.offers.remove(&(from.incarnation, key), op) {
             self.links.release(Some(offer.via), offer.lease, false);
         }
     }
@@ -130,9 +133,33 @@ impl Engine {
             return;
         };
         match self.offers.pop(&route) {
-            Some((_, offer)) => self.meet(id, offer),
+            Some((_, (.., offer))) => self.meet(id, offer),
             None => self.recvs.push(route, id, ()),
         }
+    }
+
+    /// Takes the oldest offer under its key, whoever made it.
+    pub(super) fn post_open_recv(&mut self, id: Id) {
+        let Some(key) = self.ops.get(id).and_then(|op| op.key.clone()) else {
+            return;
+        };
+        let offers = self.offers.firsts().filter(|(route, _)| route.1 == key);
+        let oldest = offers.min_by_key(|(route, (_, at, _))| (*at, route.0));
+        match (oldest.map(|(route, _)| route.clone())).and_then(|route| self.offers.pop(&route)) {
+            Some((_, (from, _, offer))) => self.meet_open(id, from, offer),
+            None => self.open_recvs.push(key, id, ()),
+        }
+    }
+
+    fn meet_open(&mut self, id: Id, from: Peer, offer: Offered) {
+        let Some(op) = self.ops.get_mut(id) else {
+            return;
+        };
+        // Should it end while its memory is being registered, the sender hears of that.
+        let sender = Some(offer.op);
+        (op.peer, op.via, op.lease) = (Some(from), Some(offer.via), offer.lease);
+        op.kind = Kind::Recv { sender };
+        self.when_registered(id, move |engine| engine.meet(id, offer));
     }
 
     fn meet(&mut self, id: Id, offer: Offered) {
@@ -239,9 +266,10 @@ impl Engine {
                 Some(via),
             ) => self.links.answer(via, sender, verdict),
             _ => {
-                if let Some(route) = op.route() {
-                    self.recvs.remove(&route, id);
-                }
+                match (op.route(), &op.key) {
+                    (Some(route), _) => self.recvs.remove(&route, id),
+                    (None, key) => key.as_ref().and_then(|key| self.open_recvs.remove(key, id)),
+                };
             }
         }
     }

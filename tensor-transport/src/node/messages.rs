@@ -4,7 +4,7 @@ use zerocopy::IntoBytes;
 
 use super::its_peer;
 use crate::engine::{Kind, Memory, Topic, Value};
-use crate::operation::{Finish, its_tensor, nothing};
+use crate::operation::{Endings, Finish, its_tensor, nothing};
 use crate::{Element, ErrorKind, Key, Layout, Node, Operation, Peer, Result, Tensor, View};
 
 /// A few bytes from a peer, such as "these pages have been written".
@@ -72,6 +72,25 @@ impl Node {
     /// or the number of elements differs.
     pub fn recv_into(&self, peer: Peer, key: impl Into<Key>, tensor: Tensor) -> Operation<Tensor> {
         self.start_recv(peer, key.into(), Memory::Owned(tensor), its_tensor)
+    }
+
+    /// Like [`recv`](Self::recv), from whichever peer sends under `key` first. A receive that names
+    /// the sender comes before it.
+    pub fn recv_any(&self, key: impl Into<Key>) -> Operation<(Peer, Tensor)> {
+        self.start_open_recv(key.into(), Memory::None)
+    }
+
+    /// What [`recv_into`](Self::recv_into) is to `recv`, this is to [`recv_any`](Self::recv_any).
+    pub fn recv_any_into(&self, key: impl Into<Key>, tensor: Tensor) -> Operation<(Peer, Tensor)> {
+        self.start_open_recv(key.into(), Memory::Owned(tensor))
+    }
+
+    fn start_open_recv(&self, key: Key, memory: Memory) -> Operation<(Peer, Tensor)> {
+        fn finish(node: &Node, endings: Endings<'_>) -> Result<(Peer, Tensor)> {
+            Ok((its_peer(node, endings)?, its_tensor(node, endings)?))
+        }
+        let op = self.op("recv", Kind::Recv { sender: None });
+        Operation::start(self, op.keyed(key).over(memory), finish)
     }
 
     /// Like [`recv_into`](Self::recv_into) for borrowed elements, and blocks. Nothing writes to

@@ -23,7 +23,9 @@ use crate::engine::{Kind, Op, Target, Topic};
 use crate::idle::IdleTimer;
 use crate::operation::Endings;
 use crate::tensor::anywhere;
-use crate::{Element, Error, ErrorKind, Layout, LinkReport, Operation, Peer, Result, Tensor, View};
+use crate::{
+    Element, Error, ErrorKind, Layout, Link, LinkReport, Operation, Peer, Result, Tensor, View,
+};
 
 /// Moves tensors to and from peers. Clones are cheap, share everything but their
 /// [timeout](Self::with_timeout) and [pool](Self::with_pool), and may be used from any thread.
@@ -65,6 +67,16 @@ impl Node {
     /// [`with_timeout`](Self::with_timeout), how long it may take.
     pub fn timeout(&self) -> Duration {
         self.timeout
+    }
+
+    /// The same node, whose operations may go without progress for `timeout`.
+    #[must_use]
+    pub fn with_idle_timeout(&self, timeout: Duration) -> Self {
+        Self {
+            timeout,
+            is_deadline: false,
+            ..self.clone()
+        }
     }
 
     /// The same node, whose operations all end within `timeout`, however they advance. This is how
@@ -205,6 +217,11 @@ impl Node {
     /// The link to `peer` and its counters, if it is or has been connected.
     pub fn report(&self, peer: Peer) -> Option<LinkReport> {
         self.driver.lock().ok()?.report(peer)
+    }
+
+    /// The link to `peer`, while it is connected. It costs less than a [`report`](Self::report).
+    pub fn link_to(&self, peer: Peer) -> Option<Link> {
+        self.driver.lock().ok()?.link_of(peer)
     }
 
     /// Fails all pending and later operations with `reason`, here and in the peers' operations with

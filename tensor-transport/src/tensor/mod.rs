@@ -109,6 +109,19 @@ impl Tensor {
         self
     }
 
+    /// Says that the memory is a framework's, and is seen for one call. A collective then neither
+    /// registers it nor lets a peer write it, and goes through the pool where that is faster.
+    #[must_use]
+    pub fn transient(mut self) -> Self {
+        self.storage.is_transient = true;
+        self
+    }
+
+    /// Whether it has been made [transient](Self::transient).
+    pub fn is_transient(&self) -> bool {
+        self.storage.is_transient
+    }
+
     /// Blocks until the work that the tensor comes [after](Self::after) is over.
     ///
     /// # Errors

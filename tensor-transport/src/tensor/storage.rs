@@ -19,6 +19,7 @@ pub(crate) struct Storage {
     offset: usize,
     len: usize,
     writable: bool,
+    pub is_transient: bool,
 }
 
 impl Drop for Storage {
@@ -39,6 +40,7 @@ impl Storage {
             offset: 0,
             len,
             writable,
+            is_transient: false,
         }
     }
 
