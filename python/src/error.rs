@@ -1,0 +1,106 @@
+//! The library's errors as Python's exceptions, whose classes are in `_errors.py`.
+
+use pyo3::prelude::*;
+use tensorverbs::cm_endpoint::Error as Connection;
+use tensorverbs::{Error as Library, TransportErrorKind as Kind};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// It needs the GIL only to become a `PyErr`.
+pub enum Error {
+    Library(Box<Library>),
+    /// The name of the class, and the message.
+    Own(&'static str, String),
+    Python(PyErr),
+}
+
+impl Error {
+    pub fn argument(message: impl Into<String>) -> Self {
+        Self::Own("ArgumentError", message.into())
+    }
+
+    pub fn layout(message: impl Into<String>) -> Self {
+        Self::Own("LayoutError", message.into())
+    }
+}
+
+impl From<PyErr> for Error {
+    fn from(error: PyErr) -> Self {
+        Self::Python(error)
+    }
+}
+
+impl From<Library> for Error {
+    fn from(error: Library) -> Self {
+        Self::Library(Box::new(error))
+    }
+}
+
+macro_rules! from {
+    ($($error:ty),* => $between:ty) => {$(
+        impl From<$error> for Error {
+            fn from(error: $error) -> Self {
+                <$between>::from(error).into()
+            }
+        }
+    )*};
+}
+
+from!(tensorverbs::GroupFailure, tensorverbs::TransportError => Library);
+from!(tensorverbs::Failure, tensorverbs::mr_registry::Error, Connection => tensorverbs::TransportError);
+
+impl From<tensorverbs::gpu_direct::Error> for Error {
+    fn from(error: tensorverbs::gpu_direct::Error) -> Self {
+        Self::Own("Error", error.to_string())
+    }
+}
+
+fn class_of(error: &Library) -> &'static str {
+    use Library::*;
+    match error {
+        Transport(error) => class_of_kind(error.kind()),
+        Unset { .. } | Setting { .. } => "SettingError",
+        Join(_) => "JoinError",
+        Mismatch { .. } | PartsDiffer { .. } => "MismatchError",
+        Checkpoint { .. } | Model { .. } | Header { .. } => "CheckpointError",
+        Length { .. } | Unsupported { .. } | NoSuchRank { .. } | Build { .. } => "ArgumentError",
+        _ => "Error",
+    }
+}
+
+fn class_of_kind(kind: &Kind) -> &'static str {
+    use Connection::*;
+    match kind {
+        Kind::Timeout(_) | Kind::StreamLate(_) => "TimeoutError",
+        Kind::Connection(Setting { .. } | KeyFile { .. } | Listen { .. }) => "SettingError",
+        Kind::Connection(Closed | Lost(_) | Silent(_) | Restarted) | Kind::Left => "PeerLostError",
+        Kind::Connection(OutOfRange { .. } | ReadOnly | ReadOnlyBuffer) => "ArgumentError",
+        Kind::Connection(_) | Kind::Resolve(_) => "ConnectError",
+        Kind::Mismatch { .. } | Kind::Checksum { .. } => "MismatchError",
+        Kind::Poisoned(_) | Kind::Aborted(_) | Kind::StepDropped(_) => "AbortedError",
+        Kind::Cancelled | Kind::Closed => "AbortedError",
+        Kind::LeaseEnded | Kind::Superseded { .. } => "WithdrawnError",
+        Kind::Memory(_) => "OutOfMemoryError",
+        Kind::WrongType { .. } | Kind::Size { .. } | Kind::ReadOnly => "ArgumentError",
+        Kind::Limit { .. } | Kind::NotFound { .. } | Kind::Duplicate { .. } => "ArgumentError",
+        Kind::Malformed(_) => "ArgumentError",
+        _ => "Error",
+    }
+}
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        let (class, message, rank) = match error {
+            Error::Python(error) => return error,
+            Error::Own(class, message) => (class, message, None),
+            Error::Library(error) => (class_of(&error), error.to_string(), error.rank()),
+        };
+        Python::attach(|py| {
+            let made = py.import("tensorverbs._errors").and_then(|errors| {
+                let exception = errors.getattr(class)?.call1((message,))?;
+                exception.setattr("rank", rank).map(|()| exception)
+            });
+            made.map_or_else(|error| error, PyErr::from_value)
+        })
+    }
+}

@@ -1,0 +1,91 @@
+//! Joining a job, with one node for all the groups of a process.
+
+use std::io;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use tensorverbs::{GroupBuilder, Node};
+
+use crate::blocking::{Seconds, blocking};
+use crate::error::{Error, Result};
+use crate::group::Group;
+
+/// With the id of the process that made it. It lasts as long as a group does.
+static NODE: Mutex<(u32, Weak<Node>)> = Mutex::new((0, Weak::new()));
+
+/// Any object with `set(key, value)`, and with `get(key)`, which gives `None` for a missing key.
+struct Store(Py<PyAny>);
+
+impl Store {
+    fn ask<T>(&self, ask: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> io::Result<T> {
+        Python::attach(|py| {
+            ask(self.0.bind(py)).map_err(|error| {
+                let cause = io::Error::other(error.to_string());
+                crate::blocking::raise_if_signalled(py, error);
+                cause
+            })
+        })
+    }
+}
+
+impl tensorverbs::Store for Store {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.ask(|store| {
+            store
+                .call_method1("set", (key, PyBytes::new(store.py(), value)))
+                .map(drop)
+        })
+    }
+
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        self.ask(|store| store.call_method1("get", (key,))?.extract())
+    }
+}
+
+/// Joins a job, and returns this process's `Group` once every rank has come.
+///
+/// The launcher's variables give the rank, the size and the way to rank 0. Without a launcher, give
+/// `rank` and `size`, and either `master`, a host and a port, or a `store` with `set` and `get`.
+/// `timeout` is in seconds, and stands in for `TENSORVERBS_TIMEOUT`.
+#[pyfunction]
+#[pyo3(signature = (*, rank=None, size=None, master=None, store=None, timeout=None))]
+pub fn join(
+    py: Python<'_>,
+    rank: Option<usize>,
+    size: Option<usize>,
+    master: Option<(String, u16)>,
+    store: Option<Py<PyAny>>,
+    timeout: Option<Seconds>,
+) -> Result<Group> {
+    let mut builder = match (rank, size) {
+        (Some(rank), Some(size)) => tensorverbs::Group::builder(rank, size),
+        (None, None) => GroupBuilder::from_env()?,
+        _ => {
+            return Err(Error::argument(
+                "give both the rank and the size, or neither",
+            ));
+        }
+    };
+    if let Some((host, port)) = master {
+        builder = builder.master(host, port);
+    }
+    if let Some(store) = store {
+        builder = builder.store(Store(store));
+    }
+    let (process, node) = NODE.lock().clone();
+    let node = (process == std::process::id())
+        .then(|| node.upgrade())
+        .flatten();
+    if let Some(node) = &node {
+        builder = builder.over(node);
+    }
+    if let Some(Seconds(timeout)) = timeout {
+        builder = builder.timeout(timeout);
+    }
+    let group = blocking(py, || builder.join())?;
+    let node = node.unwrap_or_else(|| Arc::new(group.transport().clone()));
+    *NODE.lock() = (std::process::id(), Arc::downgrade(&node));
+    Ok(Group::new(group, node))
+}

@@ -1,0 +1,39 @@
+//! The extension module of the Python package. It converts arguments, results and errors.
+
+#![allow(
+    missing_debug_implementations,
+    unnameable_types,
+    reason = "no Rust code links it"
+)]
+
+mod array;
+mod blocking;
+mod error;
+mod group;
+mod join;
+mod node;
+mod operation;
+mod point_to_point;
+mod tensor;
+mod wakeups;
+
+#[pyo3::pymodule]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        group::Group,
+        join::join,
+        node::{Node, Peer},
+        operation::Operation,
+        tensor::Tensor,
+        wakeups::Wakeups,
+    };
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::blocking::heed_signals();
+        module.add("__version__", env!("CARGO_PKG_VERSION"))
+    }
+}

@@ -1,0 +1,60 @@
+"""Move tensors between processes, over RDMA, shared memory or TCP.
+
+`join` gives a `Group` for collectives, and a `Node` moves arrays between two processes. For PyTorch, call
+`torch.distributed.init_process_group("tensorverbs")`, and see `tensorverbs.torch`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._errors import (
+    AbortedError,
+    ArgumentError,
+    CheckpointError,
+    ConnectError,
+    Error,
+    JoinError,
+    LayoutError,
+    MismatchError,
+    OutOfMemoryError,
+    PeerLostError,
+    SettingError,
+    TimeoutError,
+    WithdrawnError,
+)
+
+__all__ = [
+    "AbortedError",
+    "ArgumentError",
+    "CheckpointError",
+    "ConnectError",
+    "Error",
+    "Group",
+    "JoinError",
+    "LayoutError",
+    "MismatchError",
+    "Node",
+    "Operation",
+    "OutOfMemoryError",
+    "Peer",
+    "PeerLostError",
+    "SettingError",
+    "Tensor",
+    "TimeoutError",
+    "WithdrawnError",
+    "__version__",
+    "join",
+]
+
+if TYPE_CHECKING:
+    from ._native import Group, Node, Operation, Peer, Tensor, __version__, join
+else:
+    # Every `import torch` imports this package, so the extension is loaded only on first use.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module("._native", __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

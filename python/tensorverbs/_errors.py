@@ -1,0 +1,58 @@
+"""The exceptions, which the extension raises by name."""
+
+import builtins
+
+
+class Error(RuntimeError):
+    """What every exception of this package derives from."""
+
+    rank: int | None = None
+    """The rank at fault, where there is one."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument is wrong."""
+
+
+class LayoutError(ArgumentError):
+    """An array is not dense, row-major memory. Nothing was sent, and the group lives."""
+
+
+class SettingError(Error, ValueError):
+    """A variable or a setting is missing or wrong."""
+
+
+class JoinError(Error):
+    """The ranks did not come together."""
+
+
+class ConnectError(Error, ConnectionError):
+    """No connection to a peer could be made."""
+
+
+class PeerLostError(Error, ConnectionError):
+    """A peer died, fell silent or left the group."""
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """A call made no progress for its timeout."""
+
+
+class MismatchError(Error):
+    """The two sides made different calls, or gave arrays of different lengths or types."""
+
+
+class AbortedError(Error):
+    """The call was cancelled or aborted, or its group had failed. The message has the first cause."""
+
+
+class WithdrawnError(Error):
+    """The owner has taken the memory back, or has published a newer version."""
+
+
+class OutOfMemoryError(Error):
+    """The pool cannot grow, or memory cannot be registered."""
+
+
+class CheckpointError(Error):
+    """A checkpoint or a model's file cannot be read or written."""

@@ -1,0 +1,41 @@
+"""Torch's tensors in pool memory, which peers reach with no copy."""
+
+import torch
+
+from .._native import Node
+
+# A shorter tensor gains nothing from the pool.
+_LEAST_BYTES = 1 << 16
+_CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+_MARK = "_tensorverbs_is_bucket"
+
+
+def allocate(node: Node, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A flat tensor that holds anything. It is freed with its last view, and cannot be resized."""
+    if count == 0:
+        return torch.empty(0, dtype=dtype, device=device)
+    gpu = None
+    if device.type == "cuda":
+        gpu = torch.cuda.current_device() if device.index is None else device.index
+    return torch.from_dlpack(node._bytes(count * dtype.itemsize, gpu)).view(dtype)
+
+
+def note_future(tensors: list[torch.Tensor]) -> None:
+    """DDP is what asks for a future inside a backward pass, and its buckets come again in every step."""
+    if _CAN_MOVE and len(tensors) == 1 and torch._C._current_graph_task_id() != -1:
+        tensor = tensors[0]
+        if type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.is_sparse and tensor.nbytes >= _LEAST_BYTES:
+            vars(tensor.untyped_storage()).setdefault(_MARK, True)
+
+
+def move_if_bucket(node: Node, tensor: torch.Tensor) -> None:
+    """Moves a bucket that has come before into the pool, with all its views."""
+    if type(tensor) is not torch.Tensor:
+        return
+    storage = tensor.untyped_storage()
+    if vars(storage).get(_MARK):
+        vars(storage)[_MARK] = False
+        # Memory that NumPy or another process has seen must stay where it is.
+        if storage.resizable() and not storage.is_shared():
+            pooled = allocate(node, storage.nbytes(), torch.uint8, tensor.device).untyped_storage()
+            storage._swap_data_ptr_(pooled.copy_(storage))

@@ -1,0 +1,299 @@
+"""The calls of a process group, which both fronts share."""
+
+import atexit
+import collections
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from .._autoload import NAME
+from .._errors import Error, LayoutError
+from .._native import Group
+from . import _buckets
+from ._completers import Completers
+from ._dense import Buffer, StandIns, sum_sparse
+from ._dynamo import never_compiled
+from ._work import Steps, Transfer, Work, failure
+
+Tensors = list[torch.Tensor]
+
+_PREMUL_SUM = dist.ReduceOp.PREMUL_SUM.value
+_OPS = {
+    getattr(dist.ReduceOp, theirs).value: ours
+    for theirs, ours in [
+        ("SUM", "sum"),
+        ("AVG", "avg"),
+        ("PRODUCT", "product"),
+        ("MIN", "min"),
+        ("MAX", "max"),
+        ("BAND", "and"),
+        ("BOR", "or"),
+        ("BXOR", "xor"),
+    ]
+}
+_UNSET = timedelta(milliseconds=-1)
+
+_open: "weakref.WeakSet[Calls]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_open.clear)
+
+
+@atexit.register
+def _close_all() -> None:
+    """Programs may end with calls in flight, and with no `destroy_process_group`."""
+    for calls in list(_open):
+        calls.shutdown()
+
+
+def _scaled(buffer: Any, op: dist.ReduceOp) -> Any:
+    """The terms of a `PREMUL_SUM`."""
+    if isinstance(buffer, list):
+        return [_scaled(tensor, op) for tensor in buffer]
+    return (buffer.detach() * op.__getstate__()[1]).to(buffer.dtype).reshape(buffer.shape)
+
+
+def _real(tensors: Tensors) -> Tensors:
+    return [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
+
+
+def _counts(tensor: torch.Tensor, rows: list[int]) -> list[int] | None:
+    row = tensor.shape[1:].numel() * (2 if tensor.is_complex() and tensor.dtype != torch.complex64 else 1)
+    return [count * row for count in rows] or None
+
+
+@never_compiled
+class Calls:
+    """It adapts arguments and results. Each method is a `def`, since torch's C++ passes builtins over."""
+
+    def _adopt(self, group: Group) -> None:
+        self._group: Group | None = group
+        self._completers = Completers()
+        # A receive whose handle is dropped would be cancelled.
+        self._transfers: collections.deque[Transfer] = collections.deque()
+        self._count = 0
+        _open.add(self)
+
+    @property
+    def group(self) -> Group:
+        if self._group is None:
+            raise dist.DistBackendError("tensorverbs: the process group has been destroyed")
+        return self._group
+
+    def _call(
+        self, method: Callable[..., Any], buffers: tuple[Buffer, ...], arguments: tuple[Any, ...], opts: Any, result: Tensors
+    ) -> Any:
+        """The last of `buffers` is written. Only a call that blocks may return `None`."""
+        self._count += 1
+        is_async, timeout = opts.asyncOp, opts.timeout
+        arguments += (is_async, None if timeout == _UNSET else timeout.total_seconds())
+        try:
+            try:
+                operation = method(self._group or self.group, *buffers, *arguments)
+            except LayoutError:
+                return self._call_densely(method, buffers, arguments, result)
+        except Error as error:
+            raise failure(error) from error
+        return self._started(Work(operation, result, self._completers)) if is_async else None
+
+    def _started(self, work: Work) -> Work:
+        return work
+
+    def _call_densely(
+        self, method: Callable[..., Any], buffers: tuple[Buffer, ...], arguments: tuple[Any, ...], result: Tensors
+    ) -> Work | None:
+        stand_ins = StandIns()
+        dense = [stand_ins.of(buffer, False) for buffer in buffers[:-1]] + [stand_ins.of(buffers[-1], True)]
+        operation = method(self.group, *dense, *arguments)
+        if operation is None:
+            stand_ins.copy_back()
+            return None
+        step = Work(operation, result, self._completers)
+        return self._started(Steps([step], result, self._completers, stand_ins.copy_back).finish_unattended())
+
+    def _each(self, works: Iterable[Work | None], opts: Any, result: Tensors) -> Any:
+        steps = [work for work in works if work is not None]
+        return Steps(steps, result, self._completers) if opts.asyncOp else None
+
+    def _op_in_place(self, tensors: Tensors, op: dist.ReduceOp) -> str:
+        code = op.op.value
+        if code != _PREMUL_SUM:
+            return _OPS[code]
+        for tensor in tensors:
+            tensor.detach().copy_(_scaled(tensor, op))
+        return "sum"
+
+    def allreduce(self, tensors: Tensors, opts: Any = c10d.AllreduceOptions()) -> Any:
+        first, op = tensors[0], self._op_in_place(tensors, opts.reduceOp)
+        if first.is_sparse:
+            try:
+                sum_sparse(self.group, first, op)
+            except Error as error:
+                raise failure(error) from error
+            return Work(None, tensors, self._completers)
+        if torch._C._current_graph_task_id() != -1:
+            _buckets.move_if_bucket(self.group.node, first)
+        return self._call(Group.all_reduce, (_real(tensors) if first.is_complex() else tensors,), (op,), opts, tensors)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = c10d.AllreduceCoalescedOptions()) -> Any:
+        op = self._op_in_place(tensors, opts.reduceOp)
+        alike = collections.defaultdict(list)
+        for tensor in _real(tensors):
+            alike[tensor.dtype].append(tensor)
+        works = [self._call(Group.all_reduce, (some,), (op,), opts, tensors) for some in alike.values()]
+        return self._each(works, opts, tensors)
+
+    def broadcast(self, tensors: Tensors, opts: Any = c10d.BroadcastOptions()) -> Any:
+        return self._call(Group.broadcast, (tensors,), (opts.rootRank,), opts, tensors)
+
+    def reduce(self, tensors: Tensors, opts: Any = c10d.ReduceOptions()) -> Any:
+        terms = tensors
+        if opts.reduceOp.op.value == _PREMUL_SUM and opts.rootRank != self.group.rank:
+            terms = [tensor.detach().clone() for tensor in tensors]
+        op = self._op_in_place(terms, opts.reduceOp)
+        return self._call(Group.reduce, (_real(terms),), (opts.rootRank, op), opts, tensors)
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = c10d.AllgatherOptions()) -> Any:
+        return self._call(Group.all_gather, (inputs[0], list(outputs[0])), (None,), opts, outputs[0])
+
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = c10d.AllgatherOptions()) -> Any:
+        works = [self.allgather([list(parts)], [own], opts) for parts, own in zip(zip(*outputs), inputs, strict=True)]
+        return self._each(works, opts, [tensor for parts in outputs for tensor in parts])
+
+    def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = c10d.AllgatherOptions()) -> Any:
+        return self._call(Group.all_gather, (input, output), (None,), opts, [output])
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = c10d.AllgatherOptions()) -> Any:
+        works = [self.all_gather_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)]
+        return self._each(works, opts, outputs)
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = c10d.GatherOptions()) -> Any:
+        parts = list(outputs[0]) if outputs else []
+        return self._call(Group.gather, (inputs[0], parts), (opts.rootRank, None), opts, parts)
+
+    def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = c10d.GatherOptions()) -> Any:
+        whole = output if opts.rootRank == self.group.rank else None
+        return self._call(Group.gather, (input, whole), (opts.rootRank, None), opts, [output])
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = c10d.ScatterOptions()) -> Any:
+        parts = list(inputs[0]) if inputs else []
+        return self._call(Group.scatter, (parts, outputs[0]), (opts.rootRank, None), opts, outputs)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = c10d.ReduceScatterOptions()) -> Any:
+        terms, op = list(inputs[0]), opts.reduceOp
+        terms, name = (_scaled(terms, op), "sum") if op.op.value == _PREMUL_SUM else (terms, _OPS[op.op.value])
+        return self._call(Group.reduce_scatter, (_real(terms), _real(outputs)), (name, None), opts, outputs)
+
+    def reduce_scatter_single(
+        self, output: torch.Tensor, input: torch.Tensor, opts: Any = c10d.ReduceScatterOptions()
+    ) -> Any:
+        return self.reduce_scatter([output], [[input]], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = c10d.ReduceScatterOptions()
+    ) -> Any:
+        works = [self.reduce_scatter_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)]
+        return self._each(works, opts, outputs)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = c10d.AllToAllOptions()) -> Any:
+        return self._call(Group.all_to_all, (list(inputs), list(outputs)), (None, None), opts, outputs)
+
+    def all_to_all_single(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_rows: list[int],
+        input_rows: list[int],
+        opts: Any = c10d.AllToAllOptions(),
+    ) -> Any:
+        parts = (_counts(input, input_rows), _counts(output, output_rows))
+        return self._call(Group.all_to_all, (input, output), parts, opts, [output])
+
+    # The names up to torch 2.12.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def barrier(self, opts: Any = c10d.BarrierOptions()) -> Any:
+        return self._call(Group.barrier, (), (), opts, []) or Work(None, [], self._completers)
+
+    def _transfer(self, method: Callable[..., Any], tensors: Tensors, rank: int | None, tag: int) -> Work:
+        self._count += 1
+        stand_ins = None
+        try:
+            try:
+                operation = method(self.group, tensors[0], rank, tag)
+            except LayoutError:
+                stand_ins = StandIns()
+                operation = method(self.group, stand_ins.of(tensors[0], method is Group.recv), rank, tag)
+        except Error as error:
+            raise failure(error) from error
+        work = Transfer(operation, tensors, self._completers, is_receive=method is Group.recv)
+        self._hold(work)
+        if stand_ins is not None and work.is_receive:
+            return self._started(Steps([work], tensors, self._completers, stand_ins.copy_back).finish_unattended())
+        return self._started(work)
+
+    def _hold(self, transfer: Transfer) -> None:
+        """Each new transfer looks at two older ones, so those that have ended never pile up."""
+        self._transfers.append(transfer)
+        for _ in range(2):
+            with contextlib.suppress(IndexError):
+                if not (oldest := self._transfers.popleft()).is_completed():
+                    self._transfers.append(oldest)
+
+    def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
+        return self._transfer(Group.send, tensors, dst, tag)
+
+    def recv(self, tensors: Tensors, src: int, tag: int) -> Work:
+        return self._transfer(Group.recv, tensors, src, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        return self._transfer(Group.recv, tensors, None, tag)
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        timeout = opts if isinstance(opts, timedelta) else opts.timeout
+        try:
+            self.group.barrier(timeout=None if timeout == _UNSET else timeout.total_seconds())
+        except Error as error:
+            raise failure(error) from error
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return _buckets.allocate(self.group.node, size, dtype, torch.device(device))
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._group = self.group.with_timeout(timeout.total_seconds())
+
+    _set_default_timeout = set_timeout
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._count
+
+    def _set_sequence_number_for_group(self) -> None:
+        """The library compares every call's arguments by itself."""
+
+    def abort(self) -> None:
+        if self._group is not None:
+            self._group.abort(f"rank {self._group.rank} aborted the process group")
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        group, self._group = self._group, None
+        _open.discard(self)
+        if group is not None:
+            try:
+                group.leave()
+            finally:
+                while self._transfers:
+                    self._transfers.pop().abandon()
+                self._completers.close()

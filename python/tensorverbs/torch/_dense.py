@@ -1,0 +1,69 @@
+"""Dense stand-ins for the tensors that the library cannot take as they are."""
+
+import torch
+
+from .._native import Group
+
+Buffer = torch.Tensor | list[torch.Tensor] | None
+
+
+class StandIns:
+    def __init__(self) -> None:
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._stream: torch.cuda.Stream | None = None
+
+    def of(self, buffer: Buffer, is_output: bool) -> Buffer:
+        if isinstance(buffer, torch.Tensor):
+            return self._of_tensor(buffer, is_output)
+        return buffer and [self._of_tensor(tensor, is_output) for tensor in buffer]
+
+    def _of_tensor(self, tensor: torch.Tensor, is_output: bool) -> torch.Tensor:
+        if hasattr(tensor, "trigger_wait"):  # The result of a functional collective.
+            tensor = tensor.trigger_wait()
+        if tensor.layout != torch.strided:
+            raise ValueError(f"tensorverbs: only all_reduce takes sparse tensors, and this one is {tensor.layout}")
+        tensor = tensor.detach()
+        dense = tensor.resolve_conj().resolve_neg().contiguous()
+        if is_output and dense is not tensor:
+            self._copies.append((tensor, dense))
+            self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else self._stream
+        if dense.is_complex() and dense.dtype != torch.complex64:
+            return torch.view_as_real(dense)
+        return dense if dense.dtype in _CARRIED else dense.reshape(-1).view(torch.uint8)
+
+    def copy_back(self) -> None:
+        # Another thread may do this, whose stream and inference mode are not the caller's.
+        with torch.inference_mode(), torch.cuda.stream(self._stream):
+            for tensor, dense in self._copies:
+                tensor.copy_(dense)
+        if self._stream is not None:
+            self._stream.synchronize()
+
+
+_CARRIED = {
+    getattr(torch, name)
+    for name in (
+        "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64 "
+        "float8_e4m3fn float8_e5m2 float8_e8m0fnu float8_e4m3fnuz float8_e5m2fnuz"
+    ).split()
+}
+
+
+def sum_sparse(group: Group, tensor: torch.Tensor, op: str) -> None:
+    """Gathers every rank's entries, and adds them in rank order."""
+    if op not in ("sum", "avg"):
+        raise ValueError(f"tensorverbs: a sparse all_reduce takes SUM or AVG, and not {op}")
+    own = tensor.detach().coalesce()
+    counts = torch.empty(group.size, dtype=torch.int64)
+    group.all_gather(torch.tensor([own.values().shape[0]]), counts)
+
+    def gathered(rows: torch.Tensor) -> torch.Tensor:
+        whole = rows.new_empty((int(counts.sum()), *rows.shape[1:]))
+        stand_ins = StandIns()
+        group.all_gather(stand_ins.of(rows, False), stand_ins.of(list(whole.split(counts.tolist())), True))
+        return whole
+
+    indices, values = gathered(own.indices().t()).t(), gathered(own.values())
+    total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
+    with torch.no_grad():
+        tensor.copy_(total / group.size if op == "avg" else total)

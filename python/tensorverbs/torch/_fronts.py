@@ -1,0 +1,148 @@
+"""The two classes through which PyTorch takes a backend that is written in Python."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from .._errors import Error
+from .._native import Group
+from ._calls import Calls
+from ._dynamo import never_compiled
+from ._joining import group_for
+from ._work import Steps, Work, failure
+
+# Before this release a subclass of `Backend` cannot say that its work has ended.
+HAS_PYTHON_BACKENDS = torch.__version__ >= (2, 16)
+
+
+def create(options: Any) -> Calls:
+    try:
+        group = group_for(options)
+    except Error as error:
+        raise failure(error) from error
+    return Backend(group, options) if HAS_PYTHON_BACKENDS else ProcessGroup(group, options.store)
+
+
+@never_compiled
+class Backend(Calls, c10d.Backend):
+    def __init__(self, group: Group, options: Any) -> None:
+        c10d.Backend.__init__(self, group.rank, group.size)
+        self._adopt(group)
+        self._options = c10d.Backend.Options(self.getBackendName(), options.timeout)
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    @property
+    def supports_splitting(self) -> bool:
+        return True
+
+    def supports_tensor_alloc(self, _device: torch.device) -> bool:
+        return True
+
+    def split(self, _store: dist.Store, ranks: list[int], options: Any) -> "Backend | None":
+        if self.group.rank not in ranks:
+            return None
+        try:
+            return Backend(self.group.with_timeout(options.timeout.total_seconds()).subgroup(ranks), options)
+        except Error as error:
+            raise failure(error) from error
+
+    def eager_connect_single_device(self, _device: torch.device) -> None:
+        """Ranks connect on first use."""
+
+    def perform_nocolor_split(self, _device: torch.device) -> None:
+        """A subgroup needs only its members."""
+
+
+class _Abilities:
+    """What torch asks of the backend under a process group."""
+
+    supports_splitting = False
+    supports_coalescing = False
+    supports_time_estimate = False
+
+    def __init__(self, group: "ProcessGroup") -> None:
+        self._group = group
+
+    def supports_tensor_alloc(self, _device: torch.device) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
+
+
+@never_compiled
+class ProcessGroup(Calls, dist.ProcessGroup):
+    _name = _description = ""
+    _coalesced: list[Work] | None = None
+
+    def __init__(self, group: Group, store: dist.Store) -> None:
+        dist.ProcessGroup.__init__(self, group.rank, group.size)
+        self._adopt(group)
+        self._store = store
+        _mend_all_gather_out()
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        # While it makes the group, torch asks each of these for a backend of its own kind.
+        if self not in dist.distributed_c10d._world.pg_map:
+            return []
+        return [torch.device("cpu")] + [torch.device("cuda")] * torch.cuda.is_available()
+
+    def _get_backend(self, _device: torch.device) -> _Abilities:
+        return _Abilities(self)
+
+    def _start_coalescing(self, _device: torch.device) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, _device: torch.device) -> Work:
+        works, self._coalesced = self._coalesced or [], None
+        return Steps(works, [], self._completers)
+
+    def _started(self, work: Work) -> Work:
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+
+_kernels: list[torch.library.Library] = []
+
+
+def _mend_all_gather_out() -> None:
+    """The C++ of this functional collective, which compiled code calls, passes a Python group over."""
+    if _kernels:
+        return
+    original = {key: torch.library.get_kernel("_c10d_functional::all_gather_into_tensor_out", key) for key in ("CPU", "CUDA")}
+
+    def kernel_for(key: str) -> Any:
+        def kernel(keys: Any, input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> torch.Tensor:
+            resolved = c10d._resolve_process_group(group) if isinstance(group, str) else group
+            if not isinstance(resolved, ProcessGroup):
+                return original[key].call_boxed(keys, input, size, group, out=out)
+            c10d._register_work(out, resolved.all_gather_single(out, input))
+            return out
+
+        return kernel
+
+    _kernels.append(torch.library.Library("_c10d_functional", "IMPL"))
+    for key in original:
+        _kernels[0].impl("all_gather_into_tensor_out", kernel_for(key), key, with_keyset=True)

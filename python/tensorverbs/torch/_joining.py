@@ -1,0 +1,41 @@
+"""Finding the library's group for one of torch's."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._native import Group, join
+from ._calls import Calls
+
+
+class _Store:
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
+
+    def set(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes | None:
+        return bytes(self._store.get(key)) if self._store.check([key]) else None
+
+
+def backend_of(group: dist.ProcessGroup) -> Calls | None:
+    """Our backend in a process group, if it has one."""
+    if isinstance(group, Calls):
+        return group
+    backends = (group._get_backend(torch.device(device)) for device in group._device_types)
+    return next((backend for backend in backends if isinstance(backend, Calls)), None)
+
+
+def join_through(store: dist.Store, rank: int, size: int, timeout: float | None = None) -> Group:
+    return join(rank=rank, size=size, store=_Store(store), timeout=timeout)
+
+
+def group_for(options: Any) -> Group:
+    """Torch asks only the members of a group to make it."""
+    timeout, ranks = options.timeout.total_seconds(), list(options.global_ranks_in_group)
+    world = backend_of(dist.group.WORLD) if ranks and dist.is_initialized() else None
+    if world is None:
+        return join_through(options.store, options.group_rank, options.group_size, timeout)
+    return world.group.with_timeout(timeout).subgroup(ranks)

@@ -1,0 +1,161 @@
+"""A started call, as PyTorch wants it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._errors import Error
+from .._native import Operation
+from ._buckets import note_future
+from ._completers import Completers
+from ._dynamo import never_compiled
+
+
+def failure(error: Error) -> Exception:
+    return dist.DistBackendError(f"tensorverbs: {error}")
+
+
+def _unwrap(future: torch.Future) -> Any:
+    value = future.value()
+    if isinstance(value, BaseException):
+        raise value
+    return value
+
+
+@never_compiled
+class Work(dist.Work):
+    _future: torch.Future | None = None
+    _lane: object = None
+
+    def __init__(self, operation: "Operation[Any] | None", tensors: list[torch.Tensor], completers: Completers) -> None:
+        super().__init__()
+        self._operation = operation
+        self._tensors = tensors
+        self._completers = completers
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._operation is not None:
+            try:
+                self._operation.wait(timeout.total_seconds() if timeout and timeout.days >= 0 else None)
+            except Error as error:
+                raise failure(error) from error
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+    def is_completed(self) -> bool:
+        return self._operation is None or self._operation.done()
+
+    def exception(self) -> Exception | None:
+        try:
+            self.is_completed() and self.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self.exception() is None
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._tensors
+
+    def get_future(self) -> torch.Future:
+        if self._future is None:
+            note_future(self._tensors)
+            devices = list({tensor.device for tensor in self._tensors if tensor.is_cuda})
+            outcome: torch.Future = torch.futures.Future(devices=devices)
+            # `set_exception` crashes DDP up to torch 2.15, so an error travels as the value.
+            self._future = outcome.then(_unwrap)
+            if self.is_completed():
+                self._complete(outcome)
+            else:
+                self._completers.submit(lambda: self._complete(outcome), self._lane)
+        return self._future
+
+    def _complete(self, outcome: torch.Future) -> None:
+        value: object
+        try:
+            value = self.result()
+        except Exception as error:
+            value = error
+        outcome.set_result(value)
+
+
+@never_compiled
+class Transfer(Work):
+    """A send or a receive. They end in any order, so each has a lane of its own."""
+
+    def __init__(
+        self, operation: "Operation[Any]", tensors: list[torch.Tensor], completers: Completers, is_receive: bool
+    ) -> None:
+        super().__init__(operation, tensors, completers)
+        self._lane, self.is_receive = id(self), is_receive
+
+    def abandon(self) -> None:
+        """For a group that is closing. A send goes on, unless a thread would have to wait for it."""
+        if self._operation is not None and (self.is_receive or self._future is not None):
+            self._operation.cancel()
+
+    def source_rank(self) -> int:
+        self.wait()
+        assert self._operation is not None
+        rank: int = self._operation.wait()
+        return rank
+
+    _source_rank = source_rank
+
+
+@never_compiled
+class Steps(Work):
+    """Several calls, and then `finish`. That runs once, whether or not anyone waits."""
+
+    def __init__(
+        self,
+        steps: Sequence[Work],
+        tensors: list[torch.Tensor],
+        completers: Completers,
+        finish: Callable[[], object] | None = None,
+    ) -> None:
+        super().__init__(None, tensors, completers)
+        self._steps, self._finish, self._finishing = steps, finish, threading.Lock()
+        self._lane = id(self) if any(step._lane for step in steps) else None
+
+    def finish_unattended(self) -> "Steps":
+        self._completers.submit(self._try_to_finish, self._lane)
+        return self
+
+    def _try_to_finish(self) -> None:
+        try:
+            self.wait()
+        except dist.DistBackendError:
+            pass  # Whoever waits gets the same error.
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for step in self._steps:
+            step.wait(timeout)
+        with self._finishing:
+            if self._finish is not None:
+                self._finish()
+                self._finish = None
+        return True
+
+    def is_completed(self) -> bool:
+        if not all(step.is_completed() for step in self._steps):
+            return False
+        self._try_to_finish()
+        return True
+
+    def source_rank(self) -> int:
+        self.wait()
+        rank: int = self._steps[0].source_rank()
+        return rank
+
+    _source_rank = source_rank
