@@ -154,6 +154,12 @@ impl Group {
         self.group.size()
     }
 
+    /// The seconds for which a call may go without progress.
+    #[getter]
+    fn timeout(&self) -> f64 {
+        self.group.timeout().as_secs_f64()
+    }
+
     /// The node under the group.
     #[getter]
     fn node(&self) -> Node {

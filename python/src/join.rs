@@ -46,7 +46,8 @@ impl tensorverbs::Store for Store {
 
 /// Joins a job, and returns this process's `Group` once every rank has come.
 ///
-/// The launcher's variables give the rank, the size and the way to rank 0. Without a launcher, give
+/// Torch's default group, or else the launcher's variables, give the rank, the size and the way to
+/// rank 0. Without either, give
 /// `rank` and `size`, and either `master`, a host and a port, or a `store` with `set` and `get`.
 /// `timeout` is in seconds, and stands in for `TENSORVERBS_TIMEOUT`.
 #[pyfunction]
@@ -59,6 +60,12 @@ pub fn join(
     store: Option<Py<PyAny>>,
     timeout: Option<Seconds>,
 ) -> Result<Group> {
+    let is_unplaced = rank.is_none() && size.is_none() && master.is_none() && store.is_none();
+    let ask_torch = || py.import("tensorverbs._autoload")?.call_method0("torchs_job")?.extract();
+    let (rank, size, store) = match is_unplaced.then(ask_torch).transpose()?.flatten() {
+        Some((rank, size, store)) => (Some(rank), Some(size), Some(store)),
+        None => (rank, size, store),
+    };
     let mut builder = match (rank, size) {
         (Some(rank), Some(size)) => tensorverbs::Group::builder(rank, size),
         (None, None) => GroupBuilder::from_env()?,

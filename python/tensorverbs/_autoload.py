@@ -1,5 +1,6 @@
 """Registers the backend with PyTorch, which calls this in every `import torch`."""
 
+import sys
 import warnings
 from typing import Any
 
@@ -15,6 +16,16 @@ def register() -> None:
             dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     except Exception as error:
         warnings.warn(f"the backend {NAME} cannot be registered with PyTorch: {error!r}", stacklevel=1)
+
+
+def torchs_job() -> tuple[int, int, object] | None:
+    """The rank, the size and the store of torch's default group, whose store holds `MASTER_PORT`."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not (dist.is_available() and dist.is_initialized()):
+        return None
+    from .torch._joining import default_store
+
+    return dist.get_rank(), dist.get_world_size(), default_store()
 
 
 def _create(options: Any, _backend_options: object) -> object:

@@ -20,6 +20,7 @@ from . import _buckets
 from ._completers import Completers
 from ._dense import Buffer, StandIns, sum_sparse
 from ._dynamo import never_compiled
+from ._monitored import monitored_barrier
 from ._work import Steps, Transfer, Work, failure
 
 Tensors = list[torch.Tensor]
@@ -261,7 +262,7 @@ class Calls:
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         timeout = opts if isinstance(opts, timedelta) else opts.timeout
         try:
-            self.group.barrier(timeout=None if timeout == _UNSET else timeout.total_seconds())
+            monitored_barrier(self.group, timeout.total_seconds(), wait_all_ranks)
         except Error as error:
             raise failure(error) from error
 

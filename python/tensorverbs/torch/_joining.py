@@ -1,5 +1,6 @@
 """Finding the library's group for one of torch's."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -18,6 +19,14 @@ class _Store:
 
     def get(self, key: str) -> bytes | None:
         return bytes(self._store.get(key)) if self._store.check([key]) else None
+
+
+_joins = itertools.count()
+
+
+def default_store() -> _Store:
+    """Keys of their own for the next join of all the ranks."""
+    return _Store(dist.PrefixStore(f"join {next(_joins)}", dist.distributed_c10d._get_default_store()))
 
 
 def backend_of(group: dist.ProcessGroup) -> Calls | None:

@@ -16,7 +16,8 @@ from ._dynamo import never_compiled
 
 
 def failure(error: Error) -> Exception:
-    return dist.DistBackendError(f"tensorverbs: {error}")
+    # Programs tell a timeout from other failures by that word.
+    return dist.DistBackendError(f"{'a timeout in ' if isinstance(error, TimeoutError) else ''}tensorverbs: {error}")
 
 
 def _unwrap(future: torch.Future) -> Any:
