@@ -61,7 +61,11 @@ pub fn join(
     timeout: Option<Seconds>,
 ) -> Result<Group> {
     let is_unplaced = rank.is_none() && size.is_none() && master.is_none() && store.is_none();
-    let ask_torch = || py.import("tensorverbs._autoload")?.call_method0("torchs_job")?.extract();
+    let ask_torch = || {
+        py.import("tensorverbs._autoload")?
+            .call_method0("torchs_job")?
+            .extract()
+    };
     let (rank, size, store) = match is_unplaced.then(ask_torch).transpose()?.flatten() {
         Some((rank, size, store)) => (Some(rank), Some(size), Some(store)),
         None => (rank, size, store),

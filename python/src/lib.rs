@@ -14,6 +14,7 @@ mod join;
 mod node;
 mod operation;
 mod point_to_point;
+mod sigint;
 mod tensor;
 mod wakeups;
 
@@ -27,6 +28,7 @@ mod _native {
         join::join,
         node::{Node, Peer},
         operation::Operation,
+        sigint::{_count_interrupts, _interrupts},
         tensor::Tensor,
         wakeups::Wakeups,
     };

@@ -163,6 +163,30 @@ impl Operation {
         has_ended
     }
 
+    fn await_end(&self, py: Python<'_>, time: Duration) -> PyResult<bool> {
+        if self.result.get(py).is_some() {
+            return Ok(true);
+        }
+        let until = Instant::now().checked_add(time);
+        let left = |until: Instant| until.saturating_duration_since(Instant::now());
+        let left = || until.map_or(INTERVAL, left).min(INTERVAL);
+        // Another thread must not take the GIL back before it has to: the interpreter may be gone.
+        let wait = || loop {
+            let time = left();
+            let has_ended = self.advance(time, Step::Wait(time));
+            if has_ended || time.is_zero() || is_main_thread() {
+                return has_ended;
+            }
+        };
+        while !py.detach(wait) {
+            py.check_signals()?;
+            if left().is_zero() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// The call has ended, so nobody holds its state for long.
     fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let result = self.result.get_or_init(py, || {
@@ -190,38 +214,21 @@ impl Operation {
     /// After `timeout` seconds it raises `TimeoutError`, and the call goes on, as it does after Ctrl-C.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
-        let until = timeout.and_then(|it| Instant::now().checked_add(it.0));
-        let left = || {
-            until.map_or(INTERVAL, |until| {
-                until
-                    .saturating_duration_since(Instant::now())
-                    .min(INTERVAL)
-            })
-        };
-        // Another thread must not take the GIL back before it has to: the interpreter may be gone.
-        let wait = || loop {
-            let has_ended = self.advance(left(), Step::Wait(left()));
-            if has_ended || left().is_zero() || is_main_thread() {
-                return has_ended;
-            }
-        };
-        while !py.detach(wait) {
-            py.check_signals()?;
-            if let Some(Seconds(time)) = timeout.filter(|_| left().is_zero()) {
-                return Err(Error::Own(
-                    "TimeoutError",
-                    format!("the call has not ended within {time:?}"),
-                )
-                .into());
-            }
+        let time = timeout.map_or(Duration::MAX, |it| it.0);
+        match self.await_end(py, time)? {
+            true => self.result(py),
+            false => Err(Error::Own(
+                "TimeoutError",
+                format!("the call has not ended within {time:?}"),
+            )
+            .into()),
         }
-        self.result(py)
     }
 
-    /// Whether `wait` would return at once.
-    fn done(&self, py: Python<'_>) -> bool {
-        self.result.get(py).is_some()
-            || py.detach(|| self.advance(Duration::ZERO, Step::Wait(Duration::ZERO)))
+    /// Whether `wait` would return at once. It first waits for that for at most `timeout` seconds.
+    #[pyo3(signature = (timeout=Seconds(Duration::ZERO)))]
+    fn done(&self, py: Python<'_>, timeout: Seconds) -> PyResult<bool> {
+        self.await_end(py, timeout.0)
     }
 
     /// Stops a transfer that has not ended, whose `wait` then raises `AbortedError`. A collective goes on.

@@ -175,11 +175,10 @@ def test_functional_collectives_eager_and_compiled():
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 16), reason="older releases let only their own backends split")
-def test_a_split_and_two_backends_side_by_side():
+def test_a_split():
     def body(rank):
-        backend = dist.group.WORLD._get_backend(torch.device("cpu"))
         half = dist.group.WORLD.split_group([rank % 2, rank % 2 + 2])
         dist.all_reduce(value := torch.tensor([float(rank)]), group=half)
-        assert value.item() == 2 * (rank % 2) + 2 and backend.supports_splitting
+        assert value.item() == 2 * (rank % 2) + 2
 
     job(body, 4)

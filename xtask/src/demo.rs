@@ -20,7 +20,6 @@ pub const GUEST_COMMAND: &str = "guest-demo";
 
 const RANKS: usize = 4;
 const HOSTS: usize = 2;
-const RANKS_PER_HOST: usize = RANKS / HOSTS;
 const LIMIT: Duration = Duration::from_secs(600);
 
 /// Runs `cargo xtask demo`.
@@ -105,19 +104,36 @@ pub fn killed_under_torchrun(torchrun: &Path) -> Result<String> {
     ))
 }
 
-/// Puts two ranks on each guest, and requires that packets crossed both guests' devices.
+/// Puts two ranks on each guest.
 pub fn on_soft_roce() -> Result<String> {
-    soft_roce::prepare()?;
     let [_, example] = build()?;
+    run_on_soft_roce(vec![example], RANKS / HOSTS)
+}
+
+/// Runs a job on two guests, and requires that packets crossed both guests' devices.
+pub fn run_on_soft_roce(command: Vec<PathBuf>, ranks_per_host: usize) -> Result<String> {
+    soft_roce::prepare()?;
     let key = random_key()?;
     println!("booting {HOSTS} Soft-RoCE guests");
-    let reports = Guests::new(HOSTS, LIMIT).call(GUEST_COMMAND, &Job { example, key })?;
-    Ok(format!("{RANKS} ranks succeeded; {}", reports.join("; ")))
+    let reports = Guests::new(HOSTS, LIMIT).call(
+        GUEST_COMMAND,
+        &Job {
+            command,
+            ranks_per_host,
+            key,
+        },
+    )?;
+    Ok(format!(
+        "{} ranks succeeded; {}",
+        HOSTS * ranks_per_host,
+        reports.join("; ")
+    ))
 }
 
 #[derive(Serialize, Deserialize)]
 struct Job {
-    example: PathBuf,
+    command: Vec<PathBuf>,
+    ranks_per_host: usize,
     key: String,
 }
 
@@ -125,7 +141,7 @@ struct Job {
 pub fn guest_main() -> Result<()> {
     soft_roce::serve(|host, job: Job| {
         let before = Counters::read();
-        let ranks = (host - 1) * RANKS_PER_HOST..host * RANKS_PER_HOST;
+        let ranks = (host - 1) * job.ranks_per_host..host * job.ranks_per_host;
         let mut ranks: Vec<_> = ranks.map(|rank| job.start(rank)).collect::<Result<_>>()?;
         process::wait_for_all(&mut ranks, LIMIT, process::by_exit_status)?;
         let traffic = Counters::read().require_rise_since(&before);
@@ -136,10 +152,11 @@ pub fn guest_main() -> Result<()> {
 
 impl Job {
     fn start(&self, rank: usize) -> Result<Process> {
-        let mut command = Command::new(&self.example);
+        let mut command = Command::new(&self.command[0]);
         command
+            .args(&self.command[1..])
             .env("RANK", rank.to_string())
-            .env("WORLD_SIZE", RANKS.to_string())
+            .env("WORLD_SIZE", (HOSTS * self.ranks_per_host).to_string())
             .env("MASTER_ADDR", soft_roce::FIRST_ADDRESS)
             .env("MASTER_PORT", "29500")
             .env("TENSORVERBS_KEY", &self.key)

@@ -13,6 +13,7 @@ mod packages;
 mod process;
 mod ptx;
 mod published;
+mod python;
 mod rustdoc;
 mod simulate;
 mod soak;
@@ -29,9 +30,10 @@ usage: cargo xtask COMMAND
 
   test [STAGE...] [--filter TEXT] [--package NAME]
       Run every check, or the stages named: fmt, host, compile-fail, valgrind, namespaces,
-      gpu-double, kernels, demo, rdma, rdma-sys, rails, demo-soft-roce, shellcheck, python, clippy,
-      docs, api, features.
-      Only when named: rdma-all, rdma-sys-all, valgrind-all, vast, footprint, launchers, packaging.
+      gpu-double, kernels, demo, wheel, rdma, rdma-sys, rails, demo-soft-roce, shellcheck, python,
+      clippy, docs, api, features.
+      Only when named: rdma-all, rdma-sys-all, valgrind-all, vast, footprint, launchers, packaging,
+      torch-releases, torch-rdma, finetune, pip.
   api
       Rewrite the listings of the public API in xtask/api.
   bench
@@ -42,6 +44,8 @@ usage: cargo xtask COMMAND
       The host's own time on a simulated NIC, and two emulated hosts beside perftest and Open MPI.
   bench rdma --server HOST --rank 0|1 --device NAME [--rounds N]
       Beside perftest on two real hosts. Run it on both; HOST is that of rank 0.
+  bench torch [--torch RELEASE] [--ranks N]
+      Each call of torch.distributed and a training step, beside Gloo.
   bench growth
       How costs grow with regions, tensors in flight and ranks, and what a backward pass hides.
   simulate [--seeds FIRST..END | --seed SEED [--trace] | --planted]

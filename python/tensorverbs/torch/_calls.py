@@ -77,6 +77,7 @@ class Calls:
         self._completers = Completers()
         # A receive whose handle is dropped would be cancelled.
         self._transfers: collections.deque[Transfer] = collections.deque()
+        self._coalesced: list[Work] | None = None
         self._count = 0
         _open.add(self)
 
@@ -103,7 +104,19 @@ class Calls:
         return self._started(Work(operation, result, self._completers)) if is_async else None
 
     def _started(self, work: Work) -> Work:
+        if self._coalesced is not None:
+            self._coalesced.append(work)
         return work
+
+    def start_coalescing(self, _device: torch.device | None = None) -> None:
+        self._coalesced = []
+
+    def end_coalescing(self, _device: torch.device | None = None) -> Work:
+        works, self._coalesced = self._coalesced or [], None
+        return Steps(works, [], self._completers)
+
+    _start_coalescing = start_coalescing
+    _end_coalescing = end_coalescing
 
     def _call_densely(
         self, method: Callable[..., Any], buffers: tuple[Buffer, ...], arguments: tuple[Any, ...], result: Tensors

@@ -1,5 +1,6 @@
 """The two classes through which PyTorch takes a backend that is written in Python."""
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from .._native import Group
 from ._calls import Calls
 from ._dynamo import never_compiled
 from ._joining import group_for
-from ._work import Steps, Work, failure
+from ._work import failure
 
 # Before this release a subclass of `Backend` cannot say that its work has ended.
 HAS_PYTHON_BACKENDS = torch.__version__ >= (2, 16)
@@ -22,15 +23,15 @@ def create(options: Any) -> Calls:
         group = group_for(options)
     except Error as error:
         raise failure(error) from error
-    return Backend(group, options) if HAS_PYTHON_BACKENDS else ProcessGroup(group, options.store)
+    return Backend(group) if HAS_PYTHON_BACKENDS else ProcessGroup(group, options.store)
 
 
 @never_compiled
 class Backend(Calls, c10d.Backend):
-    def __init__(self, group: Group, options: Any) -> None:
+    def __init__(self, group: Group) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
         self._adopt(group)
-        self._options = c10d.Backend.Options(self.getBackendName(), options.timeout)
+        self._options = c10d.Backend.Options(self.getBackendName(), timedelta(seconds=group.timeout))
 
     @property
     def options(self) -> Any:
@@ -47,7 +48,7 @@ class Backend(Calls, c10d.Backend):
         if self.group.rank not in ranks:
             return None
         try:
-            return Backend(self.group.with_timeout(options.timeout.total_seconds()).subgroup(ranks), options)
+            return Backend(self.group.with_timeout(options._timeout.total_seconds()).subgroup(ranks))
         except Error as error:
             raise failure(error) from error
 
@@ -78,7 +79,6 @@ class _Abilities:
 @never_compiled
 class ProcessGroup(Calls, dist.ProcessGroup):
     _name = _description = ""
-    _coalesced: list[Work] | None = None
 
     def __init__(self, group: Group, store: dist.Store) -> None:
         dist.ProcessGroup.__init__(self, group.rank, group.size)
@@ -110,18 +110,6 @@ class ProcessGroup(Calls, dist.ProcessGroup):
 
     def _get_backend(self, _device: torch.device) -> _Abilities:
         return _Abilities(self)
-
-    def _start_coalescing(self, _device: torch.device) -> None:
-        self._coalesced = []
-
-    def _end_coalescing(self, _device: torch.device) -> Work:
-        works, self._coalesced = self._coalesced or [], None
-        return Steps(works, [], self._completers)
-
-    def _started(self, work: Work) -> Work:
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
 
 
 _kernels: list[torch.library.Library] = []

@@ -1,5 +1,6 @@
 """A started call, as PyTorch wants it."""
 
+import signal
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from .._errors import Error
-from .._native import Operation
+from .._native import Operation, _count_interrupts, _interrupts
 from ._buckets import note_future
 from ._completers import Completers
 from ._dynamo import never_compiled
@@ -52,7 +53,10 @@ class Work(dist.Work):
     block_current_stream = synchronize
 
     def is_completed(self) -> bool:
-        return self._operation is None or self._operation.done()
+        return self._ends_within(0)
+
+    def _ends_within(self, seconds: float) -> bool:
+        return self._operation is None or self._operation.done(seconds)
 
     def exception(self) -> Exception | None:
         try:
@@ -75,15 +79,22 @@ class Work(dist.Work):
             outcome: torch.Future = torch.futures.Future(devices=devices)
             # `set_exception` crashes DDP up to torch 2.15, so an error travels as the value.
             self._future = outcome.then(_unwrap)
+            interrupts = _interrupts()
             if self.is_completed():
-                self._complete(outcome)
+                self._complete(outcome, interrupts)
             else:
-                self._completers.submit(lambda: self._complete(outcome), self._lane)
+                if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                    _count_interrupts()
+                self._completers.submit(lambda: self._complete(outcome, interrupts), self._lane)
         return self._future
 
-    def _complete(self, outcome: torch.Future) -> None:
+    def _complete(self, outcome: torch.Future, interrupts: int) -> None:
         value: object
         try:
+            while not self._ends_within(0.1):
+                # A thread that waits for a future, as in DDP's backward pass, runs no signal handler.
+                if _interrupts() != interrupts:
+                    raise dist.DistBackendError("tensorverbs: the wait for a call was interrupted")
             value = self.result()
         except Exception as error:
             value = error
@@ -148,8 +159,8 @@ class Steps(Work):
                 self._finish = None
         return True
 
-    def is_completed(self) -> bool:
-        if not all(step.is_completed() for step in self._steps):
+    def _ends_within(self, seconds: float) -> bool:
+        if not all(step._ends_within(seconds) for step in self._steps):
             return False
         self._try_to_finish()
         return True

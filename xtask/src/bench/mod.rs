@@ -3,6 +3,7 @@
 mod growth;
 mod peers;
 mod rdma;
+mod torch;
 
 use anyhow::Result;
 use lexopt::prelude::*;
@@ -12,6 +13,7 @@ type Part = (&'static str, fn(lexopt::Parser) -> Result<()>);
 const PARTS: &[Part] = &[
     ("peers", peers::main),
     ("rdma", rdma::main),
+    ("torch", torch::main),
     ("growth", growth::main),
 ];
 

@@ -10,6 +10,7 @@ use lexopt::prelude::*;
 
 use crate::cargo::{self, Executable};
 use crate::process;
+use crate::python::{self, Python};
 
 const FOLDER: &str = "tensorverbs-gpu";
 
@@ -54,6 +55,23 @@ fn assemble(folder: &Path) -> Result<()> {
         let executable = executable.with_context(|| format!("Cargo did not build {name}"))?;
         fs::copy(&executable.path, folder.join(name))?;
     }
+    // The GPU host needs PyTorch, and may lack pip's index.
+    let mut pip = Python::with_torch(python::USUAL_TORCH)?.pip();
+    pip.args(["--no-compile", "--target"])
+        .arg(folder.join("site"));
+    process::run(pip.arg(python::wheel()?).args(python::TEST_TOOLS))?;
+    let sources = [
+        "python/tests",
+        "pyproject.toml",
+        "xtask/src/bench/torch_calls.py",
+    ];
+    let mut copy = Command::new("cp");
+    process::run(
+        copy.arg("-r")
+            .args(sources)
+            .arg(folder)
+            .current_dir(cargo::workspace_root()),
+    )?;
     let script = folder.join("run.sh");
     fs::write(&script, include_str!("run.sh"))?;
     Ok(fs::set_permissions(script, Permissions::from_mode(0o755))?)

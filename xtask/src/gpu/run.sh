@@ -1,13 +1,41 @@
 #!/bin/sh
-# Runs the GPU tests and the benchmark that lie beside this script. It needs only NVIDIA's driver.
-# With TENSORVERBS_TEST_HOST set to the address of an RDMA device, it also runs those over RDMA.
-set -eu
-cd "$(dirname "$0")"
-set -- --ignored --test-threads=1 --skip double
-if [ -z "${TENSORVERBS_TEST_HOST:-}" ]; then
-    echo "TENSORVERBS_TEST_HOST is not set, so the tests over RDMA are left out"
-    set -- "$@" --skip rdma --skip verbs
-fi
-./gpu "$@"
-./suite "$@" gpu::
-TENSORVERBS_KEY=$(od -An -N16 -tx1 /dev/urandom) ./tensorverbs launch --ranks 2 -- ./gpu_bench
+# Runs the GPU tests and the benchmarks that lie beside this script, or the parts that are named:
+# rust, torch, torch-suite, bench and torch-bench. The parts with torch need a python3 that has it.
+# With TENSORVERBS_TEST_HOST set to the address of an RDMA device, it also runs the tests over RDMA.
+set -u
+cd "$(dirname "$0")" || exit
+TENSORVERBS_KEY=$(od -An -N16 -tx1 /dev/urandom)
+# The tests fork their ranks, so the parent must not start CUDA.
+export TENSORVERBS_KEY PYTHONPATH="$PWD/site" PYTORCH_NVML_BASED_CUDA_CHECK=1 OMP_NUM_THREADS=1
+
+rust() {
+    set -- --ignored --test-threads=1 --skip double
+    if [ -z "${TENSORVERBS_TEST_HOST:-}" ]; then
+        echo "TENSORVERBS_TEST_HOST is not set, so the tests over RDMA are left out"
+        set -- "$@" --skip rdma --skip verbs
+    fi
+    (unset TENSORVERBS_KEY && ./gpu "$@" && ./suite "$@" gpu::)
+}
+
+on_loopback() {
+    TENSORVERBS_BIND=127.0.0.1 GLOO_SOCKET_IFNAME=lo "$@"
+}
+
+run() {
+    case $1 in
+    rust) rust ;;
+    torch) TENSORVERBS_TEST_DEVICE=cuda python3 -m pytest --quiet --tb=short -k 'gpu or cuda or test_torch' tests ;;
+    torch-suite) on_loopback python3 tests/torch_suite.py tensorverbs --spawn -k 'cuda|gpu' ;;
+    bench) ./tensorverbs launch --ranks 2 -- ./gpu_bench ;;
+    torch-bench) on_loopback ./tensorverbs launch --ranks 2 -- python3 torch_calls.py --device cuda ;;
+    *) echo "there is no part $1" && return 2 ;;
+    esac
+}
+
+[ $# -gt 0 ] || set -- rust torch torch-suite bench torch-bench
+status=0
+for part; do
+    echo "== $part =="
+    run "$part" || status=1
+done
+exit $status

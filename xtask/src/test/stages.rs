@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -13,13 +13,13 @@ use super::launchers::Launchers;
 use super::{compile_fail, features, libtest, packaging, valgrind};
 use crate::packages::{self, Unavailable};
 use crate::process::{self, Output, Process};
-use crate::{api, cargo, demo, device, gpu, published, rustdoc, soft_roce};
+use crate::{api, cargo, demo, device, gpu, published, python, rustdoc, soft_roce};
 
 /// A name, and the function that runs the stage and describes what passed.
 pub type Stage = (&'static str, fn(&Selection) -> Result<String>);
 
 /// The stages that run in turn, cheapest first.
-pub const STAGES: [Stage; 12] = [
+pub const STAGES: [Stage; 13] = [
     ("fmt", fmt),
     ("host", host),
     ("compile-fail", |selection| {
@@ -30,6 +30,9 @@ pub const STAGES: [Stage; 12] = [
     ("gpu-double", gpu_double),
     ("kernels", kernels),
     ("demo", |_| demo::on_this_machine()),
+    ("wheel", |selection| {
+        python::stages::usual(&double(selection)?.1)
+    }),
     ("rdma", rdma),
     ("rdma-sys", rdma_sys),
     ("rails", rails),
@@ -47,7 +50,7 @@ pub const LINTING_STAGES: [Stage; 6] = [
 ];
 
 /// Stages that run only when named, because they need more time, memory or software than CI has.
-pub const LONG_STAGES: [Stage; 7] = [
+pub const LONG_STAGES: [Stage; 11] = [
     ("rdma-all", |selection| rdma_without(&[], selection)),
     ("rdma-sys-all", |selection| {
         rdma_sys_of(selection, "test --no-run")
@@ -57,6 +60,10 @@ pub const LONG_STAGES: [Stage; 7] = [
     ("footprint", footprint),
     ("launchers", launchers),
     ("packaging", |_| packaging::check()),
+    ("torch-releases", |_| python::stages::other_releases()),
+    ("torch-rdma", |_| python::stages::on_soft_roce()),
+    ("finetune", |_| python::stages::finetune()),
+    ("pip", |_| python::stages::installs()),
 ];
 
 const FEATURES: &str = "tensorverbs/candle,tensorverbs/cuda,tensorverbs/ndarray";
@@ -141,13 +148,11 @@ fn python(_: &Selection) -> Result<String> {
     packages::require(&[packages::PYTHON])?;
     let is_python = |path: &Path| path.extension().is_some_and(|it| it == "py");
     let mut mypy = Command::new("mypy");
-    // PyTorch and the other peers are needed only for fixtures and benchmarks.
-    mypy.args([
-        "--strict",
-        "--ignore-missing-imports",
-        "--cache-dir=/dev/null",
-    ]);
-    lint(mypy, is_python)?;
+    mypy.args(["--strict", "--cache-dir=/dev/null"]);
+    lint(mypy, |path| {
+        let is_test = path.starts_with(python::tests_folder());
+        !is_test && path.extension().is_some_and(|it| it == "py" || it == "pyi")
+    })?;
     lint(Command::new("pyflakes3"), is_python)
 }
 
@@ -204,10 +209,16 @@ fn namespaces(selection: &Selection) -> Result<String> {
     Ok(format!("{passed} tests"))
 }
 
-fn gpu_double(selection: &Selection) -> Result<String> {
+/// The tests, and the folder in which the test double is the driver.
+fn double(selection: &Selection) -> Result<(Vec<cargo::Executable>, PathBuf)> {
     packages::require(&[packages::DOUBLE])?;
     let built = cargo::build(&mut selection.cargo("test --no-run"))?;
     let double = gpu::double_beside(&built)?.context("the test double was not built")?;
+    Ok((built, double))
+}
+
+fn gpu_double(selection: &Selection) -> Result<String> {
+    let (built, double) = double(selection)?;
     let mut passed = 0;
     for (target, module) in [("gpu", ""), ("suite", "gpu::")] {
         if built.iter().any(|test| test.name == target) {
