@@ -24,6 +24,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        array::_carries,
         group::Group,
         join::join,
         node::{Node, Peer},

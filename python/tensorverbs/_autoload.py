@@ -14,7 +14,7 @@ def register() -> None:
 
         if dist.is_available() and not hasattr(dist.Backend, NAME.upper()):
             dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001
         warnings.warn(f"the backend {NAME} cannot be registered with PyTorch: {error!r}", stacklevel=1)
 
 

@@ -33,7 +33,7 @@ def _be_rank(body, environment, results):
     os.environ.update(environment)
     try:
         results.send((True, body(int(environment["RANK"]))))
-    except BaseException:
+    except BaseException:  # noqa: BLE001
         results.send((False, traceback.format_exc()))
         sys.exit(1)
 

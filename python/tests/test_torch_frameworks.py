@@ -1,10 +1,12 @@
 """PyTorch's ways to train, each beside one process that has the whole batch."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-import torch.distributed.checkpoint as checkpoint
+from torch.distributed import checkpoint
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -38,7 +40,7 @@ def test_ddps_buckets_move_into_the_pool():
         model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
         train(model, lambda step: batch(step, rank), 5)
         address = next(model.parameters()).grad.data_ptr()
-        for line in open("/proc/self/maps"):
+        for line in Path("/proc/self/maps").read_text().splitlines():
             start, end = (int(it, 16) for it in line.split()[0].split("-"))
             if start <= address < end:
                 return "memfd" in line

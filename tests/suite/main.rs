@@ -19,6 +19,7 @@ mod join;
 mod launchers;
 mod manual;
 mod non_blocking;
+mod requests;
 mod sandboxes;
 mod server;
 mod settings;

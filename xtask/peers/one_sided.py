@@ -87,7 +87,7 @@ def main(name: str, sizes: list[int]) -> None:
     for size in sizes:
         read, target = library.prepare(source, size), memory[:size]
 
-        def run_once(run: int) -> float:
+        def run_once(run: int, target: Any = target, read: Any = read) -> float:
             target.fill(0)
             start = perf_counter()
             read()

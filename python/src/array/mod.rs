@@ -16,6 +16,7 @@ use tensorverbs::mr_registry::{Access, Buffer, Region, Registry, Subregion};
 use tensorverbs::{Gpu, Layout, Tensor};
 
 pub use self::buffer::format_of;
+pub use self::torch::_carries;
 use crate::error::{Error, Result};
 
 /// Dense memory in row-major order, which stays allocated for as long as `owner` lives.

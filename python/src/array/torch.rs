@@ -57,6 +57,18 @@ fn torch(py: Python<'_>) -> PyResult<Option<&Torch>> {
     Ok(Some(TORCH.get_or_init(py, || Torch { tensor, dtypes })))
 }
 
+impl Torch {
+    fn dtype_of(&self, theirs: &Bound<'_, PyAny>) -> Option<DType> {
+        self.dtypes.iter().find(|it| it.0.is(theirs)).map(|it| it.1)
+    }
+}
+
+/// Whether tensors can have this dtype of torch's.
+#[pyfunction]
+pub fn _carries(dtype: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(torch(dtype.py())?.is_some_and(|torch| torch.dtype_of(dtype).is_some()))
+}
+
 /// `None` if the object is not torch's.
 pub fn read(tensor: &Bound<'_, PyAny>, shape: Shape) -> Result<Option<Array>> {
     let py = tensor.py();
@@ -76,7 +88,7 @@ pub fn read(tensor: &Bound<'_, PyAny>, shape: Shape) -> Result<Option<Array>> {
         _ => return Err(not_dense()),
     };
     let theirs = tensor.getattr(intern!(py, "dtype"))?;
-    let Some(&(_, dtype)) = torch.dtypes.iter().find(|it| it.0.is(&theirs)) else {
+    let Some(dtype) = torch.dtype_of(&theirs) else {
         return Err(Error::layout(format!(
             "{theirs} is no dtype of a tensor; view it as another"
         )));

@@ -40,6 +40,17 @@ _OPS = {
     ]
 }
 _UNSET = timedelta(milliseconds=-1)
+# The options of a call that gives none.
+_ALL_TO_ALL = c10d.AllToAllOptions()
+_ALLGATHER = c10d.AllgatherOptions()
+_ALLREDUCE = c10d.AllreduceOptions()
+_ALLREDUCE_COALESCED = c10d.AllreduceCoalescedOptions()
+_BARRIER = c10d.BarrierOptions()
+_BROADCAST = c10d.BroadcastOptions()
+_GATHER = c10d.GatherOptions()
+_REDUCE = c10d.ReduceOptions()
+_REDUCE_SCATTER = c10d.ReduceScatterOptions()
+_SCATTER = c10d.ScatterOptions()
 
 _open: "weakref.WeakSet[Calls]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_open.clear)
@@ -142,7 +153,7 @@ class Calls:
             tensor.detach().copy_(_scaled(tensor, op))
         return "sum"
 
-    def allreduce(self, tensors: Tensors, opts: Any = c10d.AllreduceOptions()) -> Any:
+    def allreduce(self, tensors: Tensors, opts: Any = _ALLREDUCE) -> Any:
         first, op = tensors[0], self._op_in_place(tensors, opts.reduceOp)
         if first.is_sparse:
             try:
@@ -154,7 +165,7 @@ class Calls:
             _buckets.move_if_bucket(self.group.node, first)
         return self._call(Group.all_reduce, (_real(tensors) if first.is_complex() else tensors,), (op,), opts, tensors)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = c10d.AllreduceCoalescedOptions()) -> Any:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _ALLREDUCE_COALESCED) -> Any:
         op = self._op_in_place(tensors, opts.reduceOp)
         alike = collections.defaultdict(list)
         for tensor in _real(tensors):
@@ -162,59 +173,59 @@ class Calls:
         works = [self._call(Group.all_reduce, (some,), (op,), opts, tensors) for some in alike.values()]
         return self._each(works, opts, tensors)
 
-    def broadcast(self, tensors: Tensors, opts: Any = c10d.BroadcastOptions()) -> Any:
+    def broadcast(self, tensors: Tensors, opts: Any = _BROADCAST) -> Any:
         return self._call(Group.broadcast, (tensors,), (opts.rootRank,), opts, tensors)
 
-    def reduce(self, tensors: Tensors, opts: Any = c10d.ReduceOptions()) -> Any:
+    def reduce(self, tensors: Tensors, opts: Any = _REDUCE) -> Any:
         terms = tensors
         if opts.reduceOp.op.value == _PREMUL_SUM and opts.rootRank != self.group.rank:
             terms = [tensor.detach().clone() for tensor in tensors]
         op = self._op_in_place(terms, opts.reduceOp)
         return self._call(Group.reduce, (_real(terms),), (opts.rootRank, op), opts, tensors)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = c10d.AllgatherOptions()) -> Any:
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _ALLGATHER) -> Any:
         return self._call(Group.all_gather, (inputs[0], list(outputs[0])), (None,), opts, outputs[0])
 
-    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = c10d.AllgatherOptions()) -> Any:
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _ALLGATHER) -> Any:
         works = [self.allgather([list(parts)], [own], opts) for parts, own in zip(zip(*outputs), inputs, strict=True)]
         return self._each(works, opts, [tensor for parts in outputs for tensor in parts])
 
-    def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = c10d.AllgatherOptions()) -> Any:
+    def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = _ALLGATHER) -> Any:
         return self._call(Group.all_gather, (input, output), (None,), opts, [output])
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = c10d.AllgatherOptions()) -> Any:
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _ALLGATHER) -> Any:
         works = [self.all_gather_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)]
         return self._each(works, opts, outputs)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = c10d.GatherOptions()) -> Any:
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _GATHER) -> Any:
         parts = list(outputs[0]) if outputs else []
         return self._call(Group.gather, (inputs[0], parts), (opts.rootRank, None), opts, parts)
 
-    def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = c10d.GatherOptions()) -> Any:
+    def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = _GATHER) -> Any:
         whole = output if opts.rootRank == self.group.rank else None
         return self._call(Group.gather, (input, whole), (opts.rootRank, None), opts, [output])
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = c10d.ScatterOptions()) -> Any:
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _SCATTER) -> Any:
         parts = list(inputs[0]) if inputs else []
         return self._call(Group.scatter, (parts, outputs[0]), (opts.rootRank, None), opts, outputs)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = c10d.ReduceScatterOptions()) -> Any:
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _REDUCE_SCATTER) -> Any:
         terms, op = list(inputs[0]), opts.reduceOp
         terms, name = (_scaled(terms, op), "sum") if op.op.value == _PREMUL_SUM else (terms, _OPS[op.op.value])
         return self._call(Group.reduce_scatter, (_real(terms), _real(outputs)), (name, None), opts, outputs)
 
     def reduce_scatter_single(
-        self, output: torch.Tensor, input: torch.Tensor, opts: Any = c10d.ReduceScatterOptions()
+        self, output: torch.Tensor, input: torch.Tensor, opts: Any = _REDUCE_SCATTER
     ) -> Any:
         return self.reduce_scatter([output], [[input]], opts)
 
     def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = c10d.ReduceScatterOptions()
+        self, outputs: Tensors, inputs: Tensors, opts: Any = _REDUCE_SCATTER
     ) -> Any:
         works = [self.reduce_scatter_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)]
         return self._each(works, opts, outputs)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = c10d.AllToAllOptions()) -> Any:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _ALL_TO_ALL) -> Any:
         return self._call(Group.all_to_all, (list(inputs), list(outputs)), (None, None), opts, outputs)
 
     def all_to_all_single(
@@ -223,7 +234,7 @@ class Calls:
         input: torch.Tensor,
         output_rows: list[int],
         input_rows: list[int],
-        opts: Any = c10d.AllToAllOptions(),
+        opts: Any = _ALL_TO_ALL,
     ) -> Any:
         parts = (_counts(input, input_rows), _counts(output, output_rows))
         return self._call(Group.all_to_all, (input, output), parts, opts, [output])
@@ -235,7 +246,7 @@ class Calls:
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def barrier(self, opts: Any = c10d.BarrierOptions()) -> Any:
+    def barrier(self, opts: Any = _BARRIER) -> Any:
         return self._call(Group.barrier, (), (), opts, []) or Work(None, [], self._completers)
 
     def _transfer(self, method: Callable[..., Any], tensors: Tensors, rank: int | None, tag: int) -> Work:

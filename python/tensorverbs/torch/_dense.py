@@ -1,10 +1,12 @@
 """Dense stand-ins for the tensors that the library cannot take as they are."""
 
+from typing import TypeAlias
+
 import torch
 
-from .._native import Group
+from .._native import Group, _carries
 
-Buffer = torch.Tensor | list[torch.Tensor] | None
+Buffer: TypeAlias = "torch.Tensor | list[torch.Tensor] | None"
 
 
 class StandIns:
@@ -29,7 +31,7 @@ class StandIns:
             self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else self._stream
         if dense.is_complex() and dense.dtype != torch.complex64:
             return torch.view_as_real(dense)
-        return dense if dense.dtype in _CARRIED else dense.reshape(-1).view(torch.uint8)
+        return dense if _carries(dense.dtype) else dense.reshape(-1).view(torch.uint8)
 
     def copy_back(self) -> None:
         # Another thread may do this, whose stream and inference mode are not the caller's.
@@ -38,15 +40,6 @@ class StandIns:
                 tensor.copy_(dense)
         if self._stream is not None:
             self._stream.synchronize()
-
-
-_CARRIED = {
-    getattr(torch, name)
-    for name in (
-        "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64 "
-        "float8_e4m3fn float8_e5m2 float8_e8m0fnu float8_e4m3fnuz float8_e5m2fnuz"
-    ).split()
-}
 
 
 def sum_sparse(group: Group, tensor: torch.Tensor, op: str) -> None:

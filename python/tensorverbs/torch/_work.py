@@ -18,7 +18,9 @@ from ._dynamo import never_compiled
 
 def failure(error: Error) -> Exception:
     # Programs tell a timeout from other failures by that word.
-    return dist.DistBackendError(f"{'a timeout in ' if isinstance(error, TimeoutError) else ''}tensorverbs: {error}")
+    source = "a timeout in tensorverbs" if isinstance(error, TimeoutError) else "tensorverbs"
+    converted: Exception = dist.DistBackendError(f"{source}: {error}")
+    return converted
 
 
 def _unwrap(future: torch.Future) -> Any:
@@ -60,8 +62,9 @@ class Work(dist.Work):
 
     def exception(self) -> Exception | None:
         try:
-            self.is_completed() and self.wait()
-        except Exception as error:
+            if self.is_completed():
+                self.wait()
+        except RuntimeError as error:
             return error
         return None
 
@@ -96,7 +99,7 @@ class Work(dist.Work):
                 if _interrupts() != interrupts:
                     raise dist.DistBackendError("tensorverbs: the wait for a call was interrupted")
             value = self.result()
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001  Otherwise the future would never end.
             value = error
         outcome.set_result(value)
 

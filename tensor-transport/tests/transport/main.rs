@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod any_source;
 #[cfg(feature = "ndarray")]
 mod arrays;
 mod awaiting;
