@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -11,13 +11,19 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
-/// A wait that ends this much after its time was slept through by a process that was stopped.
+/// Whatever comes this much after its time was slept through by a process that was stopped.
 const STOPPED: Duration = Duration::from_millis(100);
 
 pub(crate) struct Reactor {
     epoll: OwnedFd,
     timer: OwnedFd,
-    stopped_millis: AtomicU64,
+    clock: Mutex<Clock>,
+}
+
+struct Clock {
+    /// When it is next expected to be read.
+    due: Instant,
+    stopped: Duration,
 }
 
 impl Reactor {
@@ -28,14 +34,29 @@ impl Reactor {
         Ok(Self {
             epoll,
             timer,
-            stopped_millis: AtomicU64::new(0),
+            clock: Mutex::new(Clock {
+                due: Instant::now(),
+                stopped: Duration::ZERO,
+            }),
         })
     }
 
     /// The clock of set-up's deadlines. It stands still while the process does, since the whole job
     /// may have been suspended.
     pub fn now(&self) -> Instant {
-        Instant::now() - Duration::from_millis(self.stopped_millis.load(Ordering::Relaxed))
+        self.now_and_again_in(|_| Duration::ZERO)
+    }
+
+    fn now_and_again_in(&self, pause: impl FnOnce(Instant) -> Duration) -> Instant {
+        let real = Instant::now();
+        let mut clock = self.clock.lock().unwrap_or_else(PoisonError::into_inner);
+        let lateness = real.saturating_duration_since(clock.due);
+        if lateness > STOPPED {
+            clock.stopped += lateness;
+        }
+        let now = real - clock.stopped;
+        clock.due = real + pause(now);
+        now
     }
 
     /// Yields until one of `fds` may be ready or `until` comes. Fails with `TimedOut` if it has come.
@@ -44,13 +65,16 @@ impl Reactor {
         fds: &[(BorrowedFd<'_>, EventFlags)],
         until: Instant,
     ) -> io::Result<()> {
-        let start = self.now();
-        let left = until.saturating_duration_since(start);
-        if left.is_zero() {
+        let mut slice = Duration::ZERO;
+        self.now_and_again_in(|now| {
+            // A stop shows only as a late end, so no one wait takes all the time.
+            let left = until.saturating_duration_since(now);
+            slice = (left / 4).max(STOPPED).min(left);
+            slice
+        });
+        if slice.is_zero() {
             return Err(io::ErrorKind::TimedOut.into());
         }
-        // A stop shows only as a late end, so no one wait takes all the time.
-        let slice = (left / 4).max(STOPPED).min(left);
         let once = Itimerspec {
             it_interval: Timespec::default(),
             it_value: timespec(slice),
@@ -68,10 +92,6 @@ impl Reactor {
             }
         })
         .await;
-        let lateness = self.now().saturating_duration_since(start + slice);
-        if lateness > STOPPED {
-            (self.stopped_millis).fetch_add(lateness.as_millis() as u64, Ordering::Relaxed);
-        }
         Ok(fds
             .iter()
             .try_for_each(|(fd, _)| epoll::delete(&self.epoll, fd))?)
@@ -105,10 +125,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_deadline_outlasts_a_stop() {
+    fn a_deadline_outlasts_stops_in_and_between_waits() {
         let reactor = Reactor::new().unwrap();
         let context = &mut Context::from_waker(Waker::noop());
         let until = reactor.now() + Duration::from_secs(1);
+        std::thread::sleep(Duration::from_millis(1100));
         let mut wait = pin!(reactor.wait(&[], until));
         assert!(wait.as_mut().poll(context).is_pending());
         std::thread::sleep(Duration::from_millis(1100));

@@ -99,7 +99,11 @@ fn stay_away(member: &Member<'_>, culprit: usize) -> Option<()> {
     let Member { rank, group, .. } = *member;
     member.has_failed.set(true);
     if rank.number == culprit {
-        sleep(TIMEOUT * 3 / 2);
+        // The others' timeouts do not run while the job is suspended.
+        let until = os::time_awake() + TIMEOUT * 3 / 2;
+        while os::time_awake() < until {
+            sleep(TIMEOUT / 10);
+        }
         // A fault may have kept the others' word from this rank.
         return (!rank.job.is_disturbed()).then_some(());
     }
