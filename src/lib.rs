@@ -44,7 +44,7 @@
 //!
 //! | feature | what it adds |
 //! |---|---|
-//! | `cli` (default) | The `tensorverbs` program, and `cuda`. A library sets `default-features = false`. |
+//! | `cli` (default) | The `tensorverbs` program, the `cli` module that runs it, and `cuda`. A library sets `default-features = false`. |
 //! | `cuda` | Tensors on NVIDIA GPUs. It builds with no CUDA toolkit, and runs with no driver. |
 //! | `candle` | The `candle` module, which trains the models of candle 0.11 and sends its tensors. |
 //! | `ndarray` | Conversions between a [`Tensor`] and the arrays of ndarray 0.17. |
@@ -56,6 +56,8 @@
 
 #[cfg(feature = "candle")]
 pub mod candle;
+#[cfg(feature = "cli")]
+pub mod cli;
 
 pub use gradient_sync::{
     Adam, AdamW, Collective, Error, Failure as GroupFailure, Gradients, Group, GroupBuilder,

@@ -1,0 +1,143 @@
+//! Runs the ranks of a job as child processes, and sees that all of them end.
+
+mod console;
+mod lifeline;
+mod members;
+mod process;
+mod relay;
+mod shutdown;
+mod signals;
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::process::Command;
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use clap::builder::TypedValueParser;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::process::Signal;
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
+use signal_hook::low_level::emulate_default_handler;
+
+use self::process::Rank;
+pub use self::process::{Ending, Failed};
+use self::relay::Relays;
+
+const MAX_RANKS: u64 = 4096;
+/// How often the processes of a rank that is shutting down are looked for.
+const TICK: Duration = Duration::from_millis(50);
+
+/// Where the ranks' output goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Output {
+    /// Straight to this process's.
+    Inherited,
+    /// There too, with each line behind the rank's number.
+    Prefixed,
+}
+
+enum Event {
+    Signal(i32),
+    StreamEnded,
+    OutputFailed(io::Error),
+}
+
+/// Parses the value of `--ranks`.
+pub fn count() -> impl TypedValueParser<Value = usize> {
+    crate::cli::options::count_up_to(MAX_RANKS)
+}
+
+/// Starts `count` ranks of `command`, and waits for them. The error names the first that failed.
+pub fn run(count: usize, output: Output, command: impl Fn() -> Command) -> Result<()> {
+    let (_reservation, master) = reserve_port().context("cannot find a free port on loopback")?;
+    let (events, inbox) = mpsc::channel();
+    signals::watch(events.clone()).context("cannot watch for signals")?;
+    let relays = (output == Output::Prefixed).then(|| Relays::new(events));
+    let relays = relays.transpose().context("cannot make a pipe")?;
+
+    let mut ranks = Vec::new();
+    for number in 0..count {
+        let mut command = command();
+        command
+            .env("RANK", number.to_string())
+            .env("LOCAL_RANK", number.to_string())
+            .env("WORLD_SIZE", count.to_string())
+            .env("LOCAL_WORLD_SIZE", count.to_string())
+            .env("MASTER_ADDR", master.ip().to_string())
+            .env("MASTER_PORT", master.port().to_string())
+            // With it, an outer torchrun says that its store is at `MASTER_PORT`.
+            .env_remove("TORCHELASTIC_USE_AGENT_STORE");
+        crate::cli::log::pass_on(&mut command);
+        let rank = Rank::start(number, &mut command, relays.as_ref());
+        ranks.push(rank.with_context(|| format!("cannot start {:?}", command.get_program()))?);
+    }
+    let streams = relays.as_ref().map_or(0, |_| 2 * count);
+    supervise(ranks, relays, streams, &inbox)
+}
+
+fn supervise(
+    mut ranks: Vec<Rank>,
+    mut relays: Option<Relays>,
+    mut streams: usize,
+    inbox: &Receiver<Event>,
+) -> Result<()> {
+    let mut failure = None;
+    while !ranks.is_empty() || streams > 0 {
+        let first = match ranks.iter().any(Rank::is_shutting_down) {
+            true => inbox.recv_timeout(TICK).ok(),
+            false => Some(inbox.recv()?),
+        };
+        let had_failed = failure.is_some();
+        // Before the events, since the failure of the output is sent before a rank can die of it.
+        let failed = Vec::from_iter(ranks.iter_mut().filter_map(Rank::check));
+        for event in first.into_iter().chain(inbox.try_iter()) {
+            match event {
+                Event::StreamEnded => streams -= 1,
+                Event::OutputFailed(error) => {
+                    failure.get_or_insert(anyhow!(error).context("cannot write the ranks' output"));
+                }
+                Event::Signal(SIGCHLD) => {}
+                Event::Signal(SIGHUP | SIGINT | SIGQUIT | SIGTERM) if ranks.is_empty() => {
+                    return Err(failure.unwrap_or(anyhow!("the ranks' output was cut short")));
+                }
+                Event::Signal(number) => pass_on(number, &ranks)?,
+            }
+        }
+        failure = failure.or_else(|| Some(failed.into_iter().next()?.into()));
+        if failure.is_some() && !had_failed {
+            ranks.iter_mut().for_each(Rank::stop);
+        }
+        let ending = ranks.iter().filter(|rank| rank.is_shutting_down());
+        let members = members::of(&Vec::from_iter(ending.map(Rank::group)));
+        ranks.retain_mut(|rank| rank.lingers(&members));
+        if ranks.is_empty() {
+            relays.iter_mut().for_each(Relays::finish);
+        }
+    }
+    failure.map_or(Ok(()), Err)
+}
+
+fn pass_on(number: i32, ranks: &[Rank]) -> io::Result<()> {
+    if let Some(signal) = Signal::from_named_raw(number) {
+        ranks.iter().for_each(|rank| rank.signal(signal));
+    }
+    match number {
+        // The shell waits for this process to stop too, and later continues it.
+        SIGTSTP => emulate_default_handler(SIGTSTP),
+        _ => Ok(()),
+    }
+}
+
+/// Binds a free port without listening. Rank 0 can then listen on it, but the system gives it to
+/// nobody who asks for any port.
+fn reserve_port() -> io::Result<(OwnedFd, SocketAddr)> {
+    let (family, kind) = (AddressFamily::INET, SocketType::STREAM);
+    let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+    rustix::net::sockopt::set_socket_reuseaddr(&socket, true)?;
+    rustix::net::bind(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
+    let address = rustix::net::getsockname(&socket)?.try_into()?;
+    Ok((socket, address))
+}
