@@ -82,7 +82,7 @@ enum State {
 /// A call that has started. `wait` for it, or `await` it.
 ///
 /// Dropping it cancels a receive or a read. Collectives, sends and writes go on.
-#[pyclass(frozen, module = "tensorverbs")]
+#[pyclass(frozen, generic, module = "tensorverbs")]
 pub struct Operation {
     /// Only a thread that has let go of the GIL waits for it.
     state: Mutex<State>,
