@@ -70,6 +70,7 @@ pub fn join(
         Some((rank, size, store)) => (Some(rank), Some(size), Some(store)),
         None => (rank, size, store),
     };
+    crate::log::start(py)?;
     let mut builder = match (rank, size) {
         (Some(rank), Some(size)) => tensorverbs::Group::builder(rank, size),
         (None, None) => GroupBuilder::from_env()?,

@@ -11,9 +11,11 @@ mod blocking;
 mod error;
 mod group;
 mod join;
+mod log;
 mod node;
 mod operation;
 mod point_to_point;
+mod program;
 mod sigint;
 mod tensor;
 mod wakeups;
@@ -27,8 +29,10 @@ mod _native {
         array::_carries,
         group::Group,
         join::join,
-        node::{Node, Peer},
+        log::{_dropped_events, _open_log},
+        node::{Descriptor, Export, Node, Peer, Remote, Version},
         operation::Operation,
+        program::_run_program,
         sigint::{_count_interrupts, _interrupts},
         tensor::Tensor,
         wakeups::Wakeups,

@@ -28,7 +28,9 @@ __all__ = [
     "ArgumentError",
     "CheckpointError",
     "ConnectError",
+    "Descriptor",
     "Error",
+    "Export",
     "Group",
     "JoinError",
     "LayoutError",
@@ -38,16 +40,18 @@ __all__ = [
     "OutOfMemoryError",
     "Peer",
     "PeerLostError",
+    "Remote",
     "SettingError",
     "Tensor",
     "TimeoutError",
+    "Version",
     "WithdrawnError",
     "__version__",
     "join",
 ]
 
 if TYPE_CHECKING:
-    from ._native import Group, Node, Operation, Peer, Tensor, __version__, join
+    from ._native import Descriptor, Export, Group, Node, Operation, Peer, Remote, Tensor, Version, __version__, join
 else:
     # Every `import torch` imports this package, so the extension is loaded only on first use.
     def __getattr__(name: str) -> object:
