@@ -99,6 +99,16 @@ impl Group {
         (async_op, timeout): (bool, Option<Seconds>),
     ) -> Started {
         type List = SmallVec<[Tensor; 1]>;
+        let is_written = match request {
+            Request::Broadcast { root } => root != self.group.rank(),
+            Request::Reduce { root, .. } | Request::Gather { root, .. } => {
+                root == self.group.rank()
+            }
+            _ => true,
+        };
+        if is_written && !outputs.iter().all(|it| it.is_writable) {
+            return Err(Error::argument("the array for the result is read-only"));
+        }
         let overlap = inputs
             .iter()
             .any(|input| outputs.iter().any(|it| it.overlaps(input)));
@@ -137,10 +147,6 @@ impl Group {
 }
 
 #[pymethods]
-#[expect(
-    clippy::too_many_arguments,
-    reason = "most are Python's keyword arguments"
-)]
 impl Group {
     /// This process's number, from 0.
     #[getter]

@@ -186,13 +186,9 @@ def test_a_read_only_array_is_never_written():
         frozen.flags.writeable = False
         group.all_gather(frozen, got := np.zeros(4 * SIZE))
         assert got.all()
-        # The refusal ends the group, so every rank must be out of its last collective.
-        for other in range(SIZE):
-            group.node.notify(group.peer(other), b"out")
-        for _ in range(SIZE):
-            group.node.next_notice().wait()
-        with pytest.raises(tensorverbs.Error, match="read-only"):
+        with pytest.raises(tensorverbs.ArgumentError, match="read-only"):
             group.all_reduce(frozen)
+        group.broadcast(frozen if rank == 0 else got[:4], 0)
         assert_equal(frozen, np.ones(4))
 
     in_group(body)

@@ -7,15 +7,11 @@ use anyhow::{Result, ensure};
 use crate::published::Crate;
 use crate::{cargo, process};
 
-/// Every feature but this is documented. It only builds the program.
-const COMMAND_LINE_FEATURE: &str = "cli";
-
 /// Runs rustdoc with `options` and with warnings denied, and returns the folder of its output.
 pub fn run(crates: &[Crate], options: &str) -> Result<PathBuf> {
     let mut doc = cargo::checking("doc --lib --no-deps --no-default-features");
     for package in crates {
-        let mut expected = Vec::from_iter(package.features());
-        expected.retain(|&feature| feature != COMMAND_LINE_FEATURE);
+        let expected = Vec::from_iter(package.features());
         ensure!(
             package.documented_features().eq(expected.iter().copied()),
             "[package.metadata.docs.rs] of {} should have features = {expected:?}",

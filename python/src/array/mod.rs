@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 pub struct Array {
     start: *mut u8,
     pub layout: Layout,
-    is_writable: bool,
+    pub is_writable: bool,
     device: Option<OnDevice>,
     owner: Py<PyAny>,
 }

@@ -47,13 +47,15 @@ def sum_sparse(group: Group, tensor: torch.Tensor, op: str) -> None:
     if op not in ("sum", "avg"):
         raise ValueError(f"tensorverbs: a sparse all_reduce takes SUM or AVG, and not {op}")
     own = tensor.detach().coalesce()
-    counts = torch.empty(group.size, dtype=torch.int64)
-    group.all_gather(torch.tensor([own.values().shape[0]]), counts)
+    counts = torch.empty(group.size, dtype=torch.int64, device="cpu")
+    group.all_gather(torch.tensor([own.values().shape[0]], device="cpu"), counts)
 
     def gathered(rows: torch.Tensor) -> torch.Tensor:
         whole = rows.new_empty((int(counts.sum()), *rows.shape[1:]))
-        stand_ins = StandIns()
-        group.all_gather(stand_ins.of(rows, False), stand_ins.of(list(whole.split(counts.tolist())), True))
+        own, parts = rows.resolve_conj().contiguous(), list(whole.split(counts.tolist()))
+        if rows.is_complex():
+            own, parts = torch.view_as_real(own), [torch.view_as_real(part) for part in parts]
+        group.all_gather(own, parts)
         return whole
 
     indices, values = gathered(own.indices().t()).t(), gathered(own.values())
