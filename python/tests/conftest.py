@@ -52,10 +52,15 @@ def run(body, size=2, victim=None, **settings):
     try:
         for rank, (process, reader) in enumerate(ranks):
             try:
-                is_ok, value = reader.recv() if reader.poll(max(0, deadline - time.monotonic())) else (False, "it hangs")
+                is_ok, value = (
+                    reader.recv() if reader.poll(max(0, deadline - time.monotonic())) else (False, "it hangs")
+                )
             except EOFError:
                 process.join()
-                is_ok, value = rank == victim and process.exitcode == -signal.SIGKILL, f"it ended with {process.exitcode}"
+                is_ok, value = (
+                    rank == victim and process.exitcode == -signal.SIGKILL,
+                    f"it ended with {process.exitcode}",
+                )
             values.append(value)
             if not is_ok:
                 problems.append(f"rank {rank}: {value}")

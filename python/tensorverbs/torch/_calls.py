@@ -25,9 +25,9 @@ from ._work import Steps, Transfer, Work, failure
 
 Tensors = list[torch.Tensor]
 
-_PREMUL_SUM = dist.ReduceOp.PREMUL_SUM.value
+# By an op's hash, which is the quickest way to its kind. `PREMUL_SUM` is the one that is missing.
 _OPS = {
-    getattr(dist.ReduceOp, theirs).value: ours
+    hash(dist.ReduceOp(getattr(dist.ReduceOp, theirs))): ours
     for theirs, ours in [
         ("SUM", "sum"),
         ("AVG", "avg"),
@@ -99,7 +99,12 @@ class Calls:
         return self._group
 
     def _call(
-        self, method: Callable[..., Any], buffers: tuple[Buffer, ...], arguments: tuple[Any, ...], opts: Any, result: Tensors
+        self,
+        method: Callable[..., Any],
+        buffers: tuple[Buffer, ...],
+        arguments: tuple[Any, ...],
+        opts: Any,
+        result: Tensors,
     ) -> Any:
         """The last of `buffers` is written. Only a call that blocks may return `None`."""
         self._count += 1
@@ -146,9 +151,8 @@ class Calls:
         return Steps(steps, result, self._completers) if opts.asyncOp else None
 
     def _op_in_place(self, tensors: Tensors, op: dist.ReduceOp) -> str:
-        code = op.op.value
-        if code != _PREMUL_SUM:
-            return _OPS[code]
+        if name := _OPS.get(hash(op)):
+            return name
         for tensor in tensors:
             tensor.detach().copy_(_scaled(tensor, op))
         return "sum"
@@ -178,7 +182,7 @@ class Calls:
 
     def reduce(self, tensors: Tensors, opts: Any = _REDUCE) -> Any:
         terms = tensors
-        if opts.reduceOp.op.value == _PREMUL_SUM and opts.rootRank != self.group.rank:
+        if hash(opts.reduceOp) not in _OPS and opts.rootRank != self.group.rank:
             terms = [tensor.detach().clone() for tensor in tensors]
         op = self._op_in_place(terms, opts.reduceOp)
         return self._call(Group.reduce, (_real(terms),), (opts.rootRank, op), opts, tensors)
@@ -211,17 +215,13 @@ class Calls:
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _REDUCE_SCATTER) -> Any:
         terms, op = list(inputs[0]), opts.reduceOp
-        terms, name = (_scaled(terms, op), "sum") if op.op.value == _PREMUL_SUM else (terms, _OPS[op.op.value])
+        terms, name = (terms, _OPS[hash(op)]) if hash(op) in _OPS else (_scaled(terms, op), "sum")
         return self._call(Group.reduce_scatter, (_real(terms), _real(outputs)), (name, None), opts, outputs)
 
-    def reduce_scatter_single(
-        self, output: torch.Tensor, input: torch.Tensor, opts: Any = _REDUCE_SCATTER
-    ) -> Any:
+    def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = _REDUCE_SCATTER) -> Any:
         return self.reduce_scatter([output], [[input]], opts)
 
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = _REDUCE_SCATTER
-    ) -> Any:
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _REDUCE_SCATTER) -> Any:
         works = [self.reduce_scatter_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)]
         return self._each(works, opts, outputs)
 

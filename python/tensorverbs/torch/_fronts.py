@@ -119,7 +119,9 @@ def _mend_all_gather_out() -> None:
     """The C++ of this functional collective, which compiled code calls, passes a Python group over."""
     if _kernels:
         return
-    original = {key: torch.library.get_kernel("_c10d_functional::all_gather_into_tensor_out", key) for key in ("CPU", "CUDA")}
+    original = {
+        key: torch.library.get_kernel("_c10d_functional::all_gather_into_tensor_out", key) for key in ("CPU", "CUDA")
+    }
 
     def kernel_for(key: str) -> Any:
         def kernel(keys: Any, input: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> torch.Tensor:
