@@ -30,7 +30,7 @@ pub use kernels::instruction_set;
 pub use optimizer::{Adam, AdamW, Optimizer, Sgd, Step};
 pub use reduce_op::ReduceOp;
 pub use server::{
-    Gradients, OwnPart, ParameterServer, RawPart, ServerBuilder, StepReport, Unmatched, Untrained,
-    Weight, Weights,
+    Gradients, OwnPart, ParameterServer, RawPart, RawState, ServerBuilder, StepReport, Unmatched,
+    Untrained, Weight, Weights,
 };
 pub use tensor_transport;

@@ -146,6 +146,17 @@ impl Core {
         }
     }
 
+    pub fn find_group(&self, name: &str) -> Result<usize> {
+        let names = || self.groups.iter().map(|group| &group.name);
+        names()
+            .position(|it| it == name)
+            .ok_or_else(|| Error::Setting {
+                name: "the parameter group",
+                value: name.into(),
+                expected: format!("one of {:?}", Vec::from_iter(names())),
+            })
+    }
+
     pub fn set_learning_rate(&mut self, name: Option<&str>, rate: f64) -> Result<()> {
         if !(rate.is_finite() && rate >= 0.0) {
             return Err(Error::Setting {
@@ -154,17 +165,7 @@ impl Core {
                 expected: "finite and not negative".into(),
             });
         }
-        if let Some(name) = name.filter(|&name| self.groups.iter().all(|group| group.name != name))
-        {
-            return Err(Error::Setting {
-                name: "the parameter group",
-                value: name.into(),
-                expected: format!(
-                    "one of {:?}",
-                    Vec::from_iter(self.groups.iter().map(|group| &group.name))
-                ),
-            });
-        }
+        name.map(|name| self.find_group(name)).transpose()?;
         let is_meant = |group: &&mut ParameterGroup| name.is_none_or(|name| name == group.name);
         self.groups
             .iter_mut()

@@ -8,7 +8,7 @@ use super::backup::Backup;
 use super::core::{Core, Phase};
 use super::memory::Memory;
 use super::step::{StepReport, for_own_gradients};
-use crate::collective::ServerCall;
+use crate::collective::{Call, ServerCall};
 use crate::{Error, Result};
 
 /// An owner's master weights and combined gradients for some elements of a parameter.
@@ -41,7 +41,7 @@ impl Core {
         Ok(report)
     }
 
-    fn expect_summed(&self, action: &'static str) -> Result<()> {
+    pub fn expect_summed(&self, action: &'static str) -> Result<()> {
         match self.phase {
             Phase::Summed if self.memory.is_some() => Ok(()),
             _ => self.whole_memory(action).and(Err(Error::OutOfTurn {
@@ -88,8 +88,13 @@ impl Core {
 
     pub fn hand_out_weights(&mut self) -> Result<()> {
         self.expect_summed("hand out the weights")?;
+        self.finish_step(self.call(ServerCall::HandOutWeights), None)
+    }
+
+    /// With a `scale` for the gradients, the server's optimizers update the weights first.
+    pub fn finish_step(&mut self, call: Call, scale: Option<f64>) -> Result<()> {
         let group = self.group.clone();
-        let (mut turn, call) = (group.turn()?, self.call(ServerCall::HandOutWeights));
+        let mut turn = group.turn()?;
         // Even a skipped step, which hands out nothing, compares the ranks' calls.
         self.before_update(&mut turn, call, |_, turn, memory| {
             turn.run(call, async |channel, space| {
@@ -98,7 +103,8 @@ impl Core {
             memory.backup.iter_mut().for_each(Backup::forget);
             Ok(())
         })?;
-        self.hand_out(&mut turn, call, false)?;
+        self.census.scale *= scale.unwrap_or(1.0);
+        self.hand_out(&mut turn, call, scale.is_some())?;
         (self.phase, self.steps) = (Phase::Whole, self.steps + 1);
         Ok(())
     }

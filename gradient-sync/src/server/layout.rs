@@ -14,6 +14,7 @@ use crate::kernels::Precision;
 use crate::{Error, Result};
 
 /// A parameter as the builder was given it.
+#[derive(Clone)]
 pub(super) struct Declared {
     pub name: String,
     pub shape: Vec<usize>,
@@ -32,6 +33,7 @@ impl Declared {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Parameter {
     pub declared: Declared,
     pub bucket: usize,
@@ -45,6 +47,7 @@ pub(super) struct Parameter {
     row_len: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct Bucket {
     pub arena: usize,
     pub parameters: Range<usize>,
@@ -52,6 +55,7 @@ pub(super) struct Bucket {
     pub count: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct Layout {
     pub precision: Precision,
     pub parameters: Vec<Parameter>,
@@ -93,10 +97,29 @@ impl Layout {
             let parameter = &mut layout.parameters[index];
             parameter.own = parameter.range.start + piece.start..parameter.range.start + piece.end;
             parameter.row_len = (piece.len() * precision.master.size()).next_multiple_of(ALIGNMENT);
-            parameter.state_at = layout.state_len;
-            layout.state_len += parameter.row_len * parameter.rows(precision);
         }
+        layout.place_state();
         Ok(layout)
+    }
+
+    /// The same, with other state for the parameters of one group.
+    pub fn with_state(&self, group: usize, names: &'static [&'static str]) -> Self {
+        let mut layout = self.clone();
+        for parameter in &mut layout.parameters {
+            if parameter.declared.group == Some(group) {
+                parameter.declared.state_names = names;
+            }
+        }
+        layout.place_state();
+        layout
+    }
+
+    fn place_state(&mut self) {
+        self.state_len = 0;
+        for parameter in &mut self.parameters {
+            parameter.state_at = self.state_len;
+            self.state_len += parameter.row_len * parameter.rows(self.precision);
+        }
     }
 
     fn place(&mut self, declared: Declared, bucket_count: usize) {
@@ -180,7 +203,7 @@ impl Layout {
 }
 
 impl Parameter {
-    fn rows(&self, precision: Precision) -> usize {
+    pub fn rows(&self, precision: Precision) -> usize {
         usize::from(precision.is_mixed()) + self.declared.state_names.len()
     }
 

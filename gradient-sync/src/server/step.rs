@@ -72,16 +72,7 @@ impl Census {
 impl Core {
     pub fn step(&mut self) -> Result<StepReport> {
         self.prepare_gradients("step")?;
-        if let Some(parameter) = self
-            .layout
-            .parameters
-            .iter()
-            .find(|it| it.declared.group.is_none())
-        {
-            return Err(Error::NoOptimizer {
-                name: parameter.declared.name.clone(),
-            });
-        }
+        self.expect_optimizers()?;
         let group = self.group.clone();
         let (mut turn, call) = (group.turn()?, self.call_with_rates(ServerCall::Step));
         let sums_all = self.settings.needs_norm() || !self.site.is_host();
@@ -93,12 +84,34 @@ impl Core {
         Ok(report)
     }
 
-    /// A call in which the ranks also compare their learning rates and their loss scales.
+    pub fn expect_optimizers(&self) -> Result<()> {
+        let mut declared = self.layout.parameters.iter().map(|it| &it.declared);
+        match declared.find(|it| it.group.is_none()) {
+            Some(it) => Err(Error::NoOptimizer {
+                name: it.name.clone(),
+            }),
+            None => Ok(()),
+        }
+    }
+
+    /// A call in which the ranks also compare their hyperparameters and their loss scales.
     pub fn call_with_rates(&self, kind: ServerCall) -> Call {
+        self.call_comparing(kind, 0..0, self.loss_scale)
+    }
+
+    /// A call in which the ranks also compare their hyperparameters, some indices and a scale.
+    pub fn call_comparing(
+        &self,
+        kind: ServerCall,
+        indices: impl Iterator<Item = usize>,
+        scale: f64,
+    ) -> Call {
         let rates = self.groups.iter().map(|group| group.learning_rate);
-        let rates = rates.chain([self.loss_scale]);
-        let fingerprint = hash(rates.map(|rate| rate.to_bits() as usize)) as u32;
-        self.call(kind).with_fingerprint(fingerprint)
+        let rates = rates.chain([scale]).map(|rate| rate.to_bits() as usize);
+        let rules =
+            (self.groups.iter()).map(|it| crc32fast::hash(it.description.as_bytes()) as usize);
+        self.call(kind)
+            .with_fingerprint(hash(rates.chain(rules).chain(indices)) as u32)
     }
 
     /// Runs collectives that let no peer write the memory. A failure ends the group and the step,

@@ -98,7 +98,7 @@ impl Update<'_> {
                 step,
                 master.as_deref_mut().unwrap_or(weights),
                 gradients,
-                &mut rows,
+                &mut rows.take(groups[group].state_names.len()),
             );
         }
         if let Some(master) = master {

@@ -1,0 +1,163 @@
+//! What a framework changes while it trains: the optimizers, their state, and a step that is half taken.
+
+use std::ops::Range;
+
+use tensor_transport::DType;
+
+use super::core::Phase;
+use super::memory::zeros;
+use super::rule::ParameterGroup;
+use super::{ParameterServer, Weight};
+use crate::collective::ServerCall;
+use crate::stretch::{Stretch, StretchMut};
+use crate::{Error, Optimizer, Result};
+
+/// What a rank keeps for its part of a parameter, as addresses of as many elements as the `range` has.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct RawState<T: Weight = f32> {
+    /// Which of the parameter's elements these are.
+    pub range: Range<usize>,
+    /// Their master weights, if the weights have 16 bits.
+    pub master_weights: Option<*mut T::Master>,
+    /// Each of the optimizer's [values](Optimizer::state_names), with its name.
+    pub values: Vec<(&'static str, *mut T::Master)>,
+}
+
+impl<T: Weight> ParameterServer<T> {
+    /// Gives a [parameter group](crate::ServerBuilder::parameter_group) other hyperparameters, the
+    /// learning rate included, for the updates that follow. A step fails if the ranks' differ.
+    ///
+    /// The state is kept. Values that the optimizer adds to it start at zero, as when SGD gains a
+    /// momentum. Those that it no longer uses stay as they are.
+    ///
+    /// # Errors
+    /// [`Error::Setting`] for an unknown group, bad hyperparameters or state of other names,
+    /// [`Error::StepFailed`], or if there is no memory for more state. Nothing has changed then.
+    pub fn set_optimizer(
+        &mut self,
+        group: &str,
+        optimizer: impl Optimizer<T::Master>,
+    ) -> Result<()> {
+        let (core, new) = (&mut self.core, ParameterGroup::new(group.into(), optimizer));
+        let index = core.find_group(group)?;
+        let refuse = |expected| Error::Setting {
+            name: "the optimizer",
+            value: new.description.clone(),
+            expected,
+        };
+        new.validate()
+            .map_err(|problem| refuse(format!("valid: {problem}")))?;
+        if new.formula.is_none() && !core.site.is_host() {
+            return Err(refuse("one that a GPU has a kernel for".into()));
+        }
+        let mut declared = core.layout.parameters.iter().map(|it| &it.declared);
+        let kept = (declared.find(|it| it.group == Some(index)))
+            .map_or(new.state_names, |it| it.state_names);
+        if !kept.starts_with(new.state_names) {
+            if !new.state_names.starts_with(kept) {
+                return Err(refuse(format!("one whose state starts with {kept:?}")));
+            }
+            let memory = core.memory.as_mut().ok_or(Error::StepFailed)?;
+            let layout = core.layout.with_state(index, new.state_names);
+            let pool = core.site.pool(core.group.transport());
+            let mut state = zeros(pool, DType::U8, layout.state_len)?;
+            for (old, grown) in core.layout.parameters.iter().zip(&layout.parameters) {
+                for row in 0..old.rows(layout.precision) {
+                    let [from, to] = [old, grown].map(|it| it.row(layout.precision, row, &it.own));
+                    StretchMut::of(&mut state, to)?
+                        .copy_from(&Stretch::of(&memory.state, from)?)?;
+                }
+            }
+            (core.layout, memory.state) = (layout, state);
+        }
+        core.groups[index] = new;
+        Ok(())
+    }
+
+    /// The second half of a step, by the server's own optimizers: multiplies the gradients that
+    /// [`sum_gradients`](Self::sum_gradients) has combined by `scale`, updates the weights, and hands
+    /// them out. It is a collective, and fails if the ranks' scales differ.
+    ///
+    /// # Errors
+    /// As [`step`](Self::step).
+    pub fn update_weights(&mut self, scale: f64) -> Result<()> {
+        let core = &mut self.core;
+        core.expect_summed("update the weights")?;
+        core.expect_optimizers()?;
+        let live = (0..core.layout.parameters.len()).filter(|&it| core.census.live.has(it));
+        let call = core.call_comparing(ServerCall::HandOutWeights, live, scale);
+        core.finish_step(call, Some(scale))
+    }
+
+    /// Between the halves of a step, has a parameter and its state stay as they are, as if no rank
+    /// had had a gradient. Every rank must leave out the same, before it touches its part.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchParameter`], [`Error::OutOfTurn`] or [`Error::StepFailed`].
+    pub fn leave_out(&mut self, name: &str) -> Result<()> {
+        let core = &mut self.core;
+        core.expect_summed("leave a parameter out")?;
+        let (index, live) = (core.layout.find(name)?, &mut core.census.live);
+        let rest = (0..core.layout.parameters.len()).map(|it| it != index && live.has(it));
+        live.assign(Vec::from_iter(rest));
+        Ok(())
+    }
+
+    /// Gives up a step between its halves. The weights are those from before it, and it does not
+    /// count. It is no collective, but every rank must do the same.
+    ///
+    /// # Errors
+    /// [`Error::OutOfTurn`] or [`Error::StepFailed`], or if a device fails.
+    pub fn discard_sums(&mut self) -> Result<()> {
+        let core = &mut self.core;
+        core.expect_summed("discard the sums")?;
+        let memory = core.memory.as_mut().ok_or(Error::StepFailed)?;
+        core.phase = Phase::Torn;
+        if let Some(backup) = &mut memory.backup {
+            backup.restore(&core.layout, &mut memory.weights)?;
+        }
+        core.phase = Phase::Whole;
+        Ok(())
+    }
+
+    /// What this rank keeps of a parameter, for a framework that saves and loads it in its own way.
+    /// The addresses may be read and written until the server is next used for anything but this.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchParameter`] or [`Error::StepFailed`].
+    pub fn own_state_raw(&mut self, name: &str) -> Result<RawState<T>> {
+        let range = self.own_range(name)?;
+        let (layout, precision) = (&self.core.layout, self.core.layout.precision);
+        let parameter = &layout.parameters[layout.find(name)?];
+        let state = &self.core.memory.as_ref().ok_or(Error::StepFailed)?.state;
+        let row = |row| {
+            let bytes = parameter.row(precision, row, &parameter.own);
+            state.as_ptr().wrapping_add(bytes.start).cast()
+        };
+        let rows = (usize::from(precision.is_mixed())..).map(row);
+        let names = parameter.declared.state_names.iter().copied();
+        Ok(RawState {
+            range,
+            master_weights: precision.is_mixed().then(|| row(0)),
+            values: names.zip(rows).collect(),
+        })
+    }
+
+    /// How often a parameter has been updated, which Adam's bias correction depends on.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchParameter`].
+    pub fn updates(&self, name: &str) -> Result<u64> {
+        Ok(self.core.updates[self.core.layout.find(name)?])
+    }
+
+    /// Sets the number of [`updates`](Self::updates). Give every rank the same.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchParameter`].
+    pub fn set_updates(&mut self, name: &str, count: u64) -> Result<()> {
+        self.core.updates[self.core.layout.find(name)?] = count;
+        Ok(())
+    }
+}
