@@ -16,6 +16,7 @@ mod node;
 mod operation;
 mod point_to_point;
 mod program;
+mod server;
 mod sigint;
 mod tensor;
 mod wakeups;
@@ -33,6 +34,7 @@ mod _native {
         node::{Descriptor, Export, Node, Peer, Remote, Version},
         operation::Operation,
         program::_run_program,
+        server::Server,
         sigint::{_count_interrupts, _interrupts},
         tensor::Tensor,
         wakeups::Wakeups,

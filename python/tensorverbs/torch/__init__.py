@@ -1,6 +1,9 @@
 """What PyTorch programs use besides the backend, which needs no import."""
 
 from .._autoload import register
+from ._sharded import ShardedAdam, ShardedAdamW, ShardedSGD
+
+__all__ = ["ShardedAdam", "ShardedAdamW", "ShardedSGD"]
 
 # PyTorch has done this already, unless its autoloading is turned off.
 register()
