@@ -187,6 +187,25 @@ def keeps_master_weights(device):
     train(2)
 
 
+def scales_half_precision(device):
+    pair = Pair(ShardedSGD, device, lambda *_: Linear([torch.float16], device), lr=0.1)
+    pair.plain_model.float()
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**15)
+    for step in range(4):
+        pair.zero_grad()
+        pair.backward((scaler, None))
+        pair.sharded.clip_grad_norm_(10 * scaler.get_scale())
+        scaler.step(pair.sharded)
+        scaler.update()
+        # A slope of 4 overflows until the scale has been halved twice.
+        if step >= 2:
+            nn.utils.clip_grad_norm_(pair.plain_model.parameters(), 10)
+            pair.plain.step()
+    assert scaler.get_scale() == 2.0**13
+    master = pair.sharded.state_dict()["state"][0]["master_weights"]
+    torch.testing.assert_close(master.to(device), pair.plain_model.weights[0], rtol=0, atol=1e-5)
+
+
 def trades_state_with_torch(device):
     for kind, options in [(ShardedAdamW, {}), (ShardedSGD, {"momentum": 0.9})]:
         pair = Pair(kind, device, lr=0.01, **options)
@@ -220,4 +239,11 @@ def check_buffers(results):
     assert first == first_after == second_after
 
 
-SCENARIOS = [matches_torch, accumulates, clips_and_scales, keeps_master_weights, trades_state_with_torch]
+SCENARIOS = [
+    matches_torch,
+    accumulates,
+    clips_and_scales,
+    keeps_master_weights,
+    scales_half_precision,
+    trades_state_with_torch,
+]
