@@ -11,13 +11,11 @@ _MARK = "_tensorverbs_is_bucket"
 
 
 def allocate(node: Node, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A flat tensor that holds anything. It is freed with its last view, and cannot be resized."""
-    if count == 0:
-        return torch.empty(0, dtype=dtype, device=device)
-    gpu = None
-    if device.type == "cuda":
-        gpu = torch.cuda.current_device() if device.index is None else device.index
-    return torch.from_dlpack(node._bytes(count * dtype.itemsize, gpu)).view(dtype)
+    """A flat tensor that holds anything. On the CPU it is freed with its last view, and cannot be resized."""
+    # A GPU's pool would reuse the memory while one of torch's streams still works on it.
+    if count == 0 or device.type != "cpu":
+        return torch.empty(count, dtype=dtype, device=device)
+    return torch.from_dlpack(node._bytes(count * dtype.itemsize, None)).view(dtype)
 
 
 def note_future(tensors: list[torch.Tensor]) -> None:

@@ -24,7 +24,7 @@ on_loopback() {
 run() {
     case $1 in
     rust) rust ;;
-    torch) TENSORVERBS_TEST_DEVICE=cuda python3 -m pytest --quiet --tb=short -k 'gpu or cuda or test_torch' tests ;;
+    torch) TENSORVERBS_TEST_DEVICE=cuda python3 -m pytest --quiet --tb=short -m '' -k 'gpu or cuda or test_torch' tests ;;
     torch-suite) on_loopback python3 tests/torch_suite.py tensorverbs --spawn -k 'cuda|gpu' ;;
     bench) ./tensorverbs launch --ranks 2 -- ./gpu_bench ;;
     torch-bench) on_loopback ./tensorverbs launch --ranks 2 -- python3 torch_calls.py --device cuda ;;
