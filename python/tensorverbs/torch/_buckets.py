@@ -1,5 +1,8 @@
 """Torch's tensors in pool memory, which peers reach with no copy."""
 
+import os
+import weakref
+
 import torch
 
 from .._native import Node
@@ -11,11 +14,20 @@ _MARK = "_tensorverbs_is_bucket"
 
 
 def allocate(node: Node, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A flat tensor that holds anything. On the CPU it is freed with its last view, and cannot be resized."""
-    # A GPU's pool would reuse the memory while one of torch's streams still works on it.
-    if count == 0 or device.type != "cpu":
-        return torch.empty(count, dtype=dtype, device=device)
-    return torch.from_dlpack(node._bytes(count * dtype.itemsize, None)).view(dtype)
+    """A flat tensor that holds anything. It is freed with its last view, and cannot be resized."""
+    if count == 0:
+        return torch.empty(0, dtype=dtype, device=device)
+    gpu = device.index if device.type == "cuda" else None
+    tensor = torch.from_dlpack(node._bytes(count * dtype.itemsize, gpu)).view(dtype)
+    if gpu is not None:
+        # The pool knows nothing of torch's streams, which may still be working on it.
+        weakref.finalize(tensor.untyped_storage(), _synchronize, gpu, os.getpid()).atexit = False
+    return tensor
+
+
+def _synchronize(gpu: int, process: int) -> None:
+    if os.getpid() == process:
+        torch.cuda.synchronize(gpu)
 
 
 def note_future(tensors: list[torch.Tensor]) -> None:

@@ -291,6 +291,9 @@ class Calls:
             raise failure(error) from error
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        # FSDP2 allocates for each call, and freeing a GPU's pool memory waits for the whole device.
+        if torch.device(device).type != "cpu":
+            return torch.empty(size, dtype=dtype, device=device)
         return _buckets.allocate(self.group.node, size, dtype, torch.device(device))
 
     def set_timeout(self, timeout: timedelta) -> None:

@@ -142,9 +142,9 @@ class Gradient:
         if self.has_left and self.late is None:
             self.late = torch.zeros_like(self.values)
         place = self.values if self.late is None else self.late
-        self._shown = place.as_subclass(LocalGradient)
-        self._shown.gradient = self
-        self.parameter.grad = self._shown
+        shown = place.as_subclass(LocalGradient)
+        shown.gradient = self
+        self._shown = self.parameter.grad = shown
         return place
 
     def _keep(self, grad: torch.Tensor) -> None:

@@ -55,13 +55,14 @@ def _module_holding(groups: list[dict[str, Any]]) -> torch.nn.Module | None:
     modules = [it for it in gc.get_objects() if issubclass(type(it), torch.nn.Module)]
     # A module whose constructor has not begun has no members yet.
     holders = [it for it in modules if "_modules" in vars(it) and wanted <= set(map(id, it.parameters()))]
-    return min(holders, key=lambda it: len([*it.modules()]), default=None) if wanted else None
+    return min(holders, key=lambda it: len([*it.modules()])) if wanted and holders else None
 
 
 class _Sharded(torch.optim.Optimizer):
     _rule_of: Callable[[dict[str, Any]], Rule]
     _state_names: tuple[str, ...]
     _replica: Replica
+    _model: Callable[[], Any]
     state: dict[torch.Tensor, Any]
     # With this, `GradScaler` always calls `step`, and leaves `grad_scale` and `found_inf` for it.
     _step_supports_amp_scaling = True

@@ -84,7 +84,7 @@ pub fn installs() -> Result<String> {
     for source in &sources {
         let folder = tempfile::tempdir()?;
         let python = Python(folder.path().into());
-        process::run(usual.command("-m venv").arg(&folder.path()))?;
+        process::run(usual.command("-m venv").arg(folder.path()))?;
         // Each would otherwise compile every dependency again.
         let target = cargo::checks_folder().with_file_name("");
         process::run(python.pip().arg(source).env("CARGO_TARGET_DIR", target))?;

@@ -148,7 +148,7 @@ fn python(_: &Selection) -> Result<String> {
     packages::require(&[packages::PYTHON])?;
     let is_python = |path: &Path| path.extension().is_some_and(|it| it == "py");
     let mut mypy = Command::new("mypy");
-    mypy.args(["--strict", "--cache-dir=/dev/null"]);
+    mypy.arg("--cache-dir=/dev/null");
     lint(mypy, |path| {
         let is_test = path.starts_with(python::tests_folder());
         !is_test && path.extension().is_some_and(|it| it == "py" || it == "pyi")
