@@ -86,7 +86,9 @@ class _Sharded(torch.optim.Optimizer):
             raise ArgumentError(f"bucket_cap_mb must be above 0 and finite, but is {bucket_cap_mb}")
         super().__init__(params, *args, **kwargs)
         model = _module_holding(self.param_groups) if model is None else model
-        self._model = weakref.ref(model) if model is not None else lambda: None
+        self._model = lambda: None
+        if model is not None:
+            self._model = weakref.ref(model)
         self._broadcasts_buffers = broadcast_buffers
         self._replica = Replica(Ranks(process_group), self.param_groups, self._rule_of, int(bucket_cap_mb * 2**20))
         self._close = weakref.finalize(self, self._replica.close)
