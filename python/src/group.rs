@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use smallvec::SmallVec;
 use tensorverbs::{Key, Parts, ReduceOp, Request, Tensor};
 
@@ -12,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::node::{Node, Peer};
 use crate::operation::{Operation, nothing};
 use crate::point_to_point::{self, copy_in_pool};
+use crate::short;
 
 /// A fixed set of processes, which make the same collective calls in the same order.
 ///
@@ -261,6 +263,10 @@ impl Group {
         async_op: bool,
         timeout: Option<Seconds>,
     ) -> Started {
+        let may_be_short = !(async_op || timeout.is_some() || array.is_instance_of::<PyList>());
+        if may_be_short && short::all_reduce(&self.group, array, op.0)? {
+            return Ok(None);
+        }
         let arrays = (Arrays::new(), Array::each_of(array)?);
         self.call(
             array.py(),
@@ -268,6 +274,11 @@ impl Group {
             arrays,
             (async_op, timeout),
         )
+    }
+
+    /// Makes a blocking `all_reduce` if the array is short and plain, and says whether it was.
+    fn _all_reduce_short(&self, array: Object<'_, '_>, op: Op) -> Result<bool> {
+        short::all_reduce(&self.group, array, op.0)
     }
 
     /// Like `all_reduce`, but only `root` gets the result.

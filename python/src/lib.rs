@@ -17,6 +17,7 @@ mod operation;
 mod point_to_point;
 mod program;
 mod server;
+mod short;
 mod sigint;
 mod tensor;
 mod wakeups;

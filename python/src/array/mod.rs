@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use smallvec::SmallVec;
 use tensorverbs::mr_registry::{Access, Buffer, Region, Registry, Subregion};
-use tensorverbs::{Gpu, Layout, Tensor};
+use tensorverbs::{Element, Gpu, Layout, Tensor};
 
 pub use self::buffer::format_of;
 pub use self::torch::_carries;
@@ -103,6 +103,15 @@ impl Array {
     pub fn overlaps(&self, other: &Self) -> bool {
         let [own, other] = [self, other].map(Self::addresses);
         own.start.max(other.start) < own.end.min(other.end)
+    }
+
+    /// `None` unless the host can write the elements where they are.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Option<&mut [T]> {
+        let start = self.start.cast::<T>();
+        let is_plain = self.layout.dtype() == T::DTYPE && self.is_writable && self.device.is_none();
+        // SAFETY: as in `into_tensor`, and any bytes make an element.
+        (is_plain && start.is_aligned() && !start.is_null())
+            .then(|| unsafe { std::slice::from_raw_parts_mut(start, self.layout.element_count()) })
     }
 
     pub fn into_input(mut self) -> Result<Tensor> {

@@ -158,13 +158,17 @@ class Calls:
         return "sum"
 
     def allreduce(self, tensors: Tensors, opts: Any = _ALLREDUCE) -> Any:
-        first, op = tensors[0], self._op_in_place(tensors, opts.reduceOp)
-        if first.is_sparse:
-            try:
+        first, op = tensors[0], _OPS.get(hash(opts.reduceOp)) or self._op_in_place(tensors, opts.reduceOp)
+        try:
+            is_plain = not opts.asyncOp and opts.timeout == _UNSET and len(tensors) == 1
+            if is_plain and (self._group or self.group)._all_reduce_short(first, op):
+                self._count += 1
+                return None
+            if first.is_sparse:
                 sum_sparse(self.group, first, op)
-            except Error as error:
-                raise failure(error) from error
-            return Work(None, tensors, self._completers)
+                return Work(None, tensors, self._completers)
+        except Error as error:
+            raise failure(error) from error
         if torch._C._current_graph_task_id() != -1:
             _buckets.move_if_bucket(self.group.node, first)
         return self._call(Group.all_reduce, (_real(tensors) if first.is_complex() else tensors,), (op,), opts, tensors)

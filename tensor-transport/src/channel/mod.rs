@@ -157,7 +157,11 @@ impl Channel {
         mut work: Pin<&mut impl Future<Output = Result<T>>>,
     ) -> Result<T> {
         let driver = self.node.driver();
-        let engine = driver.lock()?;
+        let mut engine = driver.lock()?;
+        if self.size() == 1 {
+            // It never waits, so each call would otherwise wake the background thread.
+            driver.pass(&mut engine, Instant::now());
+        }
         let (mut events, poison) = (self.status.events(), self.poison_in(&engine));
         drop(engine);
         poison.map_or(Ok(()), Err)?;

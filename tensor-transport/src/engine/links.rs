@@ -370,7 +370,6 @@ impl Links {
         let Some(link) = op.via.and_then(|via| self.table.get_mut(via)) else {
             return;
         };
-        link.activity.note(op);
         let bytes = match &op.kind {
             Kind::Move { .. }
             | Kind::Send { .. }
@@ -379,6 +378,7 @@ impl Links {
             | Kind::PairWrite => op.bytes() as u64,
             _ => return,
         };
+        link.activity.note(op);
         *(if op.is_outgoing() {
             &mut link.sent
         } else {
