@@ -21,6 +21,6 @@ receiving.wait()
 assert_equal([total, gathered, part[0], received], [sum(each), torch.cat(each), sum(each)[rank], each[1 - rank]])
 
 report = group.node.report(group.peer(1 - rank))
-assert (report.link, report.registrations) == ("rdma", 0), report
+assert (report["link"], report["registrations"]) == ("rdma", 0), report
 dist.barrier()
 dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """Each call of `torch.distributed`, on the tensors that really arrive."""
 
 import threading
+from datetime import timedelta
 
 import pytest
 import tensorverbs
@@ -69,6 +70,34 @@ def test_every_collective_gives_the_right_values(link):
         assert_equal(same, swapped)
 
     job(body, 3, link=link)
+
+
+def test_the_short_forms_of_a_groups_own_methods():
+    def body(rank):
+        world, each = dist.group.WORLD, [noise((2, 3), seed) for seed in range(2)]
+        own, parts = each[rank], [torch.empty(2, 3) for _ in range(2)]
+        world.allreduce(value := own.clone()).wait()
+        world.allreduce([value]).wait()
+        assert_equal(value, 2 * sum(each))
+        world.allreduce(value := own.clone(), op=dist.ReduceOp.MAX, timeout=timedelta(seconds=50)).wait()
+        assert_equal(value, torch.maximum(*each))
+        world.broadcast(value := own.clone(), 1).wait()
+        assert_equal(value, each[1])
+        world.reduce(value := own.clone(), root=1).wait()
+        assert_equal(value, sum(each) if rank == 1 else own)
+        world.allgather(parts, own).wait()
+        assert_equal(parts, each)
+        world.gather(parts, 2 * own, 1).wait()
+        assert_equal(parts, [it * (1 + rank) for it in each])
+        world.scatter(value, parts, 1).wait()
+        assert_equal(value, 2 * own)
+        world.reduce_scatter(value, each).wait()
+        assert_equal(value, 2 * own)
+        world.alltoall_base(value, own, [], []).wait()
+        assert_equal(value, torch.stack([it[rank] for it in each]))
+        world.barrier(timedelta(seconds=50)).wait()
+
+    job(body)
 
 
 def test_uneven_parts():
@@ -212,3 +241,22 @@ def test_calls_from_several_threads_queue():
         assert totals == [6000.0] * 600
 
     job(body)
+
+
+@pytest.mark.cuda
+def test_a_call_begins_after_the_current_streams_work(link):
+    def body(rank):
+        for count in (5, 1_000_000):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                for is_async in (False, True):
+                    value, got = torch.zeros(2, count, device="cuda")
+                    torch.cuda._sleep(100_000_000)
+                    work = dist.all_reduce(value.add_(rank + 1), async_op=is_async)
+                    assert work is None or work.get_future().wait()
+                    torch.cuda._sleep(100_000_000)
+                    sending = dist.isend(value.mul_(rank + 1), 1 - rank)
+                    dist.recv(got, 1 - rank)
+                    sending.wait()
+                    assert_equal(got, torch.full_like(got, 3.0 * (2 - rank)))
+
+    job(body, link=link)

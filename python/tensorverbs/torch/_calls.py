@@ -195,7 +195,9 @@ class Calls:
         return self._call(Group.all_gather, (inputs[0], list(outputs[0])), (None,), opts, outputs[0])
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _ALLGATHER) -> Any:
-        works = [self.allgather([list(parts)], [own], opts) for parts, own in zip(zip(*outputs), inputs, strict=True)]
+        works = [
+            Calls.allgather(self, [list(parts)], [own], opts) for parts, own in zip(zip(*outputs), inputs, strict=True)
+        ]
         return self._each(works, opts, [tensor for parts in outputs for tensor in parts])
 
     def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = _ALLGATHER) -> Any:
@@ -206,7 +208,7 @@ class Calls:
         return self._each(works, opts, outputs)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _GATHER) -> Any:
-        parts = list(outputs[0]) if outputs else []
+        parts = list(outputs[0]) if opts.rootRank == self.group.rank else []
         return self._call(Group.gather, (inputs[0], parts), (opts.rootRank, None), opts, parts)
 
     def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = _GATHER) -> Any:
@@ -214,7 +216,7 @@ class Calls:
         return self._call(Group.gather, (input, whole), (opts.rootRank, None), opts, [output])
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _SCATTER) -> Any:
-        parts = list(inputs[0]) if inputs else []
+        parts = list(inputs[0]) if opts.rootRank == self.group.rank else []
         return self._call(Group.scatter, (parts, outputs[0]), (opts.rootRank, None), opts, outputs)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _REDUCE_SCATTER) -> Any:
@@ -223,7 +225,7 @@ class Calls:
         return self._call(Group.reduce_scatter, (_real(terms), _real(outputs)), (name, None), opts, outputs)
 
     def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = _REDUCE_SCATTER) -> Any:
-        return self.reduce_scatter([output], [[input]], opts)
+        return Calls.reduce_scatter(self, [output], [[input]], opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _REDUCE_SCATTER) -> Any:
         works = [self.reduce_scatter_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)]

@@ -12,6 +12,7 @@ from .._native import Group
 from ._calls import Calls
 from ._dynamo import never_compiled
 from ._joining import group_for
+from ._short_forms import with_short_form
 from ._work import failure
 
 # Before this release a subclass of `Backend` cannot say that its work has ended.
@@ -79,6 +80,18 @@ class _Abilities:
 @never_compiled
 class ProcessGroup(Calls, dist.ProcessGroup):
     _name = _description = ""
+
+    broadcast = with_short_form(Calls.broadcast, c10d.BroadcastOptions, "tensor root")
+    allreduce = with_short_form(Calls.allreduce, c10d.AllreduceOptions, "tensor op")
+    reduce = with_short_form(Calls.reduce, c10d.ReduceOptions, "tensor root op")
+    allgather = with_short_form(Calls.allgather, c10d.AllgatherOptions, "output_tensors input_tensor")
+    gather = with_short_form(Calls.gather, c10d.GatherOptions, "output_tensors input_tensor root")
+    scatter = with_short_form(Calls.scatter, c10d.ScatterOptions, "output_tensor input_tensors root")
+    reduce_scatter = with_short_form(Calls.reduce_scatter, c10d.ReduceScatterOptions, "output input op")
+    alltoall_base = with_short_form(
+        Calls.alltoall_base, c10d.AllToAllOptions, "output input output_split_sizes input_split_sizes"
+    )
+    barrier = with_short_form(Calls.barrier, c10d.BarrierOptions, "")
 
     def __init__(self, group: Group, store: dist.Store) -> None:
         dist.ProcessGroup.__init__(self, group.rank, group.size)
