@@ -142,9 +142,14 @@ impl Group {
             .with_idle_timeout(timeout.map_or(self.group.timeout(), |it| it.0))
     }
 
-    /// The group's id serves as the step, so that an abort ends these transfers and no others.
+    /// The step of the group's own transfers, so that an abort ends those and no others. An id may
+    /// be as small as a program's steps are.
+    fn step(&self) -> u64 {
+        !self.group.id()
+    }
+
     fn key(&self, tag: i64) -> Key {
-        (self.group.id(), format!("tag {tag}")).into()
+        (self.step(), format!("tag {tag}")).into()
     }
 }
 
@@ -213,7 +218,7 @@ impl Group {
     fn abort(&self, py: Python<'_>, reason: &str) {
         py.detach(|| {
             self.group.abort(reason);
-            self.node.abort_step(self.group.id(), reason);
+            self.node.abort_step(self.step(), reason);
         });
     }
 

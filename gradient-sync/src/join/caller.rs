@@ -46,12 +46,14 @@ pub(super) fn attend(
         ip if ip.is_loopback() => master.bind_ip(),
         ip => ip,
     };
+    let is_new = own.is_new();
     let (node, entry) = start_node(own, own_ip)?;
     let hello = Hello {
         rank,
         size,
         entry,
         is_local: route.ip().is_loopback() || route.ip() == dialled.ip(),
+        is_new,
         patience: deadline.saturating_duration_since(Instant::now()),
     };
 

@@ -55,6 +55,7 @@ pub(super) fn host(
     let callers = collect(&desks, &mut roster);
     master.close_desks(&desks);
     let callers = callers?;
+    let are_all_new = own.is_new() && roster.are_all_new();
     let (node, own) = early.map_or_else(start, Ok)?;
 
     let refusal = desks.iter().find_map(Node::last_refusal);
@@ -62,7 +63,7 @@ pub(super) fn host(
     let is_hidden = ip.is_loopback() || desks[0].is_address_chosen();
     let loopback_only = is_hidden && { addresses }.all(|it| it.ip().is_loopback());
     let verdict = roster.verdict(own, refusal.map(|it| it.to_string()), loopback_only);
-    let id = new_id(&node);
+    let id = new_id(&node, are_all_new);
     let reply = Reply::Verdict(verdict.clone(), id);
     let mut sends = Vec::new();
     for Caller { desk, peer, .. } in callers {
@@ -114,6 +115,7 @@ fn warn_rival(for_meeting: NodeBuilder, address: SocketAddr, size: usize) -> Res
             address,
         },
         is_local: true,
+        is_new: true,
         patience: LAST_CALL,
     };
     let rival = caller.connect(address).wait()?;

@@ -179,11 +179,12 @@ impl GroupBuilder {
             (None, _) => Own::New(Box::new(node.clone())),
         };
         let Met { node, id, members } = if size == 1 {
+            let is_new = own.is_new();
             let node = match own {
                 Own::Existing(node) => node,
                 Own::New(node) => node.default_bind(Ipv4Addr::LOCALHOST.into()).build()?,
             };
-            let (id, members) = (new_id(&node), vec![node.peer()]);
+            let (id, members) = (new_id(&node, is_new), vec![node.peer()]);
             Met { node, id, members }
         } else {
             let master = master_of(meeting, self.store)?;

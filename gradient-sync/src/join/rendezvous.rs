@@ -33,6 +33,12 @@ pub(super) enum Own {
     Existing(Node),
 }
 
+impl Own {
+    pub fn is_new(&self) -> bool {
+        matches!(self, Self::New(_))
+    }
+}
+
 /// What a meeting gives a rank.
 pub(super) struct Met {
     pub node: Node,
@@ -41,8 +47,12 @@ pub(super) struct Met {
 }
 
 /// An id for a group whose rank 0 has this node. No node has had a channel with it.
-pub(super) fn new_id(node: &Node) -> u64 {
+pub(super) fn new_id(node: &Node, are_all_new: bool) -> u64 {
     static JOINS: AtomicUsize = AtomicUsize::new(0);
+    if are_all_new {
+        // Every letter carries it, and a small number is shorter.
+        return 0;
+    }
     let name = node.peer().incarnation().to_string();
     hash(
         name.bytes()
@@ -86,9 +96,10 @@ pub(super) fn timeout_of(node: &Node) -> Duration {
 
 /// Starts the group's node, on `ip` unless the user has chosen an address.
 pub(super) fn start_node(own: Own, ip: IpAddr) -> Result<(Node, Entry<Peer>)> {
-    let (node, is_new) = match own {
-        Own::New(builder) => (builder.default_bind(ip).build()?, true),
-        Own::Existing(node) => (node, false),
+    let is_new = own.is_new();
+    let node = match own {
+        Own::New(builder) => builder.default_bind(ip).build()?,
+        Own::Existing(node) => node,
     };
     let peer = node.peer();
     let mut address = peer.address().ok_or_else(|| Error::Setting {

@@ -16,6 +16,8 @@ pub(super) struct Hello<P> {
     pub entry: Entry<P>,
     /// Whether it runs on rank 0's host.
     pub is_local: bool,
+    /// Whether its node was made for this join, and so has no channel yet.
+    pub is_new: bool,
     /// How much longer it waits.
     pub patience: Duration,
 }
@@ -95,6 +97,10 @@ impl<P: Copy> Roster<P> {
         self.problem.is_some()
     }
 
+    pub fn are_all_new(&self) -> bool {
+        self.places.iter().flatten().all(|hello| hello.is_new)
+    }
+
     pub fn missing(&self) -> Vec<usize> {
         Vec::from_iter((1..self.places.len()).filter(|&rank| self.places[rank].is_none()))
     }
@@ -122,6 +128,7 @@ impl<P: Copy> Roster<P> {
             size: self.places.len(),
             entry: own,
             is_local: true,
+            is_new: true,
             patience: Duration::MAX,
         });
         let hellos = || self.places.iter().flatten();
@@ -156,6 +163,7 @@ mod tests {
                 size,
                 entry: entry(address),
                 is_local,
+                is_new: true,
                 patience: Duration::ZERO,
             });
         }
