@@ -9,6 +9,8 @@ on_every_link!(warm_collectives_neither_allocate_nor_register);
 fn warm_collectives_neither_allocate_nor_register(link: Link) {
     Job::new(link, 4)
         .on_hosts(&["a", "a", "a", "b"])
+        // A rank that has waited for a part of its timeout asks where the others are, which allocates.
+        .env("TENSORVERBS_TIMEOUT", "100000")
         .run(|world| {
             let [flat, two_level] =
                 [3, 0].map(|absent| world.split((world.rank() != absent).then_some(0)).unwrap());

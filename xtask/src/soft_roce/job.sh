@@ -11,6 +11,8 @@ wait_for_every_host() {
 
 ulimit -l unlimited
 ip link set lo up
+# A packet that is retransmitted just as a test removes a narrow route would narrow the path for 10 minutes.
+echo 1 >/proc/sys/net/ipv4/route/mtu_expires
 rail=0
 for network in 192.0.2 198.51.100; do
   [[ -e /sys/class/net/eth$rail ]] || ip link add "eth$rail" type dummy
