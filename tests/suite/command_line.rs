@@ -234,3 +234,13 @@ fn the_log_follows_its_variable_and_the_flag() {
     assert!(narrow.contains(connections) && !narrow.contains(operations));
     assert_mentions(log("", "degub", 2), &["TENSORVERBS_LOG", "degub", "trace"]);
 }
+
+#[test]
+fn no_ranks_end_is_missed_when_they_end_together() {
+    for _ in 0..100 {
+        let mut bench = tensorverbs("bench allreduce --ranks 2 --bytes 0 --runs 1");
+        let mut bench = bench.stdout(Stdio::null()).spawn().unwrap();
+        crate::support::eventually(|| bench.try_wait().unwrap().is_some());
+        assert!(bench.wait().unwrap().success());
+    }
+}

@@ -84,9 +84,11 @@ fn supervise(
     mut streams: usize,
     inbox: &Receiver<Event>,
 ) -> Result<()> {
-    let mut failure = None;
+    let (mut failure, mut may_have_ended) = (None, false);
     while !ranks.is_empty() || streams > 0 {
         let first = match ranks.iter().any(Rank::is_shutting_down) {
+            // The signal may be of a rank that ended just after it was checked.
+            _ if std::mem::take(&mut may_have_ended) => None,
             true => inbox.recv_timeout(TICK).ok(),
             false => Some(inbox.recv()?),
         };
@@ -99,7 +101,7 @@ fn supervise(
                 Event::OutputFailed(error) => {
                     failure.get_or_insert(anyhow!(error).context("cannot write the ranks' output"));
                 }
-                Event::Signal(SIGCHLD) => {}
+                Event::Signal(SIGCHLD) => may_have_ended = true,
                 Event::Signal(SIGHUP | SIGINT | SIGQUIT | SIGTERM) if ranks.is_empty() => {
                     return Err(failure.unwrap_or(anyhow!("the ranks' output was cut short")));
                 }
