@@ -59,7 +59,7 @@ pub fn hosts_of(names: &[&str]) -> Vec<Vec<usize>> {
 
 /// Sleeps until something else has made `condition` true.
 #[track_caller]
-pub fn eventually(condition: impl Fn() -> bool) {
+pub fn eventually(mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(80);
     while !condition() {
         assert!(Instant::now() < deadline, "it never happened");
