@@ -109,7 +109,7 @@ fn torchs_own(python: &Python, release: &str, ranks: usize) -> Result<String> {
     // These compare the backend's name with Gloo's, or with one that torch keeps from Python's backends.
     let by_name = match release {
         NEWEST_TORCH => "test_ddp_logging_data_cpu",
-        _ => "test_monitored_barrier_gloo(_subgroup)?$",
+        _ => "test_monitored_barrier_(gloo|gloo_subgroup|failure_order|wait_all_ranks)$",
     };
     let words =
         format!("python/tests/torch_suite.py tensorverbs --ranks {ranks} -k ^(?!{by_name})");
