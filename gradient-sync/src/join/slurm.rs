@@ -1,7 +1,5 @@
 //! What Slurm's variables mean.
 
-use rustix::process::{Pid, getpgrp, getsid};
-
 use super::environment::Variables;
 
 /// Ports made from a job's number. Linux gives outgoing connections higher ones.
@@ -36,10 +34,10 @@ pub(super) fn is_task(variables: &Variables<'_>) -> bool {
 /// In `srun --pty bash`, the task is the shell. It leads a session, and gives each command a
 /// process group of its own.
 fn is_typed_in_a_task(variables: &Variables<'_>) -> bool {
-    let is_shell = |task: u64| {
-        let is_task = |id: Pid| id.as_raw_pid() as u64 == task;
-        getsid(None).is_ok_and(is_task) && !is_task(getpgrp())
-    };
+    // Either is 0 if its leader is outside the container, which rustix's `Pid` cannot hold.
+    // SAFETY: the calls take and return only integers.
+    let (session, group) = unsafe { (libc::getsid(0), libc::getpgrp()) };
+    let is_shell = |task: u64| session as u64 == task && group as u64 != task;
     variables.get("SLURM_PTY_PORT").is_some()
         && number(variables, "SLURM_TASK_PID").is_none_or(is_shell)
 }
