@@ -1,18 +1,18 @@
-//! What groups talk through: the transport's channels, and in unit tests and fuzzers the simulation's.
+//! What groups talk through: the transport's communicators, and in unit tests and fuzzers the simulation's.
 
 use tensor_transport::{Node, Peer, Result};
 #[cfg(not(any(test, fuzzing)))]
 pub(crate) use tensor_transport::{
     Piece,
-    channel::{Borrowed, Channel, Loan, Moving, Task},
+    communicator::{Communicator, Exposed, Task, Transfer, Window},
 };
 
 #[cfg(any(test, fuzzing))]
-pub(crate) use crate::simulation::{Borrowed, Channel, Loan, Moving, Piece, Task};
+pub(crate) use crate::simulation::{Communicator, Exposed, Piece, Task, Transfer, Window};
 
-pub(crate) fn open(node: &Node, id: u64, members: Vec<Peer>) -> Result<Channel> {
+pub(crate) fn open(node: &Node, id: u64, members: Vec<Peer>) -> Result<Communicator> {
     #[cfg(any(test, fuzzing))]
-    return Channel::new(node, id, members);
+    return Communicator::new(node, id, members);
     #[cfg(not(any(test, fuzzing)))]
-    node.channel(id, members)
+    node.communicator(id, members)
 }

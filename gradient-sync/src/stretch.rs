@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use tensor_transport::channel::{Span, copy, span_of};
+use tensor_transport::communicator::{Span, copy, span_of};
 use tensor_transport::{Element, ErrorKind, Location, Tensor};
 use zerocopy::IntoBytes;
 

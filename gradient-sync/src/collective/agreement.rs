@@ -4,8 +4,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::butterfly::Step;
 use super::call::{Call, Extremes};
-use super::{Route, lane};
-use crate::channel::Channel;
+use super::{Route, tag};
+use crate::channel::Communicator;
 use crate::kernels::Reduction;
 use crate::{Error, Result};
 
@@ -53,18 +53,20 @@ impl Cargo<'_> {
 
 /// Ends once every rank has entered a collective, and fails on all of them unless it is `call`.
 pub(super) async fn agree(
-    channel: &Channel,
+    communicator: &Communicator,
     route: &Route,
     call: Call,
     mut cargo: Cargo<'_>,
 ) -> Result<()> {
-    let rank = channel.rank();
+    let rank = communicator.rank();
     let mut extremes = Extremes::of(call, rank);
     for &step in &route.steps {
         match step {
             Step::Tell(to) => {
                 let head = extremes.as_bytes();
-                channel.post(to, lane::CALLS, head, cargo.bytes()).await?;
+                communicator
+                    .send(to, tag::CALLS, head, cargo.bytes())
+                    .await?;
             }
             Step::Merge(from) | Step::Adopt(from) => {
                 let take_in = |letter: &[u8]| {
@@ -74,7 +76,7 @@ pub(super) async fn agree(
                         !extremes.agree() || cargo.take_in(bytes, step, rank)
                     })
                 };
-                if !channel.take(from, lane::CALLS, take_in).await? {
+                if !communicator.recv(from, tag::CALLS, take_in).await? {
                     return Err(Error::Garbled { rank: from });
                 }
             }

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
+use cm_endpoint::copy::copy_slice;
 use smallvec::SmallVec;
 use tensor_transport::Link;
-use tensor_transport::channel::bytes::copy_slice;
 
 use super::pipeline::others;
 use super::{Call, Job, Operand, Source, Stage, Store, Terms, Workspace, bytes_of};
 use crate::Result;
-use crate::channel::Channel;
+use crate::channel::Communicator;
 
 /// Foreign memory up to this size is copied through the pool. While that stays in cache, it costs
 /// less than registering the memory or serving it to each peer.
@@ -49,18 +49,20 @@ impl Workspace {
     /// Like [`by_shards`](Self::by_shards), with a pool tensor in place of a short foreign slice.
     pub(super) async fn in_place(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         operand: Operand<'_>,
         job: Job<'_, Store>,
     ) -> Result<()> {
-        let (node, rank, len) = (channel.node(), channel.rank(), operand.len());
+        let (node, rank, len) = (communicator.node(), communicator.rank(), operand.len());
         let is_foreign = |bytes: &[u8]| node.pool().registry().find(bytes.as_ptr(), len).is_none();
-        let bounces = self.pool_is_direct && len <= BOUNCE_LIMIT && channel.size() > 1;
+        let bounces = self.pool_is_direct && len <= BOUNCE_LIMIT && communicator.size() > 1;
         let values = match operand {
             Operand::Borrowed(bytes) if bounces && is_foreign(bytes) => bytes,
             _ => {
-                let done = self.by_shards(channel, call, operand.into(), job).await;
+                let done = self
+                    .by_shards(communicator, call, operand.into(), job)
+                    .await;
                 return done.map(drop);
             }
         };
@@ -69,7 +71,7 @@ impl Workspace {
             None => node.zeros::<u8>([len.next_power_of_two()])?,
         };
         let stays_home = matches!(job.source, Source::Everyone(_))
-            && channel.size() <= FEW_RANKS
+            && communicator.size() <= FEW_RANKS
             && !self.route.is_two_level();
         let own = if stays_home {
             job.owners.of(rank)
@@ -92,22 +94,22 @@ impl Workspace {
                 element: job.element,
                 rank,
             };
-            self.by_shards(channel, call, stand_in, job.with_stage(stage))
+            self.by_shards(communicator, call, stand_in, job.with_stage(stage))
                 .await?
         } else {
-            self.by_shards(channel, call, stand_in, job).await?
+            self.by_shards(communicator, call, stand_in, job).await?
         };
         for part in copied.into_iter().filter(|_| is_output) {
             copy_slice(&bounce.as_bytes()?[part.clone()], &mut values[part]);
         }
         // On a direct link, a lease is served only during a shortage, which may end.
-        self.pool_is_direct = was_direct || links(channel).any(|link| link != Link::Tcp);
+        self.pool_is_direct = was_direct || links(communicator).any(|link| link != Link::Tcp);
         self.bounce = was_direct.then_some(bounce);
         Ok(())
     }
 }
 
 /// Those that exist so far.
-pub(super) fn links(channel: &Channel) -> impl Iterator<Item = Link> {
-    others(channel).filter_map(|rank| channel.node().link_to(channel.member(rank)))
+pub(super) fn links(communicator: &Communicator) -> impl Iterator<Item = Link> {
+    others(communicator).filter_map(|rank| communicator.node().link_to(communicator.member(rank)))
 }

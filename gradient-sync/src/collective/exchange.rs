@@ -3,12 +3,12 @@
 use std::mem;
 use std::ops::Range;
 
-use tensor_transport::channel::{Grant, Span, copy};
+use tensor_transport::communicator::{Access, Span, copy};
 
 use super::pipeline::others;
 use super::tables::Tables;
-use super::{Operand, chunks, lane};
-use crate::channel::{Channel, Piece};
+use super::{Operand, chunks, tag};
+use crate::channel::{Communicator, Piece};
 use crate::{Error, Result};
 
 /// Up to this size, a piece goes at once and needs no answer.
@@ -18,9 +18,9 @@ const COPY_BYTES: usize = 1 << 20;
 
 /// An exchange whose pieces are on offer. Dropping it ends every transfer and lease.
 pub(super) struct Exchange<'a> {
-    channel: &'a Channel,
-    tables: Tables<'a>,
-    spare: &'a mut Tables<'static>,
+    communicator: &'a Communicator,
+    tables: Tables,
+    spare: &'a mut Tables,
     room: &'a mut Vec<u8>,
     own_piece: Span,
 }
@@ -39,46 +39,46 @@ fn part(span: &Span, bytes: Range<usize>) -> Span {
 impl<'a> Exchange<'a> {
     /// Offers each rank the bytes of `source` that `piece_for` gives.
     pub async fn offer(
-        channel: &'a Channel,
-        spares: (&'a mut Tables<'static>, &'a mut Vec<u8>),
+        communicator: &'a Communicator,
+        spares: (&'a mut Tables, &'a mut Vec<u8>),
         mut source: Operand<'a>,
         piece_for: impl Fn(usize) -> Range<usize>,
     ) -> Result<Self> {
-        let source = source.span(channel.node(), false)?;
-        Self::offer_span(channel, spares, source, piece_for).await
+        let source = source.span(communicator.node(), false)?;
+        Self::offer_span(communicator, spares, source, piece_for).await
     }
 
     /// Offers each rank this one's part of `all`, and after `agreement` fills in the others'.
     pub async fn in_place(
-        channel: &'a Channel,
-        spares: (&'a mut Tables<'static>, &'a mut Vec<u8>),
+        communicator: &'a Communicator,
+        spares: (&'a mut Tables, &'a mut Vec<u8>),
         mut all: Operand<'a>,
         place_of: impl Fn(usize) -> Range<usize>,
         agreement: impl Future<Output = Result<()>>,
     ) -> Result<()> {
-        let all = all.span(channel.node(), true)?;
-        let own = |_| place_of(channel.rank());
-        let exchange = Self::offer_span(channel, spares, all.clone(), own).await?;
+        let all = all.span(communicator.node(), true)?;
+        let own = |_| place_of(communicator.rank());
+        let exchange = Self::offer_span(communicator, spares, all.clone(), own).await?;
         agreement.await?;
         exchange.fill(all, place_of).await
     }
 
     /// The caller has borrowed `source` for `'a`.
     async fn offer_span(
-        channel: &'a Channel,
-        (spare, room): (&'a mut Tables<'static>, &'a mut Vec<u8>),
+        communicator: &'a Communicator,
+        (spare, room): (&'a mut Tables, &'a mut Vec<u8>),
         source: Span,
         piece_for: impl Fn(usize) -> Range<usize>,
     ) -> Result<Self> {
         let mut exchange = Self {
-            channel,
+            communicator,
             tables: mem::take(spare),
             spare,
             room,
-            own_piece: part(&source, piece_for(channel.rank())),
+            own_piece: part(&source, piece_for(communicator.rank())),
         };
-        let takers = || others(channel).filter(|&to| !piece_for(to).is_empty());
-        takers().for_each(|to| channel.dial(to));
+        let takers = || others(communicator).filter(|&to| !piece_for(to).is_empty());
+        takers().for_each(|to| communicator.connect(to));
         for to in takers() {
             let piece = part(&source, piece_for(to));
             if piece.len() <= LETTER_BYTES {
@@ -86,13 +86,13 @@ impl<'a> Exchange<'a> {
                 room.resize(room.len().max(LETTER_BYTES), 0);
                 // SAFETY: the source is borrowed, and the room is long enough.
                 unsafe { copy(&piece, &Span::foreign(room.as_mut_ptr(), piece.len())) }?;
-                channel
-                    .post(to, lane::PIECES, &[], &room[..piece.len()])
+                communicator
+                    .send(to, tag::PIECES, &[], &room[..piece.len()])
                     .await?;
                 continue;
             }
             // SAFETY: the source is borrowed for as long as the exchange lives, whose drop ends the loan.
-            let loan = unsafe { channel.lend(to, lane::PIECES, piece, Grant::Read) }.await?;
+            let loan = unsafe { communicator.expose(to, tag::PIECES, piece, Access::Read) }.await?;
             exchange.tables.loans.push(loan);
         }
         Ok(exchange)
@@ -105,30 +105,30 @@ impl<'a> Exchange<'a> {
         mut into: Operand<'a>,
         place_of: impl Fn(usize) -> Range<usize>,
     ) -> Result<()> {
-        let span = into.span(self.channel.node(), true)?;
+        let span = into.span(self.communicator.node(), true)?;
         self.fill(span, place_of).await
     }
 
     /// The caller has borrowed `span` exclusively for `'a`. It overlaps the source only where this
     /// rank's piece is in its place.
     async fn fill(mut self, span: Span, place_of: impl Fn(usize) -> Range<usize>) -> Result<()> {
-        let channel = self.channel;
+        let communicator = self.communicator;
         let place = |rank, len| {
             let range: Range<usize> = place_of(rank);
             let part = span.part(range.start, len).filter(|_| range.len() == len);
             part.ok_or(Error::Garbled { rank })
         };
-        for from in others(channel).filter(|&from| !place_of(from).is_empty()) {
+        for from in others(communicator).filter(|&from| !place_of(from).is_empty()) {
             if place_of(from).len() <= LETTER_BYTES {
                 // A copy to a device would take too long with the node locked.
                 let keep = |letter: &[u8]| letter.clone_into(self.room);
-                channel.take(from, lane::PIECES, keep).await?;
+                communicator.recv(from, tag::PIECES, keep).await?;
                 let piece = Span::foreign(self.room.as_ptr(), self.room.len());
                 // SAFETY: the place lies in `into`, has this length, and no read fills it.
                 unsafe { copy(&piece, &place(from, piece.len())?) }?;
                 continue;
             }
-            let piece = channel.borrow(from, lane::PIECES).await?;
+            let piece = communicator.attach(from, tag::PIECES).await?;
             let len = piece.lease().len();
             // SAFETY: `into` is borrowed for as long as the exchange lives, whose drop ends the read,
             // and this place is for it alone.
@@ -136,11 +136,11 @@ impl<'a> Exchange<'a> {
             self.tables.deliveries.push_back(read);
             piece.release()?;
         }
-        let own_place = place(channel.rank(), self.own_piece.len())?;
+        let own_place = place(communicator.rank(), self.own_piece.len())?;
         let is_in_place = own_place.as_ptr() == self.own_piece.as_ptr();
         for bytes in chunks(0..self.own_piece.len(), COPY_BYTES).filter(|_| !is_in_place) {
             if bytes.start > 0 {
-                channel.pause().await;
+                communicator.yield_now().await;
             }
             // SAFETY: as for a letter, and the source is borrowed too.
             unsafe {

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use tensor_transport::Node;
-use tensor_transport::channel::Span;
+use tensor_transport::communicator::Span;
 
 use super::site::Site;
 use super::{Division, Operand, Shards};

@@ -47,12 +47,12 @@ pub(crate) use self::shards::{ALIGNMENT, Shards, chunks};
 use self::site::Scratch;
 pub(crate) use self::site::Site;
 use self::tables::Tables;
-use crate::channel::Channel;
+use crate::channel::Communicator;
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
 
 /// The queues between two ranks. On each, the letters are in order, and so are the leases.
-mod lane {
+mod tag {
     pub const CALLS: u64 = 0;
     /// Leases on what is to be combined, and word of how much of it is ready.
     pub const INPUTS: u64 = 1;
@@ -70,8 +70,8 @@ pub(crate) fn reduction_of(dtype: DType, op: ReduceOp) -> Result<Reduction> {
 pub(crate) struct Workspace {
     route: Arc<Route>,
     partial: Vec<u8>,
-    tables: Tables<'static>,
-    relay_tables: RelayTables<'static>,
+    tables: Tables,
+    relay_tables: RelayTables,
     scratch: Scratch,
     bounce: Option<Tensor>,
     /// False once a call has shown that every link is TCP, where a copy in the pool gains nothing.
@@ -97,38 +97,38 @@ impl Workspace {
     }
 
     /// Ends once every rank has entered `call`.
-    pub async fn agree_on(&mut self, channel: &Channel, call: Call) -> Result<()> {
-        agree(channel, &self.route, call, Cargo::Nothing).await
+    pub async fn agree_on(&mut self, communicator: &Communicator, call: Call) -> Result<()> {
+        agree(communicator, &self.route, call, Cargo::Nothing).await
     }
 
     pub async fn broadcast(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         mut operand: Operand<'_>,
         root: usize,
     ) -> Result<()> {
-        let (size, len) = (channel.size(), operand.len());
+        let (size, len) = (communicator.size(), operand.len());
         if root >= size {
             return self
-                .refuse(channel, call, Error::NoSuchRank { rank: root, size })
+                .refuse(communicator, call, Error::NoSuchRank { rank: root, size })
                 .await;
         }
         if len > self.route.ride_limit {
             let job = Job::in_place(len, 1, size, Source::Root(root));
-            return self.in_place(channel, call, operand, job).await;
+            return self.in_place(communicator, call, operand, job).await;
         }
-        let cargo = if channel.rank() == root {
+        let cargo = if communicator.rank() == root {
             Cargo::Held(operand.bytes()?)
         } else {
             Cargo::Awaited(operand.bytes_mut()?)
         };
-        agree(channel, &self.route, call, cargo).await
+        agree(communicator, &self.route, call, cargo).await
     }
 
     pub async fn all_reduce(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         mut operand: Operand<'_>,
         dtype: DType,
@@ -136,22 +136,24 @@ impl Workspace {
     ) -> Result<()> {
         let reduction = match reduction_of(dtype, op) {
             Ok(reduction) => reduction,
-            Err(error) => return self.refuse(channel, call, error).await,
+            Err(error) => return self.refuse(communicator, call, error).await,
         };
         if reduction.partial_len(operand.len()) > self.route.ride_limit {
-            let (element, size) = (dtype.size(), channel.size());
+            let (element, size) = (dtype.size(), communicator.size());
             let source = Source::Everyone(Recipe::plain(reduction, size));
             let job = Job::in_place(operand.len() / element, element, size, source);
-            return self.in_place(channel, call, operand, job).await;
+            return self.in_place(communicator, call, operand, job).await;
         }
         let bytes = operand.bytes_mut()?;
         if reduction.partial_len(bytes.len()) == bytes.len() {
             let cargo = Cargo::Partial(reduction, bytes);
-            agree(channel, &self.route, call, cargo).await?;
-            reduction.finish_in_place(bytes, channel.size());
+            agree(communicator, &self.route, call, cargo).await?;
+            reduction.finish_in_place(bytes, communicator.size());
         } else {
-            let partial = self.reduce_riding(channel, call, bytes, reduction).await?;
-            reduction.finish(partial, channel.size(), bytes);
+            let partial = self
+                .reduce_riding(communicator, call, bytes, reduction)
+                .await?;
+            reduction.finish(partial, communicator.size(), bytes);
         }
         Ok(())
     }
@@ -159,19 +161,20 @@ impl Workspace {
     /// An all-reduce of a few numbers, as a part of `call`.
     pub async fn combine<T: Element>(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         values: &mut [T],
         op: ReduceOp,
     ) -> Result<()> {
         let operand = Operand::Borrowed(values.as_mut_bytes());
-        self.all_reduce(channel, call, operand, T::DTYPE, op).await
+        self.all_reduce(communicator, call, operand, T::DTYPE, op)
+            .await
     }
 
     /// Has the agreement reduce every rank's `bytes`, and returns the result before its rounding.
     async fn reduce_riding(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         bytes: &[u8],
         reduction: Reduction,
@@ -180,7 +183,7 @@ impl Workspace {
         let partial = &mut self.partial[..reduction.partial_len(bytes.len())];
         reduction.widen(bytes, partial);
         agree(
-            channel,
+            communicator,
             &self.route,
             call,
             Cargo::Partial(reduction, partial),
@@ -193,7 +196,7 @@ impl Workspace {
     /// this one's memory directly.
     pub async fn by_shards(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         operands: Operands<'_>,
         job: Job<'_, impl Stage>,
@@ -202,21 +205,26 @@ impl Workspace {
         // The leases travel with the agreement. No rank touches one before that has ended.
         if let Some(hosts) = self.route.hosts.as_ref().filter(|_| !has_root) {
             let spares = (&mut self.relay_tables, &mut self.scratch);
-            let lent = Relay::lend(channel, hosts, spares, operands, job).await?;
-            agree(channel, &self.route, call, Cargo::Nothing).await?;
+            let lent = Relay::lend(communicator, hosts, spares, operands, job).await?;
+            agree(communicator, &self.route, call, Cargo::Nothing).await?;
             let is_direct = lent.is_direct();
             return lent.work().await.map(|()| is_direct);
         }
         let spares = (&mut self.tables, &mut self.scratch);
-        let lent = Pipeline::lend(channel, spares, operands, job).await?;
-        agree(channel, &self.route, call, Cargo::Nothing).await?;
+        let lent = Pipeline::lend(communicator, spares, operands, job).await?;
+        agree(communicator, &self.route, call, Cargo::Nothing).await?;
         let is_direct = lent.is_direct();
         lent.work().await.map(|()| is_direct)
     }
 
     /// Fails for bad arguments, but only once it is known that every rank has the same.
-    async fn refuse(&mut self, channel: &Channel, call: Call, error: Error) -> Result<()> {
-        self.agree_on(channel, call).await?;
+    async fn refuse(
+        &mut self,
+        communicator: &Communicator,
+        call: Call,
+        error: Error,
+    ) -> Result<()> {
+        self.agree_on(communicator, call).await?;
         Err(error)
     }
 }

@@ -1,10 +1,10 @@
 //! The buffers of a collective, and what peers may do with them.
 
-use tensor_transport::channel::{Grant, Keeper, Span, span_of};
+use tensor_transport::communicator::{Access, KeepAlive, Span, span_of};
 use tensor_transport::{ErrorKind, Location, Node, Result, Tensor};
 
 use super::{Destination, Job};
-use crate::channel::Channel;
+use crate::channel::Communicator;
 
 pub(crate) enum Operand<'a> {
     /// The caller has it back whatever happens, so no peer may write to it directly.
@@ -88,11 +88,11 @@ impl<'a> Operand<'a> {
     }
 
     /// The most that a peer may be allowed to do with the memory.
-    pub(super) fn grant(&mut self) -> Grant {
+    pub(super) fn grant(&mut self) -> Access {
         match self {
-            Self::Borrowed(_) => Grant::WriteIfRevocable,
-            Self::Owned(tensor, _) if tensor.is_writable() => Grant::Write(Keeper::of(tensor)),
-            Self::ReadOnly(_) | Self::Owned(..) => Grant::Read,
+            Self::Borrowed(_) => Access::WriteIfRevocable,
+            Self::Owned(tensor, _) if tensor.is_writable() => Access::Write(KeepAlive::of(tensor)),
+            Self::ReadOnly(_) | Self::Owned(..) => Access::Read,
         }
     }
 }
@@ -115,14 +115,19 @@ impl<'a> From<Operand<'a>> for Operands<'a> {
 
 impl Operands<'_> {
     /// The input's memory and the output's.
-    pub(super) fn spans<S>(&mut self, channel: &Channel, job: &Job<'_, S>) -> Result<(Span, Span)> {
-        let is_written = job.destination == Destination::Owner || job.delivers_to(channel.rank());
-        let output = self.output.span(channel.node(), is_written)?;
+    pub(super) fn spans<S>(
+        &mut self,
+        communicator: &Communicator,
+        job: &Job<'_, S>,
+    ) -> Result<(Span, Span)> {
+        let is_written =
+            job.destination == Destination::Owner || job.delivers_to(communicator.rank());
+        let output = self.output.span(communicator.node(), is_written)?;
         let input = match &mut self.input {
-            Some(input) => input.span(channel.node(), false)?,
+            Some(input) => input.span(communicator.node(), false)?,
             None => output.clone(),
         };
-        let count = job.owners.of(channel.size() - 1).end;
+        let count = job.owners.of(communicator.size() - 1).end;
         assert_eq!(
             (input.len(), output.len()),
             (count * job.input_element(), count * job.element),

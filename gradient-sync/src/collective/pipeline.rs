@@ -9,12 +9,12 @@ use std::mem;
 use std::ops::Range;
 use std::task::Poll;
 
-use tensor_transport::channel::{Grant, Span};
+use tensor_transport::communicator::{Access, Span};
 
 use super::site::{Scratch, Site};
 use super::tables::{Delivery, Input, Partner, Pointers, Tables, address, borrow};
-use super::{Destination, Job, Operands, Source, Stage, Terms, bytes_of, chunks, lane};
-use crate::channel::{Borrowed, Channel, Loan, Piece};
+use super::{Destination, Job, Operands, Source, Stage, Terms, bytes_of, chunks, tag};
+use crate::channel::{Communicator, Exposed, Piece, Window};
 use crate::{Error, Result};
 
 /// The bytes of one chunk from all other ranks together. It stays in cache, and is
@@ -29,10 +29,10 @@ const DEPTH: usize = 4;
 
 /// A collective whose operands are lent. Dropping it ends every transfer and lease.
 pub(super) struct Pipeline<'a, S> {
-    channel: &'a Channel,
+    communicator: &'a Communicator,
     job: Job<'a, S>,
-    tables: Tables<'a>,
-    spare: &'a mut Tables<'static>,
+    tables: Tables,
+    spare: &'a mut Tables,
     scratch: &'a mut Scratch,
     site: Site,
     input: Span,
@@ -50,37 +50,37 @@ impl<S> Drop for Pipeline<'_, S> {
     }
 }
 
-pub(super) fn others(channel: &Channel) -> impl Iterator<Item = usize> + use<> {
-    (channel.rank() + 1..channel.size()).chain(0..channel.rank())
+pub(super) fn others(communicator: &Communicator) -> impl Iterator<Item = usize> + use<> {
+    (communicator.rank() + 1..communicator.size()).chain(0..communicator.rank())
 }
 
 impl<'a, S: Stage> Pipeline<'a, S> {
     /// Lends the operands to every other rank.
     pub async fn lend(
-        channel: &'a Channel,
-        (spare, scratch): (&'a mut Tables<'static>, &'a mut Scratch),
+        communicator: &'a Communicator,
+        (spare, scratch): (&'a mut Tables, &'a mut Scratch),
         mut operands: Operands<'a>,
         job: Job<'a, S>,
     ) -> Result<Self> {
-        let (input, output) = operands.spans(channel, &job)?;
+        let (input, output) = operands.spans(communicator, &job)?;
         let site = scratch.site_of(&input)?;
         let round = if site.is_host() {
             ROUND_BYTES
         } else {
             DEVICE_ROUND_BYTES
         };
-        let grant = match job.delivers_to(channel.rank()) {
+        let grant = match job.delivers_to(communicator.rank()) {
             true => operands.output.grant(),
-            false => Grant::Read,
+            false => Access::Read,
         };
         // Nobody writes an input, but memory that is lent for writing is never taken back.
         let apart = operands
             .input
             .as_mut()
-            .map(|it| (lane::INPUTS, input.clone(), it.grant()));
-        let offers = [Some((lane::RESULTS, output.clone(), grant)), apart];
+            .map(|it| (tag::INPUTS, input.clone(), it.grant()));
+        let offers = [Some((tag::RESULTS, output.clone(), grant)), apart];
         let mut pipeline = Self {
-            channel,
+            communicator,
             tables: mem::take(spare),
             spare,
             scratch,
@@ -88,17 +88,17 @@ impl<'a, S: Stage> Pipeline<'a, S> {
             input,
             output,
             is_input_apart: operands.input.is_some(),
-            chunk_bytes: SMALLEST_CHUNK.max(round / (channel.size() - 1).next_power_of_two()),
+            chunk_bytes: SMALLEST_CHUNK.max(round / (communicator.size() - 1).next_power_of_two()),
             staging: Span::foreign(std::ptr::null(), 0),
             job,
         };
-        others(channel).for_each(|other| channel.dial(other));
-        for (lane, span, grant) in offers.iter().flatten() {
-            for other in others(channel) {
+        others(communicator).for_each(|other| communicator.connect(other));
+        for (tag, span, grant) in offers.iter().flatten() {
+            for other in others(communicator) {
                 // SAFETY: the operands are borrowed for as long as the pipeline lives, whose drop
                 // ends the loans. A peer can write after that only to a tensor, which is then dropped.
-                let loan =
-                    unsafe { channel.lend(other, *lane, span.clone(), grant.clone()) }.await?;
+                let loan = unsafe { communicator.expose(other, *tag, span.clone(), grant.clone()) }
+                    .await?;
                 pipeline.tables.loans.push(loan);
             }
         }
@@ -107,13 +107,13 @@ impl<'a, S: Stage> Pipeline<'a, S> {
 
     /// Whether some rank reaches the operand with no copy by this one.
     pub fn is_direct(&self) -> bool {
-        self.tables.loans.iter().any(Loan::is_direct)
+        self.tables.loans.iter().any(Exposed::is_direct)
     }
 
     /// Does the job. Every rank must have agreed to the same.
     pub async fn work(mut self) -> Result<()> {
         self.meet_partners().await?;
-        let own = self.job.owners.of(self.channel.rank());
+        let own = self.job.owners.of(self.communicator.rank());
         let own = chunks(own, self.chunk_bytes / self.job.input_element()).enumerate();
         let mut ahead = own.clone();
         for (index, chunk) in ahead.by_ref().take(DEPTH) {
@@ -127,7 +127,7 @@ impl<'a, S: Stage> Pipeline<'a, S> {
             }
             self.hand_out(chunk).await?;
             // Peers may be waiting for this process to serve their transfers.
-            self.channel.pause().await;
+            self.communicator.yield_now().await;
             self.start_pulls()?;
             self.await_deliveries(DEPTH * self.tables.partners.len())
                 .await?;
@@ -152,19 +152,19 @@ impl<'a, S: Stage> Pipeline<'a, S> {
     async fn meet_partners(&mut self) -> Result<()> {
         let Self {
             tables,
-            channel,
+            communicator,
             job,
             site,
             ..
         } = self;
         let mut rows = 0..;
-        for (index, rank) in others(channel).enumerate() {
-            let output = borrow(channel, rank, lane::RESULTS, self.output.len()).await?;
+        for (index, rank) in others(communicator).enumerate() {
+            let output = borrow(communicator, rank, tag::RESULTS, self.output.len()).await?;
             let apart = match self.is_input_apart {
-                true => Some(borrow(channel, rank, lane::INPUTS, self.input.len()).await?),
+                true => Some(borrow(communicator, rank, tag::INPUTS, self.input.len()).await?),
                 false => None,
             };
-            let is_mapped = |memory: &Borrowed<'_>| site.is_host() && memory.mapping().is_some();
+            let is_mapped = |memory: &Window| site.is_host() && memory.mapping().is_some();
             let input = match job.source {
                 _ if !job.reads_from(rank) => Input::Unused,
                 Source::Root(_) => Input::Adopted,
@@ -177,7 +177,7 @@ impl<'a, S: Stage> Pipeline<'a, S> {
                 Source::Everyone(_) | Source::Nobody if is_mapped(&output) => Delivery::Stored,
                 _ => Delivery::Written,
             };
-            let pulls = job.delivers_to(channel.rank()) && !tables.loans[index].is_writable();
+            let pulls = job.delivers_to(communicator.rank()) && !tables.loans[index].is_writable();
             tables.partners.push(Partner {
                 unpulled: if pulls {
                     bytes_of(&job.owners.of(rank), job.element)
@@ -205,7 +205,7 @@ impl<'a, S: Stage> Pipeline<'a, S> {
             stored.for_each(|partner| partner.delivery = Delivery::Written);
         }
         let staged = rows.start * DEPTH * self.chunk_bytes;
-        self.staging = self.scratch.reserve(channel, site, staged).await?;
+        self.staging = self.scratch.reserve(communicator, site, staged).await?;
         Ok(())
     }
 
@@ -252,7 +252,7 @@ impl<'a, S: Stage> Pipeline<'a, S> {
         let output_at = chunk.start * self.job.element;
         sources.clear();
         sources.resize(
-            self.channel.size(),
+            self.communicator.size(),
             self.input.as_ptr().wrapping_add(input_at),
         );
         targets.clear();
@@ -308,8 +308,8 @@ impl<'a, S: Stage> Pipeline<'a, S> {
                 }
                 Delivery::Announced => {
                     let end = (chunk.end as u64).to_le_bytes();
-                    self.channel
-                        .post(partner.rank, lane::RESULTS, &end, &[])
+                    self.communicator
+                        .send(partner.rank, tag::RESULTS, &end, &[])
                         .await?;
                 }
             }
@@ -324,7 +324,10 @@ impl<'a, S: Stage> Pipeline<'a, S> {
         for partner in &mut self.tables.partners {
             let start = partner.unpulled.start;
             while !partner.unpulled.is_empty() {
-                let Some(end) = self.channel.try_take(partner.rank, lane::RESULTS, number)? else {
+                let Some(end) = self
+                    .communicator
+                    .try_recv(partner.rank, tag::RESULTS, number)?
+                else {
                     is_all = false;
                     break;
                 };

@@ -4,7 +4,7 @@ use tensor_transport::{DType, ErrorKind};
 
 use super::parts::expect_len;
 use super::{Call, Division, Operand, Parts, Spread, Workspace, reduction_of};
-use crate::channel::Channel;
+use crate::channel::Communicator;
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
 
@@ -103,47 +103,53 @@ impl Plan {
     /// A call that works in place has only an output.
     pub async fn carry_out(
         &self,
-        channel: &Channel,
+        communicator: &Communicator,
         space: &mut Workspace,
         input: Operand<'_>,
         output: Operand<'_>,
     ) -> Result<()> {
         let call = self.call;
         let work = self.work.as_ref().map_err(|error| {
-            channel.abort(call.name(), &error.to_string());
+            communicator.abort(call.name(), &error.to_string());
             error.clone()
         })?;
         match *work {
-            Work::Barrier => space.agree_on(channel, call).await,
-            Work::Broadcast(root) => space.broadcast(channel, call, output, root).await,
-            Work::AllReduce(dtype, op) => space.all_reduce(channel, call, output, dtype, op).await,
+            Work::Barrier => space.agree_on(communicator, call).await,
+            Work::Broadcast(root) => space.broadcast(communicator, call, output, root).await,
+            Work::AllReduce(dtype, op) => {
+                space
+                    .all_reduce(communicator, call, output, dtype, op)
+                    .await
+            }
             Work::Reduce(reduction, root) => {
-                space.reduce(channel, call, output, reduction, root).await
+                space
+                    .reduce(communicator, call, output, reduction, root)
+                    .await
             }
             Work::ReduceScatter(reduction, ref parts) => {
                 space
-                    .reduce_scatter(channel, call, (input, output), parts, reduction)
+                    .reduce_scatter(communicator, call, (input, output), parts, reduction)
                     .await
             }
             Work::ReduceScatterInPlace(reduction, ref parts) => {
-                (space.reduce_scatter_in_place(channel, call, output, parts, reduction)).await
+                (space.reduce_scatter_in_place(communicator, call, output, parts, reduction)).await
             }
             Work::AllGatherInPlace(ref parts) => {
-                (space.all_gather_in_place(channel, call, output, parts)).await
+                (space.all_gather_in_place(communicator, call, output, parts)).await
             }
             Work::Gather(ref parts, root) => {
                 space
-                    .gather(channel, call, (input, output), parts, root)
+                    .gather(communicator, call, (input, output), parts, root)
                     .await
             }
             Work::Scatter(ref parts, root) => {
                 space
-                    .scatter(channel, call, (input, output), parts, root)
+                    .scatter(communicator, call, (input, output), parts, root)
                     .await
             }
             Work::AllToAll(ref parts) => {
                 space
-                    .all_to_all(channel, call, (input, output), parts)
+                    .all_to_all(communicator, call, (input, output), parts)
                     .await
             }
         }

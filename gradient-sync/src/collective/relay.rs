@@ -16,14 +16,14 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
-use tensor_transport::channel::{Grant, Span};
+use tensor_transport::communicator::{Access, Span};
 
 use super::hosts::Hosts;
 use super::site::{Scratch, Site};
 use super::tables::{Pointers, borrow, emptied};
-use super::{ALIGNMENT, Destination, Job, Operands, Recipe, Source, Stage, Terms, bytes_of, lane};
+use super::{ALIGNMENT, Destination, Job, Operands, Recipe, Source, Stage, Terms, bytes_of, tag};
 use crate::Result;
-use crate::channel::{Borrowed, Channel, Loan, Moving, Piece};
+use crate::channel::{Communicator, Exposed, Piece, Transfer, Window};
 
 /// The bytes of one chunk's sums from all hosts together.
 const ROUND_BYTES: usize = 512 * 1024;
@@ -33,17 +33,17 @@ const SLOTS: usize = 4;
 const STEPS: usize = 6;
 
 #[derive(Default)]
-pub(super) struct RelayTables<'a> {
+pub(super) struct RelayTables {
     /// The transfers of steps 2, 4 and 6.
-    moving: [VecDeque<Moving<'a>>; 3],
+    moving: [VecDeque<Transfer>; 3],
     /// In the order of [`Hosts::other_neighbours`].
-    neighbours_inputs: Vec<Borrowed<'a>>,
-    neighbours_outputs: Vec<Borrowed<'a>>,
+    neighbours_inputs: Vec<Window>,
+    neighbours_outputs: Vec<Window>,
     /// In the order of [`Hosts::other_agents`].
-    agents_sums: Vec<Borrowed<'a>>,
+    agents_sums: Vec<Window>,
     /// In the order of [`Hosts::own_clients`].
-    clients_outputs: Vec<Borrowed<'a>>,
-    loans: Vec<Loan<'a>>,
+    clients_outputs: Vec<Window>,
+    loans: Vec<Exposed>,
     pointers: Pointers,
     neighbours_weights: Vec<f64>,
 }
@@ -54,11 +54,11 @@ const SHARES: usize = 2;
 
 /// A two-level collective whose operands are lent. Dropping it ends every transfer and lease.
 pub(super) struct Relay<'a, S> {
-    channel: &'a Channel,
+    communicator: &'a Communicator,
     hosts: &'a Hosts,
     job: Job<'a, S>,
-    tables: RelayTables<'a>,
-    spare: &'a mut RelayTables<'static>,
+    tables: RelayTables,
+    spare: &'a mut RelayTables,
     site: Site,
     input: Span,
     output: Span,
@@ -90,13 +90,13 @@ impl<S> Drop for Relay<'_, S> {
 impl<'a, S: Stage> Relay<'a, S> {
     /// Lends each rank what it is to read. The job has no root.
     pub async fn lend(
-        channel: &'a Channel,
+        communicator: &'a Communicator,
         hosts: &'a Hosts,
-        (spare, scratch): (&'a mut RelayTables<'static>, &'a mut Scratch),
+        (spare, scratch): (&'a mut RelayTables, &'a mut Scratch),
         mut operands: Operands<'a>,
         job: Job<'a, S>,
     ) -> Result<Self> {
-        let (input, output) = operands.spans(channel, &job)?;
+        let (input, output) = operands.spans(communicator, &job)?;
         let (partial, cells) = match job.source {
             Source::Everyone(recipe) => (
                 recipe.reduction.accumulator_size(),
@@ -104,7 +104,7 @@ impl<'a, S: Stage> Relay<'a, S> {
             ),
             _ => (job.element, 0),
         };
-        let shards = (0..channel.size()).map(|rank| job.owners.of(rank).len());
+        let shards = (0..communicator.size()).map(|rank| job.owners.of(rank).len());
         let longest_shard = shards.max().unwrap_or(0);
         // There are cells for every host, so they must shrink with the shards.
         let chunk_bytes = SMALLEST_CHUNK
@@ -112,12 +112,14 @@ impl<'a, S: Stage> Relay<'a, S> {
             .min((longest_shard.max(1) * partial).next_multiple_of(ALIGNMENT));
         let site = scratch.site_of(&input)?;
         let mut relay = Self {
-            scratch: scratch.reserve(channel, &site, cells * chunk_bytes).await?,
+            scratch: scratch
+                .reserve(communicator, &site, cells * chunk_bytes)
+                .await?,
             site,
             tables: mem::take(spare),
             chunk_len: chunk_bytes / partial,
             rounds: longest_shard.div_ceil(chunk_bytes / partial),
-            channel,
+            communicator,
             hosts,
             job,
             spare,
@@ -130,11 +132,11 @@ impl<'a, S: Stage> Relay<'a, S> {
             readers.map(|(_, rank)| rank)
         };
         let partners = readers().chain(hosts.own_clients().iter().copied());
-        partners.for_each(|rank| channel.dial(rank));
+        partners.for_each(|rank| communicator.connect(rank));
         if relay.recipe().is_some() {
             for (_, rank) in hosts.other_neighbours() {
                 relay
-                    .lend_to(rank, lane::INPUTS, relay.input.clone())
+                    .lend_to(rank, tag::INPUTS, relay.input.clone())
                     .await?;
             }
             for (client, &rank) in hosts.own_clients().iter().enumerate() {
@@ -142,30 +144,30 @@ impl<'a, S: Stage> Relay<'a, S> {
                     .scratch
                     .part(relay.slot(client, 0), SLOTS * chunk_bytes);
                 let slots = slots.expect("the scratch memory has every client's slots");
-                relay.lend_to(rank, lane::INPUTS, slots).await?;
+                relay.lend_to(rank, tag::INPUTS, slots).await?;
             }
         }
         if relay.hands_out() {
             for rank in readers() {
                 relay
-                    .lend_to(rank, lane::RESULTS, relay.output.clone())
+                    .lend_to(rank, tag::RESULTS, relay.output.clone())
                     .await?;
             }
         }
         Ok(relay)
     }
 
-    async fn lend_to(&mut self, rank: usize, lane: u64, span: Span) -> Result<()> {
+    async fn lend_to(&mut self, rank: usize, tag: u64, span: Span) -> Result<()> {
         // SAFETY: operands and scratch are borrowed for as long as the relay lives, whose drop ends
         // the loans. An input is overwritten only by its own result, which follows every read of
         // it. Sums and results are read only once announced, and a slot is reused once answered for.
-        let loan = unsafe { self.channel.lend(rank, lane, span, Grant::Read) }.await?;
+        let loan = unsafe { self.communicator.expose(rank, tag, span, Access::Read) }.await?;
         self.tables.loans.push(loan);
         Ok(())
     }
 
     pub fn is_direct(&self) -> bool {
-        self.tables.loans.iter().any(Loan::is_direct)
+        self.tables.loans.iter().any(Exposed::is_direct)
     }
 
     /// Does the job. Every rank must have agreed to the same.
@@ -187,7 +189,7 @@ impl<'a, S: Stage> Relay<'a, S> {
             if round_of(5).is_some() && self.hands_out() {
                 self.finish(PULLS).await?;
                 for (_, rank) in self.hosts.other_neighbours() {
-                    self.channel.post(rank, lane::RESULTS, &[], &[]).await?;
+                    self.communicator.send(rank, tag::RESULTS, &[], &[]).await?;
                 }
             }
             if let Some(round) = round_of(4) {
@@ -196,7 +198,7 @@ impl<'a, S: Stage> Relay<'a, S> {
             if let Some(round) = round_of(6).filter(|_| self.hands_out()) {
                 self.pull_from_neighbours(round).await?;
             }
-            self.channel.pause().await;
+            self.communicator.yield_now().await;
         }
         self.finish(SHARES).await?;
 
@@ -205,7 +207,7 @@ impl<'a, S: Stage> Relay<'a, S> {
             .chain(tables.neighbours_outputs.drain(..))
             .chain(tables.agents_sums.drain(..))
             .chain(tables.clients_outputs.drain(..));
-        leases.into_iter().try_for_each(Borrowed::release)?;
+        leases.into_iter().try_for_each(Window::release)?;
         for loan in &mut tables.loans {
             loan.await?;
         }
@@ -213,7 +215,7 @@ impl<'a, S: Stage> Relay<'a, S> {
     }
 
     async fn meet_partners(&mut self) -> Result<()> {
-        let (channel, hosts) = (self.channel, self.hosts);
+        let (communicator, hosts) = (self.communicator, self.hosts);
         if let Some(Recipe { weights, .. }) = self.recipe() {
             let own_weights = hosts
                 .neighbours
@@ -222,21 +224,21 @@ impl<'a, S: Stage> Relay<'a, S> {
             self.tables.neighbours_weights.clear();
             self.tables.neighbours_weights.extend(own_weights);
             for (_, rank) in hosts.other_neighbours() {
-                let input = borrow(channel, rank, lane::INPUTS, self.input.len()).await?;
+                let input = borrow(communicator, rank, tag::INPUTS, self.input.len()).await?;
                 self.tables.neighbours_inputs.push(input);
             }
             for (_, rank) in hosts.other_agents() {
-                let sums = borrow(channel, rank, lane::INPUTS, self.cell(SLOTS)).await?;
+                let sums = borrow(communicator, rank, tag::INPUTS, self.cell(SLOTS)).await?;
                 self.tables.agents_sums.push(sums);
             }
         }
         if self.hands_out() {
             for (_, rank) in hosts.other_neighbours() {
-                let output = borrow(channel, rank, lane::RESULTS, self.output.len()).await?;
+                let output = borrow(communicator, rank, tag::RESULTS, self.output.len()).await?;
                 self.tables.neighbours_outputs.push(output);
             }
             for &rank in hosts.own_clients() {
-                let output = borrow(channel, rank, lane::RESULTS, self.output.len()).await?;
+                let output = borrow(communicator, rank, tag::RESULTS, self.output.len()).await?;
                 self.tables.clients_outputs.push(output);
             }
         }
@@ -289,7 +291,7 @@ impl<'a, S: Stage> Relay<'a, S> {
         let staged_at = |place| (hosts.agents.len() + place) * cell_len;
         let tables = &mut self.tables;
         let inputs = || hosts.other_neighbours().zip(&tables.neighbours_inputs);
-        let mapped = |input: &Borrowed<'_>| {
+        let mapped = |input: &Window| {
             input
                 .mapping()
                 .filter(|_| self.site.is_host())
@@ -334,7 +336,7 @@ impl<'a, S: Stage> Relay<'a, S> {
         Ok(tables
             .neighbours_inputs
             .iter()
-            .try_for_each(Borrowed::check)?)
+            .try_for_each(Window::check)?)
     }
 
     async fn sum_for_clients(&mut self, round: usize) -> Result<()> {
@@ -345,19 +347,19 @@ impl<'a, S: Stage> Relay<'a, S> {
             if let Some(chunk) = self.chunk(owner, round) {
                 self.sum_on_host(recipe, &chunk, self.slot(client, round))
                     .await?;
-                self.channel.post(owner, lane::INPUTS, &[], &[]).await?;
-                self.channel.pause().await;
+                self.communicator.send(owner, tag::INPUTS, &[], &[]).await?;
+                self.communicator.yield_now().await;
             }
         }
         Ok(())
     }
 
     async fn fetch_sums(&mut self, round: usize) -> Result<()> {
-        let Some(chunk) = self.chunk(self.channel.rank(), round) else {
+        let Some(chunk) = self.chunk(self.communicator.rank(), round) else {
             return Ok(());
         };
         for ((host, agent), sums) in self.hosts.other_agents().zip(&self.tables.agents_sums) {
-            self.channel.take(agent, lane::INPUTS, |_| ()).await?;
+            self.communicator.recv(agent, tag::INPUTS, |_| ()).await?;
             let len = chunk.len() * self.partial;
             let piece = Piece::new(self.cell(host), self.cell(round % SLOTS), len);
             // SAFETY: the result of the round before has been made, so the host's cell is free.
@@ -368,7 +370,7 @@ impl<'a, S: Stage> Relay<'a, S> {
     }
 
     async fn make_result(&mut self, round: usize) -> Result<()> {
-        let Some(chunk) = self.chunk(self.channel.rank(), round) else {
+        let Some(chunk) = self.chunk(self.communicator.rank(), round) else {
             return Ok(());
         };
         if let Some(recipe) = self.recipe() {
@@ -378,7 +380,9 @@ impl<'a, S: Stage> Relay<'a, S> {
         }
         self.run_stage(chunk)?;
         for (_, agent) in self.hosts.other_agents() {
-            self.channel.post(agent, lane::RESULTS, &[], &[]).await?;
+            self.communicator
+                .send(agent, tag::RESULTS, &[], &[])
+                .await?;
         }
         Ok(())
     }
@@ -407,7 +411,7 @@ impl<'a, S: Stage> Relay<'a, S> {
     async fn pull_from_clients(&mut self, round: usize) -> Result<()> {
         for (client, &owner) in self.hosts.own_clients().iter().enumerate() {
             if let Some(chunk) = self.chunk(owner, round) {
-                self.channel.take(owner, lane::RESULTS, |_| ()).await?;
+                self.communicator.recv(owner, tag::RESULTS, |_| ()).await?;
                 if let Some(output) = self.tables.clients_outputs.get(client) {
                     let pull = self.pull(output, &chunk);
                     self.tables.moving[PULLS].push_back(pull);
@@ -420,7 +424,7 @@ impl<'a, S: Stage> Relay<'a, S> {
     async fn pull_from_neighbours(&mut self, round: usize) -> Result<()> {
         self.finish(SHARES).await?;
         for (index, (place, rank)) in self.hosts.other_neighbours().enumerate() {
-            self.channel.take(rank, lane::RESULTS, |_| ()).await?;
+            self.communicator.recv(rank, tag::RESULTS, |_| ()).await?;
             for &owner in self.hosts.clients[place].iter().chain([&rank]) {
                 if let Some(chunk) = self.chunk(owner, round) {
                     let pull = self.pull(&self.tables.neighbours_outputs[index], &chunk);
@@ -432,7 +436,7 @@ impl<'a, S: Stage> Relay<'a, S> {
     }
 
     /// Starts to copy a chunk of the result that has been announced.
-    fn pull(&self, from: &Borrowed<'a>, chunk: &Range<usize>) -> Moving<'a> {
+    fn pull(&self, from: &Window, chunk: &Range<usize>) -> Transfer {
         let bytes = bytes_of(chunk, self.job.element);
         let piece = Piece::new(bytes.start, bytes.start, bytes.len());
         // SAFETY: the result exists, so every read of the input under it is over. Each chunk is

@@ -4,16 +4,20 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use super::butterfly::Step;
-use super::{Workspace, lane};
+use super::{Workspace, tag};
 use crate::Result;
-use crate::channel::Channel;
+use crate::channel::Communicator;
 
 impl Workspace {
     /// Ends once some rank that is in this call `has_news`.
     ///
     /// A rank that wakes nudges those whom it tells in an agreement, which reaches everyone. Each
     /// nudge is taken within the call, so none is left over for the next.
-    pub async fn rouse(&mut self, channel: &Channel, has_news: impl Fn() -> bool) -> Result<()> {
+    pub async fn rouse(
+        &mut self,
+        communicator: &Communicator,
+        has_news: impl Fn() -> bool,
+    ) -> Result<()> {
         let steps = &self.route.steps;
         let tellers = || {
             steps
@@ -29,7 +33,7 @@ impl Workspace {
                 return Poll::Ready(Ok(None));
             }
             for (index, from) in tellers() {
-                if channel.try_take(from, lane::NUDGES, |_| ())?.is_some() {
+                if communicator.try_recv(from, tag::NUDGES, |_| ())?.is_some() {
                     return Poll::Ready(Ok(Some(index)));
                 }
             }
@@ -38,11 +42,11 @@ impl Workspace {
         .await?;
         for &step in steps {
             if let Step::Tell(to) = step {
-                channel.post(to, lane::NUDGES, &[], &[]).await?;
+                communicator.send(to, tag::NUDGES, &[], &[]).await?;
             }
         }
         for (_, from) in tellers().filter(|&(index, _)| Some(index) != taken) {
-            channel.take(from, lane::NUDGES, |_| ()).await?;
+            communicator.recv(from, tag::NUDGES, |_| ()).await?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use super::butterfly::{self, Step};
 use super::call::Extremes;
 use super::hosts::Hosts;
-use crate::channel::Channel;
+use crate::channel::Communicator;
 
 pub(crate) struct Route {
     /// This rank's part in every agreement.
@@ -17,16 +17,16 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    /// `host_of` names each rank's host, and `letter_limit` holds in every step of every rank.
-    pub fn new(rank: usize, host_of: &[u64], letter_limit: usize) -> Self {
+    /// `host_of` names each rank's host, and `message_limit` holds in every step of every rank.
+    pub fn new(rank: usize, host_of: &[u64], message_limit: usize) -> Self {
         let hosts = Hosts::new(rank, host_of);
         let flat = || butterfly::steps(rank, host_of.len()).collect();
-        let letter_limit = letter_limit.max(Channel::LETTER_LIMIT);
+        let message_limit = message_limit.max(Communicator::MESSAGE_LIMIT);
         Self {
             steps: hosts.as_ref().map_or_else(flat, Hosts::steps),
             is_two_level: hosts.is_some(),
             hosts: hosts.or_else(|| Hosts::of_flat_tree(rank, host_of.len())),
-            ride_limit: 1 << (letter_limit - size_of::<Extremes>()).ilog2(),
+            ride_limit: 1 << (message_limit - size_of::<Extremes>()).ilog2(),
         }
     }
 
@@ -35,11 +35,11 @@ impl Route {
     }
 
     /// The longest letter that this rank can send in every step, once it has taken them.
-    pub fn letter_limit(&self, channel: &Channel) -> usize {
+    pub fn message_limit(&self, communicator: &Communicator) -> usize {
         let limits = self.steps.iter().filter_map(|&step| match step {
-            Step::Tell(to) => Some(channel.letter_limit(to)),
+            Step::Tell(to) => Some(communicator.message_limit(to)),
             _ => None,
         });
-        limits.min().unwrap_or(Channel::LETTER_LIMIT)
+        limits.min().unwrap_or(Communicator::MESSAGE_LIMIT)
     }
 }

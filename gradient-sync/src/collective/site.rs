@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use tensor_transport::channel::Span;
+use tensor_transport::communicator::Span;
 use tensor_transport::{Location, Node, Pool, Tensor};
 
 use crate::Result;
-use crate::channel::Channel;
+use crate::channel::Communicator;
 use crate::kernels::{Accelerator, Fold};
 
 #[derive(Clone)]
@@ -46,8 +46,10 @@ impl Site {
     }
 
     /// So many bytes, which hold anything.
-    pub async fn allocate(&self, channel: &Channel, len: usize) -> Result<Tensor> {
-        Ok(channel.allocate(self.pool(channel.node()), len).await?)
+    pub async fn allocate(&self, communicator: &Communicator, len: usize) -> Result<Tensor> {
+        Ok(communicator
+            .allocate(self.pool(communicator.node()), len)
+            .await?)
     }
 
     /// Returns once the targets hold the result.
@@ -98,15 +100,20 @@ impl Scratch {
         Ok(self.entry(location_of(span))?.0.clone())
     }
 
-    pub async fn reserve(&mut self, channel: &Channel, site: &Site, len: usize) -> Result<Span> {
+    pub async fn reserve(
+        &mut self,
+        communicator: &Communicator,
+        site: &Site,
+        len: usize,
+    ) -> Result<Span> {
         if len == 0 {
             return Ok(Span::foreign(std::ptr::null(), 0));
         }
         let (site, slot) = self.entry(site.location())?;
         let tensor = match slot.take().filter(|tensor| tensor.byte_len() >= len) {
             Some(tensor) => tensor,
-            None => site.allocate(channel, len).await?,
+            None => site.allocate(communicator, len).await?,
         };
-        Ok(tensor_transport::channel::span_of(slot.insert(tensor)))
+        Ok(tensor_transport::communicator::span_of(slot.insert(tensor)))
     }
 }

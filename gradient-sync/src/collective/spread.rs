@@ -3,7 +3,7 @@
 //! An operand that rides along with the agreement is the host's. A longer one may be a device's.
 
 use tensor_transport::DType;
-use tensor_transport::channel::{copy, span_of};
+use tensor_transport::communicator::{copy, span_of};
 
 use super::agreement::{Cargo, agree};
 use super::exchange::Exchange;
@@ -11,7 +11,7 @@ use super::parts::{Division, hash};
 use super::{
     Aside, Call, Destination, Job, Operand, Owners, Recipe, Source, Store, Workspace, reduction_of,
 };
-use crate::channel::Channel;
+use crate::channel::Communicator;
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
 
@@ -19,19 +19,19 @@ impl Workspace {
     /// Gives every rank's part to `root`, or with no root to every rank. Others' `all` is not used.
     pub async fn gather(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         (own, all): (Operand<'_>, Operand<'_>),
         parts: &Division,
         root: Option<usize>,
     ) -> Result<()> {
         let gets = |rank| root.is_none_or(|root| root == rank);
-        let (rank, len) = (channel.rank(), own.len());
+        let (rank, len) = (communicator.rank(), own.len());
         let mut all = if gets(rank) { all } else { Operand::none() };
         if parts.len() <= self.route.ride_limit {
             let pooled = self
                 .pool_bytes(
-                    channel,
+                    communicator,
                     call,
                     parts.len(),
                     parts.of(rank).start,
@@ -44,62 +44,61 @@ impl Workspace {
             return Ok(());
         }
         let spares = (&mut self.tables, &mut self.partial);
-        let exchange = Exchange::offer(
-            channel,
-            spares,
-            own,
-            |to| if gets(to) { 0..len } else { 0..0 },
-        )
+        let exchange = Exchange::offer(communicator, spares, own, |to| {
+            if gets(to) { 0..len } else { 0..0 }
+        })
         .await?;
-        agree(channel, &self.route, call, Cargo::Nothing).await?;
+        agree(communicator, &self.route, call, Cargo::Nothing).await?;
         let place_of = |from| if gets(rank) { parts.of(from) } else { 0..0 };
         exchange.take(all, place_of).await
     }
 
     pub async fn all_gather_in_place(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         mut all: Operand<'_>,
         parts: &Division,
     ) -> Result<()> {
         if parts.len() <= self.route.ride_limit {
-            let (all, own) = (all.bytes_mut()?, parts.of(channel.rank()));
+            let (all, own) = (all.bytes_mut()?, parts.of(communicator.rank()));
             let pooled = self
-                .pool_bytes(channel, call, all.len(), own.start, &all[own])
+                .pool_bytes(communicator, call, all.len(), own.start, &all[own])
                 .await?;
             all.copy_from_slice(pooled);
             return Ok(());
         }
         let spares = (&mut self.tables, &mut self.partial);
-        let agreement = agree(channel, &self.route, call, Cargo::Nothing);
-        Exchange::in_place(channel, spares, all, |rank| parts.of(rank), agreement).await
+        let agreement = agree(communicator, &self.route, call, Cargo::Nothing);
+        Exchange::in_place(communicator, spares, all, |rank| parts.of(rank), agreement).await
     }
 
     pub async fn reduce_scatter_in_place(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         mut all: Operand<'_>,
         parts: &Division,
         reduction: Reduction,
     ) -> Result<()> {
         if reduction.partial_len(all.len()) <= self.route.ride_limit {
-            let (all, own) = (all.bytes_mut()?, parts.of(channel.rank()));
-            let partial = self.reduce_riding(channel, call, all, reduction).await?;
+            let (all, own) = (all.bytes_mut()?, parts.of(communicator.rank()));
+            let partial = self
+                .reduce_riding(communicator, call, all, reduction)
+                .await?;
             let partial =
                 &partial[reduction.partial_len(own.start)..reduction.partial_len(own.end)];
-            reduction.finish(partial, channel.size(), &mut all[own]);
+            reduction.finish(partial, communicator.size(), &mut all[own]);
             return Ok(());
         }
         let job = Job {
             owners: Owners::Given(parts),
             element: parts.element,
-            source: Source::Everyone(Recipe::plain(reduction, channel.size())),
+            source: Source::Everyone(Recipe::plain(reduction, communicator.size())),
             destination: Destination::Owner,
             stage: Store,
         };
-        self.by_shards(channel, call, all.into(), job)
+        self.by_shards(communicator, call, all.into(), job)
             .await
             .map(drop)
     }
@@ -107,28 +106,28 @@ impl Workspace {
     /// `all` is used only on the root.
     pub async fn scatter(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         (all, mut own): (Operand<'_>, Operand<'_>),
         parts: &Division,
         root: usize,
     ) -> Result<()> {
-        let (gives, len) = (channel.rank() == root, own.len());
+        let (gives, len) = (communicator.rank() == root, own.len());
         let all = if gives { all } else { Operand::none() };
         if parts.len() <= self.route.ride_limit {
             let pooled = self
-                .pool_bytes(channel, call, parts.len(), 0, all.bytes()?)
+                .pool_bytes(communicator, call, parts.len(), 0, all.bytes()?)
                 .await?;
             own.bytes_mut()?
-                .copy_from_slice(&pooled[parts.of(channel.rank())]);
+                .copy_from_slice(&pooled[parts.of(communicator.rank())]);
             return Ok(());
         }
         let spares = (&mut self.tables, &mut self.partial);
-        let exchange = Exchange::offer(channel, spares, all, |to| {
+        let exchange = Exchange::offer(communicator, spares, all, |to| {
             if gives { parts.of(to) } else { 0..0 }
         })
         .await?;
-        agree(channel, &self.route, call, Cargo::Nothing).await?;
+        agree(communicator, &self.route, call, Cargo::Nothing).await?;
         let place_of = |from| if from == root { 0..len } else { 0..0 };
         exchange.take(own, place_of).await
     }
@@ -136,7 +135,7 @@ impl Workspace {
     /// Has the agreement carry `len` bytes, of which this rank knows `own`, from `start` on.
     async fn pool_bytes(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         len: usize,
         start: usize,
@@ -147,29 +146,29 @@ impl Workspace {
         bytes.fill(0);
         bytes[start..][..own.len()].copy_from_slice(own);
         let cargo = Cargo::Partial(reduction_of(DType::U8, ReduceOp::Or)?, bytes);
-        agree(channel, &self.route, call, cargo).await?;
+        agree(communicator, &self.route, call, cargo).await?;
         Ok(bytes)
     }
 
     pub async fn reduce_scatter(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         (mut all, mut own): (Operand<'_>, Operand<'_>),
         parts: &Division,
         reduction: Reduction,
     ) -> Result<()> {
-        let (first, element) = (parts.elements_of(channel.rank()).start, parts.element);
+        let (first, element) = (parts.elements_of(communicator.rank()).start, parts.element);
         if reduction.partial_len(all.len()) <= self.route.ride_limit {
             let partial = self
-                .reduce_riding(channel, call, all.bytes()?, reduction)
+                .reduce_riding(communicator, call, all.bytes()?, reduction)
                 .await?;
             let partial = &partial[reduction.partial_len(first * element)..]
                 [..reduction.partial_len(own.len())];
-            reduction.finish(partial, channel.size(), own.bytes_mut()?);
+            reduction.finish(partial, communicator.size(), own.bytes_mut()?);
             return Ok(());
         }
-        let node = channel.node();
+        let node = communicator.node();
         let (site, result) = (
             self.scratch.site_of(&all.span(node, false)?)?,
             own.span(node, true)?,
@@ -177,12 +176,12 @@ impl Workspace {
         // The arithmetic happens where the input is, and can store only there.
         let mut nearby = match site.holds(&result) {
             true => None,
-            false => Some(site.allocate(channel, result.len()).await?),
+            false => Some(site.allocate(communicator, result.len()).await?),
         };
         let job = Job {
             owners: Owners::Given(parts),
             element,
-            source: Source::Everyone(Recipe::plain(reduction, channel.size())),
+            source: Source::Everyone(Recipe::plain(reduction, communicator.size())),
             destination: Destination::Stage,
             stage: Aside::new(
                 node,
@@ -191,7 +190,7 @@ impl Workspace {
                 element,
             )?,
         };
-        self.by_shards(channel, call, all.into(), job).await?;
+        self.by_shards(communicator, call, all.into(), job).await?;
         if let Some(nearby) = nearby {
             let result = own.span(node, true)?;
             // SAFETY: both are this call's alone, and as long as each other.
@@ -202,7 +201,7 @@ impl Workspace {
 
     pub async fn reduce(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         mut values: Operand<'_>,
         reduction: Reduction,
@@ -210,21 +209,21 @@ impl Workspace {
     ) -> Result<()> {
         if reduction.partial_len(values.len()) <= self.route.ride_limit {
             let partial = self
-                .reduce_riding(channel, call, values.bytes()?, reduction)
+                .reduce_riding(communicator, call, values.bytes()?, reduction)
                 .await?;
-            if channel.rank() == root {
-                reduction.finish(partial, channel.size(), values.bytes_mut()?);
+            if communicator.rank() == root {
+                reduction.finish(partial, communicator.size(), values.bytes_mut()?);
             }
             return Ok(());
         }
-        let (node, element) = (channel.node(), reduction.element_size());
-        let shards = Division::of_shards(values.len() / element, element, channel.size());
+        let (node, element) = (communicator.node(), reduction.element_size());
+        let shards = Division::of_shards(values.len() / element, element, communicator.size());
         let site = self.scratch.site_of(&values.span(node, false)?)?;
         let mut own = site
-            .allocate(channel, shards.of(channel.rank()).len())
+            .allocate(communicator, shards.of(communicator.rank()).len())
             .await?;
         self.reduce_scatter(
-            channel,
+            communicator,
             call,
             (values.reborrow(), Operand::all_of(&mut own)),
             &shards,
@@ -232,7 +231,7 @@ impl Workspace {
         )
         .await?;
         self.gather(
-            channel,
+            communicator,
             call,
             (Operand::all_of(&mut own), values),
             &shards,
@@ -243,14 +242,14 @@ impl Workspace {
 
     pub async fn all_to_all(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         call: Call,
         (send, receive): (Operand<'_>, Operand<'_>),
         [sent, expected]: &[Division; 2],
     ) -> Result<()> {
         // No two ranks have the same lists. Each piece's length is instead added to a hashed sum by
         // its sender and subtracted by its receiver, so the sum is 0 if all pairs agree.
-        let rank = channel.rank();
+        let rank = communicator.rank();
         let term = |other| {
             hash([rank, other, sent.of(other).len()]).wrapping_sub(hash([
                 other,
@@ -258,28 +257,33 @@ impl Workspace {
                 expected.of(other).len(),
             ]))
         };
-        let mut balance = (0..channel.size())
+        let mut balance = (0..communicator.size())
             .map(term)
             .fold(0, u64::wrapping_add)
             .to_ne_bytes();
 
         let spares = (&mut self.tables, &mut self.partial);
-        let exchange = Exchange::offer(channel, spares, send, |to| sent.of(to)).await?;
+        let exchange = Exchange::offer(communicator, spares, send, |to| sent.of(to)).await?;
         let cargo = Cargo::Partial(reduction_of(DType::U64, ReduceOp::Sum)?, &mut balance);
-        agree(channel, &self.route, call, cargo).await?;
+        agree(communicator, &self.route, call, cargo).await?;
         if balance == [0; 8] {
             return exchange.take(receive, |from| expected.of(from)).await;
         }
         drop(exchange);
 
-        let size = channel.size();
+        let size = communicator.size();
         let mut lengths = vec![[0u64; 2]; size * size];
         for other in 0..size {
             lengths[rank * size + other][0] = sent.of(other).len() as u64;
             lengths[other * size + rank][1] = expected.of(other).len() as u64;
         }
-        self.combine(channel, call, lengths.as_flattened_mut(), ReduceOp::Max)
-            .await?;
+        self.combine(
+            communicator,
+            call,
+            lengths.as_flattened_mut(),
+            ReduceOp::Max,
+        )
+        .await?;
         let pair = lengths
             .iter()
             .position(|[sent, expected]| sent != expected)

@@ -1,12 +1,12 @@
 //! Pool tensors that take the place of a call's own, where peers cannot or should not reach those.
 
-use tensor_transport::channel::{Span, copy, span_of};
+use tensor_transport::communicator::{Span, copy, span_of};
 use tensor_transport::{ErrorKind, Link, Location, Tensor};
 
 use super::bounce::{BOUNCE_LIMIT, links};
 use super::{Operand, Plan, Site, Workspace, chunks};
 use crate::Result;
-use crate::channel::Channel;
+use crate::channel::Communicator;
 
 /// The most that the host copies between two passes over its connections.
 const COPY_BYTES: usize = 1 << 20;
@@ -22,7 +22,7 @@ impl Workspace {
     /// Carries `plan` out on lists of tensors, which no work on a device is still using.
     pub async fn with_stand_ins(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         plan: &Plan,
         input: &mut [Tensor],
         output: &mut [Tensor],
@@ -32,33 +32,35 @@ impl Workspace {
         } else {
             Role::Output
         };
-        let mut source = self.stand_in(channel, plan, input, Role::Input).await?;
-        let mut target = self.stand_in(channel, plan, output, role).await?;
-        let is_written = plan.writes_output(channel.rank());
+        let mut source = self
+            .stand_in(communicator, plan, input, Role::Input)
+            .await?;
+        let mut target = self.stand_in(communicator, plan, output, role).await?;
+        let is_written = plan.writes_output(communicator.rank());
         if target.is_some() && is_written && !output.iter().all(Tensor::is_writable) {
             return Err(tensor_transport::Error::from(ErrorKind::ReadOnly).into());
         }
         if let Some(source) = &source {
-            copy_between(channel, input, source, Role::Input).await?;
+            copy_between(communicator, input, source, Role::Input).await?;
         }
         if let Some(target) = target.as_ref().filter(|_| role == Role::InPlace) {
-            copy_between(channel, output, target, Role::Input).await?;
+            copy_between(communicator, output, target, Role::Input).await?;
         }
         let [from, to] = [
             source.as_mut().or(input.first_mut()),
             target.as_mut().or(output.first_mut()),
         ]
         .map(Operand::of);
-        plan.carry_out(channel, self, from, to).await?;
+        plan.carry_out(communicator, self, from, to).await?;
         match target.filter(|_| is_written) {
-            Some(target) => copy_between(channel, output, &target, Role::Output).await,
+            Some(target) => copy_between(communicator, output, &target, Role::Output).await,
             None => Ok(()),
         }
     }
 
     async fn stand_in(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         plan: &Plan,
         list: &[Tensor],
         role: Role,
@@ -76,7 +78,7 @@ impl Workspace {
             (_, true) if plan.bounces() && len <= BOUNCE_LIMIT => false,
             // A NIC reaches only registered memory. On shared memory, a reader maps the pool and
             // copies to wherever it likes, and a long source does better through the ring.
-            (_, true) => links(channel).any(|link| match link {
+            (_, true) => links(communicator).any(|link| match link {
                 Link::Rdma => true,
                 Link::Shm => role != Role::Output && len <= BOUNCE_LIMIT,
                 _ => false,
@@ -89,13 +91,13 @@ impl Workspace {
             true => Site::Host,
             false => self.scratch.site_of(&span_of(first))?,
         };
-        Ok(Some(site.allocate(channel, len).await?))
+        Ok(Some(site.allocate(communicator, len).await?))
     }
 }
 
 /// Copies a list that is the `role` of a call to its stand-in, or from it.
 async fn copy_between(
-    channel: &Channel,
+    communicator: &Communicator,
     list: &mut [Tensor],
     whole: &Tensor,
     role: Role,
@@ -107,7 +109,7 @@ async fn copy_between(
         for bytes in chunks(0..tensor.len(), step) {
             if unpaused >= COPY_BYTES {
                 unpaused = 0;
-                channel.pause().await;
+                communicator.yield_now().await;
             }
             let own = part(&tensor, bytes.start, bytes.len());
             let place = part(&whole, start + bytes.start, bytes.len());

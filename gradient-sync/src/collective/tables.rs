@@ -3,25 +3,25 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::channel::{Borrowed, Channel, Loan, Moving};
+use crate::channel::{Communicator, Exposed, Transfer, Window};
 use crate::{Error, Result};
 
 #[derive(Default)]
-pub(super) struct Tables<'a> {
+pub(super) struct Tables {
     /// Reads of inputs, oldest first.
-    pub fetches: VecDeque<Moving<'a>>,
+    pub fetches: VecDeque<Transfer>,
     /// Writes and pulls of results, oldest first.
-    pub deliveries: VecDeque<Moving<'a>>,
+    pub deliveries: VecDeque<Transfer>,
     /// Starting with the next rank, so that the ranks do not all turn to the same one at once.
-    pub partners: Vec<Partner<'a>>,
+    pub partners: Vec<Partner>,
     /// In the same order, those of the outputs first.
-    pub loans: Vec<Loan<'a>>,
+    pub loans: Vec<Exposed>,
     pub pointers: Pointers,
 }
 
-impl Tables<'_> {
+impl Tables {
     /// Ends the transfers and then the leases, and keeps the tables' capacity.
-    pub fn emptied(self) -> Tables<'static> {
+    pub fn emptied(self) -> Tables {
         Tables {
             fetches: emptied(self.fetches.into()).into(),
             deliveries: emptied(self.deliveries.into()).into(),
@@ -47,11 +47,11 @@ pub(super) struct Pointers {
 unsafe impl Send for Pointers {}
 
 /// Another rank, and its operands.
-pub(super) struct Partner<'a> {
+pub(super) struct Partner {
     pub rank: usize,
-    pub output: Borrowed<'a>,
+    pub output: Window,
     /// Unless the output is the input too.
-    pub apart: Option<Borrowed<'a>>,
+    pub apart: Option<Window>,
     pub input: Input,
     pub delivery: Delivery,
     /// The bytes of its shard that this rank has yet to pull.
@@ -80,25 +80,25 @@ pub(super) enum Delivery {
     Announced,
 }
 
-impl<'a> Partner<'a> {
-    pub fn source(&self) -> &Borrowed<'a> {
+impl Partner {
+    pub fn source(&self) -> &Window {
         self.apart.as_ref().unwrap_or(&self.output)
     }
 }
 
-pub(super) fn address(memory: &Borrowed<'_>, offset: usize) -> *mut u8 {
+pub(super) fn address(memory: &Window, offset: usize) -> *mut u8 {
     let mapping = memory.mapping().expect("only mapped memory is addressed");
     mapping.as_ptr().wrapping_add(offset)
 }
 
 /// Takes a lease, which must have `len` bytes.
 pub(super) async fn borrow(
-    channel: &Channel,
+    communicator: &Communicator,
     rank: usize,
-    lane: u64,
+    tag: u64,
     len: usize,
-) -> Result<Borrowed<'_>> {
-    let memory = channel.borrow(rank, lane).await?;
+) -> Result<Window> {
+    let memory = communicator.attach(rank, tag).await?;
     match memory.lease().len() == len {
         true => Ok(memory),
         false => Err(Error::Garbled { rank }),

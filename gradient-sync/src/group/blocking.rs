@@ -77,10 +77,12 @@ impl Group {
                 [&mut tensors.input, &mut tensors.output].map(|it| Operand::of(it.first_mut()));
             turn.carry_out(plan, input, output)
         } else {
-            turn.run(plan.call, async |channel, space| {
+            turn.run(plan.call, async |communicator, space| {
                 (tensors.all()).try_for_each(|it| it.synchronize(self.timeout()))?;
                 let Tensors { input, output } = tensors;
-                space.with_stand_ins(channel, plan, input, output).await
+                space
+                    .with_stand_ins(communicator, plan, input, output)
+                    .await
             })
         };
         outcome.map_err(

@@ -24,7 +24,7 @@ pub use self::started::Collective;
 pub(crate) use self::turn::{Turn, supervise, supervise_until};
 #[cfg(doc)]
 use crate::Error;
-use crate::channel::{self, Channel};
+use crate::channel::{self, Communicator};
 use crate::collective::{Call, NO_HOST, Planner, Route, Workspace, hash};
 use crate::{GroupBuilder, ReduceOp, Result};
 
@@ -52,10 +52,10 @@ struct Membership {
     workspace: Mutex<Workspace>,
     /// Made for the first call that does not block.
     queue: OnceLock<Queue>,
-    channel: Arc<Channel>,
+    communicator: Arc<Communicator>,
     route: Arc<Route>,
     host_of: Vec<u64>,
-    /// The channel's id, from which subgroups make theirs.
+    /// The communicator's id, from which subgroups make theirs.
     id: u64,
     splits: AtomicU64,
     /// How many subgroups there have been of each list of ranks, by its hash.
@@ -80,26 +80,27 @@ impl Group {
     /// Makes a group of `members`, and ends once all of them have. `host` stands for this rank's.
     pub(crate) fn over(node: &Node, id: u64, members: Vec<Peer>, host: u64) -> Result<Self> {
         let (timeout, queues) = (node.timeout(), false);
-        let channel = Arc::new(channel::open(node, id, members)?);
-        let mut host_of = vec![NO_HOST; channel.size()];
-        let route = |host_of: &[u64], limit| Arc::new(Route::new(channel.rank(), host_of, limit));
+        let communicator = Arc::new(channel::open(node, id, members)?);
+        let mut host_of = vec![NO_HOST; communicator.size()];
+        let route =
+            |host_of: &[u64], limit| Arc::new(Route::new(communicator.rank(), host_of, limit));
         let combine = |route, values: &mut [u64], op| {
             let space = Mutex::new(Workspace::new(route));
-            Turn::new(&channel, space.lock()).combine(Call::JOIN, values, op)
+            Turn::new(&communicator, space.lock()).combine(Call::JOIN, values, op)
         };
         let flat = route(&host_of, 0);
-        host_of[channel.rank()] = host;
+        host_of[communicator.rank()] = host;
         for part in host_of.chunks_mut(RIDING_WORDS) {
             combine(flat.clone(), part, ReduceOp::Max)?;
         }
         // This makes the connections, and only they can tell how long a letter may be.
         let untried = route(&host_of, 0);
         combine(untried.clone(), &mut [], ReduceOp::Max)?;
-        let own_limit = untried.letter_limit(&channel);
+        let own_limit = untried.message_limit(&communicator);
         let mut limit = [own_limit as u64];
         combine(untried, &mut limit, ReduceOp::Min)?;
 
-        channel.start_numbering();
+        communicator.start_numbering();
 
         // The result may be only another rank's word, and buffers are sized by it.
         let route = route(&host_of, own_limit.min(limit[0] as usize));
@@ -107,7 +108,7 @@ impl Group {
             Arc::new(Membership {
                 workspace: Mutex::new(Workspace::new(route.clone())),
                 queue: OnceLock::new(),
-                channel,
+                communicator,
                 route,
                 host_of,
                 id,
@@ -149,31 +150,31 @@ impl Group {
     }
 
     fn queue(&self) -> &Queue {
-        let new = || Queue::new(&self.0.channel, Workspace::new(self.0.route.clone()));
+        let new = || Queue::new(&self.0.communicator, Workspace::new(self.0.route.clone()));
         self.0.queue.get_or_init(new)
     }
 
     /// Ends the group on every rank. Calls in flight and later ones fail with `reason`. It may be
     /// called from any thread at any time.
     pub fn abort(&self, reason: &str) {
-        self.0.channel.abort("abort", reason);
+        self.0.communicator.abort("abort", reason);
     }
 
     /// Leaves the group now, as dropping its last handle would. Started calls first get the same
     /// time to finish.
     pub fn leave(&self) {
         self.0.queue.get().into_iter().for_each(Queue::linger);
-        self.0.channel.leave();
+        self.0.communicator.leave();
     }
 
     /// This process's number.
     pub fn rank(&self) -> usize {
-        self.0.channel.rank()
+        self.0.communicator.rank()
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.0.channel.size()
+        self.0.communicator.size()
     }
 
     /// Whether reductions add inside each host first. They do if there are several hosts, one of
@@ -190,7 +191,7 @@ impl Group {
 
     /// The node under the group, for allocating tensors and for sending them to single ranks.
     pub fn transport(&self) -> &Node {
-        self.0.channel.node()
+        self.0.communicator.node()
     }
 
     /// The handle by which the [`transport`](Self::transport) knows `rank`.
@@ -199,7 +200,7 @@ impl Group {
     /// [`Error::NoSuchRank`].
     pub fn peer(&self, rank: usize) -> Result<Peer> {
         self.planner().check_rank(rank)?;
-        Ok(self.0.channel.member(rank))
+        Ok(self.0.communicator.member(rank))
     }
 
     /// The ranks that this one has connected to, each with the link in use. Connections are made on
@@ -207,14 +208,14 @@ impl Group {
     pub fn links(&self) -> impl Iterator<Item = (usize, Link)> {
         let others = (0..self.size()).filter(|&rank| rank != self.rank());
         others.filter_map(|rank| {
-            let report = self.transport().report(self.0.channel.member(rank))?;
+            let report = self.transport().report(self.0.communicator.member(rank))?;
             Some((rank, report.link))
         })
     }
 
     fn members(&self, is_wanted: impl Fn(usize) -> bool) -> Vec<Peer> {
         let ranks = (0..self.size()).filter(|&rank| is_wanted(rank));
-        ranks.map(|rank| self.0.channel.member(rank)).collect()
+        ranks.map(|rank| self.0.communicator.member(rank)).collect()
     }
 
     fn planner(&self) -> Planner {
@@ -226,7 +227,7 @@ impl Group {
 
     /// Whether this rank knows that the group has failed.
     pub(crate) fn has_failed(&self) -> bool {
-        self.0.channel.has_failed()
+        self.0.communicator.has_failed()
     }
 
     /// A number for a new parameter server, which is the same on every rank.
@@ -234,12 +235,15 @@ impl Group {
         self.0.servers_built.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// A second channel among the same ranks, whose calls need no order with the group's.
-    pub(crate) fn channel_for_server(&self, number: u32) -> Result<(Arc<Channel>, Workspace)> {
+    /// A second communicator among the same ranks, whose calls need no order with the group's.
+    pub(crate) fn communicator_for_server(
+        &self,
+        number: u32,
+    ) -> Result<(Arc<Communicator>, Workspace)> {
         let id = hash([self.0.id as usize, number as usize]);
-        let channel = channel::open(self.transport(), id, self.members(|_| true))?;
-        channel.set_timeout(self.timeout());
-        Ok((Arc::new(channel), Workspace::new(self.0.route.clone())))
+        let communicator = channel::open(self.transport(), id, self.members(|_| true))?;
+        communicator.set_timeout(self.timeout());
+        Ok((Arc::new(communicator), Workspace::new(self.0.route.clone())))
     }
 }
 

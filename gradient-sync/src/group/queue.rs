@@ -14,7 +14,7 @@ use slab::Slab;
 
 use super::supervise;
 use super::tensors::Tensors;
-use crate::channel::{Channel, Task};
+use crate::channel::{Communicator, Task};
 use crate::collective::{Plan, Workspace};
 use crate::{Failure, Result};
 
@@ -60,7 +60,7 @@ impl Calls {
     }
 }
 
-/// Keeps the calls that start meanwhile from using the channel.
+/// Keeps the calls that start meanwhile from using the communicator.
 pub(super) struct Hold<'a>(&'a Queue);
 
 impl Drop for Hold<'_> {
@@ -87,12 +87,12 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(channel: &Arc<Channel>, space: Workspace) -> Self {
+    pub fn new(communicator: &Arc<Communicator>, space: Workspace) -> Self {
         let shared = Arc::<Shared>::default();
         Self {
             task: Task::new(
-                channel.clone(),
-                serve(channel.clone(), space, shared.clone()),
+                communicator.clone(),
+                serve(communicator.clone(), space, shared.clone()),
             ),
             shared,
         }
@@ -195,8 +195,8 @@ impl Drop for Queue {
     }
 }
 
-async fn serve(channel: Arc<Channel>, mut space: Workspace, shared: Arc<Shared>) {
-    let _last_resort = LastResort(&shared, &channel);
+async fn serve(communicator: Arc<Communicator>, mut space: Workspace, shared: Arc<Shared>) {
+    let _last_resort = LastResort(&shared, &communicator);
     loop {
         let next = || shared.calls.lock().next();
         let Waiting {
@@ -205,25 +205,30 @@ async fn serve(channel: Arc<Channel>, mut space: Workspace, shared: Arc<Shared>)
             mut tensors,
             timeout,
         } = poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
-        channel.set_timeout(timeout);
+        communicator.set_timeout(timeout);
         let outcome = {
-            let work = pin!(tensors.carry_out(&plan, &channel, &mut space));
-            supervise(&channel, plan.call, work).await
+            let work = pin!(tensors.carry_out(&plan, &communicator, &mut space));
+            supervise(&communicator, plan.call, work).await
         };
         let result = match outcome {
             Ok(()) => Ok(tensors),
-            Err(error) if channel.released().await => Err(tensors.fail(error)),
+            Err(error) if communicator.released().await => Err(tensors.fail(error)),
             Err(error) => Err(Failure::new(error, [])),
         };
-        if shared.end(&channel, ticket.slot, result) {
-            channel.pause().await;
+        if shared.end(&communicator, ticket.slot, result) {
+            communicator.yield_now().await;
         }
     }
 }
 
 impl Shared {
     /// Returns whether more calls are waiting.
-    fn end(&self, channel: &Channel, slot: usize, result: Result<Tensors, Failure>) -> bool {
+    fn end(
+        &self,
+        communicator: &Communicator,
+        slot: usize,
+        result: Result<Tensors, Failure>,
+    ) -> bool {
         let mut calls = self.calls.lock();
         let mut unwanted = std::mem::replace(&mut calls.slots[slot], Slot::Ended(result));
         if matches!(unwanted, Slot::Abandoned) {
@@ -233,14 +238,14 @@ impl Shared {
         self.ended.fetch_add(1, Release);
         drop(calls);
         if let Slot::Awaited(Some(waker)) = unwanted {
-            channel.wake_later(waker);
+            communicator.wake_later(waker);
         }
         has_more
     }
 }
 
 /// Counts every call as ended if the task panics, so that nothing awaits one for ever.
-struct LastResort<'a>(&'a Shared, &'a Channel);
+struct LastResort<'a>(&'a Shared, &'a Communicator);
 
 impl Drop for LastResort<'_> {
     fn drop(&mut self) {

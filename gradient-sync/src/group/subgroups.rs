@@ -26,8 +26,8 @@ impl Group {
         colors[self.rank()] = own;
         if let Err(error) = turn.combine(Call::SPLIT, &mut colors, ReduceOp::Max) {
             // Other ranks may have got further, and be waiting for this one in the new group.
-            if let Ok(channel) = channel::open(self.transport(), id, self.members(|_| true)) {
-                channel.abort(Call::SPLIT.name(), &error.to_string());
+            if let Ok(communicator) = channel::open(self.transport(), id, self.members(|_| true)) {
+                communicator.abort(Call::SPLIT.name(), &error.to_string());
             }
             return Err(error);
         }

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use smallvec::SmallVec;
-use tensor_transport::channel::fences_passed;
+use tensor_transport::communicator::fences_passed;
 use tensor_transport::{DType, Location, Tensor};
 
-use crate::channel::Channel;
+use crate::channel::Communicator;
 use crate::collective::{Extent, Plan, Workspace};
 use crate::{Error, Failure, Result};
 
@@ -66,13 +66,15 @@ impl Tensors {
     pub async fn carry_out(
         &mut self,
         plan: &Plan,
-        channel: &Channel,
+        communicator: &Communicator,
         space: &mut Workspace,
     ) -> Result<()> {
         let Self { input, output } = self;
         for tensor in input.iter().chain(&*output) {
             fences_passed(tensor).await?;
         }
-        space.with_stand_ins(channel, plan, input, output).await
+        space
+            .with_stand_ins(communicator, plan, input, output)
+            .await
     }
 }

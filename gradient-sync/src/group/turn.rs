@@ -5,12 +5,12 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 
 use parking_lot::MutexGuard;
-use tensor_transport::channel::Watchdog;
+use tensor_transport::communicator::Watchdog;
 use tensor_transport::{Element, ErrorKind, interrupt};
 use zerocopy::IntoBytes;
 
 use super::queue::{Hold, Queue};
-use crate::channel::Channel;
+use crate::channel::Communicator;
 use crate::collective::{Call, Operand, Plan, Workspace, chunks};
 use crate::{Error, Group, ReduceOp, Result};
 
@@ -19,7 +19,7 @@ const CLAIMED_BYTES: usize = 1 << 20;
 
 /// One thread's sole use of a group, for one call or for several.
 pub(crate) struct Turn<'a> {
-    channel: &'a Channel,
+    communicator: &'a Communicator,
     _hold: Option<Hold<'a>>,
     space: MutexGuard<'a, Workspace>,
     _entry: Entry,
@@ -50,9 +50,9 @@ impl Group {
     #[inline]
     pub(crate) fn turn(&self) -> Result<Turn<'_>> {
         let space = (self.0.workspace.try_lock()).map_or_else(|| self.await_workspace(), Ok)?;
-        let mut turn = Turn::new(&self.0.channel, space);
+        let mut turn = Turn::new(&self.0.communicator, space);
         turn._hold = self.0.queue.get().map(Queue::hold).transpose()?;
-        self.0.channel.set_timeout(self.timeout());
+        self.0.communicator.set_timeout(self.timeout());
         Ok(turn)
     }
 
@@ -72,9 +72,9 @@ impl Group {
 }
 
 impl<'a> Turn<'a> {
-    pub(super) fn new(channel: &'a Channel, space: MutexGuard<'a, Workspace>) -> Self {
+    pub(super) fn new(communicator: &'a Communicator, space: MutexGuard<'a, Workspace>) -> Self {
         Self {
-            channel,
+            communicator,
             _hold: None,
             space,
             _entry: Entry::new(),
@@ -89,10 +89,14 @@ impl<'a> Turn<'a> {
     pub fn run<T>(
         &mut self,
         call: Call,
-        work: impl AsyncFnOnce(&Channel, &mut Workspace) -> Result<T>,
+        work: impl AsyncFnOnce(&Communicator, &mut Workspace) -> Result<T>,
     ) -> Result<T> {
-        let Self { channel, space, .. } = self;
-        run(channel, call, pin!(work(channel, space)))
+        let Self {
+            communicator,
+            space,
+            ..
+        } = self;
+        run(communicator, call, pin!(work(communicator, space)))
     }
 
     pub fn carry_out(
@@ -101,8 +105,8 @@ impl<'a> Turn<'a> {
         input: Operand<'_>,
         output: Operand<'_>,
     ) -> Result<()> {
-        let work = pin!(plan.carry_out(self.channel, &mut self.space, input, output));
-        run(self.channel, plan.call, work)
+        let work = pin!(plan.carry_out(self.communicator, &mut self.space, input, output));
+        run(self.communicator, plan.call, work)
     }
 
     /// An all-reduce, as a part of `call`.
@@ -112,8 +116,8 @@ impl<'a> Turn<'a> {
         values: &mut [T],
         op: ReduceOp,
     ) -> Result<()> {
-        self.run(call, async |channel, space| {
-            space.combine(channel, call, values, op).await
+        self.run(call, async |communicator, space| {
+            space.combine(communicator, call, values, op).await
         })
     }
 
@@ -127,7 +131,7 @@ impl<'a> Turn<'a> {
     ) -> Result<T> {
         let mut lowest = [own
             .as_ref()
-            .map_or(self.channel.rank() as u64, |_| u64::MAX)];
+            .map_or(self.communicator.rank() as u64, |_| u64::MAX)];
         self.combine(call, &mut lowest, ReduceOp::Min)?;
         match (own, lowest) {
             (Ok(value), [u64::MAX]) => Ok(value),
@@ -149,16 +153,21 @@ impl<'a> Turn<'a> {
         root: usize,
         mut bytes: Vec<u8>,
     ) -> Result<Vec<u8>> {
-        self.run(call, async |channel, space| {
+        self.run(call, async |communicator, space| {
             let mut len = bytes.len() as u64;
             space
-                .broadcast(channel, call, Operand::Borrowed(len.as_mut_bytes()), root)
+                .broadcast(
+                    communicator,
+                    call,
+                    Operand::Borrowed(len.as_mut_bytes()),
+                    root,
+                )
                 .await?;
             bytes.truncate(len as usize);
             for part in chunks(0..len as usize, CLAIMED_BYTES) {
                 bytes.resize(part.end.max(bytes.len()), 0);
                 let part = Operand::Borrowed(&mut bytes[part]);
-                space.broadcast(channel, call, part, root).await?;
+                space.broadcast(communicator, call, part, root).await?;
             }
             Ok(())
         })?;
@@ -167,51 +176,51 @@ impl<'a> Turn<'a> {
 
     /// For long work between two collectives, so that the ranks that wait for it do not time out.
     pub fn progress(&self) {
-        self.channel.progress();
+        self.communicator.progress();
     }
 
     /// After a call has failed: whether no peer can write its tensors any more.
     pub fn await_release(&self) -> bool {
-        self.channel.await_release()
+        self.communicator.await_release()
     }
 
     /// Ends the group for every rank, because of an error that only this one may know of.
     pub fn abort(&self, call: Call, error: &Error) {
-        self.channel.abort(call.name(), &error.to_string());
+        self.communicator.abort(call.name(), &error.to_string());
     }
 }
 
 /// The work comes pinned, because each layer that took it by value would copy its kilobytes.
 fn run<T>(
-    channel: &Channel,
+    communicator: &Communicator,
     call: Call,
     mut work: Pin<&mut impl Future<Output = Result<T>>>,
 ) -> Result<T> {
     let sorted = poll_fn(|context| work.as_mut().poll(context).map(sort));
-    let verdict = channel.run(call.name(), &call, sorted)?;
-    verdict.inspect_err(|error| channel.seal(&error.to_string()))
+    let verdict = communicator.run(call.name(), &call, sorted)?;
+    verdict.inspect_err(|error| communicator.seal(&error.to_string()))
 }
 
 /// What [`run`] is to a thread, this is to a task.
 pub(crate) async fn supervise<T>(
-    channel: &Channel,
+    communicator: &Communicator,
     call: Call,
     work: Pin<&mut impl Future<Output = Result<T>>>,
 ) -> Result<T> {
-    supervise_until(channel, call, channel.deadline(), work).await
+    supervise_until(communicator, call, communicator.deadline(), work).await
 }
 
 pub(crate) async fn supervise_until<T>(
-    channel: &Channel,
+    communicator: &Communicator,
     call: Call,
     watchdog: Option<Watchdog>,
     mut work: Pin<&mut impl Future<Output = Result<T>>>,
 ) -> Result<T> {
     let sorted = poll_fn(|context| work.as_mut().poll(context).map(sort));
-    let verdict = channel
+    let verdict = communicator
         .supervise(call.name(), &call, watchdog, sorted)
         .await?;
-    verdict.inspect_err(|error| channel.seal(&error.to_string()))
+    verdict.inspect_err(|error| communicator.seal(&error.to_string()))
 }
 
 /// The outer error is one that the other ranks must be told of.

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
+use cm_endpoint::environment::{age, launchers_job_id, variable};
 use siphasher::sip::SipHasher13;
-use tensor_transport::channel::environment::{age, launchers_job_id, variable};
 
 use super::launcher::{Launcher, Place};
 use super::slurm;

@@ -3,8 +3,8 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+use cm_endpoint::environment::{switch, variable};
 use siphasher::sip::SipHasher13;
-use tensor_transport::channel::environment::{switch, variable};
 
 use crate::Result;
 use crate::collective::NO_HOST;

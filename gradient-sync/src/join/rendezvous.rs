@@ -46,7 +46,7 @@ pub(super) struct Met {
     pub members: Vec<Peer>,
 }
 
-/// An id for a group whose rank 0 has this node. No node has had a channel with it.
+/// An id for a group whose rank 0 has this node. No node has had a communicator with it.
 pub(super) fn new_id(node: &Node, are_all_new: bool) -> u64 {
     static JOINS: AtomicUsize = AtomicUsize::new(0);
     if are_all_new {

@@ -16,7 +16,7 @@ pub(super) struct Hello<P> {
     pub entry: Entry<P>,
     /// Whether it runs on rank 0's host.
     pub is_local: bool,
-    /// Whether its node was made for this join, and so has no channel yet.
+    /// Whether its node was made for this join, and so has no communicator yet.
     pub is_new: bool,
     /// How much longer it waits.
     pub patience: Duration,

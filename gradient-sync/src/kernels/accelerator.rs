@@ -2,7 +2,7 @@
 //!
 //! A wait that times out leaves its kernel running. The pools then keep what it may touch.
 
-use tensor_transport::channel::DeviceId;
+use tensor_transport::communicator::DeviceId;
 use tensor_transport::gpu_direct::kernels::{
     self as device, Reduction, SQUARES_PER_SUM, Shard, Update,
 };
@@ -166,7 +166,7 @@ impl Accelerator {
 }
 
 fn blame(device: DeviceId, error: gpu_direct::Error) -> Error {
-    Error::Transport(tensor_transport::channel::device_error(device, error))
+    Error::Transport(tensor_transport::communicator::device_error(device, error))
 }
 
 fn element(dtype: DType) -> device::DType {

@@ -1,6 +1,6 @@
 //! What stands for a GPU in a build without the `cuda` feature.
 
-use tensor_transport::channel::DeviceId;
+use tensor_transport::communicator::DeviceId;
 use tensor_transport::{DType, ErrorKind, Pool};
 
 use super::{Arrays, Fold};

@@ -355,10 +355,10 @@ fn adopt_leaders(turn: &mut Turn<'_>, call: Call, tensor: &mut Tensor, ranks: us
         return Ok(());
     }
     let job = Job::in_place(tensor.byte_len(), 1, ranks, Source::Root(0));
-    turn.run(call, async |channel, space| {
+    turn.run(call, async |communicator, space| {
         let operands = Operand::all_of(tensor).into();
         space
-            .by_shards(channel, call, operands, job)
+            .by_shards(communicator, call, operands, job)
             .await
             .map(drop)
     })

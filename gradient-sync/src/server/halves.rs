@@ -97,8 +97,8 @@ impl Core {
         let mut turn = group.turn()?;
         // Even a skipped step, which hands out nothing, compares the ranks' calls.
         self.before_update(&mut turn, call, |_, turn, memory| {
-            turn.run(call, async |channel, space| {
-                space.agree_on(channel, call).await
+            turn.run(call, async |communicator, space| {
+                space.agree_on(communicator, call).await
             })?;
             memory.backup.iter_mut().for_each(Backup::forget);
             Ok(())

@@ -116,9 +116,9 @@ fn share_out(
         destination: Destination::Everyone,
         stage,
     };
-    turn.run(call, async |channel, space| {
+    turn.run(call, async |communicator, space| {
         space
-            .by_shards(channel, call, operands, job)
+            .by_shards(communicator, call, operands, job)
             .await
             .map(drop)
     })

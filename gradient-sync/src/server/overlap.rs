@@ -1,6 +1,6 @@
 //! Sums buckets while the backward pass goes on.
 //!
-//! Ranks may fill their buckets in different orders, so they meet in rounds on a channel of the
+//! Ranks may fill their buckets in different orders, so they meet in rounds on a communicator of the
 //! server's own. Each says which buckets it has ready, and those that all have are summed. A rank
 //! comes to a round when it has a bucket left, or has entered the step. After a round for nothing,
 //! the next waits until some rank has marked more. The round in which all have entered the step is
@@ -15,14 +15,14 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use parking_lot::Mutex;
-use tensor_transport::channel::fences_passed;
+use tensor_transport::communicator::fences_passed;
 
 use super::bits::Bits;
 use super::layout::Layout;
 use super::memory::Load;
 use super::outline::Settings;
 use super::sums::{Samples, sum_to_owners};
-use crate::channel::{Channel, Task};
+use crate::channel::{Communicator, Task};
 use crate::collective::{Call, ServerCall, Shards, Workspace};
 use crate::group::{supervise, supervise_until};
 use crate::{Error, Group, ReduceOp, Result};
@@ -59,7 +59,7 @@ impl Board {
 
 pub(super) struct Overlap {
     task: Task,
-    channel: Arc<Channel>,
+    communicator: Arc<Communicator>,
     board: Arc<Mutex<Board>>,
     /// Whether any rank offered a bucket in the last step. It is the same on all.
     pub was_used: bool,
@@ -67,7 +67,7 @@ pub(super) struct Overlap {
 
 impl Overlap {
     pub fn new(group: &Group, server: u32, settings: Settings, layout: &Layout) -> Result<Self> {
-        let (channel, space) = group.channel_for_server(server)?;
+        let (communicator, space) = group.communicator_for_server(server)?;
         let count = layout.buckets.len();
         let board = Arc::new(Mutex::new(Board {
             loads: (0..count).map(|_| None).collect(),
@@ -75,7 +75,7 @@ impl Overlap {
             ..Board::default()
         }));
         let rounds = Rounds {
-            channel: channel.clone(),
+            communicator: communicator.clone(),
             space,
             board: board.clone(),
             call: Call::of_server(ServerCall::SumEarly, server, 0),
@@ -87,10 +87,10 @@ impl Overlap {
             knows_samples: false,
             is_stalled: false,
         };
-        let task = Task::new(channel.clone(), rounds.attend());
+        let task = Task::new(communicator.clone(), rounds.attend());
         Ok(Self {
             task,
-            channel,
+            communicator,
             board,
             was_used: false,
         })
@@ -126,7 +126,7 @@ impl Overlap {
 
     /// Waits for the last round, takes every load back, and says which have been summed.
     pub fn finish(&self, loads: &mut [Option<Load>], is_summed: &mut [bool]) -> Result<()> {
-        self.task.wait(self.channel.deadline(), || {
+        self.task.wait(self.communicator.deadline(), || {
             self.board.lock().verdict.is_some()
         })?;
         let mut board = self.board.lock();
@@ -148,9 +148,9 @@ impl Overlap {
             loads.iter().all(Option::is_some)
         };
         if !has_all() {
-            self.channel.seal("the step was given up");
+            self.communicator.seal("the step was given up");
             self.task.resume();
-            if let Err(error) = self.task.wait(self.channel.deadline(), has_all) {
+            if let Err(error) = self.task.wait(self.communicator.deadline(), has_all) {
                 tracing::warn!(%error, "a bucket of gradients never came back");
             }
         }
@@ -158,7 +158,7 @@ impl Overlap {
 }
 
 struct Rounds {
-    channel: Arc<Channel>,
+    communicator: Arc<Communicator>,
     space: Workspace,
     board: Arc<Mutex<Board>>,
     call: Call,
@@ -186,7 +186,7 @@ impl Rounds {
 
     async fn round(&mut self) -> Result<()> {
         let Self {
-            channel,
+            communicator,
             space,
             board,
             own,
@@ -210,19 +210,19 @@ impl Rounds {
         .await;
         let meeting = async {
             if self.is_stalled {
-                space.rouse(channel, || board.lock().has_news).await?;
+                space.rouse(communicator, || board.lock().has_news).await?;
             }
             let own_samples = board.lock().report(own);
             common.0.copy_from_slice(&own.0);
             space
-                .combine(channel, call, &mut common.0, ReduceOp::And)
+                .combine(communicator, call, &mut common.0, ReduceOp::And)
                 .await?;
             // The result may be only another rank's word, and this one acts on what it says.
             (common.0.iter_mut().zip(&own.0)).for_each(|(common, own)| *common &= own);
             Ok(own_samples)
         };
         // The others may compute for any length of time. It is the step that has a deadline.
-        let own_samples = supervise_until(channel, call, None, pin!(meeting)).await?;
+        let own_samples = supervise_until(communicator, call, None, pin!(meeting)).await?;
         self.is_stalled = !(0..=count).any(|bit| common.has(bit));
         if common.has(count) {
             let mut board = board.lock();
@@ -234,9 +234,14 @@ impl Rounds {
         // A backward pass starts with the last parameters.
         for bucket in (0..count).rev().filter(|&bucket| common.has(bucket)) {
             if !std::mem::replace(&mut self.knows_samples, true) {
-                let exchange =
-                    samples.exchange(channel, space, call, own_samples, !common.has(count + 1));
-                supervise(channel, call, pin!(exchange)).await?;
+                let exchange = samples.exchange(
+                    communicator,
+                    space,
+                    call,
+                    own_samples,
+                    !common.has(count + 1),
+                );
+                supervise(communicator, call, pin!(exchange)).await?;
             }
             let load = board.lock().loads[bucket].take();
             // This rank said that it has the bucket, so the overlap has been stopped since.
@@ -244,9 +249,9 @@ impl Rounds {
             let (shards, source) = (self.shards[bucket], samples.source(&self.settings));
             let summing = async {
                 let fences = async { Ok(fences_passed(&load.gradients).await?) };
-                supervise(channel, call, pin!(fences)).await?;
-                let sum = sum_to_owners(channel, space, call, &mut load, shards, source);
-                supervise(channel, call, pin!(sum)).await
+                supervise(communicator, call, pin!(fences)).await?;
+                let sum = sum_to_owners(communicator, space, call, &mut load, shards, source);
+                supervise(communicator, call, pin!(sum)).await
             };
             let summed = summing.await;
             let mut board = board.lock();

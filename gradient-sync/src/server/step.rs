@@ -155,8 +155,16 @@ impl Core {
                     Memory::load(&mut memory.loads, bucket),
                     census.samples.source(settings),
                 );
-                turn.run(call, async |channel, space| {
-                    sum_to_owners(channel, space, call, load, layout.shards(bucket), source).await
+                turn.run(call, async |communicator, space| {
+                    sum_to_owners(
+                        communicator,
+                        space,
+                        call,
+                        load,
+                        layout.shards(bucket),
+                        source,
+                    )
+                    .await
                 })?;
             }
         }
@@ -220,14 +228,14 @@ impl Core {
         if let Some(overlap) = entered {
             overlap.enter_step(&mut memory.loads, samples);
         }
-        turn.run(call, async |channel, space| {
+        turn.run(call, async |communicator, space| {
             space
-                .combine(channel, call, &mut census.live.0, ReduceOp::Or)
+                .combine(communicator, call, &mut census.live.0, ReduceOp::Or)
                 .await?;
             let is_weighted = census.live.has(layout.parameters.len());
             census
                 .samples
-                .exchange(channel, space, call, samples, is_weighted)
+                .exchange(communicator, space, call, samples, is_weighted)
                 .await
         })?;
         marks.spoil(&census.live);

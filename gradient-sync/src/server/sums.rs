@@ -4,7 +4,7 @@ use tensor_transport::DType;
 
 use super::memory::Load;
 use super::outline::Settings;
-use crate::channel::Channel;
+use crate::channel::Communicator;
 use crate::collective::{
     Aside, Call, Destination, Job, Operand, Owners, Recipe, Shards, Source, Store, Workspace,
 };
@@ -23,19 +23,19 @@ impl Samples {
     /// `is_weighted` says whether any rank's number is not 1.
     pub async fn exchange(
         &mut self,
-        channel: &Channel,
+        communicator: &Communicator,
         space: &mut Workspace,
         call: Call,
         own: u64,
         is_weighted: bool,
     ) -> Result<()> {
         self.weights.clear();
-        self.total = channel.size();
+        self.total = communicator.size();
         if is_weighted {
-            self.weights.resize(channel.size(), 0.0);
-            self.weights[channel.rank()] = own as f64;
+            self.weights.resize(communicator.size(), 0.0);
+            self.weights[communicator.rank()] = own as f64;
             space
-                .combine(channel, call, &mut self.weights, ReduceOp::Max)
+                .combine(communicator, call, &mut self.weights, ReduceOp::Max)
                 .await?;
             self.total = self.weights.iter().sum::<f64>() as usize;
         }
@@ -71,7 +71,7 @@ impl Samples {
 
 /// Puts the combined gradients of each rank's shard in place of its own.
 pub(super) async fn sum_to_owners(
-    channel: &Channel,
+    communicator: &Communicator,
     space: &mut Workspace,
     call: Call,
     load: &mut Load,
@@ -90,7 +90,7 @@ pub(super) async fn sum_to_owners(
             };
             space
                 .by_shards(
-                    channel,
+                    communicator,
                     call,
                     Operand::all_of(&mut load.gradients).into(),
                     job,
@@ -99,7 +99,7 @@ pub(super) async fn sum_to_owners(
         }
         Some(rounded) => {
             let stage = Aside::new(
-                channel.node(),
+                communicator.node(),
                 Operand::all_of(&mut load.gradients),
                 0,
                 element,
@@ -112,7 +112,7 @@ pub(super) async fn sum_to_owners(
                 stage,
             };
             space
-                .by_shards(channel, call, Operand::all_of(rounded).into(), job)
+                .by_shards(communicator, call, Operand::all_of(rounded).into(), job)
                 .await?
         }
     };

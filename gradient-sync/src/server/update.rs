@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice;
 
-use tensor_transport::channel::bytes::Copier;
+use cm_endpoint::copy::Copier;
 
 use super::bits::Bits;
 use super::layout::Layout;

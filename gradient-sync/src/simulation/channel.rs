@@ -1,4 +1,4 @@
-//! The calls of [`tensor_transport::channel::Channel`], over the simulated network.
+//! The calls of [`tensor_transport::communicator::Communicator`], over the simulated network.
 
 use std::fmt::Display;
 use std::future::poll_fn;
@@ -6,12 +6,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use tensor_transport::channel::Watchdog;
+use tensor_transport::communicator::Watchdog;
 use tensor_transport::{DType, Error, ErrorKind, Layout, Node, Peer, Pool, Result, Tensor};
 
 use super::network::{Network, Path};
 
-pub(crate) struct Channel {
+#[derive(Clone)]
+pub(crate) struct Communicator {
     pub(super) network: Arc<Network>,
     /// This rank's number in the whole simulation.
     pub(super) own: usize,
@@ -26,8 +27,8 @@ pub(super) async fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     poll_fn(|_| attempt().map_or(Poll::Pending, Poll::Ready)).await
 }
 
-impl Channel {
-    pub const LETTER_LIMIT: usize = tensor_transport::channel::Channel::LETTER_LIMIT;
+impl Communicator {
+    pub const MESSAGE_LIMIT: usize = tensor_transport::communicator::Communicator::MESSAGE_LIMIT;
 
     pub fn new(node: &Node, id: u64, members: Vec<Peer>) -> Result<Self> {
         let (network, own) = super::seat();
@@ -59,8 +60,8 @@ impl Channel {
         self.members[rank]
     }
 
-    pub fn letter_limit(&self, _rank: usize) -> usize {
-        Self::LETTER_LIMIT
+    pub fn message_limit(&self, _rank: usize) -> usize {
+        Self::MESSAGE_LIMIT
     }
 
     /// Real time means nothing here.
@@ -92,10 +93,10 @@ impl Channel {
     }
 
     /// Every rank is within reach from the start.
-    pub fn dial(&self, _rank: usize) {}
+    pub fn connect(&self, _rank: usize) {}
 
     /// No lease needs its owner to serve it.
-    pub async fn pause(&self) {}
+    pub async fn yield_now(&self) {}
 
     pub fn wake_later(&self, waker: Waker) {
         waker.wake();
@@ -104,16 +105,16 @@ impl Channel {
     pub(super) fn path(&self, from: usize, to: usize, lane: u64) -> Path {
         let [from, to] = [from, to].map(|rank| self.network.numbers[&self.members[rank]]);
         Path {
-            channel: self.id,
+            communicator: self.id,
             lane,
             from,
             to,
         }
     }
 
-    pub async fn post(&self, to: usize, lane: u64, head: &[u8], payload: &[u8]) -> Result<()> {
+    pub async fn send(&self, to: usize, lane: u64, head: &[u8], payload: &[u8]) -> Result<()> {
         let (path, letter) = (self.path(self.rank, to, lane), [head, payload].concat());
-        assert!(letter.len() <= Self::LETTER_LIMIT);
+        assert!(letter.len() <= Self::MESSAGE_LIMIT);
         let mut traffic = self.network.traffic_with(path.from, path.to);
         traffic.letters += 1;
         traffic.letter_bytes += letter.len() as u64;
@@ -128,7 +129,7 @@ impl Channel {
         self.network.letters.receive(&self.network.clock, path)
     }
 
-    pub async fn take<T>(
+    pub async fn recv<T>(
         &self,
         from: usize,
         lane: u64,
@@ -137,7 +138,7 @@ impl Channel {
         Ok(read(&until(|| self.next_letter(from, lane)).await))
     }
 
-    pub fn try_take<T>(
+    pub fn try_recv<T>(
         &self,
         from: usize,
         lane: u64,

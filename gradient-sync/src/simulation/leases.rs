@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use parking_lot::Mutex;
-use tensor_transport::channel::{Grant, Mapping, Span, copy};
+use tensor_transport::communicator::{Access, Mapping, Span, copy};
 use tensor_transport::{ErrorKind, Result};
 
-use super::channel::{Channel, until};
+use super::channel::{Communicator, until};
 use super::clock::Tick;
 
 pub(crate) struct Piece {
@@ -52,35 +52,35 @@ fn verdict(is_success: bool) -> Result<()> {
     (is_success.then_some(())).ok_or_else(|| ErrorKind::LeaseEnded.into())
 }
 
-impl Channel {
+impl Communicator {
     /// # Safety
     /// `span` is valid until the loan is dropped.
-    pub async unsafe fn lend(
+    pub async unsafe fn expose(
         &self,
         to: usize,
         lane: u64,
         span: Span,
-        grant: Grant,
-    ) -> Result<Loan<'_>> {
+        grant: Access,
+    ) -> Result<Exposed> {
         let lease = Arc::new(Lease {
             span,
-            is_writable: matches!(grant, Grant::Write(_)),
+            is_writable: matches!(grant, Access::Write(_)),
             state: Mutex::default(),
         });
         let (network, path) = (&self.network, self.path(self.rank(), to, lane));
         network.traffic_with(path.from, path.to).leases += 1;
         network.leases.send(&network.clock, path, lease.clone());
-        Ok(Loan {
-            channel: self,
+        Ok(Exposed {
+            communicator: self.clone(),
             lease,
         })
     }
 
-    pub async fn borrow(&self, from: usize, lane: u64) -> Result<Borrowed<'_>> {
+    pub async fn attach(&self, from: usize, lane: u64) -> Result<Window> {
         let (network, path) = (&self.network, self.path(from, self.rank(), lane));
-        Ok(Borrowed {
+        Ok(Window {
             lease: until(|| network.leases.receive(&network.clock, path)).await,
-            channel: self,
+            communicator: self.clone(),
             owner: path.from,
         })
     }
@@ -93,12 +93,12 @@ impl Channel {
     }
 }
 
-pub(crate) struct Loan<'a> {
-    channel: &'a Channel,
+pub(crate) struct Exposed {
+    communicator: Communicator,
     lease: Arc<Lease>,
 }
 
-impl Loan<'_> {
+impl Exposed {
     pub fn is_writable(&self) -> bool {
         self.lease.is_writable
     }
@@ -108,42 +108,44 @@ impl Loan<'_> {
     }
 }
 
-impl Future for Loan<'_> {
+impl Future for Exposed {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<()>> {
         let state = self.lease.state.lock();
-        self.channel.poll_until(state.released, state.is_success)
+        self.communicator
+            .poll_until(state.released, state.is_success)
     }
 }
 
-impl Drop for Loan<'_> {
+impl Drop for Exposed {
     fn drop(&mut self) {
         self.lease.state.lock().is_revoked = true;
     }
 }
 
-pub(crate) struct Moving<'a> {
-    channel: &'a Channel,
+pub(crate) struct Transfer {
+    communicator: Communicator,
     ends: Tick,
     is_success: bool,
 }
 
-impl Future for Moving<'_> {
+impl Future for Transfer {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<()>> {
-        self.channel.poll_until(Some(self.ends), self.is_success)
+        self.communicator
+            .poll_until(Some(self.ends), self.is_success)
     }
 }
 
-pub(crate) struct Borrowed<'a> {
-    channel: &'a Channel,
+pub(crate) struct Window {
+    communicator: Communicator,
     owner: usize,
     lease: Arc<Lease>,
 }
 
-impl<'a> Borrowed<'a> {
+impl Window {
     pub fn lease(&self) -> &Lease {
         &self.lease
     }
@@ -154,21 +156,21 @@ impl<'a> Borrowed<'a> {
 
     /// # Safety
     /// `local` is valid and writable.
-    pub unsafe fn read(&self, local: Span, pieces: &[Piece]) -> Moving<'a> {
+    pub unsafe fn read(&self, local: Span, pieces: &[Piece]) -> Transfer {
         // SAFETY: passed on to the caller.
         unsafe { self.transfer(&local, pieces, false) }
     }
 
     /// # Safety
     /// `local` is valid.
-    pub unsafe fn write(&self, local: Span, pieces: &[Piece]) -> Moving<'a> {
+    pub unsafe fn write(&self, local: Span, pieces: &[Piece]) -> Transfer {
         assert!(self.lease.is_writable);
         // SAFETY: passed on to the caller.
         unsafe { self.transfer(&local, pieces, true) }
     }
 
-    unsafe fn transfer(&self, local: &Span, pieces: &[Piece], writes: bool) -> Moving<'a> {
-        let Channel { network, own, .. } = self.channel;
+    unsafe fn transfer(&self, local: &Span, pieces: &[Piece], writes: bool) -> Transfer {
+        let Communicator { network, own, .. } = &self.communicator;
         let mut traffic = network.traffic_with(*own, self.owner);
         let mut state = self.lease.state.lock();
         traffic.transfers += 1;
@@ -186,8 +188,8 @@ impl<'a> Borrowed<'a> {
         }
         let ends = network.clock.arrival(0, *own);
         state.last_transfer_ends = state.last_transfer_ends.max(ends);
-        Moving {
-            channel: self.channel,
+        Transfer {
+            communicator: self.communicator.clone(),
             ends,
             is_success: !state.is_revoked,
         }
@@ -204,9 +206,9 @@ impl<'a> Borrowed<'a> {
     }
 }
 
-impl Drop for Borrowed<'_> {
+impl Drop for Window {
     fn drop(&mut self) {
-        let (mut state, clock) = (self.lease.state.lock(), &self.channel.network.clock);
+        let (mut state, clock) = (self.lease.state.lock(), &self.communicator.network.clock);
         state.released = Some(clock.arrival(state.last_transfer_ends, self.owner));
     }
 }

@@ -1,6 +1,6 @@
 //! Whole groups in one process, on a virtual clock.
 //!
-//! In unit tests and fuzzers these types take the place of the transport's [channels](crate::channel), so that
+//! In unit tests and fuzzers these types take the place of the transport's [communicators](crate::channel), so that
 //! all the code above those runs as it is. Each rank has a thread, but only one runs at a time, and
 //! the seed decides which, and how long each letter and transfer takes. Leases allow what they do on
 //! RDMA. No rank dies and nothing is lost; calls time out when no rank can go on.
@@ -19,8 +19,8 @@ use std::sync::Arc;
 
 use tensor_transport::{Config, Node, Peer, Secret};
 
-pub(crate) use self::channel::Channel;
-pub(crate) use self::leases::{Borrowed, Loan, Moving, Piece};
+pub(crate) use self::channel::Communicator;
+pub(crate) use self::leases::{Exposed, Piece, Transfer, Window};
 use self::network::{Forger, Network};
 pub(crate) use self::task::Task;
 use crate::{Group, Result};

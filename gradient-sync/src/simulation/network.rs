@@ -26,7 +26,7 @@ pub(super) struct Traffic {
 /// One direction of a lane, between two ranks of the whole simulation.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Path {
-    pub channel: u64,
+    pub communicator: u64,
     pub lane: u64,
     pub from: usize,
     pub to: usize,
@@ -49,7 +49,7 @@ impl<T> Queues<T> {
     }
 }
 
-/// When a rank learns that a channel has failed, and why.
+/// When a rank learns that a communicator has failed, and why.
 type Poison = (Tick, Arc<str>);
 
 /// Gives the letters that arrive in place of one that was posted.
@@ -61,7 +61,7 @@ pub(super) struct Network {
     pub numbers: HashMap<Peer, usize>,
     pub letters: Queues<Vec<u8>>,
     pub leases: Queues<Arc<Lease>>,
-    /// By channel and rank.
+    /// By communicator and rank.
     pub poison: Mutex<HashMap<(u64, usize), Poison>>,
     pub tasks: Vec<Tasks>,
     traffic: Vec<Mutex<Traffic>>,

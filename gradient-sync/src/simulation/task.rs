@@ -6,9 +6,9 @@ use std::task::{Context, Waker};
 
 use parking_lot::Mutex;
 use tensor_transport::Result;
-use tensor_transport::channel::Watchdog;
+use tensor_transport::communicator::Watchdog;
 
-use super::Channel;
+use super::Communicator;
 
 type Body = Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>;
 
@@ -30,15 +30,18 @@ impl Tasks {
 
 pub(crate) struct Task {
     body: Arc<Body>,
-    channel: Arc<Channel>,
+    communicator: Arc<Communicator>,
 }
 
 impl Task {
-    pub fn new(channel: Arc<Channel>, future: impl Future<Output = ()> + Send + 'static) -> Self {
+    pub fn new(
+        communicator: Arc<Communicator>,
+        future: impl Future<Output = ()> + Send + 'static,
+    ) -> Self {
         let body = Arc::new(Body::new(Some(Box::pin(future))));
-        let tasks = &channel.network.tasks[channel.own];
+        let tasks = &communicator.network.tasks[communicator.own];
         tasks.0.lock().push(Arc::downgrade(&body));
-        Self { body, channel }
+        Self { body, communicator }
     }
 
     pub fn resume(&self) {
@@ -61,7 +64,7 @@ impl Task {
         _watchdog: Option<Watchdog>,
         mut is_done: impl FnMut() -> bool,
     ) -> Result<()> {
-        let timeout = || self.channel.timeout().map(Err);
-        (self.channel).wait(|| is_done().then_some(Ok(())).or_else(timeout))
+        let timeout = || self.communicator.timeout().map(Err);
+        (self.communicator).wait(|| is_done().then_some(Ok(())).or_else(timeout))
     }
 }

@@ -14,7 +14,7 @@ use crate::engine::{Chore, Status, Subject, earliest};
 pub(crate) enum Need {
     /// Not until it is resumed.
     Nothing,
-    /// When its channel has news, or at this time.
+    /// When its communicator has news, or at this time.
     News(Option<Instant>),
     Now,
 }
@@ -35,9 +35,9 @@ struct Entry {
     /// Weak, because a task holds its node.
     task: Weak<dyn Advance>,
     need: Need,
-    channel: u64,
+    communicator: u64,
     status: Arc<Status>,
-    /// The channel's count of events before the last poll.
+    /// The communicator's count of events before the last poll.
     seen: u64,
     is_running: bool,
     /// Whether an executor awaits it.
@@ -91,7 +91,12 @@ impl Locked<'_> {
 
 impl Shared {
     /// Polls `task` now, or has the thread that is polling it come back to it.
-    pub fn resume(&self, task: &Arc<impl Advance + 'static>, channel: u64, status: &Arc<Status>) {
+    pub fn resume(
+        &self,
+        task: &Arc<impl Advance + 'static>,
+        communicator: u64,
+        status: &Arc<Status>,
+    ) {
         let Ok(mut engine) = self.lock() else {
             return;
         };
@@ -101,7 +106,7 @@ impl Shared {
             tasks.0.push(Entry {
                 task,
                 need: Need::Now,
-                channel,
+                communicator,
                 status: status.clone(),
                 seen: 0,
                 is_running: false,
@@ -149,7 +154,9 @@ impl Shared {
                 entry.need = need;
             }
             entry.is_running = false;
-            inner.signals.announce(Subject::Channel(entry.channel));
+            inner
+                .signals
+                .announce(Subject::Communicator(entry.communicator));
             match entry.need {
                 Need::Nothing => inner.signals.awaited -= usize::from(entry.is_awaited),
                 _ => tasks.0.push(entry),

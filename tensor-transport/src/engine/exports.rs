@@ -194,7 +194,7 @@ impl Engine {
             let (layout, checksum) = (entry.tensor.layout.clone(), entry.checksum);
             self.links.send(
                 via,
-                &Message::Grant {
+                &Message::Access {
                     op,
                     grant,
                     version,
@@ -239,7 +239,7 @@ impl Engine {
         if let Some((grant, lease)) = unsafe { self.lend(via, span, Terms { lasting, ..terms }) } {
             self.links.send(
                 via,
-                &Message::Grant {
+                &Message::Access {
                     op,
                     grant,
                     version: 0,

@@ -1,4 +1,4 @@
-//! The mailboxes behind channels.
+//! The mailboxes behind communicators.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,14 +11,14 @@ use super::roll_call::Roll;
 use super::{Engine, FlushMarks, Id, Kind, Map, Op, Pass, Payload, Status, Subject};
 use crate::{Error, ErrorKind, Peer};
 
-/// How many ended channels are remembered, so that a member who is late hears of the end at once,
+/// How many ended communicators are remembered, so that a member who is late hears of the end at once,
 /// and its letters are dropped. One who is later still waits for its timeout.
 const REMEMBERED_CHANNELS: usize = 256;
 
-/// It is made by whichever comes first: the channel's opening, or a member's first letter.
+/// It is made by whichever comes first: the communicator's opening, or a member's first letter.
 #[derive(Default)]
 pub(super) struct Mailbox {
-    /// Empty until the channel is opened here.
+    /// Empty until the communicator is opened here.
     pub members: Arc<[Peer]>,
     pub rank: usize,
     pub status: Arc<Status>,
@@ -41,7 +41,7 @@ struct Inbox {
 
 struct Delivered {
     via: Id,
-    lane: u64,
+    tag: u64,
     lease: Option<Lease>,
     payload: Payload,
 }
@@ -70,41 +70,41 @@ impl Mailbox {
     }
 
     /// What a member that connects now has missed.
-    fn news(&self, channel: u64) -> Option<Message<'_>> {
+    fn news(&self, communicator: u64) -> Option<Message<'_>> {
         match &self.poison {
             Some(Poison {
                 culprit,
                 reason,
                 spreads: true,
             }) => Some(Message::Poison {
-                channel,
+                communicator,
                 culprit: *culprit,
                 reason,
             }),
-            _ => self.left.then_some(Message::Leave { channel }),
+            _ => self.left.then_some(Message::Leave { communicator }),
         }
     }
 }
 
-fn plain_letter(channel: u64, lane: u64) -> Message<'static> {
+fn plain_letter(communicator: u64, tag: u64) -> Message<'static> {
     Message::Letter {
-        channel,
-        lane,
+        communicator,
+        tag,
         lease: None,
     }
 }
 
 impl Engine {
-    pub fn open_channel(
+    pub fn open_communicator(
         &mut self,
-        channel: u64,
+        communicator: u64,
         members: Arc<[Peer]>,
     ) -> Result<Arc<Status>, ErrorKind> {
-        let mailbox = self.mailboxes.entry(channel).or_default();
+        let mailbox = self.mailboxes.entry(communicator).or_default();
         if !mailbox.members.is_empty() {
             return Err(ErrorKind::Duplicate {
-                what: "channel",
-                name: channel.to_string(),
+                what: "communicator",
+                name: communicator.to_string(),
             });
         }
         if self.job.is_empty() {
@@ -113,7 +113,7 @@ impl Engine {
         mailbox.rank = members.iter().position(|&it| it == self.own).unwrap_or(0);
         mailbox.members = members;
         let status = mailbox.status.clone();
-        self.tell_members(channel);
+        self.tell_members(communicator);
         Ok(status)
     }
 
@@ -127,24 +127,24 @@ impl Engine {
         error.in_job(rank)
     }
 
-    pub fn leave_channel(&mut self, channel: u64) {
-        self.mailboxes.entry(channel).or_default().left = true;
-        self.shut_channel(channel);
-        self.tell_members(channel);
-        self.list_if_disused(channel);
+    pub fn leave_communicator(&mut self, communicator: u64) {
+        self.mailboxes.entry(communicator).or_default().left = true;
+        self.shut_communicator(communicator);
+        self.tell_members(communicator);
+        self.list_if_disused(communicator);
     }
 
-    /// Makes the channel the newest of the ended ones, and forgets the oldest.
-    fn list_if_disused(&mut self, channel: u64) {
+    /// Makes the communicator the newest of the ended ones, and forgets the oldest.
+    fn list_if_disused(&mut self, communicator: u64) {
         if self
             .mailboxes
-            .get(&channel)
+            .get(&communicator)
             .is_some_and(Mailbox::is_disused)
         {
-            self.ended_channels.insert(channel);
+            self.ended_communicators.insert(communicator);
         }
-        if self.ended_channels.len() > REMEMBERED_CHANNELS
-            && let Some(oldest) = self.ended_channels.pop_front()
+        if self.ended_communicators.len() > REMEMBERED_CHANNELS
+            && let Some(oldest) = self.ended_communicators.pop_front()
             && self.mailboxes.get(&oldest).is_some_and(Mailbox::is_disused)
         {
             self.mailboxes.remove(&oldest);
@@ -152,8 +152,8 @@ impl Engine {
     }
 
     /// Drops the letters that are waiting and those that come later, and gives their leases back.
-    pub fn shut_channel(&mut self, channel: u64) {
-        let mailbox = self.mailboxes.entry(channel).or_default();
+    pub fn shut_communicator(&mut self, communicator: u64) {
+        let mailbox = self.mailboxes.entry(communicator).or_default();
         mailbox.shut = true;
         for letter in std::mem::take(&mut mailbox.inboxes)
             .into_values()
@@ -164,8 +164,14 @@ impl Engine {
     }
 
     /// Every member passes poison on, since not every pair of members is connected.
-    pub fn poison(&mut self, channel: u64, culprit: Option<usize>, reason: &str, spreads: bool) {
-        let mailbox = self.mailboxes.entry(channel).or_default();
+    pub fn poison(
+        &mut self,
+        communicator: u64,
+        culprit: Option<usize>,
+        reason: &str,
+        spreads: bool,
+    ) {
+        let mailbox = self.mailboxes.entry(communicator).or_default();
         if mailbox.poison.is_none() {
             mailbox.poison = Some(Poison {
                 culprit,
@@ -179,24 +185,24 @@ impl Engine {
                     letter.lease.is_none()
                 });
             }
-            self.tell_members(channel);
-            self.list_if_disused(channel);
-            self.channel_changed(channel);
+            self.tell_members(communicator);
+            self.list_if_disused(communicator);
+            self.communicator_changed(communicator);
         }
     }
 
     /// The rank at fault, and what happened.
     #[inline]
-    pub fn poison_of(&self, channel: u64) -> Option<(Option<usize>, Arc<str>)> {
-        let poison = self.mailboxes.get(&channel)?.poison.as_ref()?;
+    pub fn poison_of(&self, communicator: u64) -> Option<(Option<usize>, Arc<str>)> {
+        let poison = self.mailboxes.get(&communicator)?.poison.as_ref()?;
         Some((poison.culprit, poison.reason.clone()))
     }
 
-    fn tell_members(&mut self, channel: u64) {
-        let Some(mailbox) = self.mailboxes.get(&channel) else {
+    fn tell_members(&mut self, communicator: u64) {
+        let Some(mailbox) = self.mailboxes.get(&communicator) else {
             return;
         };
-        let Some(news) = mailbox.news(channel) else {
+        let Some(news) = mailbox.news(communicator) else {
             return;
         };
         for &member in mailbox.members.iter() {
@@ -206,10 +212,10 @@ impl Engine {
         }
     }
 
-    pub(super) fn repeat_channel_news(&mut self, via: Id, peer: Peer) {
-        for (&channel, mailbox) in &self.mailboxes {
+    pub(super) fn repeat_communicator_news(&mut self, via: Id, peer: Peer) {
+        for (&communicator, mailbox) in &self.mailboxes {
             if let Some(news) = mailbox
-                .news(channel)
+                .news(communicator)
                 .filter(|_| mailbox.members.contains(&peer))
             {
                 self.links.send(via, &news, &[]);
@@ -217,12 +223,12 @@ impl Engine {
         }
     }
 
-    pub(super) fn member_left(&mut self, member: Peer, channel: u64) {
-        let mailbox = self.mailboxes.entry(channel).or_default();
+    pub(super) fn member_left(&mut self, member: Peer, communicator: u64) {
+        let mailbox = self.mailboxes.entry(communicator).or_default();
         if !mailbox.shut {
             mailbox.lose(member, &ErrorKind::Left);
-            self.list_if_disused(channel);
-            self.channel_changed(channel);
+            self.list_if_disused(communicator);
+            self.communicator_changed(communicator);
         }
     }
 
@@ -240,31 +246,38 @@ impl Engine {
         &mut self,
         via: Id,
         from: Peer,
-        channel: u64,
-        lane: u64,
+        communicator: u64,
+        tag: u64,
         lease: Option<Lease>,
         payload: Payload,
     ) {
-        let mailbox = self.mailboxes.entry(channel).or_default();
+        let mailbox = self.mailboxes.entry(communicator).or_default();
         let is_wanted = !(mailbox.shut || mailbox.poison.is_some() && lease.is_some());
         match is_wanted.then(|| mailbox.inboxes.entry(from.incarnation).or_default()) {
             Some(inbox) if inbox.gone.is_none() => inbox.letters.push_back(Delivered {
                 via,
-                lane,
+                tag,
                 lease,
                 payload,
             }),
             _ => self.links.release(Some(via), lease, false),
         }
         mailbox.status.note_event();
-        self.signals.announce(Subject::Channel(channel));
+        self.signals.announce(Subject::Communicator(communicator));
     }
 
     /// The link to a member, or `None` while it is being made.
     #[inline]
-    pub fn reach_member(&mut self, channel: u64, member: Peer) -> Result<Option<Id>, ErrorKind> {
+    pub fn reach_member(
+        &mut self,
+        communicator: u64,
+        member: Peer,
+    ) -> Result<Option<Id>, ErrorKind> {
         self.check_welcome(Some(member), None)?;
-        let mailbox = self.mailboxes.get(&channel).filter(|it| it.has_lost_member);
+        let mailbox = self
+            .mailboxes
+            .get(&communicator)
+            .filter(|it| it.has_lost_member);
         let inbox = mailbox.and_then(|it| it.inboxes.get(&member.incarnation));
         if let Some(gone) = inbox.and_then(|inbox| inbox.gone.as_ref()) {
             return Err(gone.clone());
@@ -281,28 +294,28 @@ impl Engine {
         Some(self.links.connection(via)?.message_limit())
     }
 
-    pub fn post_letter(&mut self, via: Id, channel: u64, lane: u64, parts: [&[u8]; 2]) {
+    pub fn post_letter(&mut self, via: Id, communicator: u64, tag: u64, parts: [&[u8]; 2]) {
         self.links
-            .send_parts(via, &plain_letter(channel, lane), parts);
+            .send_parts(via, &plain_letter(communicator, tag), parts);
     }
 
     /// Starts an operation that lends `span`, and ends when the member releases it.
     ///
     /// # Safety
-    /// As [`Channel::lend`](crate::channel::Channel::lend).
+    /// As [`Communicator::expose`](crate::communicator::Communicator::expose).
     pub unsafe fn post_lease(
         &mut self,
         via: Id,
-        (channel, call): (u64, u64),
-        lane: u64,
+        (communicator, call): (u64, u64),
+        tag: u64,
         span: Span,
         rights: Rights,
         keep: Option<Keep>,
     ) -> (Id, Option<Lease>) {
         let peer = self.links.peer(via);
         let id = self.enrol(|place| {
-            let op = place.insert(Op::new("lend", Kind::Lend, None));
-            (op.peer, op.via, op.channel) = (peer, Some(via), Some(channel));
+            let op = place.insert(Op::new("expose", Kind::Lend, None));
+            (op.peer, op.via, op.communicator) = (peer, Some(via), Some(communicator));
         });
         // SAFETY: passed on to the caller, whose loan ends with the operation.
         let lent = unsafe {
@@ -318,13 +331,13 @@ impl Engine {
             )
         };
         if let Some(loan) = lent.and_then(|(loan, _)| self.loans.get_mut(loan)) {
-            loan.call = Some((channel, call));
+            loan.call = Some((communicator, call));
         }
         self.links.send(
             via,
             &Message::Letter {
-                channel,
-                lane,
+                communicator,
+                tag,
                 lease: lent.map(|(_, lease)| lease),
             },
             &[],
@@ -334,14 +347,14 @@ impl Engine {
 
     fn next_letter(
         &mut self,
-        channel: u64,
+        communicator: u64,
         member: Peer,
-        lane: u64,
+        tag: u64,
         lent: bool,
     ) -> Option<Delivered> {
-        let inboxes = &mut self.mailboxes.get_mut(&channel)?.inboxes;
+        let inboxes = &mut self.mailboxes.get_mut(&communicator)?.inboxes;
         let letters = &mut inboxes.get_mut(&member.incarnation)?.letters;
-        let is_wanted = |it: &Delivered| it.lane == lane && it.lease.is_some() == lent;
+        let is_wanted = |it: &Delivered| it.tag == tag && it.lease.is_some() == lent;
         match letters.iter().position(is_wanted)? {
             0 => letters.pop_front(),
             index => letters.remove(index),
@@ -352,21 +365,25 @@ impl Engine {
     /// looks at the member's connection up to `looks` times, and spares a letter that comes the copy.
     pub fn take_letter(
         &mut self,
-        (channel, member, lane): (u64, Peer, u64),
+        (communicator, member, tag): (u64, Peer, u64),
         looks: usize,
         read: &mut dyn FnMut(&[u8]),
     ) -> Result<bool, ErrorKind> {
-        if let Some(Delivered { payload, .. }) = self.next_letter(channel, member, lane, false) {
+        if let Some(Delivered { payload, .. }) = self.next_letter(communicator, member, tag, false)
+        {
             read(payload.bytes());
             self.spares.put(payload.message);
             return Ok(true);
         }
         // Only a connection shows that the member is still there.
-        let Some(via) = self.reach_member(channel, member)?.filter(|_| looks > 0) else {
+        let Some(via) = self
+            .reach_member(communicator, member)?
+            .filter(|_| looks > 0)
+        else {
             return Ok(false);
         };
         let mut room = [0; 32];
-        let head = postcard::to_slice(&plain_letter(channel, lane), &mut room);
+        let head = postcard::to_slice(&plain_letter(communicator, tag), &mut room);
         let (head, mut is_caught) = (&*head.expect("two numbers fit"), false);
         let mut catch = |message: &[u8]| {
             let letter = message.strip_prefix(head).filter(|_| !is_caught);
@@ -385,26 +402,26 @@ impl Engine {
     /// Opens a window on the member's next lease.
     pub fn take_lease(
         &mut self,
-        channel: u64,
+        communicator: u64,
         member: Peer,
-        lane: u64,
+        tag: u64,
     ) -> Result<Option<(Id, Lease)>, ErrorKind> {
         let Some(Delivered {
             via,
             lease: Some(lease),
             payload,
             ..
-        }) = self.next_letter(channel, member, lane, true)
+        }) = self.next_letter(communicator, member, tag, true)
         else {
-            return self.reach_member(channel, member).map(|_| None);
+            return self.reach_member(communicator, member).map(|_| None);
         };
         self.spares.put(payload.message);
         if !self.links.is_connected(via) {
-            self.reach_member(channel, member)?;
+            self.reach_member(communicator, member)?;
             return Err(ErrorKind::LeaseEnded);
         }
         Ok(Some((
-            self.windows.open_on_channel(via, channel, lease),
+            self.windows.open_on_communicator(via, communicator, lease),
             lease,
         )))
     }
@@ -437,25 +454,27 @@ mod tests {
     }
 
     #[test]
-    fn ended_channels_are_forgotten_and_those_in_use_are_not() {
+    fn ended_communicators_are_forgotten_and_those_in_use_are_not() {
         let (own, other) = (peer(1), peer(2));
         let (pool, watch) = (Pool::new(), Watch::new().unwrap());
         let mut engine = Engine::new(own, pool, watch, Instant::now());
         let members = Arc::<[Peer]>::from([own, other]);
         let (in_use, yet_to_open) = (u64::MAX, u64::MAX - 1);
         engine.member_left(other, in_use);
-        engine.open_channel(in_use, members.clone()).unwrap();
+        engine.open_communicator(in_use, members.clone()).unwrap();
         let via = Id::from_token(0);
         engine.letter_arrived(via, other, yet_to_open, 0, None, Payload::default());
         engine.member_left(other, yet_to_open);
 
-        let channels = 0..10 * REMEMBERED_CHANNELS as u64;
-        for channel in channels.clone() {
-            engine.open_channel(channel, members.clone()).unwrap();
-            engine.leave_channel(channel);
+        let communicators = 0..10 * REMEMBERED_CHANNELS as u64;
+        for communicator in communicators.clone() {
+            engine
+                .open_communicator(communicator, members.clone())
+                .unwrap();
+            engine.leave_communicator(communicator);
         }
         assert_eq!(engine.mailboxes.len(), REMEMBERED_CHANNELS + 2);
-        channels.for_each(|channel| engine.member_left(other, channel));
+        communicators.for_each(|communicator| engine.member_left(other, communicator));
         assert_eq!(engine.mailboxes.len(), REMEMBERED_CHANNELS + 2);
 
         let reached = engine.reach_member(in_use, other);

@@ -268,7 +268,7 @@ impl Engine {
             self.signals.awaited -= 1;
             self.signals.chores.push(Chore::Wake(waker));
         }
-        let (window, detached, channel) = (op.window, op.detached, op.channel);
+        let (window, detached, communicator) = (op.window, op.detached, op.communicator);
         if op.waited {
             self.signals.announce(Subject::Op(id));
         }
@@ -278,8 +278,8 @@ impl Engine {
         if detached {
             self.discard(id);
         }
-        match channel {
-            Some(channel) => self.channel_changed(channel),
+        match communicator {
+            Some(communicator) => self.communicator_changed(communicator),
             None => self.signals.epoch += 1,
         }
     }

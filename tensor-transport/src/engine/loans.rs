@@ -20,7 +20,7 @@ pub(super) struct Loan {
     keep: Option<Keep>,
     /// The holder keeps it until told otherwise.
     lasting: bool,
-    /// The channel that it was made on, and the number of the call.
+    /// The communicator that it was made on, and the number of the call.
     pub call: Option<(u64, u64)>,
 }
 
@@ -131,7 +131,7 @@ impl Engine {
             // A call that has failed may be waiting to give its tensors back.
             return call
                 .into_iter()
-                .for_each(|(it, _)| self.channel_changed(it));
+                .for_each(|(it, _)| self.communicator_changed(it));
         };
         op.loans.retain(|other| *other != loan);
         match (&op.kind, succeeded) {
@@ -144,9 +144,9 @@ impl Engine {
     }
 
     /// Whether a member can still write memory that it was lent in this call.
-    pub fn is_still_written(&self, channel: u64, call: u64) -> bool {
+    pub fn is_still_written(&self, communicator: u64, call: u64) -> bool {
         (self.loans.iter())
-            .any(|(_, it)| it.call == Some((channel, call)) && it.outlives_revocation())
+            .any(|(_, it)| it.call == Some((communicator, call)) && it.outlives_revocation())
     }
 
     pub(super) fn loans_lost(&mut self, via: Id, kind: &ErrorKind, straggler: Option<Straggler>) {

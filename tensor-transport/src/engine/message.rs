@@ -49,7 +49,7 @@ pub(super) enum Message<'a, K = Key, L = Layout> {
         op: Id,
         name: Key,
     },
-    Grant {
+    Access {
         op: Id,
         grant: Id,
         version: u64,
@@ -87,20 +87,20 @@ pub(super) enum Message<'a, K = Key, L = Layout> {
     },
 
     Letter {
-        channel: u64,
-        lane: u64,
+        communicator: u64,
+        tag: u64,
         lease: Option<Lease>,
     },
     Poison {
-        channel: u64,
+        communicator: u64,
         culprit: Option<usize>,
         reason: &'a str,
     },
     Leave {
-        channel: u64,
+        communicator: u64,
     },
     Records {
-        channel: u64,
+        communicator: u64,
         records: Vec<Record>,
     },
 

@@ -110,11 +110,11 @@ pub(crate) struct Engine {
     pair_names: foldhash::HashSet<Route>,
     paired: Map<Route, PairedPeer>,
     mailboxes: Map<u64, Mailbox>,
-    /// The channels that nobody here has a use for, oldest first.
-    ended_channels: LinkedHashSet<u64>,
-    /// The channels with records to pass on.
+    /// The communicators that nobody here has a use for, oldest first.
+    ended_communicators: LinkedHashSet<u64>,
+    /// The communicators with records to pass on.
     unsent_rolls: LinkedHashSet<u64>,
-    /// The members of the first channel, which is that of the whole job.
+    /// The members of the first communicator, which is that of the whole job.
     job: std::sync::Arc<[Peer]>,
     queues: Queues,
     aborts: Aborts,
@@ -174,7 +174,7 @@ impl Engine {
             pair_names: Default::default(),
             paired: Map::default(),
             mailboxes: Map::default(),
-            ended_channels: LinkedHashSet::new(),
+            ended_communicators: LinkedHashSet::new(),
             unsent_rolls: LinkedHashSet::new(),
             job: Default::default(),
             queues: Queues::default(),
@@ -360,14 +360,21 @@ impl Engine {
                 return Ok(());
             }
             Message::Letter {
-                channel,
-                lane,
+                communicator,
+                tag,
                 lease,
             } => {
-                self.letter_arrived(via, from, channel, lane, lease, Payload { message, start });
+                self.letter_arrived(
+                    via,
+                    from,
+                    communicator,
+                    tag,
+                    lease,
+                    Payload { message, start },
+                );
                 return Ok(());
             }
-            Message::Grant { layout, lease, .. } | Message::Pair { layout, lease, .. }
+            Message::Access { layout, lease, .. } | Message::Pair { layout, lease, .. }
                 if lease.len() != layout.byte_len() =>
             {
                 return Err(malformed);
@@ -389,7 +396,7 @@ impl Engine {
                 lasting,
             } => self.asked(via, from, op, target, lasting),
             Message::Unask { op, name } => self.unasked(via, op, name),
-            Message::Grant {
+            Message::Access {
                 op,
                 grant,
                 version,
@@ -421,14 +428,17 @@ impl Engine {
             Message::Notice { op } => self.notified(via, from, op, payload),
             Message::Abort { step, reason } => self.peer_aborted(from, step, reason),
             Message::Poison {
-                channel,
+                communicator,
                 culprit,
                 reason,
-            } => self.poison(channel, culprit, reason, true),
-            Message::Leave { channel } => self.member_left(from, channel),
+            } => self.poison(communicator, culprit, reason, true),
+            Message::Leave { communicator } => self.member_left(from, communicator),
             Message::AskProgress => self.progress_asked(via),
             Message::Progress { ops, grants } => self.progress_reported(via, &ops, &grants),
-            Message::Records { channel, records } => self.records_arrived(channel, records),
+            Message::Records {
+                communicator,
+                records,
+            } => self.records_arrived(communicator, records),
         }
         self.spares.put(message);
         Ok(())

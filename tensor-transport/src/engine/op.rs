@@ -64,7 +64,7 @@ pub(crate) enum Kind {
     },
     PairWrite,
 
-    /// A loan to a member of a channel.
+    /// A loan to a member of a communicator.
     Lend,
     /// Ends with a tensor of so many bytes.
     Allocate(usize),
@@ -166,8 +166,8 @@ pub(crate) struct Op {
     pub idle: Option<IdleTimer>,
     pub(super) has_advanced: bool,
     pub window: Option<Id>,
-    /// The channel whose call it is a part of.
-    pub channel: Option<u64>,
+    /// The communicator whose call it is a part of.
+    pub communicator: Option<u64>,
     pub(super) value: Value,
     pub(super) span: tracing::Span,
 
@@ -215,7 +215,7 @@ impl Op {
             idle: None,
             has_advanced: false,
             window: None,
-            channel: None,
+            communicator: None,
             value: Value::None,
             span: tracing::Span::none(),
             via: None,

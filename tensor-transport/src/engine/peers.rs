@@ -174,7 +174,7 @@ impl Engine {
             }
         };
         self.repeat_aborts(via, peer);
-        self.repeat_channel_news(via, peer);
+        self.repeat_communicator_news(via, peer);
         if self.closed
             && let Some(connection) = self.links.connection(via)
         {

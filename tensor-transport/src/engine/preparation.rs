@@ -68,7 +68,7 @@ impl Engine {
             .via
             .or_else(|| Some(self.windows.get(op.window?).ok()?.0))?;
         // A short tensor travels in a message, however large its slab.
-        if op.memory.len() <= cm_endpoint::MESSAGE_LIMIT / 2 && op.channel.is_none() {
+        if op.memory.len() <= cm_endpoint::MESSAGE_LIMIT / 2 && op.communicator.is_none() {
             return None;
         }
         let (purpose, span) = (purpose_of(op)?, op.memory.span());

@@ -129,9 +129,9 @@ impl Roll {
 
 impl Engine {
     /// A count that changes when this member advances, also in the middle of one long transfer.
-    pub fn own_progress(&mut self, channel: u64) -> u64 {
-        let has_moved = self.windows.have_moved(channel, &self.links);
-        let Some(mailbox) = self.mailboxes.get(&channel) else {
+    pub fn own_progress(&mut self, communicator: u64) -> u64 {
+        let has_moved = self.windows.have_moved(communicator, &self.links);
+        let Some(mailbox) = self.mailboxes.get(&communicator) else {
             return 0;
         };
         if has_moved {
@@ -144,23 +144,23 @@ impl Engine {
     /// an earlier answer in the wait that began at `since`.
     pub fn call_roll(
         &mut self,
-        channel: u64,
+        communicator: u64,
         since: Instant,
         interval: Duration,
         now: Instant,
     ) -> u64 {
         self.now = now;
-        self.publish_record(channel, Some(interval));
+        self.publish_record(communicator, Some(interval));
         self.spread_records();
-        self.mailboxes.get_mut(&channel).map_or(0, |mailbox| {
+        self.mailboxes.get_mut(&communicator).map_or(0, |mailbox| {
             mailbox.roll.asking_since = Some(since);
             mailbox.roll.progress_heard
         })
     }
 
-    fn publish_record(&mut self, channel: u64, asks: Option<Duration>) {
-        let progress = self.own_progress(channel);
-        let Some(mailbox) = self.mailboxes.get_mut(&channel) else {
+    fn publish_record(&mut self, communicator: u64, asks: Option<Duration>) {
+        let progress = self.own_progress(communicator);
+        let Some(mailbox) = self.mailboxes.get_mut(&communicator) else {
             return;
         };
         let (rank, status, roll) = (mailbox.rank as u32, &mailbox.status, &mut mailbox.roll);
@@ -177,11 +177,11 @@ impl Engine {
         };
         roll.records.insert(rank, (record, self.now));
         roll.unsent.push(rank);
-        self.unsent_rolls.insert(channel);
+        self.unsent_rolls.insert(communicator);
     }
 
-    pub(super) fn records_arrived(&mut self, channel: u64, records: Vec<Record>) {
-        let Some(mailbox) = self.mailboxes.get_mut(&channel) else {
+    pub(super) fn records_arrived(&mut self, communicator: u64, records: Vec<Record>) {
+        let Some(mailbox) = self.mailboxes.get_mut(&communicator) else {
             return;
         };
         let (own, size, roll) = (mailbox.rank, mailbox.members.len(), &mut mailbox.roll);
@@ -200,7 +200,7 @@ impl Engine {
             roll.records.insert(record.rank, (record, self.now));
             if !record.reaches_all {
                 roll.unsent.push(record.rank);
-                self.unsent_rolls.insert(channel);
+                self.unsent_rolls.insert(communicator);
             }
             // However many members ask, one answer serves them all for half an interval.
             let fresh = (record.asks).map(|it| self.now.checked_sub(Duration::from_micros(it / 2)));
@@ -209,14 +209,14 @@ impl Engine {
                 .is_some_and(|it| roll.record_since(own, it).is_none());
         }
         if is_answer_due {
-            self.publish_record(channel, None);
+            self.publish_record(communicator, None);
         }
     }
 
     /// It is left to the next service, so that one message carries many.
     pub(super) fn spread_records(&mut self) {
-        while let Some(channel) = self.unsent_rolls.pop_front() {
-            let Some(mailbox) = self.mailboxes.get_mut(&channel) else {
+        while let Some(communicator) = self.unsent_rolls.pop_front() {
+            let Some(mailbox) = self.mailboxes.get_mut(&communicator) else {
                 continue;
             };
             let unsent = std::mem::take(&mut mailbox.roll.unsent);
@@ -226,7 +226,10 @@ impl Engine {
                 .collect();
             for ranks in unsent.chunks(RECORDS_PER_MESSAGE) {
                 let records = Vec::from_iter(ranks.iter().map(|it| mailbox.roll.records[it].0));
-                let message = Message::Records { channel, records };
+                let message = Message::Records {
+                    communicator,
+                    records,
+                };
                 links
                     .iter()
                     .for_each(|&via| self.links.send(via, &message, &[]));
@@ -236,8 +239,8 @@ impl Engine {
 
     /// The members that hold this one's call up, by their records from `since` on. One that waits
     /// for another is not among them.
-    pub fn late_members(&self, channel: u64, since: Instant) -> Vec<(Lateness, usize)> {
-        let Some(mailbox) = self.mailboxes.get(&channel) else {
+    pub fn late_members(&self, communicator: u64, since: Instant) -> Vec<(Lateness, usize)> {
+        let Some(mailbox) = self.mailboxes.get(&communicator) else {
             return Vec::new();
         };
         let lateness = |rank: usize| match mailbox.roll.record_since(rank, since) {
@@ -259,9 +262,9 @@ impl Engine {
 
     /// A member may seem silent only because the way to it leads through one that is. This dials
     /// the next such member.
-    pub fn dial_silent_member(&mut self, channel: u64, since: Instant) {
-        let late = self.late_members(channel, since);
-        let Some(mailbox) = self.mailboxes.get(&channel) else {
+    pub fn dial_silent_member(&mut self, communicator: u64, since: Instant) {
+        let late = self.late_members(communicator, since);
+        let Some(mailbox) = self.mailboxes.get(&communicator) else {
             return;
         };
         let is_unlinked = |rank: usize| {
@@ -275,7 +278,7 @@ impl Engine {
             .filter(|&&(why, rank)| why == Lateness::Silent && is_unlinked(rank));
         if let Some(&(_, rank)) = silent.min_by_key(|(_, rank)| rank.wrapping_sub(mailbox.rank)) {
             // A failure shows in the first call that needs the member.
-            let _ = self.reach_member(channel, mailbox.members[rank]);
+            let _ = self.reach_member(communicator, mailbox.members[rank]);
         }
     }
 }

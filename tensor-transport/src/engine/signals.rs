@@ -6,7 +6,7 @@ use super::{Chore, Dial, Engine, Id, Job};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Subject {
     Op(Id),
-    Channel(u64),
+    Communicator(u64),
     /// Something that no event tells of, so that any work may have brought it about.
     Anything,
 }
@@ -37,18 +37,18 @@ impl Signals {
 
 impl Engine {
     #[inline]
-    pub(super) fn channel_changed(&mut self, channel: u64) {
-        if let Some(mailbox) = self.mailboxes.get(&channel) {
+    pub(super) fn communicator_changed(&mut self, communicator: u64) {
+        if let Some(mailbox) = self.mailboxes.get(&communicator) {
             mailbox.status.note_event();
         }
-        self.signals.announce(Subject::Channel(channel));
+        self.signals.announce(Subject::Communicator(communicator));
     }
 
-    /// For a change that may concern any channel. Operations announce their own ends.
+    /// For a change that may concern any communicator. Operations announce their own ends.
     pub(super) fn changed(&mut self) {
-        for (&channel, mailbox) in &self.mailboxes {
+        for (&communicator, mailbox) in &self.mailboxes {
             mailbox.status.note_event();
-            self.signals.announce(Subject::Channel(channel));
+            self.signals.announce(Subject::Communicator(communicator));
         }
         self.signals.announce(Subject::Anything);
     }

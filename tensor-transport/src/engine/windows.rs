@@ -9,8 +9,8 @@ struct Window {
     via: Id,
     /// The owner's name for it, if the owner may recall it.
     grant: Option<Id>,
-    /// The channel that it was lent on, and its link's count of bytes when that last looked.
-    channel: Option<(u64, u64)>,
+    /// The communicator that it was lent on, and its link's count of bytes when that last looked.
+    communicator: Option<(u64, u64)>,
     /// Whether an operation on it has ended since the owner last asked.
     was_used: bool,
     /// Or why it has ended.
@@ -35,7 +35,7 @@ impl Windows {
         let id = self.table.insert(Window {
             via,
             grant,
-            channel: None,
+            communicator: None,
             was_used: false,
             lease: Ok(lease),
             unreleased: Some(lease),
@@ -47,18 +47,22 @@ impl Windows {
         id
     }
 
-    pub fn open_on_channel(&mut self, via: Id, channel: u64, lease: Lease) -> Id {
+    pub fn open_on_communicator(&mut self, via: Id, communicator: u64, lease: Lease) -> Id {
         let id = self.open(via, None, lease);
-        (self.table.get_mut(id).into_iter()).for_each(|it| it.channel = Some((channel, 0)));
+        (self.table.get_mut(id).into_iter())
+            .for_each(|it| it.communicator = Some((communicator, 0)));
         id
     }
 
-    /// Whether a transfer of this channel has moved bytes since the last call.
-    pub fn have_moved(&mut self, channel: u64, links: &Links) -> bool {
+    /// Whether a transfer of this communicator has moved bytes since the last call.
+    pub fn have_moved(&mut self, communicator: u64, links: &Links) -> bool {
         let mut any = false;
         for window in self.table.values_mut().filter(|it| it.users > 0) {
             if let (Some((_, seen)), Some(link)) = (
-                window.channel.as_mut().filter(|it| it.0 == channel),
+                window
+                    .communicator
+                    .as_mut()
+                    .filter(|it| it.0 == communicator),
                 links.table.get(window.via),
             ) {
                 any |= std::mem::replace(seen, link.moved_bytes()) != link.moved_bytes();
@@ -116,7 +120,7 @@ impl Engine {
                     Direction::Read => Transfer::read(id.token(), &lease, op.span(), pieces),
                     Direction::Write => {
                         let write = Transfer::write(id.token(), &lease, op.span(), pieces);
-                        // A channel's owner awaits the release, and fails by itself if it revokes.
+                        // A communicator's owner awaits the release, and fails by itself if it revokes.
                         if self.windows.is_recallable(window) {
                             write
                         } else {

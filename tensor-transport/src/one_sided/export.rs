@@ -13,7 +13,7 @@ use crate::{ErrorKind, Failure, Node, Operation, Peer, Result, Tensor};
 /// Bytes copied with the engine locked, so that traffic gets its turn.
 const COPY_BYTES: usize = 1 << 20;
 
-/// Names an exported tensor. Send it over any channel, with serde or [as bytes](Self::to_bytes).
+/// Names an exported tensor. Send it over any communicator, with serde or [as bytes](Self::to_bytes).
 ///
 /// It holds an address, an incarnation and a lease id, and is of no use without the key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! What must not compile, with each error's code on its line. `cargo xtask test compile-fail` checks it.
 
-use tensor_transport::channel::{Borrowed, Channel, Grant, Span};
+use tensor_transport::communicator::{Window, Communicator, Access, Span};
 use tensor_transport::*;
 
 fn an_operation_has_its_tensor_to_itself(node: &Node, peer: Peer, descriptor: &Descriptor, tensors: [Tensor; 4]) {
@@ -85,24 +85,24 @@ fn a_tensor_cannot_be_cloned(tensor: Tensor) {
     tensor.clone(); //~ E0599
 }
 
-fn a_channels_raw_memory_needs_unsafe(channel: &Channel, borrowed: &Borrowed<'_>, span: Span) {
-    channel.lend(1, 0, span.clone(), Grant::Read); //~ E0133
+fn a_communicators_raw_memory_needs_unsafe(communicator: &Communicator, borrowed: &Window, span: Span) {
+    communicator.expose(1, 0, span.clone(), Access::Read); //~ E0133
     borrowed.read(span.clone(), &[]); //~ E0133
     borrowed.write(span.clone(), &[]); //~ E0133
-    channel::copy(&span, &span); //~ E0133
+    communicator::copy(&span, &span); //~ E0133
 }
 
-fn a_mapping_does_not_outlive_its_lease(borrowed: Borrowed<'_>) {
+fn a_mapping_does_not_outlive_its_lease(borrowed: Window) {
     let mapping = borrowed.mapping().unwrap();
     borrowed.release(); //~ E0505
     mapping.as_ptr();
 }
 
-fn a_letter_does_not_outlive_its_reading(channel: &Channel) {
+fn a_letter_does_not_outlive_its_reading(communicator: &Communicator) {
     let kept = std::cell::Cell::new(&[0u8][..]);
-    channel.try_take(1, 0, |letter| kept.set(letter)); //~ E0521
+    communicator.try_recv(1, 0, |letter| kept.set(letter)); //~ E0521
 }
 
-fn a_task_borrows_nothing(channel: std::sync::Arc<Channel>, values: &mut [f32]) {
-    channel::Task::new(channel, async move { values.fill(0.0) }); //~ E0521
+fn a_task_borrows_nothing(communicator: std::sync::Arc<Communicator>, values: &mut [f32]) {
+    communicator::Task::new(communicator, async move { values.fill(0.0) }); //~ E0521
 }

@@ -50,40 +50,40 @@ fn a_transfer_that_advances_outlasts_the_timeout_but_not_a_deadline() {
 
 #[test]
 fn a_collective_neither_waits_for_a_stream_nor_times_out_in_a_long_read() {
-    use tensor_transport::channel::Grant;
+    use tensor_transport::communicator::Access;
 
     let (a, b) = slow_pair(TIMEOUT);
-    let channels = [&a, &b].map(|it| it.channel(0, vec![a.peer(), b.peer()]).unwrap());
+    let communicators = [&a, &b].map(|it| it.communicator(0, vec![a.peer(), b.peer()]).unwrap());
     let (source, mut copy) = (pattern(LONG, 4), vec![0u8; LONG]);
     let meet = |rank: usize| {
-        let channel = &channels[rank];
+        let communicator = &communicators[rank];
         let work = async {
-            channel.post(1 - rank, 0, &[], &[]).await?;
-            channel.take(1 - rank, 0, |_| ()).await
+            communicator.send(1 - rank, 0, &[], &[]).await?;
+            communicator.recv(1 - rank, 0, |_| ()).await
         };
-        channel.run("barrier", &"barrier", work).unwrap();
+        communicator.run("barrier", &"barrier", work).unwrap();
     };
     thread::scope(|scope| {
         scope.spawn(|| {
             let lend = async {
                 let span = a.span(source.as_ptr(), LONG);
                 // SAFETY: the vector outlives the loan, and nothing writes it.
-                unsafe { channels[0].lend(1, 1, span, Grant::Read) }
+                unsafe { communicators[0].expose(1, 1, span, Access::Read) }
                     .await?
                     .await
             };
-            channels[0].run("lend", &"lend", lend).unwrap();
+            communicators[0].run("lend", &"lend", lend).unwrap();
         });
         let read = async {
             let (lent, span) = (
-                channels[1].borrow(0, 1).await?,
+                communicators[1].attach(0, 1).await?,
                 b.span(copy.as_mut_ptr(), LONG),
             );
             // SAFETY: the vector outlives the read, and nothing else uses it.
             unsafe { lent.read(span, &[Piece::new(0, 0, LONG)]) }.await?;
             lent.release()
         };
-        channels[1].run("read", &"read", read).unwrap();
+        communicators[1].run("read", &"read", read).unwrap();
     });
     assert_bytes(&copy, LONG, 4);
 

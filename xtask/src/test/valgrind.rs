@@ -45,7 +45,7 @@ pub const THOROUGH: &[Run] = &[
     ),
     (
         "transport",
-        "batches:: callbacks:: channels:: endings:: exports:: keyed:: paired:: \
+        "batches:: callbacks:: communicators:: endings:: exports:: keyed:: paired:: \
          publishing:: tensors:: checksums",
     ),
     (

@@ -37,7 +37,7 @@ impl Rogue {
             let (id, lease) = match postcard::from_bytes::<Message<'_>>(bytes).unwrap() {
                 Message::Offer { op, lease, .. } => (op, lease),
                 Message::Help { op, lease } => (op, Some(lease)),
-                Message::Grant { grant, lease, .. } | Message::Pair { grant, lease, .. } => {
+                Message::Access { grant, lease, .. } | Message::Pair { grant, lease, .. } => {
                     (grant, Some(lease))
                 }
                 Message::Ask { op, .. } | Message::Ping { op } | Message::Notice { op } => {
@@ -106,7 +106,7 @@ impl Rogue {
     fn message(&mut self, input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
         let (op, grant, name) = (self.id(input)?, self.id(input)?, key(input)?);
         let (layout, mut payload) = (layout(input)?, 0);
-        let (len, channel) = (layout.byte_len(), input.int_in_range(0..=1)?);
+        let (len, communicator) = (layout.byte_len(), input.int_in_range(0..=1)?);
         let checksum = input.ratio(1, 8)?.then_some(0);
         let message: Message<'_> = match input.arbitrary::<u8>()? % 20 {
             0..3 => {
@@ -140,19 +140,19 @@ impl Rogue {
                 target: match input.arbitrary::<u8>()? % 4 {
                     0 => Target::Manifest {
                         name,
-                        after: channel,
+                        after: communicator,
                     },
                     1 => Target::Published {
                         name,
                         version: 1,
-                        index: channel as usize,
+                        index: communicator as usize,
                     },
                     _ => Target::Export(grant),
                 },
                 lasting: input.arbitrary()?,
             },
             9 => Message::Unask { op, name },
-            10 | 11 => Message::Grant {
+            10 | 11 => Message::Access {
                 op,
                 grant,
                 version: 1,
@@ -175,8 +175,8 @@ impl Rogue {
                 reason: input.arbitrary::<bool>()?.then_some(REASON),
             },
             18 => Message::Letter {
-                channel,
-                lane: 0,
+                communicator,
+                tag: 0,
                 lease: (len > 0).then(|| self.lend(input, len)).transpose()?,
             },
             _ if input.arbitrary()? => match input.arbitrary::<u8>()? % 3 {
@@ -186,15 +186,15 @@ impl Rogue {
                     grants: vec![grant],
                 },
                 _ => Message::Records {
-                    channel,
+                    communicator,
                     records: Vec::from_iter(postcard::from_bytes(
                         &input.arbitrary::<[u8; 8]>()?.map(|it| it % 2),
                     )),
                 },
             },
-            _ if input.arbitrary()? => Message::Leave { channel },
+            _ if input.arbitrary()? => Message::Leave { communicator },
             _ => Message::Poison {
-                channel,
+                communicator,
                 culprit: Some(len),
                 reason: REASON,
             },

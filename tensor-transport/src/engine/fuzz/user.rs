@@ -42,7 +42,7 @@ impl User {
         let mut engine = Engine::new(own, pool, Watch::new().unwrap(), now);
         engine.accepted(connection, now);
         let peer = engine.peers()[0];
-        engine.open_channel(0, [own, peer].into()).unwrap();
+        engine.open_communicator(0, [own, peer].into()).unwrap();
         Self {
             engine,
             peer,

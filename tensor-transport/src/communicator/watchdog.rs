@@ -4,7 +4,7 @@ use std::fmt::{Display, Write};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::Channel;
+use super::Communicator;
 use crate::engine::{Engine, Lateness};
 use crate::idle::IdleTimer;
 use crate::{Error, ErrorKind};
@@ -16,7 +16,7 @@ const DIALLING_PART: u32 = 4;
 /// The most ranks in one list of a message.
 const SHOWN: usize = 16;
 
-/// The timeout of one wait on a channel. It counts time in which no member advances.
+/// The timeout of one wait on a communicator. It counts time in which no member advances.
 #[derive(Debug)]
 pub struct Watchdog {
     timer: IdleTimer,
@@ -29,8 +29,8 @@ pub struct Watchdog {
     may_warn: bool,
 }
 
-impl Channel {
-    /// The channel's timeout, for a wait that starts now.
+impl Communicator {
+    /// The communicator's timeout, for a wait that starts now.
     pub fn deadline(&self) -> Option<Watchdog> {
         self.watchdog(Duration::from_nanos(self.timeout_nanos.load(Relaxed)))
     }
@@ -105,15 +105,19 @@ impl Watchdog {
         self.timer.due()
     }
 
-    pub(super) fn check(&mut self, channel: &Channel, call: &dyn Display) -> Result<(), Error> {
+    pub(super) fn check(
+        &mut self,
+        communicator: &Communicator,
+        call: &dyn Display,
+    ) -> Result<(), Error> {
         let now = Instant::now();
         if now < self.due() {
             return Ok(());
         }
-        let mut engine = channel.node.driver().lock()?;
-        let own = engine.own_progress(channel.id);
+        let mut engine = communicator.node.driver().lock()?;
+        let own = engine.own_progress(communicator.id);
         let has_advanced = std::mem::replace(&mut self.own, own) != own || {
-            let others = engine.call_roll(channel.id, self.began, self.timer.interval(), now);
+            let others = engine.call_roll(communicator.id, self.began, self.timer.interval(), now);
             self.others.replace(others).is_some_and(|it| it != others)
         };
         let was_due = self.due();
@@ -125,19 +129,19 @@ impl Watchdog {
         }
         let since = self.checkpoints[0];
         if self.timer.has_idled_for(DIALLING_PART) {
-            engine.dial_silent_member(channel.id, since);
+            engine.dial_silent_member(communicator.id, since);
         }
         let warns = self.may_warn && self.timer.has_idled_for(WARNING_PART);
         if !(warns || self.timer.has_expired()) {
             return Ok(());
         }
-        let mut late = engine.late_members(channel.id, since);
+        let mut late = engine.late_members(communicator.id, since);
         if late.is_empty() {
-            let awaited = channel.status.awaited().unwrap_or(channel.rank);
+            let awaited = communicator.status.awaited().unwrap_or(communicator.rank);
             late.push((Lateness::Working, awaited));
         }
         let (wait, timeout) = (
-            channel.describe_wait(&engine, call, &late),
+            communicator.describe_wait(&engine, call, &late),
             self.timer.timeout(),
         );
         drop(engine);
@@ -149,7 +153,7 @@ impl Watchdog {
             );
             return Ok(());
         }
-        Err(channel.error(late[0].1, ErrorKind::Timeout(timeout)).saying(format!(
+        Err(communicator.error(late[0].1, ErrorKind::Timeout(timeout)).saying(format!(
             "timed out after {timeout:.1?} with no progress: {wait}; check that every rank makes \
              the same calls, or raise TENSORVERBS_TIMEOUT"
         )))

@@ -1,4 +1,4 @@
-//! Memory lent between the members of a channel.
+//! Memory lent between the members of a communicator.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -7,16 +7,16 @@ use std::task::{Context, Poll, ready};
 use cm_endpoint::{Lease, Mapping, Piece, Rights, Span};
 use mr_registry::{Buffer, Pool};
 
-use super::Channel;
-use crate::engine::{Direction, Engine, Id, Kind, Memory, Op};
+use super::Communicator;
+use crate::engine::{Direction, Engine, Id, Kind, Memory, Op, Status};
 use crate::operation::{Finish, its_tensor, nothing};
-use crate::{DType, ErrorKind, Layout, Operation, Result, Tensor};
+use crate::{DType, Error, ErrorKind, Layout, Node, Operation, Peer, Result, Tensor};
 
 /// Keeps a tensor's memory from being reused, and gives no access to it.
 #[derive(Clone, Debug)]
-pub struct Keeper(Arc<Buffer>);
+pub struct KeepAlive(Arc<Buffer>);
 
-impl Keeper {
+impl KeepAlive {
     /// The first one for a tensor costs an allocation.
     pub fn of(tensor: &mut Tensor) -> Self {
         Self(tensor.storage.keeper())
@@ -26,47 +26,47 @@ impl Keeper {
 /// What a member may do with lent memory.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub enum Grant {
+pub enum Access {
     /// Read it.
     Read,
     /// Read it, and write it on a link where revoking stops the writes at once.
     WriteIfRevocable,
     /// Read and write it. A revoked holder may still be writing, so if the loan does not end well
     /// the tensor must be dropped unread.
-    Write(Keeper),
+    Write(KeepAlive),
 }
 
 /// Memory that a member holds. It is ready when the member has released it; dropping it revokes.
 #[derive(Debug)]
 #[must_use = "dropping a loan revokes it"]
-pub struct Loan<'a> {
-    released: Awaited<'a>,
+pub struct Exposed {
+    released: Awaited,
     lease: Option<Lease>,
 }
 
 /// A read or write that has started. Dropping it cancels, and blocks until the memory is free.
 #[derive(Debug)]
 #[must_use = "dropping a transfer cancels it"]
-pub struct Moving<'a>(Awaited<'a>);
+pub struct Transfer(Awaited);
 
 #[derive(Debug)]
-struct Awaited<'a> {
-    channel: &'a Channel,
+struct Awaited {
+    status: Arc<Status>,
     rank: usize,
     operation: Operation<()>,
 }
 
-impl Awaited<'_> {
+impl Awaited {
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.channel.status.wait_for(self.rank);
+        self.status.wait_for(self.rank);
         let result = ready!(Pin::new(&mut self.operation).poll(context));
-        self.channel.progress();
+        self.status.advance();
         Poll::Ready(Ok(result?))
     }
 }
 
-impl Loan<'_> {
-    /// Whether the member may write: what [`Grant::WriteIfRevocable`] became on this link.
+impl Exposed {
+    /// Whether the member may write: what [`Access::WriteIfRevocable`] became on this link.
     pub fn is_writable(&self) -> bool {
         self.lease.is_some_and(|lease| lease.is_writable())
     }
@@ -77,7 +77,7 @@ impl Loan<'_> {
     }
 }
 
-impl Future for Loan<'_> {
+impl Future for Exposed {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
@@ -85,7 +85,7 @@ impl Future for Loan<'_> {
     }
 }
 
-impl Future for Moving<'_> {
+impl Future for Transfer {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
@@ -95,8 +95,11 @@ impl Future for Moving<'_> {
 
 /// A member's memory. Dropping it gives it back as failed.
 #[derive(Debug)]
-pub struct Borrowed<'a> {
-    channel: &'a Channel,
+pub struct Window {
+    node: Node,
+    communicator: u64,
+    status: Arc<Status>,
+    owner: Peer,
     rank: usize,
     window: Id,
     lease: Lease,
@@ -104,8 +107,8 @@ pub struct Borrowed<'a> {
     succeeded: bool,
 }
 
-impl Channel {
-    /// Lends `span` to a member, who gets it from [`borrow`](Self::borrow) on the same lane.
+impl Communicator {
+    /// Lends `span` to a member, who gets it from [`attach`](Self::attach) on the same tag.
     ///
     /// # Errors
     /// If the member is gone.
@@ -113,19 +116,19 @@ impl Channel {
     /// # Safety
     /// Until the loan is ready or dropped, `span` is valid and initialised, and writable unless
     /// the grant is to read. Nothing else writes bytes that the member reads or touches bytes that
-    /// it writes. With [`Grant::Write`] it lies in the keeper's tensor, which is dropped unread
+    /// it writes. With [`Access::Write`] it lies in the keeper's tensor, which is dropped unread
     /// unless the loan ends with `Ok`.
-    pub async unsafe fn lend(
+    pub async unsafe fn expose(
         &self,
         to: usize,
-        lane: u64,
+        tag: u64,
         span: Span,
-        grant: Grant,
-    ) -> Result<Loan<'_>> {
+        grant: Access,
+    ) -> Result<Exposed> {
         let (rights, keep) = match grant {
-            Grant::Read => (Rights::Read, None),
-            Grant::WriteIfRevocable => (Rights::ReadWriteIfRevocable, None),
-            Grant::Write(Keeper(buffer)) => (Rights::ReadWrite, Some(buffer as _)),
+            Access::Read => (Rights::Read, None),
+            Access::WriteIfRevocable => (Rights::ReadWriteIfRevocable, None),
+            Access::Write(KeepAlive(buffer)) => (Rights::ReadWrite, Some(buffer as _)),
         };
         let (mut span, mut keep, mut may_register) = (span, keep, true);
         let (call, writable) = ((self.id, self.status.calls()), rights == Rights::ReadWrite);
@@ -134,7 +137,7 @@ impl Channel {
                 let is_slow = may_register && engine.is_slow_to_lend(via, &span, writable);
                 // SAFETY: passed on to the caller. Dropping the operation's handle ends it.
                 (!is_slow).then(|| unsafe {
-                    engine.post_lease(via, call, lane, span.clone(), rights, keep.take())
+                    engine.post_lease(via, call, tag, span.clone(), rights, keep.take())
                 })
             };
             match self.once_connected(to, lend).await? {
@@ -142,9 +145,9 @@ impl Channel {
                 None => (span, may_register) = (self.register(to, span, writable).await?, false),
             }
         };
-        Ok(Loan {
+        Ok(Exposed {
             released: Awaited {
-                channel: self,
+                status: self.status.clone(),
                 rank: to,
                 operation: Operation::adopt(&self.node, id, nothing),
             },
@@ -161,30 +164,33 @@ impl Channel {
             return Ok(Tensor::over(buffer, Layout::flat(DType::U8, len)));
         }
         let mut op = Op::new("allocate", Kind::Allocate(len), None);
-        (op.channel, op.home) = (Some(self.id), Some(pool.clone()));
+        (op.communicator, op.home) = (Some(self.id), Some(pool.clone()));
         Ok(Operation::start(&self.node, op, its_tensor).await?)
     }
 
     /// Has another thread register `span`. Dropping the future waits for that.
     async fn register(&self, to: usize, span: Span, writable: bool) -> Result<Span> {
         let memory = Memory::Borrowed(span.clone(), Layout::flat(DType::U8, span.len()));
-        let mut op = Op::new("lend", Kind::Register { writable }, None).with(self.member(to));
-        op.channel = Some(self.id);
+        let mut op = Op::new("expose", Kind::Register { writable }, None).with(self.member(to));
+        op.communicator = Some(self.id);
         let registered: Finish<_> = |_, endings| Ok(endings[0].registered.take());
         let registered = Operation::start(&self.node, op.over(memory), registered).await?;
         Ok(registered.map_or(span, |span| *span))
     }
 
-    /// The next memory that the member lends on this lane.
+    /// The next memory that the member lends on this tag.
     ///
     /// # Errors
     /// If the member is gone.
-    pub async fn borrow(&self, from: usize, lane: u64) -> Result<Borrowed<'_>> {
+    pub async fn attach(&self, from: usize, tag: u64) -> Result<Window> {
         self.until(from, |engine, member| {
             Ok(engine
-                .take_lease(self.id, member, lane)?
-                .map(|(window, lease)| Borrowed {
-                    channel: self,
+                .take_lease(self.id, member, tag)?
+                .map(|(window, lease)| Window {
+                    node: self.node.clone(),
+                    communicator: self.id,
+                    status: self.status.clone(),
+                    owner: member,
                     rank: from,
                     window,
                     lease,
@@ -196,7 +202,7 @@ impl Channel {
     }
 }
 
-impl<'a> Borrowed<'a> {
+impl Window {
     /// Its length, and what it allows.
     pub fn lease(&self) -> &Lease {
         &self.lease
@@ -212,15 +218,15 @@ impl<'a> Borrowed<'a> {
     /// # Safety
     /// Until the result is ready or dropped, all of `local` is valid and writable, and nothing else
     /// touches those pieces.
-    pub unsafe fn read(&self, local: Span, pieces: &[Piece]) -> Moving<'a> {
+    pub unsafe fn read(&self, local: Span, pieces: &[Piece]) -> Transfer {
         self.start("read", Direction::Read, local, pieces)
     }
 
-    /// Starts to write `pieces` of `local`. Letters posted after it is ready arrive after its bytes.
+    /// Starts to write `pieces` of `local`. Messages posted after it is ready arrive after its bytes.
     ///
     /// # Safety
     /// Until the result is ready or dropped, all of `local` is valid, and those pieces are unchanged.
-    pub unsafe fn write(&self, local: Span, pieces: &[Piece]) -> Moving<'a> {
+    pub unsafe fn write(&self, local: Span, pieces: &[Piece]) -> Transfer {
         self.start("write", Direction::Write, local, pieces)
     }
 
@@ -230,25 +236,21 @@ impl<'a> Borrowed<'a> {
         direction: Direction,
         local: Span,
         pieces: &[Piece],
-    ) -> Moving<'a> {
-        let (channel, rank, layout) = (
-            self.channel,
-            self.rank,
-            Layout::flat(DType::U8, local.len()),
-        );
+    ) -> Transfer {
+        let layout = Layout::flat(DType::U8, local.len());
         let kind = Kind::Move {
             direction,
             pieces: pieces.into(),
             notice: None,
         };
         let mut op = Op::new(name, kind, None)
-            .with(channel.member(rank))
+            .with(self.owner)
             .over(Memory::Borrowed(local, layout));
-        (op.window, op.channel) = (Some(self.window), Some(channel.id));
-        Moving(Awaited {
-            channel,
-            rank,
-            operation: Operation::start(&channel.node, op, nothing),
+        (op.window, op.communicator) = (Some(self.window), Some(self.communicator));
+        Transfer(Awaited {
+            status: self.status.clone(),
+            rank: self.rank,
+            operation: Operation::start(&self.node, op, nothing),
         })
     }
 
@@ -260,7 +262,7 @@ impl<'a> Borrowed<'a> {
     pub fn check(&self) -> Result<()> {
         match &self.mapping {
             Some(mapping) if !mapping.is_live() => {
-                Err(self.channel.error(self.rank, ErrorKind::LeaseEnded))
+                Err(Error::from(ErrorKind::LeaseEnded).with(Some(self.owner), None))
             }
             _ => Ok(()),
         }
@@ -277,9 +279,9 @@ impl<'a> Borrowed<'a> {
     }
 }
 
-impl Drop for Borrowed<'_> {
+impl Drop for Window {
     fn drop(&mut self) {
-        if let Ok(mut engine) = self.channel.node.driver().lock() {
+        if let Ok(mut engine) = self.node.driver().lock() {
             engine.close_window(self.window, self.succeeded);
         }
     }

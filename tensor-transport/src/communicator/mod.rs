@@ -1,11 +1,12 @@
-//! The raw means of building collectives: letters and leases among a fixed list of members.
+//! Communicators: tagged messages and remote memory access among a fixed list of ranks.
 //!
-//! A collective is an `async` block over a [`Channel`], given to [`Channel::run`] or put in a
-//! [`Task`]. The futures of this module make progress only there. Programs that move tensors need none of this.
+//! This is the layer that collectives are written on. A collective is an `async` block over a
+//! [`Communicator`], given to [`Communicator::run`] or put in a [`Task`]. Programs that only move
+//! tensors need none of it.
 
 mod failure;
-mod leases;
 mod memory;
+mod rma;
 mod task;
 mod watchdog;
 
@@ -19,14 +20,12 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-#[doc(hidden)]
-pub use cm_endpoint::copy as bytes;
-pub use cm_endpoint::{Lease, Mapping, Span, environment};
+pub use cm_endpoint::{Lease, Mapping, Span};
 pub use mr_registry::DeviceId;
 use parking_lot::Mutex;
 
-pub use self::leases::{Borrowed, Grant, Keeper, Loan, Moving};
 pub use self::memory::{copy, device_error, fences_passed, span_of};
+pub use self::rma::{Access, Exposed, KeepAlive, Transfer, Window};
 pub use self::task::Task;
 pub use self::watchdog::Watchdog;
 use crate::driver::{Need, Wakers};
@@ -38,9 +37,9 @@ thread_local! {
     static NEED: Cell<Need> = const { Cell::new(Need::Nothing) };
 }
 
-/// One member's end of a channel. Dropping it tells the others that this member has left.
+/// One member's end of a communicator. Dropping it tells the others that this member has left.
 #[derive(Debug)]
-pub struct Channel {
+pub struct Communicator {
     node: Node,
     id: u64,
     members: Arc<[Peer]>,
@@ -48,7 +47,7 @@ pub struct Channel {
     status: Arc<Status>,
     unnumbered_calls: OnceLock<u64>,
     timeout_nanos: AtomicU64,
-    /// Whether a thread is blocked on the channel, and so has time to spin.
+    /// Whether a thread is blocked on the communicator, and so has time to spin.
     is_blocking: AtomicBool,
     wakers: Mutex<Wakers>,
 }
@@ -59,21 +58,23 @@ fn nanos_in(time: Duration) -> u64 {
 }
 
 impl Node {
-    /// Opens a channel. Every member gives the same `id` and list, where its index is its rank.
+    /// Opens a communicator. Every member gives the same `id` and list, where its index is its rank.
     ///
     /// # Errors
     /// If this node is not in the list, or has used the id before. An id must never be used again,
     /// though the node remembers only the last 256 that have ended.
-    #[doc(hidden)]
-    pub fn channel(&self, id: u64, members: Vec<Peer>) -> Result<Channel> {
+    pub fn communicator(&self, id: u64, members: Vec<Peer>) -> Result<Communicator> {
         let rank = members.iter().position(|&member| member == self.peer());
         let rank = rank.ok_or_else(|| ErrorKind::NotFound {
             what: "member",
             name: self.peer().to_string(),
         })?;
         let members: Arc<[Peer]> = members.into();
-        let status = self.driver().lock()?.open_channel(id, members.clone())?;
-        Ok(Channel {
+        let status = self
+            .driver()
+            .lock()?
+            .open_communicator(id, members.clone())?;
+        Ok(Communicator {
             node: self.clone(),
             id,
             members,
@@ -87,9 +88,9 @@ impl Node {
     }
 }
 
-impl Channel {
-    /// The most bytes in a letter that every link takes.
-    pub const LETTER_LIMIT: usize = 16000;
+impl Communicator {
+    /// The most bytes in a message that every link takes.
+    pub const MESSAGE_LIMIT: usize = 16000;
 
     /// This member's index.
     pub fn rank(&self) -> usize {
@@ -101,7 +102,7 @@ impl Channel {
         self.members.len()
     }
 
-    /// The node under the channel.
+    /// The node under the communicator.
     pub fn node(&self) -> &Node {
         &self.node
     }
@@ -124,7 +125,7 @@ impl Channel {
     pub fn leave(&self) {
         self.seal("this rank has left it");
         if let Ok(mut engine) = self.node.driver().lock() {
-            engine.leave_channel(self.id);
+            engine.leave_communicator(self.id);
         }
     }
 
@@ -133,7 +134,7 @@ impl Channel {
     ///
     /// # Errors
     /// If `work` fails, no member advances for the node's timeout, or it cannot finish because
-    /// another member has failed. The channel is then poisoned for all members, and later calls
+    /// another member has failed. The communicator is then poisoned for all members, and later calls
     /// fail at once.
     pub fn run<T>(
         &self,
@@ -165,7 +166,7 @@ impl Channel {
         let (mut events, poison) = (self.status.events(), self.poison_in(&engine));
         drop(engine);
         poison.map_or(Ok(()), Err)?;
-        // Looking at the clock waits until the first letters are on their way.
+        // Looking at the clock waits until the first messages are on their way.
         let mut watchdog = None;
         let mut context = Context::from_waker(&driver.idle_waker);
         let value = loop {
@@ -183,7 +184,7 @@ impl Channel {
                 _ => self
                     .poison_in(engine)
                     .map(Err)
-                    .ok_or(Subject::Channel(self.id)),
+                    .ok_or(Subject::Communicator(self.id)),
             })??;
         };
         let mut marks = driver.lock()?.flush_marks(&self.members);
@@ -237,7 +238,7 @@ impl Channel {
     }
 
     /// Starts to connect to a member, so that several connections are made side by side.
-    pub fn dial(&self, rank: usize) {
+    pub fn connect(&self, rank: usize) {
         if let Ok(mut engine) = self.node.driver().lock() {
             // The first call that needs the member reports the failure.
             let _ = engine.reach_member(self.id, self.members[rank]);
@@ -246,7 +247,7 @@ impl Channel {
 
     /// Lets the thread make a pass over the connections. Await it between the pieces of a long
     /// computation, since peers may be waiting for this process to serve its leases.
-    pub async fn pause(&self) {
+    pub async fn yield_now(&self) {
         self.progress();
         let mut has_paused = false;
         poll_fn(|_| {
@@ -291,47 +292,42 @@ impl Channel {
         .await
     }
 
-    /// Sends `head` and `payload` as one letter. It waits only for the connection, so the caller
+    /// Sends `head` and `payload` as one message. It waits only for the connection, so the caller
     /// bounds how many it sends ahead.
     ///
     /// # Errors
-    /// If the member is gone, or the letter is over its [limit](Self::letter_limit).
-    pub async fn post(&self, to: usize, lane: u64, head: &[u8], payload: &[u8]) -> Result<()> {
+    /// If the member is gone, or the message is over its [limit](Self::message_limit).
+    pub async fn send(&self, to: usize, tag: u64, head: &[u8], payload: &[u8]) -> Result<()> {
         let len = head.len() + payload.len();
         // Only a connection has a limit. Without one, the member's loss is the thing to report.
         self.once_connected(to, |engine, via| {
-            if len > Self::LETTER_LIMIT {
+            if len > Self::MESSAGE_LIMIT {
                 let limit = Self::limit_within(engine.message_limit(self.members[to]));
-                limits::check("a letter's length in bytes", len, limit)?;
+                limits::check("a message's length in bytes", len, limit)?;
             }
-            engine.post_letter(via, self.id, lane, [head, payload]);
+            engine.post_letter(via, self.id, tag, [head, payload]);
             Ok(())
         })
         .await?
     }
 
-    /// The most bytes in a letter to this member. Once it is connected, that is more than
-    /// [`LETTER_LIMIT`](Self::LETTER_LIMIT) on a link where a long letter costs less than a lease.
-    pub fn letter_limit(&self, rank: usize) -> usize {
+    /// The most bytes in a message to this member. Once it is connected, that is more than
+    /// [`MESSAGE_LIMIT`](Self::MESSAGE_LIMIT) on a link where a long message costs less than a lease.
+    pub fn message_limit(&self, rank: usize) -> usize {
         let engine = self.node.driver().lock().ok();
         Self::limit_within(engine.and_then(|mut engine| engine.message_limit(self.members[rank])))
     }
 
     fn limit_within(longest: Option<usize>) -> usize {
-        Self::LETTER_LIMIT + longest.map_or(0, |longest| longest - cm_endpoint::MESSAGE_LIMIT)
+        Self::MESSAGE_LIMIT + longest.map_or(0, |longest| longest - cm_endpoint::MESSAGE_LIMIT)
     }
 
-    /// Gives `read` the next letter that the member posted on this lane, at no particular alignment.
+    /// Gives `read` the next message that the member posted on this tag, at no particular alignment.
     /// The node is locked meanwhile, so `read` must be short, and must not call it.
     ///
     /// # Errors
     /// If there is none, and the member is gone.
-    pub async fn take<T>(
-        &self,
-        from: usize,
-        lane: u64,
-        read: impl FnOnce(&[u8]) -> T,
-    ) -> Result<T> {
+    pub async fn recv<T>(&self, from: usize, tag: u64, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
         let mut may_spin = self.is_blocking.load(Relaxed);
         let mut read = Some(read);
         self.until(from, |engine, member| {
@@ -340,25 +336,25 @@ impl Channel {
                 false => 0,
             };
             let mut value = None;
-            let mut read = |letter: &[u8]| value = read.take().map(|read| read(letter));
-            engine.take_letter((self.id, member, lane), looks, &mut read)?;
+            let mut read = |message: &[u8]| value = read.take().map(|read| read(message));
+            engine.take_letter((self.id, member, tag), looks, &mut read)?;
             Ok(value)
         })
         .await
     }
 
-    /// Like [`take`](Self::take), but gives `None` at once if no letter is waiting.
+    /// Like [`recv`](Self::recv), but gives `None` at once if no message is waiting.
     ///
     /// # Errors
-    /// As `take`.
-    pub fn try_take<T>(
+    /// As `recv`.
+    pub fn try_recv<T>(
         &self,
         from: usize,
-        lane: u64,
+        tag: u64,
         read: impl Fn(&[u8]) -> T,
     ) -> Result<Option<T>> {
         self.status.wait_for(from);
-        let (mut value, source) = (None, (self.id, self.members[from], lane));
+        let (mut value, source) = (None, (self.id, self.members[from], tag));
         let taken =
             (self.node.driver().lock()?).take_letter(source, 0, &mut |it| value = Some(read(it)));
         taken
@@ -367,10 +363,10 @@ impl Channel {
     }
 }
 
-impl Drop for Channel {
+impl Drop for Communicator {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.node.driver().lock() {
-            engine.leave_channel(self.id);
+            engine.leave_communicator(self.id);
         }
     }
 }

@@ -1,8 +1,8 @@
-//! How a failure ends a channel.
+//! How a failure ends a communicator.
 
 use std::time::{Duration, Instant};
 
-use super::Channel;
+use super::Communicator;
 use crate::engine::{Engine, Subject};
 use crate::{Error, ErrorKind};
 
@@ -20,7 +20,7 @@ pub(super) fn cause_is_due(error: &Error) -> Option<Instant> {
     is_effect.then(|| Instant::now() + AWAIT_CAUSE)
 }
 
-impl Channel {
+impl Communicator {
     pub(super) fn error(&self, rank: usize, kind: ErrorKind) -> Error {
         Error::from(kind).with(Some(self.members[rank]), None)
     }
@@ -35,13 +35,13 @@ impl Channel {
     pub(super) fn await_cause_and_fail(&self, operation: &'static str, error: Error) -> Error {
         if let until @ Some(_) = cause_is_due(&error) {
             let cause =
-                |engine: &mut Engine| self.poison_in(engine).ok_or(Subject::Channel(self.id));
+                |engine: &mut Engine| self.poison_in(engine).ok_or(Subject::Communicator(self.id));
             self.node.driver().wait(until, cause);
         }
         self.fail(operation, error)
     }
 
-    /// Poisons the channel, and returns the error that best names the cause.
+    /// Poisons the communicator, and returns the error that best names the cause.
     pub(super) fn fail(&self, operation: &'static str, error: Error) -> Error {
         self.status.leave();
         let Ok(mut engine) = self.node.driver().lock() else {
@@ -59,26 +59,26 @@ impl Channel {
             _ => format!("on rank {}, {error}", self.rank),
         };
         engine.poison(self.id, error.rank(), &reason, true);
-        engine.shut_channel(self.id);
+        engine.shut_communicator(self.id);
         error
     }
 
-    /// Poisons the channel for all members, and returns the error that best names the cause.
+    /// Poisons the communicator for all members, and returns the error that best names the cause.
     pub fn abort(&self, operation: &'static str, reason: &str) -> Error {
         self.fail(operation, ErrorKind::Aborted(reason.into()).into())
     }
 
-    /// Whether this member knows that the channel is poisoned.
+    /// Whether this member knows that the communicator is poisoned.
     pub fn has_failed(&self) -> bool {
         let engine = self.node.driver().lock();
         engine.map_or(true, |engine| engine.poison_of(self.id).is_some())
     }
 
-    /// Poisons the channel for this member only: for a failure that all learn of by themselves.
+    /// Poisons the communicator for this member only: for a failure that all learn of by themselves.
     pub fn seal(&self, reason: &str) {
         if let Ok(mut engine) = self.node.driver().lock() {
             engine.poison(self.id, None, reason, false);
-            engine.shut_channel(self.id);
+            engine.shut_communicator(self.id);
         }
     }
 
@@ -90,7 +90,7 @@ impl Channel {
     /// what they may write, and says whether they have. Its tensors are then safe to use.
     pub fn await_release(&self) -> bool {
         let released = |engine: &mut Engine| {
-            (self.is_released_in(engine).then_some(())).ok_or(Subject::Channel(self.id))
+            (self.is_released_in(engine).then_some(())).ok_or(Subject::Communicator(self.id))
         };
         let until = Instant::now() + AWAIT_RELEASE;
         self.node.driver().wait(Some(until), released).is_some()

@@ -41,7 +41,7 @@ pub fn device_error(
 }
 
 /// Waits for the work that the tensor comes [after](Tensor::after). It makes progress only under
-/// [`Channel::supervise`](super::Channel::supervise).
+/// [`Communicator::supervise`](super::Communicator::supervise).
 ///
 /// # Errors
 /// If the device fails.

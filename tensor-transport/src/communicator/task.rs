@@ -13,46 +13,49 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::failure::{AWAIT_RELEASE, cause_is_due};
-use super::{Channel, NEED, Watchdog};
+use super::{Communicator, NEED, Watchdog};
 use crate::driver::{Advance, Need, Wakers};
 use crate::engine::{Engine, Subject, earliest};
 use crate::{Error, ErrorKind, Result};
 
-/// How often to look whether the links have taken the last letters, which is no news to the engine.
+/// How often to look whether the links have taken the last messages, which is no news to the engine.
 const AWAIT_FLUSH: Duration = Duration::from_micros(200);
 
-/// A future over a channel, polled by every thread that waits on the node and, when none does, by
+/// A future over a communicator, polled by every thread that waits on the node and, when none does, by
 /// the node's background thread. Dropping the task drops the future.
 ///
-/// The future uses the channel through [`Channel::supervise`]. If it is pending anywhere else, it
+/// The future uses the communicator through [`Communicator::supervise`]. If it is pending anywhere else, it
 /// costs nothing until it is [resumed](Self::resume).
 pub struct Task(Arc<Body>);
 
 struct Body {
     future: Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
     has_ended: AtomicBool,
-    channel: Arc<Channel>,
+    communicator: Arc<Communicator>,
 }
 
 impl Task {
     /// The future is first polled by [`resume`](Self::resume).
-    pub fn new(channel: Arc<Channel>, future: impl Future<Output = ()> + Send + 'static) -> Self {
+    pub fn new(
+        communicator: Arc<Communicator>,
+        future: impl Future<Output = ()> + Send + 'static,
+    ) -> Self {
         Self(Arc::new(Body {
             future: Mutex::new(Some(Box::pin(future))),
             has_ended: AtomicBool::new(false),
-            channel,
+            communicator,
         }))
     }
 
     /// Polls the future once on this thread, and leaves the rest to the node.
     pub fn resume(&self) {
-        let channel = &self.0.channel;
-        (channel.node.driver()).resume(&self.0, channel.id, &channel.status);
+        let communicator = &self.0.communicator;
+        (communicator.node.driver()).resume(&self.0, communicator.id, &communicator.status);
     }
 
     /// For a task that an executor awaits, so that no thread of the user's drives it.
     pub fn hurry(&self) {
-        self.0.channel.node.driver().hurry(&self.0);
+        self.0.communicator.node.driver().hurry(&self.0);
     }
 
     /// Drives the node until the future has made `is_done` true, which must not call the node.
@@ -65,22 +68,24 @@ impl Task {
         mut watchdog: Option<Watchdog>,
         mut is_done: impl FnMut() -> bool,
     ) -> Result<()> {
-        let channel = &self.0.channel;
-        channel.wait(&mut watchdog, &"a started collective", |_| {
+        let communicator = &self.0.communicator;
+        communicator.wait(&mut watchdog, &"a started collective", |_| {
             match self.0.has_ended.load(Acquire) {
                 _ if is_done() => Ok(Ok(())),
                 true => Ok(Err(ErrorKind::Cancelled.into())),
-                false => Err(Subject::Channel(channel.id)),
+                false => Err(Subject::Communicator(communicator.id)),
             }
         })?
     }
 
     /// Like [`wait`](Self::wait), for at most `time`. Says whether that would return at once.
     pub fn wait_for(&self, time: Duration, mut is_done: impl FnMut() -> bool) -> bool {
-        let (channel, driver) = (&self.0.channel, self.0.channel.node.driver());
+        let (communicator, driver) = (&self.0.communicator, self.0.communicator.node.driver());
         let ended = driver.wait(Instant::now().checked_add(time), |_| {
             let is_over = self.0.has_ended.load(Acquire) || is_done();
-            is_over.then_some(()).ok_or(Subject::Channel(channel.id))
+            is_over
+                .then_some(())
+                .ok_or(Subject::Communicator(communicator.id))
         });
         ended.is_some() || driver.lock().is_err()
     }
@@ -91,15 +96,18 @@ impl Task {
     /// # Errors
     /// As `wait`.
     pub fn linger(&self, is_done: impl FnMut() -> bool) -> Result<()> {
-        let (channel, driver) = (&self.0.channel, self.0.channel.node.driver());
-        let watchdog = channel.watchdog(driver.linger()).map(Watchdog::quiet);
+        let (communicator, driver) = (&self.0.communicator, self.0.communicator.node.driver());
+        let watchdog = communicator.watchdog(driver.linger()).map(Watchdog::quiet);
         (self.wait(watchdog, is_done)).inspect_err(|_| driver.give_up_lingering())
     }
 }
 
 impl Advance for Body {
     fn advance(&self) -> (Need, Wakers) {
-        (self.poll(), std::mem::take(&mut self.channel.wakers.lock()))
+        (
+            self.poll(),
+            std::mem::take(&mut self.communicator.wakers.lock()),
+        )
     }
 }
 
@@ -109,12 +117,12 @@ impl Body {
         let Some(future) = slot.as_mut() else {
             return Need::Nothing;
         };
-        let mut context = Context::from_waker(&self.channel.node.driver().idle_waker);
+        let mut context = Context::from_waker(&self.communicator.node.driver().idle_waker);
         // This thread may be the one that every other operation depends on.
         match catch_unwind(AssertUnwindSafe(|| future.as_mut().poll(&mut context))) {
             Ok(Poll::Pending) => return NEED.replace(Need::Nothing),
             Ok(Poll::Ready(())) => {}
-            Err(_) => drop(self.channel.abort("a collective", "it panicked")),
+            Err(_) => drop(self.communicator.abort("a collective", "it panicked")),
         }
         *slot = None;
         self.has_ended.store(true, Release);
@@ -128,13 +136,13 @@ impl fmt::Debug for Task {
     }
 }
 
-impl Channel {
+impl Communicator {
     /// For a [`Task`]'s future: wakes `waker` once this poll is over.
     pub fn wake_later(&self, waker: Waker) {
         self.wakers.lock().push(waker);
     }
 
-    /// What [`run`](Self::run) is to a thread, this is to a [`Task`]. A channel does one or the
+    /// What [`run`](Self::run) is to a thread, this is to a [`Task`]. A communicator does one or the
     /// other at a time.
     ///
     /// # Errors
@@ -242,7 +250,9 @@ mod tests {
     use crate::{Config, Link, Node, Secret};
 
     /// A task of the first of two members, which ends as `work` does.
-    fn start<F>(work: impl FnOnce(Arc<Channel>) -> F) -> (Task, mpsc::Receiver<Result<()>>, Channel)
+    fn start<F>(
+        work: impl FnOnce(Arc<Communicator>) -> F,
+    ) -> (Task, mpsc::Receiver<Result<()>>, Communicator)
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
@@ -260,7 +270,7 @@ mod tests {
             .wait()
             .unwrap();
         nodes[1].accept().wait().unwrap();
-        let [own, other] = nodes.map(|node| node.channel(0, peers.clone()).unwrap());
+        let [own, other] = nodes.map(|node| node.communicator(0, peers.clone()).unwrap());
         let (own, (tell, ended)) = (Arc::new(own), mpsc::channel());
         let work = work(own.clone());
         let task = Task::new(own.clone(), async move {
@@ -280,12 +290,21 @@ mod tests {
 
     #[test]
     fn the_background_thread_is_wanted_while_a_task_is_awaited() {
-        let (task, ended, other) = start(|own| async move { own.take(1, 0, |_| ()).await });
-        let awaited = || task.0.channel.node.driver().lock().unwrap().signals.awaited;
+        let (task, ended, other) = start(|own| async move { own.recv(1, 0, |_| ()).await });
+        let awaited = || {
+            task.0
+                .communicator
+                .node
+                .driver()
+                .lock()
+                .unwrap()
+                .signals
+                .awaited
+        };
         (0..2).for_each(|_| task.hurry());
         assert_eq!(awaited(), 1);
         other
-            .run("post", &"post", other.post(0, 0, &[], &[]))
+            .run("post", &"post", other.send(0, 0, &[], &[]))
             .unwrap();
         ended.recv().unwrap().unwrap();
         let idle = |engine: &mut Engine| {
@@ -296,7 +315,7 @@ mod tests {
         let until = Instant::now() + Duration::from_secs(60);
         assert!(
             task.0
-                .channel
+                .communicator
                 .node
                 .driver()
                 .wait(Some(until), idle)
