@@ -77,8 +77,7 @@ pub use tensor_transport::{Gpu, gpu_direct};
 pub use {cm_endpoint, gradient_sync, mr_registry, tensor_transport, verbs_core};
 
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+mod manual;
 
 /// Joins the job that the launcher's variables describe, with the `TENSORVERBS_` settings.
 ///

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tensorverbs::cm_endpoint::environment::NAMES;
 
@@ -37,6 +37,33 @@ fn code_of(crates: &[&str]) -> String {
 
 fn page(name: &str) -> String {
     fs::read_to_string(Path::new(ROOT).join("docs").join(name)).unwrap()
+}
+
+/// The README, the changelog, the pages in `docs` and the libraries' READMEs, each with its text.
+fn all_pages() -> Vec<(PathBuf, String)> {
+    let root = Path::new(ROOT);
+    let docs = root.join("docs").read_dir().unwrap();
+    let paths = (docs.map(|it| it.unwrap().path()))
+        .filter(|it| it.extension().is_some_and(|it| it == "md"))
+        .chain(["README.md", "CHANGELOG.md"].map(|it| root.join(it)))
+        .chain(LIBRARIES.map(|it| root.join(it).join("README.md")));
+    Vec::from_iter(paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())))
+}
+
+/// The text between the fenced blocks.
+fn prose(page: &str) -> impl Iterator<Item = &str> {
+    page.split("```").step_by(2)
+}
+
+/// Whether GitHub gives one of the page's headings this anchor.
+fn has_anchor(page: &str, anchor: &str) -> bool {
+    let lines = prose(page).flat_map(str::lines);
+    let mut headings = lines.filter_map(|line| line.strip_prefix('#'));
+    headings.any(|heading| {
+        let mut name = heading.trim_start_matches(['#', ' ']).replace(' ', "-");
+        name.retain(|c| c.is_alphanumeric() || c == '-' || c == '_');
+        name.to_lowercase() == anchor
+    })
 }
 
 /// What is in backquotes in one column of a page's tables.
@@ -85,9 +112,61 @@ fn the_quoted_messages_are_still_in_the_source() {
         page("troubleshooting.md"),
     );
     let (_, by_message) = page.split_once("\n## By message").unwrap();
-    let messages = quoted_in_column(by_message, 0);
-    assert!(messages.len() > 40);
+    let entries = by_message.lines().filter_map(|it| it.strip_prefix("- "));
+    let messages = Vec::from_iter(entries.flat_map(|entry| {
+        let (messages, _remedy) = entry.split_once("`: ").expect(entry);
+        messages.split('`').skip(1).step_by(2)
+    }));
+    assert!(messages.len() > 80);
     let parts = messages.iter().flat_map(|message| message.split('…'));
     let lost = Vec::from_iter(parts.filter(|part| !code.contains(part.trim())));
     assert!(lost.is_empty(), "{lost:#?}");
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_a_heading() {
+    let (mut count, mut broken) = (0, Vec::new());
+    for (path, text) in all_pages() {
+        let starts = prose(&text).flat_map(|it| it.split("](").skip(1));
+        let links = starts.map(|it| it.split(')').next().unwrap());
+        for link in links.filter(|it| !it.starts_with("https://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = match file {
+                "" => path.clone(),
+                _ => path.with_file_name(file),
+            };
+            let is_good = match anchor {
+                "" => target.exists(),
+                _ => fs::read_to_string(target).is_ok_and(|it| has_anchor(&it, anchor)),
+            };
+            if !is_good {
+                broken.push(format!("{}: {link}", path.display()));
+            }
+            count += 1;
+        }
+    }
+    assert!(count > 100);
+    assert!(broken.is_empty(), "{broken:#?}");
+}
+
+#[test]
+fn every_rust_example_is_a_doctest() {
+    let mut count = 0;
+    for (path, text) in all_pages() {
+        let blocks = text.split("```").skip(1).step_by(2);
+        let kinds = blocks.filter_map(|block| block.lines().next());
+        for kind in kinds.filter(|kind| kind.starts_with("rust")) {
+            assert!(["rust", "rust,no_run"].contains(&kind), "{path:?}: {kind}");
+            let name = path.strip_prefix(ROOT).unwrap().to_str().unwrap();
+            let (library, name) = match name.split_once('/') {
+                Some((library, name)) if LIBRARIES.contains(&library) => (library, name),
+                _ => (".", name),
+            };
+            let inclusion = format!("doc = include_str!(\"../{name}\")");
+            let is_included = code_of(&[library]).contains(&inclusion);
+            assert!(is_included, "{path:?} is not in src/manual.rs");
+            count += 1;
+        }
+    }
+    assert!(count > 15);
 }

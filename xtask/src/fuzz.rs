@@ -1,4 +1,10 @@
 //! `cargo xtask fuzz`: runs the fuzzers in `xtask/fuzz`, one after the other.
+//!
+//! A panic, a control character in an error, or an allocation of 16 MiB is a fault.
+//! `cargo test --lib fuzz` gives the same drivers seeded inputs, with no nightly toolchain.
+//!
+//! RDMA runs on the simulated NIC, and the GPU is a stand-in that opens no peer's memory. Nothing
+//! fuzzes rdma_cm's events, or the RDMA set-up's list of ports, which `postcard` reads.
 
 use std::fs;
 use std::process::Command;

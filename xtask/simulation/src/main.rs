@@ -1,4 +1,18 @@
 //! Runs whole jobs of the real libraries on a simulated system, and checks what comes of each call.
+//!
+//! A seed fixes the hosts and links, the work, how the program waits, cancels or errs, and up to
+//! three faults, which strike at any look at the clock, wait or yield. A run fails if:
+//!
+//! - a call outlasts its timeout, or a rank of a failed group has to wait for one;
+//! - a call fails with no cause. Freezes and partitions of 200 ms in all are no cause, and under
+//!   `auto` neither is a port flap;
+//! - with no fault, a call needs a heartbeat to wake it;
+//! - a timeout blames a rank that was not late, or a barrier waits for a stream of sends beside it;
+//! - a refused call or step has changed or kept a tensor or a weight;
+//! - a result is wrong, or a send succeeds that was never received;
+//! - memory is written after it was given back, or a stale handle works;
+//! - anything fails once the faults are over;
+//! - a lease, buffer, descriptor, thread, queue pair or registration is left, or a NIC is misused.
 
 mod faults;
 mod job;

@@ -1,0 +1,30 @@
+//! The pages of the manual that have Rust examples, so that those are doctests.
+
+#[doc = include_str!("../docs/checkpoints.md")]
+mod checkpoints {}
+
+#[doc = include_str!("../docs/collectives.md")]
+mod collectives {}
+
+#[doc = include_str!("../docs/configuration.md")]
+mod configuration {}
+
+#[doc = include_str!("../docs/connections.md")]
+mod connections {}
+
+#[cfg(feature = "candle")]
+#[doc = include_str!("../docs/frameworks.md")]
+mod frameworks {}
+
+#[cfg(feature = "cuda")]
+#[doc = include_str!("../docs/gpu.md")]
+mod gpu {}
+
+#[doc = include_str!("../docs/training.md")]
+mod training {}
+
+#[doc = include_str!("../docs/transport.md")]
+mod transport {}
+
+#[doc = include_str!("../docs/tutorial.md")]
+mod tutorial {}
