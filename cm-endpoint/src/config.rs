@@ -42,8 +42,10 @@ impl Config {
         Self::from_env_with(Secret::from_env()?)
     }
 
-    /// For `tensorverbs doctor`, which carries on where no key can be had.
-    #[doc(hidden)]
+    /// Like [`from_env`](Self::from_env), with a key of the caller's.
+    ///
+    /// # Errors
+    /// [`Error::Setting`] if a variable has a bad value.
     pub fn from_env_with(key: Secret) -> Result<Self> {
         let link = parsed("TENSORVERBS_LINK", LinkChoice::NAMES, |text| {
             text.parse().ok()
@@ -65,20 +67,17 @@ impl Config {
         self
     }
 
-    /// Sets a part of the job apart: it connects only to the part with the same name.
-    #[doc(hidden)]
+    /// Appends `part` to the job id, so that only processes that append the same can connect.
     pub fn narrow_job(&mut self, part: &str) {
         self.job = format!("{}\0{part}", self.job);
     }
 
-    /// `text`, a space, and a proof that a member wrote it.
-    #[doc(hidden)]
+    /// `text`, a space, and its MAC under the key and job id, for posting where others can write.
     pub fn sign(&self, text: &str) -> String {
         format!("{text} {}", self.signature(text))
     }
 
-    /// Whether `signed` came from a member's [`sign`](Self::sign).
-    #[doc(hidden)]
+    /// Whether `signed` came from [`sign`](Self::sign), with the same key and job id.
     pub fn has_signed(&self, signed: &str) -> bool {
         signed.rsplit_once(' ').is_some_and(|(text, shown)| {
             blake3::Hash::from_hex(shown).is_ok_and(|shown| shown == self.signature(text))

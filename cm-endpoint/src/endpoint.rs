@@ -109,9 +109,8 @@ impl Endpoint {
         }
     }
 
-    /// For `tensorverbs doctor`: the index of the GID that this endpoint would use on a port, or
-    /// why it cannot use the port. `None` if it leaves the port out.
-    #[doc(hidden)]
+    /// The index of the GID that this endpoint would use on a port, or why it cannot use the
+    /// port. `None` if it leaves the port out.
     pub fn gid_index_on(&self, device: &str, port: u8) -> Option<Result<u8, String>> {
         self.nics().ok()?.gid_index_on(device, port)
     }

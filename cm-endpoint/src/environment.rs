@@ -1,4 +1,6 @@
 //! Reading settings from environment variables, as people type them.
+//!
+//! The first read warns, through `tracing`, of each [misspelt](unknown) `TENSORVERBS_` variable.
 
 mod job;
 mod lineage;

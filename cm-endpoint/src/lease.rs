@@ -6,6 +6,7 @@ mod models;
 
 use serde::{Deserialize, Serialize};
 use slab::Slab;
+use verbs_core::ForkEpoch;
 
 pub(crate) use self::board::Board;
 use self::board::{Mapped, Words};
@@ -109,7 +110,7 @@ pub(crate) struct Loans<W = Mapped> {
     tables: [Slab<Loan>; 2],
     board: Option<Board<W>>,
     last_generation: u32,
-    process: u32,
+    made_in: ForkEpoch,
 }
 
 impl<W: Words> Loans<W> {
@@ -118,7 +119,7 @@ impl<W: Words> Loans<W> {
             tables: Default::default(),
             board,
             last_generation: 0,
-            process: std::process::id(),
+            made_in: ForkEpoch::now(),
         }
     }
 
@@ -198,7 +199,7 @@ impl<W: Words> Loans<W> {
 
     pub fn revoke_all(&mut self) {
         // A forked child shares the board, and must not end its parent's leases.
-        if self.process == std::process::id() {
+        if !self.made_in.is_inherited() {
             for (slot, _) in &self.tables[0] {
                 self.publish(slot, 0);
             }

@@ -12,10 +12,8 @@ mod atomic;
 pub mod cm;
 mod config;
 mod connection;
-#[doc(hidden)]
 pub mod copy;
 mod endpoint;
-#[doc(hidden)]
 pub mod environment;
 mod error;
 mod fair_queue;
@@ -31,8 +29,10 @@ mod secret;
 mod setup;
 mod span;
 mod standing;
+pub mod suspension;
 mod tagged_queue;
 mod transfer;
+mod vec_pool;
 
 pub use config::{Config, RdmaConfig};
 pub use connection::{Connection, ConnectionStats, Event, Refused};
@@ -46,4 +46,5 @@ pub use secret::Secret;
 pub use setup::{Channel, Offer, Setup};
 pub use span::Span;
 pub use transfer::{Outcome, Piece, Transfer};
+pub use vec_pool::VecPool;
 pub use {mr_registry, verbs_core};

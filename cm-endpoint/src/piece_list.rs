@@ -5,15 +5,11 @@ use std::ops::Deref;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use crate::Piece;
-
-/// Together these keep at most 6 MiB.
-const MOST_SPARES: usize = 16;
-const LONGEST_SPARE: usize = 16 * 1024;
+use crate::{Piece, VecPool};
 
 /// Shared, because one thread may start a transfer and another end it. Nobody waits for the lock,
 /// which a forked child could find held for good.
-static SPARES: Mutex<Vec<Vec<Piece>>> = Mutex::new(Vec::new());
+static SPARES: Mutex<VecPool<Piece>> = Mutex::new(VecPool::new(16));
 
 #[derive(Debug)]
 pub(crate) struct PieceList(SmallVec<[Piece; 1]>);
@@ -23,9 +19,8 @@ impl PieceList {
         if capacity <= 1 {
             return Self(SmallVec::new());
         }
-        let spare = SPARES.try_lock().and_then(|mut spares| spares.pop());
-        let mut list = spare.unwrap_or_default();
-        list.reserve_exact(capacity);
+        let spare = SPARES.try_lock().map(|mut spares| spares.take(capacity));
+        let list = spare.unwrap_or_else(|| Vec::with_capacity(capacity));
         Self(SmallVec::from_vec(list))
     }
 
@@ -45,11 +40,9 @@ impl Deref for PieceList {
 impl Drop for PieceList {
     fn drop(&mut self) {
         if self.0.spilled()
-            && self.0.capacity() <= LONGEST_SPARE
-            && let Some(mut spares) = SPARES.try_lock().filter(|it| it.len() < MOST_SPARES)
+            && let Some(mut spares) = SPARES.try_lock()
         {
-            self.0.clear();
-            spares.push(std::mem::take(&mut self.0).into_vec());
+            spares.put(std::mem::take(&mut self.0).into_vec());
         }
     }
 }

@@ -76,7 +76,6 @@ impl Span {
     }
 
     /// The device whose memory this is, unless it is the host's or there is none of it.
-    #[doc(hidden)]
     pub fn device(&self) -> Option<&Arc<dyn Device>> {
         self.region.as_ref()?.device().filter(|_| self.len > 0)
     }

@@ -4,11 +4,11 @@
 use std::ops::Range;
 use std::slice;
 
-use mr_registry::device::Way;
+use mr_registry::device::CopyKind;
 use mr_registry::{Buffer, Location};
 
+use crate::driver::enqueue_copy;
 use crate::pin::Pin;
-use crate::queue::enqueue_copy;
 use crate::{Error, Gpu, Result};
 
 /// Two of these take half of the staging pool's first slab.
@@ -35,7 +35,14 @@ impl Gpu {
             return Err(Error::ReadOnly);
         }
         // SAFETY: both are borrowed for the whole copy, and have this length.
-        unsafe { self.copy_now(Way::In, from.as_ptr(), to.as_mut_ptr(), from.len()) }
+        unsafe {
+            self.copy_now(
+                CopyKind::HostToDevice,
+                from.as_ptr(),
+                to.as_mut_ptr(),
+                from.len(),
+            )
+        }
     }
 
     /// Copies a buffer on this GPU into `to`, of the same length, and returns when that is done.
@@ -67,39 +74,39 @@ impl Gpu {
     /// As for [`Device::start_copy`](mr_registry::device::Device::start_copy).
     pub(crate) unsafe fn start(
         &self,
-        way: Way,
+        kind: CopyKind,
         from: *const u8,
         to: *mut u8,
         len: usize,
     ) -> Result<u64> {
         // SAFETY: the caller vouches for the ranges, and the queue for its stream.
-        self.0.queues[way].start(|stream| unsafe { enqueue_copy(stream, way, from, to, len) })
+        self.0.queues[kind].start(|stream| unsafe { enqueue_copy(stream, kind, from, to, len) })
     }
 
     /// # Safety
     /// As for [`Device::copy`](mr_registry::device::Device::copy).
     pub(crate) unsafe fn copy_now(
         &self,
-        way: Way,
+        kind: CopyKind,
         from: *const u8,
         to: *mut u8,
         len: usize,
     ) -> Result<()> {
-        let pin = match way {
-            Way::In => Pin::covering(from, len),
-            Way::Out => Pin::covering(to, len),
-            Way::Across => None,
+        let pin = match kind {
+            CopyKind::HostToDevice => Pin::covering(from, len),
+            CopyKind::DeviceToHost => Pin::covering(to, len),
+            CopyKind::DeviceToDevice => None,
         };
         // SAFETY: the caller vouches for the ranges until the copy is done, which is before this
         // returns. Host memory is given to the device only while it is pinned.
         unsafe {
-            match (way, &pin) {
-                (Way::In, None) => self.write_staged(from, to, len),
-                (Way::Out, None) => self.read_staged(from, len, |offset, bytes| {
+            match (kind, &pin) {
+                (CopyKind::HostToDevice, None) => self.write_staged(from, to, len),
+                (CopyKind::DeviceToHost, None) => self.read_staged(from, len, |offset, bytes| {
                     to.add(offset)
                         .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
                 }),
-                _ => self.0.queues[way].wait(self.start(way, from, to, len)?),
+                _ => self.0.queues[kind].wait(self.start(kind, from, to, len)?),
             }
         }
     }
@@ -108,7 +115,7 @@ impl Gpu {
     /// `from` is host memory and `to` the device's, both valid for `len` bytes.
     unsafe fn write_staged(&self, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
         let mut staging = self.staging_pool().alloc(len.min(2 * CHUNK))?;
-        let queue = &self.0.queues[Way::In];
+        let queue = &self.0.queues[CopyKind::HostToDevice];
         let (mut older, mut newer) = (0, 0);
         for (chunk, offset) in chunks(len) {
             queue.wait(older)?;
@@ -118,7 +125,12 @@ impl Gpu {
             newer = unsafe {
                 let half = staging.as_mut_ptr().add(offset);
                 half.copy_from_nonoverlapping(from.add(chunk.start), chunk.len());
-                self.start(Way::In, half, to.wrapping_add(chunk.start), chunk.len())
+                self.start(
+                    CopyKind::HostToDevice,
+                    half,
+                    to.wrapping_add(chunk.start),
+                    chunk.len(),
+                )
             }?;
         }
         queue.wait(newer)
@@ -136,7 +148,7 @@ impl Gpu {
     ) -> Result<()> {
         let mut staging = self.staging_pool().alloc(len.min(2 * CHUNK))?;
         let mut finish = |(number, chunk, half): (u64, Range<usize>, *mut u8)| {
-            self.0.queues[Way::Out].wait(number)?;
+            self.0.queues[CopyKind::DeviceToHost].wait(number)?;
             // SAFETY: the copy to this half is done, and the next has not started.
             visit(chunk.start, unsafe {
                 slice::from_raw_parts(half, chunk.len())
@@ -148,8 +160,14 @@ impl Gpu {
             let half = staging.as_mut_ptr().wrapping_add(offset);
             // SAFETY: this half has been visited. The buffer outlives the copy, which is waited for
             // unless the queue fails, and that drains it or keeps the buffer.
-            let number =
-                unsafe { self.start(Way::Out, from.wrapping_add(chunk.start), half, chunk.len()) }?;
+            let number = unsafe {
+                self.start(
+                    CopyKind::DeviceToHost,
+                    from.wrapping_add(chunk.start),
+                    half,
+                    chunk.len(),
+                )
+            }?;
             running
                 .replace((number, chunk, half))
                 .map_or(Ok(()), &mut finish)?;

@@ -1,6 +1,6 @@
 //! A GPU as the crates above see it.
 
-use mr_registry::device::{Device, Opened, Passport, Ticket, Way};
+use mr_registry::device::{CopyId, CopyKind, Device, IpcHandle, IpcMapping};
 use mr_registry::{Buffer, DeviceId, Result};
 
 use crate::driver::{cuda, sys};
@@ -22,27 +22,27 @@ unsafe impl Device for Gpu {
 
     unsafe fn start_copy(
         &self,
-        way: Way,
+        kind: CopyKind,
         from: *const u8,
         to: *mut u8,
         len: usize,
-    ) -> Result<Ticket> {
+    ) -> Result<CopyId> {
         // SAFETY: the caller meets the same conditions.
-        let number = self.report(unsafe { self.start(way, from, to, len) })?;
-        Ok(Ticket { way, number })
+        let number = self.report(unsafe { self.start(kind, from, to, len) })?;
+        Ok(CopyId { kind, number })
     }
 
-    fn is_done(&self, ticket: Ticket) -> Result<bool> {
-        self.report(self.0.queues[ticket.way].is_done(ticket.number))
+    fn is_done(&self, copy: CopyId) -> Result<bool> {
+        self.report(self.0.queues[copy.kind].is_done(copy.number))
     }
 
-    fn wait(&self, ticket: Ticket) -> Result<()> {
-        self.report(self.0.queues[ticket.way].wait(ticket.number))
+    fn wait(&self, copy: CopyId) -> Result<()> {
+        self.report(self.0.queues[copy.kind].wait(copy.number))
     }
 
-    unsafe fn copy(&self, way: Way, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
+    unsafe fn copy(&self, kind: CopyKind, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
         // SAFETY: the caller meets the same conditions.
-        self.report(unsafe { self.copy_now(way, from, to, len) })
+        self.report(unsafe { self.copy_now(kind, from, to, len) })
     }
 
     fn staging(&self, len: usize) -> Result<Buffer> {
@@ -57,8 +57,8 @@ unsafe impl Device for Gpu {
         ))
     }
 
-    fn open(&self, passport: &Passport, len: usize) -> Result<Box<dyn Opened>> {
-        self.report(ipc::open(self.0.context, passport, len))
+    fn open(&self, ipc_handle: &IpcHandle, len: usize) -> Result<Box<dyn IpcMapping>> {
+        self.report(ipc::open(self.0.context, ipc_handle, len))
     }
 
     fn flush(&self) -> Result<()> {

@@ -125,8 +125,9 @@ pub enum Error {
     #[error("the buffer is read-only; use a writable one")]
     ReadOnly,
 
-    /// A passport was presented with a length that its memory does not have.
-    #[error("the passport's memory has fewer than {0} bytes; open it with its region's length")]
+    /// An IPC handle was presented with a length that its memory does not have.
+    #[error("the IPC handle's memory has fewer than {0} bytes; open it with its region's length")]
+    #[doc(alias = "IPC handle too short")]
     ShortPassport(usize),
 
     /// A kernel was given arguments that make no sense.

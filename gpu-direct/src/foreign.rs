@@ -1,15 +1,15 @@
 //! Device memory that a framework owns.
 
-use mr_registry::device::late::Outlasting;
+use mr_registry::device::late::DeferredDrop;
 use mr_registry::{Buffer, Location, Region, Registry, Subregion};
 
-use crate::driver::Kind;
+use crate::driver::PointerKind;
 use crate::{Error, Gpu, Result};
 
 impl Gpu {
     /// Lists a chunk that another allocator has just obtained on this GPU in the
     /// [global registry](Registry::global), so that everything [adopted](Self::adopt) from it shares
-    /// one registration and one passport. Give it back through [`Registry::on_free_then`], which also
+    /// one registration and one IPC handle. Give it back through [`Registry::on_free_then`], which also
     /// waits until peers on this host have closed it.
     ///
     /// # Errors
@@ -51,7 +51,7 @@ impl Gpu {
             let offset = ptr.addr() - chunk.as_ptr().addr();
             let subregion = Subregion::new(chunk, offset..offset + len)?;
             // SAFETY: the caller gives the buffer the right to the bytes.
-            return Ok(unsafe { Buffer::from_subregion(&subregion, Outlasting::new(owner)) });
+            return Ok(unsafe { Buffer::from_subregion(&subregion, DeferredDrop::new(owner)) });
         }
         self.check_range(ptr, len)?;
         // SAFETY: as above, and the region holds the owner.
@@ -63,8 +63,9 @@ impl Gpu {
         let Some(last) = len.checked_sub(1) else {
             return Ok(());
         };
-        let is_here =
-            |byte| Ok::<_, Error>(self.0.context.kind_of(byte)? == Kind::Device(self.ordinal()));
+        let is_here = |byte| {
+            Ok::<_, Error>(self.0.context.kind_of(byte)? == PointerKind::Device(self.ordinal()))
+        };
         if ptr.addr().checked_add(len).is_some()
             && is_here(ptr)?
             && is_here(ptr.wrapping_add(last))?

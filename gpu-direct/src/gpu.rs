@@ -10,12 +10,11 @@ use mr_registry::{DeviceId, Pool};
 use parking_lot::Mutex;
 
 use crate::driver::sys::CUdevice_attribute::*;
-use crate::driver::{self, Card, Context, sys};
+use crate::driver::{self, Card, Context, RawEvent, sys};
 use crate::kernels::Module;
-use crate::memory::Heap;
-use crate::queue::Queues;
+use crate::memory::SlabSource;
+use crate::queue::CopyQueues;
 use crate::route::Routes;
-use crate::stream::SpareEvents;
 use crate::{Error, Result};
 
 const LOCAL_RANK_VARIABLES: [&str; 4] = [
@@ -42,8 +41,9 @@ pub(crate) struct State {
     pub has_dma_buf: bool,
     /// Whether a NIC's writes need a flush, and the host can ask for one.
     pub flushes: bool,
-    pub queues: Queues,
-    pub events: SpareEvents,
+    pub queues: CopyQueues,
+    /// Those of the user's fences that have been dropped.
+    pub events: Mutex<Vec<RawEvent>>,
     pub routes: Routes,
     pub module: Module,
     device: OnceLock<Arc<dyn Device>>,
@@ -142,7 +142,7 @@ impl Gpu {
     pub fn pool(&self) -> &Pool {
         let build = || {
             Pool::builder()
-                .on_device(Arc::new(Heap(self.clone())))
+                .on_device(Arc::new(SlabSource(self.clone())))
                 .build()
         };
         self.0.pool.get_or_init(build)
@@ -158,8 +158,7 @@ impl Gpu {
         })
     }
 
-    /// The GPU as its regions name it.
-    #[doc(hidden)]
+    /// The GPU as a [`Device`], which is what [its regions](mr_registry::Region::device) give.
     pub fn as_device(&self) -> &Arc<dyn Device> {
         self.0.device.get_or_init(|| Arc::new(self.clone()))
     }
@@ -181,8 +180,8 @@ impl State {
             context,
             has_dma_buf: card.attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)? != 0,
             flushes: ordering < ordered as i32 && options & by_host as i32 != 0,
-            queues: Queues::new(context)?,
-            events: SpareEvents::default(),
+            queues: CopyQueues::new(context)?,
+            events: Mutex::default(),
             routes: Routes::default(),
             module: Module::new(card)?,
             device: OnceLock::new(),

@@ -1,8 +1,8 @@
-//! Passports: a CUDA IPC handle, which stands for a whole allocation, and an offset in that.
+//! IPC handles. Each is CUDA's handle, which stands for a whole allocation, and an offset in that.
 
 use std::ptr;
 
-use mr_registry::device::{Opened, Passport};
+use mr_registry::device::{IpcHandle, IpcMapping};
 use parking_lot::Mutex;
 
 use crate::driver::{Context, check_not_forked, cuda, log_leak, sys};
@@ -11,20 +11,20 @@ use crate::{Error, Result};
 const HANDLE_LEN: usize = size_of::<sys::CUipcMemHandle>();
 
 /// What this process has exported, since the driver will not open a handle where it was made.
-static EXPORTS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
+static EXPORTS: Mutex<Vec<ExportedRange>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Copy, PartialEq)]
-struct Entry {
+struct ExportedRange {
     context: Context,
-    passport: Passport,
+    ipc_handle: IpcHandle,
     start: u64,
     len: usize,
 }
 
-/// A range that has a passport, until this is dropped.
-pub(crate) struct Export(Entry);
+/// A range that has an IPC handle, until this is dropped.
+pub(crate) struct IpcExport(ExportedRange);
 
-impl Export {
+impl IpcExport {
     pub fn new(context: Context, start: u64, len: usize) -> Result<Self> {
         let allocation = context.allocation_of(start)?;
         let mut handle = sys::CUipcMemHandle {
@@ -32,12 +32,12 @@ impl Export {
         };
         // SAFETY: the call only stores its answer.
         context.run(|| unsafe { cuda!(cuIpcGetMemHandle(&mut handle, allocation.start)) })?;
-        let mut passport: Passport = [0; _];
-        passport[..HANDLE_LEN].copy_from_slice(&handle.reserved.map(|byte| byte as u8));
-        passport[HANDLE_LEN..].copy_from_slice(&(start - allocation.start).to_le_bytes());
-        let entry = Entry {
+        let mut ipc_handle: IpcHandle = [0; _];
+        ipc_handle[..HANDLE_LEN].copy_from_slice(&handle.reserved.map(|byte| byte as u8));
+        ipc_handle[HANDLE_LEN..].copy_from_slice(&(start - allocation.start).to_le_bytes());
+        let entry = ExportedRange {
             context,
-            passport,
+            ipc_handle,
             start,
             len,
         };
@@ -45,12 +45,12 @@ impl Export {
         Ok(Self(entry))
     }
 
-    pub fn passport(&self) -> Passport {
-        self.0.passport
+    pub fn ipc_handle(&self) -> IpcHandle {
+        self.0.ipc_handle
     }
 }
 
-impl Drop for Export {
+impl Drop for IpcExport {
     fn drop(&mut self) {
         if check_not_forked().is_ok() {
             let mut exports = EXPORTS.lock();
@@ -61,40 +61,44 @@ impl Drop for Export {
     }
 }
 
-struct Import {
+struct IpcImport {
     start: u64,
     /// The allocation to close, unless it is this process's own.
     mapping: Option<(Context, u64)>,
 }
 
-pub(crate) fn open(context: Context, passport: &Passport, len: usize) -> Result<Box<dyn Opened>> {
+pub(crate) fn open(
+    context: Context,
+    ipc_handle: &IpcHandle,
+    len: usize,
+) -> Result<Box<dyn IpcMapping>> {
     check_not_forked()?;
     let own = (EXPORTS.lock().iter().copied())
-        .filter(|entry| entry.passport == *passport)
+        .filter(|entry| entry.ipc_handle == *ipc_handle)
         .max_by_key(|entry| entry.len);
     match own {
         Some(entry) if len > entry.len => Err(Error::ShortPassport(len)),
         Some(entry) => {
             context.reach(entry.context)?;
-            Ok(Box::new(Import {
+            Ok(Box::new(IpcImport {
                 start: entry.start,
                 mapping: None,
             }))
         }
-        None => Ok(Box::new(import(context, passport, len)?)),
+        None => Ok(Box::new(import(context, ipc_handle, len)?)),
     }
 }
 
 /// The driver counts how often a context has opened a handle, so each import has its own share.
-fn import(context: Context, passport: &Passport, len: usize) -> Result<Import> {
-    let reserved = std::array::from_fn(|index| passport[index] as _);
-    let offset = u64::from_le_bytes(std::array::from_fn(|index| passport[HANDLE_LEN + index]));
+fn import(context: Context, ipc_handle: &IpcHandle, len: usize) -> Result<IpcImport> {
+    let reserved = std::array::from_fn(|index| ipc_handle[index] as _);
+    let offset = u64::from_le_bytes(std::array::from_fn(|index| ipc_handle[HANDLE_LEN + index]));
     let handle = sys::CUipcMemHandle { reserved };
     let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
     let mut base = 0;
     // SAFETY: the call checks the handle, and only stores its answer.
     context.run(|| unsafe { cuda!(cuIpcOpenMemHandle_v2(&mut base, handle, flags)) })?;
-    let import = Import {
+    let import = IpcImport {
         start: base.saturating_add(offset),
         mapping: Some((context, base)),
     };
@@ -104,18 +108,18 @@ fn import(context: Context, passport: &Passport, len: usize) -> Result<Import> {
         }
         Ok(_) => {}
         // NVIDIA promises an answer only for a process's own allocations.
-        Err(error) => tracing::debug!(%error, "a passport's length goes unchecked"),
+        Err(error) => tracing::debug!(%error, "an IPC handle's length goes unchecked"),
     }
     Ok(import)
 }
 
-impl Opened for Import {
+impl IpcMapping for IpcImport {
     fn as_ptr(&self) -> *mut u8 {
         ptr::with_exposed_provenance_mut(self.start as usize)
     }
 }
 
-impl Drop for Import {
+impl Drop for IpcImport {
     fn drop(&mut self) {
         if let Some((context, base)) = self.mapping {
             // SAFETY: this undoes the one open that gave `base`.

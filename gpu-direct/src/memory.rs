@@ -3,20 +3,20 @@
 use std::ptr;
 use std::sync::Arc;
 
-use mr_registry::device::{Device, DeviceHeap, DeviceMemory, Passport, Way};
+use mr_registry::device::{CopyKind, Device, DeviceHeap, DeviceMemory, IpcHandle};
 use mr_registry::{Access, Buffer, Region, Result};
 use parking_lot::Mutex;
 use verbs_core::{AccessFlags, MemoryRegion, ProtectionDomain};
 
 use crate::driver::{Context, address, check_not_forked, cuda, log_leak};
-use crate::ipc::Export;
+use crate::ipc::IpcExport;
 use crate::{Error, Gpu, route};
 
-struct Memory {
+struct GpuMemory {
     gpu: Gpu,
     start: u64,
     len: usize,
-    export: Mutex<Option<Export>>,
+    export: Mutex<Option<IpcExport>>,
     /// The NICs that cannot reach this memory, by name, and why.
     refusals: Mutex<Vec<(String, Arc<str>)>>,
     /// Last, because dropping it may free the memory.
@@ -32,7 +32,7 @@ impl Gpu {
         len: usize,
         owner: impl Send + 'static,
     ) -> Region {
-        let memory = Memory {
+        let memory = GpuMemory {
             gpu: self.clone(),
             start: address(start),
             len,
@@ -46,7 +46,7 @@ impl Gpu {
 }
 
 // SAFETY: both ways to register cover the whole range, under its device addresses.
-unsafe impl DeviceMemory for Memory {
+unsafe impl DeviceMemory for GpuMemory {
     fn device(&self) -> &Arc<dyn Device> {
         self.gpu.as_device()
     }
@@ -73,22 +73,22 @@ unsafe impl DeviceMemory for Memory {
         })
     }
 
-    fn passport(&self) -> Result<Passport> {
+    fn ipc_handle(&self) -> Result<IpcHandle> {
         self.gpu.report(check_not_forked())?;
         let mut export = self.export.lock();
         if let Some(export) = &*export {
-            return Ok(export.passport());
+            return Ok(export.ipc_handle());
         }
         let new = self
             .gpu
-            .report(Export::new(self.gpu.0.context, self.start, self.len))?;
-        Ok(export.insert(new).passport())
+            .report(IpcExport::new(self.gpu.0.context, self.start, self.len))?;
+        Ok(export.insert(new).ipc_handle())
     }
 }
 
 /// The source of a GPU's slabs.
 #[derive(Debug)]
-pub(crate) struct Heap(pub Gpu);
+pub(crate) struct SlabSource(pub Gpu);
 
 /// The result of `cuMemAlloc`.
 struct Allocation(Context, u64);
@@ -104,7 +104,7 @@ impl Drop for Allocation {
 }
 
 // SAFETY: each region is a new allocation, which the driver aligns to 256 bytes or more.
-unsafe impl DeviceHeap for Heap {
+unsafe impl DeviceHeap for SlabSource {
     fn available(&self) -> Result<usize> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the call only stores its answers.
@@ -133,9 +133,9 @@ unsafe impl DeviceHeap for Heap {
         if len == 0 {
             return Ok(());
         }
-        let queue = &gpu.0.queues[Way::Across];
-        // SAFETY: the buffer is borrowed until the job is done or the queue has drained.
-        let job = queue.start(|stream| unsafe { cuda!(cuMemsetD8Async(start, 0, len, stream)) });
-        gpu.report(job.and_then(|number| queue.wait(number)))
+        let queue = &gpu.0.queues[CopyKind::DeviceToDevice];
+        // SAFETY: the buffer is borrowed until the fill is done or the queue has drained.
+        let fill = queue.start(|stream| unsafe { cuda!(cuMemsetD8Async(start, 0, len, stream)) });
+        gpu.report(fill.and_then(|number| queue.wait(number)))
     }
 }

@@ -7,7 +7,7 @@ use std::ptr;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::Result;
-use crate::driver::{Context, Kind, check_not_forked, cuda, log_leak, sys};
+use crate::driver::{Context, PointerKind, check_not_forked, cuda, log_leak, sys};
 
 struct Pinned {
     len: usize,
@@ -84,7 +84,7 @@ impl Pin {
                 context.kind_of(start)?,
                 context.kind_of(start.wrapping_add(len - 1))?,
             );
-            let is_theirs = matches!(first, Kind::Pinned(_))
+            let is_theirs = matches!(first, PointerKind::Pinned(_))
                 && first == last
                 && is_apart_from(&pins.pinned, start.addr(), len);
             return if is_theirs { Ok(None) } else { Err(error) };

@@ -4,63 +4,12 @@ use std::ffi::c_void;
 use std::{fmt, ptr};
 
 use mr_registry::Fence;
-use mr_registry::device::{Way, late, poll, timeout};
-use parking_lot::Mutex;
+use mr_registry::device::{CopyKind, late, poll, timeout};
 
-use crate::driver::{Handle, call, check_not_forked, cuda, log_leak, sys};
-use crate::queue::enqueue_copy;
+use crate::driver::{
+    Handle, NON_BLOCKING, RawEvent, check_not_forked, cuda, enqueue_copy, is_idle, log_leak, sys,
+};
 use crate::{Gpu, Result};
-
-/// Makes a stream independent of the default stream.
-pub(crate) const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-
-pub(crate) type SpareEvents = Mutex<Vec<RawEvent>>;
-
-/// An event that is recycled and never destroyed. Its context must be current for every call.
-#[derive(Clone, Copy)]
-pub(crate) struct RawEvent(Handle<sys::CUevent_st>);
-
-impl RawEvent {
-    pub fn new() -> Result<Self> {
-        let (mut event, flags) = (ptr::null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
-        // SAFETY: the call only stores its answer.
-        unsafe { cuda!(cuEventCreate(&mut event, flags as u32)) }?;
-        Ok(Self(Handle(event)))
-    }
-
-    /// # Safety
-    /// The stream is valid.
-    pub unsafe fn record(self, stream: sys::CUstream) -> Result<()> {
-        // SAFETY: the event is never destroyed, and the caller vouches for the stream.
-        unsafe { cuda!(cuEventRecord(self.0.0, stream)) }
-    }
-
-    pub fn is_passed(self) -> Result<bool> {
-        // SAFETY: the event is never destroyed.
-        is_ready("cuEventQuery", unsafe {
-            cuda!(code of cuEventQuery(self.0.0))
-        })
-    }
-}
-
-/// Whether the work of a stream of the current context is over.
-///
-/// # Safety
-/// The stream is valid.
-pub(crate) unsafe fn is_idle(stream: sys::CUstream) -> Result<bool> {
-    // SAFETY: the caller vouches for the stream.
-    is_ready("cuStreamQuery", unsafe {
-        cuda!(code of cuStreamQuery(stream))
-    })
-}
-
-fn is_ready(query: &'static str, code: u32) -> Result<bool> {
-    const NOT_READY: u32 = sys::CUresult::CUDA_ERROR_NOT_READY as u32;
-    match code {
-        NOT_READY => Ok(false),
-        code => call::check(query, code).map(|()| true),
-    }
-}
 
 /// A point in a stream. As a [`Fence`], it tells when the work before it is over.
 #[must_use]
@@ -168,7 +117,8 @@ impl Stream {
     /// host memory is pinned, as that of [`Gpu::staging_pool`] is.
     pub unsafe fn upload(&self, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
-        (self.gpu.0.context).run(|| unsafe { enqueue_copy(self.raw.0, Way::In, from, to, len) })
+        (self.gpu.0.context)
+            .run(|| unsafe { enqueue_copy(self.raw.0, CopyKind::HostToDevice, from, to, len) })
     }
 
     /// Adds a copy from the device's memory to the host's.
@@ -180,7 +130,8 @@ impl Stream {
     /// As for [`upload`](Self::upload).
     pub unsafe fn download(&self, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
-        (self.gpu.0.context).run(|| unsafe { enqueue_copy(self.raw.0, Way::Out, from, to, len) })
+        (self.gpu.0.context)
+            .run(|| unsafe { enqueue_copy(self.raw.0, CopyKind::DeviceToHost, from, to, len) })
     }
 }
 

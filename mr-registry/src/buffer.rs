@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use crate::pool::Lease;
+use crate::pool::BlockHandle;
 use crate::region::Owner;
 use crate::subregion::checked_len;
 use crate::{Error, Location, Region, Result, Subregion};
@@ -24,7 +24,7 @@ pub struct Buffer {
 
 enum Home {
     /// The common case, which needs no heap allocation. Always writable.
-    Pool(Lease),
+    Pool(BlockHandle),
     Held(Arc<Held>),
 }
 
@@ -32,7 +32,7 @@ enum Home {
 struct Held {
     region: Region,
     writable: bool,
-    _lease: Option<Lease>,
+    _block: Option<BlockHandle>,
     /// Whatever has the right to the bytes, if the region does not hold it.
     owner: Option<Owner>,
 }
@@ -45,12 +45,12 @@ unsafe impl Sync for Buffer {}
 impl Buffer {
     /// # Safety
     ///
-    /// `lease` must be the sole right to `len` initialised, writable bytes at `ptr`.
-    pub(crate) unsafe fn leased(ptr: *mut u8, len: usize, lease: Lease) -> Self {
+    /// `handle` must be the sole right to `len` initialised, writable bytes at `ptr`.
+    pub(crate) unsafe fn in_block(ptr: *mut u8, len: usize, handle: BlockHandle) -> Self {
         Self {
             ptr,
             len,
-            home: Home::Pool(lease),
+            home: Home::Pool(handle),
         }
     }
 
@@ -66,7 +66,7 @@ impl Buffer {
             Held {
                 region,
                 writable,
-                _lease: None,
+                _block: None,
                 owner: None,
             },
         )
@@ -84,7 +84,7 @@ impl Buffer {
         let held = Held {
             region: subregion.region().clone(),
             writable: subregion.region().is_writable(),
-            _lease: None,
+            _block: None,
             owner: Some(Owner::new(owner, |_| ()).0),
         };
         Self::held(subregion.as_ptr(), subregion.len(), held)
@@ -135,7 +135,7 @@ impl Buffer {
     #[inline]
     pub fn region(&self) -> &Region {
         match &self.home {
-            Home::Pool(lease) => lease.region(),
+            Home::Pool(handle) => handle.region(),
             Home::Held(held) => &held.region,
         }
     }
@@ -179,8 +179,8 @@ impl Buffer {
             return self;
         }
         let region = self.region().clone();
-        let (lease, owner) = match self.home {
-            Home::Pool(lease) => (Some(lease), None),
+        let (handle, owner) = match self.home {
+            Home::Pool(handle) => (Some(handle), None),
             Home::Held(held) => (None, held.owner.clone()),
         };
         Self::held(
@@ -189,7 +189,7 @@ impl Buffer {
             Held {
                 region,
                 writable: false,
-                _lease: lease,
+                _block: handle,
                 owner,
             },
         )

@@ -2,7 +2,6 @@
 
 mod allocator;
 mod buffer;
-#[doc(hidden)]
 pub mod device;
 mod device_id;
 mod error;
@@ -10,6 +9,7 @@ mod fence;
 mod limits;
 mod os;
 mod pool;
+mod quarantine;
 mod region;
 mod registry;
 mod subregion;
@@ -21,13 +21,14 @@ pub use buffer::Buffer;
 pub use device_id::DeviceId;
 pub use error::{Error, Result};
 pub use fence::Fence;
+// The wording of messages is shared with the crates above, and is no promise.
 #[doc(hidden)]
 pub use limits::remedy;
 pub use os::HugePages;
 pub use pool::{Pool, PoolBuilder, PoolStats};
-pub use region::{Access, Location, MemoryKeys, Region, WeakRegion};
+pub use quarantine::Quarantine;
+pub use region::{Access, Location, MemoryKeys, Region, Watcher, WeakRegion};
 pub use registry::{Registry, RegistryStats};
 pub use subregion::Subregion;
 pub use verbs_core;
-#[doc(hidden)]
-pub use {region::Watcher, worker::Worker};
+pub use worker::Worker;

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, thread};
 
+use verbs_core::ForkEpoch;
+
 use crate::fence::poll;
-use crate::os::ForkEpoch;
 use crate::util::lock;
 
 static THREADS: AtomicUsize = AtomicUsize::new(0);
@@ -16,12 +17,12 @@ static THREADS: AtomicUsize = AtomicUsize::new(0);
 /// Runs jobs in order, on a thread that exists only while there are some. Clones share the queue.
 #[derive(Clone)]
 pub struct Worker {
-    queue: Arc<Mutex<Queue>>,
+    queue: Arc<Mutex<WorkerState>>,
     made_in: ForkEpoch,
 }
 
 #[derive(Default)]
-struct Queue {
+struct WorkerState {
     jobs: VecDeque<Box<dyn FnOnce() + Send>>,
     is_running: bool,
 }
@@ -36,7 +37,7 @@ impl Default for Worker {
 }
 
 impl Worker {
-    /// The caller does the job itself in a forked child, or if no thread can be started.
+    /// Queues `job`. The caller does it itself in a forked child, or if no thread can be started.
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {
         if self.made_in.is_inherited() {
             return job();

@@ -1,6 +1,7 @@
 //! What `fork` does to registered memory and to inherited objects.
 
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use crate::{Result, raw};
 
@@ -36,19 +37,51 @@ pub fn fork_status() -> Result<ForkStatus> {
     })
 }
 
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+extern "C" fn count_fork() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+}
+
+/// Tells the process that made something from its forked children, with no system call.
+///
+/// Keep one beside what a child must leave alone, such as a shared mapping or a kernel's object.
+#[derive(Clone, Copy, Debug)]
+pub struct ForkEpoch(u32);
+
+impl ForkEpoch {
+    /// Stands for this process.
+    pub fn now() -> Self {
+        // A child could find a `Once` running for good, and counting twice does no harm.
+        static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+        if !IS_WATCHING.load(Ordering::Acquire) {
+            // SAFETY: the handler only increments an atomic, which a forked child may do.
+            unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
+            IS_WATCHING.store(true, Ordering::Release);
+        }
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// Whether this process got the value through the C library's `fork`.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Ordering::Relaxed)
+    }
+}
+
 /// The process that made an object. A forked child shares the kernel's objects with its parent, so
 /// destroying one there would take it from the parent.
 #[derive(Debug)]
-pub(crate) struct Creator(u32);
+pub(crate) struct Creator(ForkEpoch);
 
 impl Creator {
     pub(crate) fn current() -> Self {
-        Self(std::process::id())
+        Self(ForkEpoch::now())
     }
 
     /// Runs `destroy` unless this is a forked child, and says whether the object is gone.
     pub(crate) fn destroy(&self, call: &'static str, destroy: impl FnOnce() -> c_int) -> bool {
-        if self.0 != std::process::id() {
+        if self.0.is_inherited() {
             return false;
         }
         let code = destroy();

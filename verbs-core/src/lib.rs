@@ -27,7 +27,7 @@ pub use completion_queue::{CompletionQueue, CompletionQueueId};
 pub use context::{Context, DeviceAttributes};
 pub use device::{Device, TransportType, devices};
 pub use error::{Error, Result, Unavailable};
-pub use fork::{ForkStatus, fork_status};
+pub use fork::{ForkEpoch, ForkStatus, fork_status};
 pub use gid::{Gid, GidEntry, GidType};
 pub use memory_region::{AccessFlags, MemoryRegion, RemoteAddress};
 pub use port::{LinkLayer, Mtu, PortAttributes, PortState};

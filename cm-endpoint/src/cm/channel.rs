@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 
+use verbs_core::ForkEpoch;
 use verbs_core::Unavailable;
 use verbs_core::raw::{self, CmFunctions};
 
@@ -26,7 +27,7 @@ pub(super) struct RawEvent {
 pub(super) struct EventChannel {
     raw: NonNull<raw::rdma_event_channel>,
     functions: &'static CmFunctions,
-    creator: u32,
+    made_in: ForkEpoch,
 }
 
 impl EventChannel {
@@ -45,7 +46,7 @@ impl EventChannel {
         let channel = Self {
             raw,
             functions,
-            creator: std::process::id(),
+            made_in: ForkEpoch::now(),
         };
         rustix::io::ioctl_fionbio(&channel, true).map_err(CmError::call("ioctl"))?;
         Ok(channel)
@@ -84,7 +85,7 @@ impl EventChannel {
 
     /// A forked child shares the kernel's objects with its parent, and must leave them alone.
     pub(super) fn is_inherited(&self) -> bool {
-        self.creator != std::process::id()
+        self.made_in.is_inherited()
     }
 
     pub(super) fn functions(&self) -> &'static CmFunctions {

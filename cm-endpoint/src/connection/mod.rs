@@ -253,7 +253,6 @@ impl Connection {
     }
 
     /// Whether this end's devices can copy straight to and from the peer's pool, and the reverse.
-    #[doc(hidden)]
     pub fn shares_memory(&self) -> bool {
         self.link == Link::Shm
     }

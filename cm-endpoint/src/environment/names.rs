@@ -7,7 +7,10 @@ const PREFIX: &str = "TENSORVERBS_";
 /// The project's own tests take variables that start with this.
 const FOR_TESTS: &str = "TENSORVERBS_TEST_";
 
-/// Every variable of ours that some crate reads.
+/// Every `TENSORVERBS_` variable, whichever crate reads it.
+///
+/// The prefix is one namespace, and a program that uses only this crate may run under the variables
+/// of a whole job. So only the full list can tell a misspelling from another crate's setting.
 pub const NAMES: &[&str] = &[
     "TENSORVERBS_ADVERTISE",
     "TENSORVERBS_BIND",

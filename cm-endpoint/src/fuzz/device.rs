@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use mr_registry::device::{Device, DeviceMemory, Opened, Passport, Ticket, Way};
+use mr_registry::device::{CopyId, CopyKind, Device, DeviceMemory, IpcHandle, IpcMapping};
 use mr_registry::{Access, Buffer, DeviceId, Error, Region, Registry, Result};
 use parking_lot::Mutex;
 use verbs_core::{AccessFlags, MemoryRegion, ProtectionDomain};
@@ -63,34 +63,34 @@ unsafe impl Device for LateDevice {
 
     unsafe fn start_copy(
         &self,
-        way: Way,
+        kind: CopyKind,
         from: *const u8,
         to: *mut u8,
         len: usize,
-    ) -> Result<Ticket> {
+    ) -> Result<CopyId> {
         let mut copies = self.0.lock();
         let number = copies.done + copies.waiting.len() as u64;
         (copies.waiting).push_back([from, to].map(|start| Span::foreign(start, len)));
-        Ok(Ticket { way, number })
+        Ok(CopyId { kind, number })
     }
 
-    fn is_done(&self, ticket: Ticket) -> Result<bool> {
-        let was_done = ticket.number < self.0.lock().done;
-        self.wait(ticket).map(|()| was_done)
+    fn is_done(&self, copy: CopyId) -> Result<bool> {
+        let was_done = copy.number < self.0.lock().done;
+        self.wait(copy).map(|()| was_done)
     }
 
-    fn wait(&self, ticket: Ticket) -> Result<()> {
+    fn wait(&self, copy: CopyId) -> Result<()> {
         let mut copies = self.0.lock();
-        while copies.done <= ticket.number {
-            let [from, to] = copies.waiting.pop_front().expect("the ticket is real");
+        while copies.done <= copy.number {
+            let [from, to] = copies.waiting.pop_front().expect("the copy is real");
             // SAFETY: whoever started the copy keeps both ranges until now.
-            unsafe { self.copy(ticket.way, from.as_ptr(), to.as_ptr(), to.len()) }?;
+            unsafe { self.copy(copy.kind, from.as_ptr(), to.as_ptr(), to.len()) }?;
             copies.done += 1;
         }
         Ok(())
     }
 
-    unsafe fn copy(&self, _: Way, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
+    unsafe fn copy(&self, _: CopyKind, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
         // SAFETY: the same contract.
         unsafe { to.copy_from(from, len) };
         Ok(())
@@ -104,7 +104,7 @@ unsafe impl Device for LateDevice {
         Ok(Box::new(()))
     }
 
-    fn open(&self, _: &Passport, _: usize) -> Result<Box<dyn Opened>> {
+    fn open(&self, _: &IpcHandle, _: usize) -> Result<Box<dyn IpcMapping>> {
         Err(refusal())
     }
 
@@ -131,7 +131,7 @@ unsafe impl DeviceMemory for Memory {
         Ok(unsafe { pd.register_raw(self.host.as_ptr().cast_mut(), self.host.len(), access) }?)
     }
 
-    fn passport(&self) -> Result<Passport> {
+    fn ipc_handle(&self) -> Result<IpcHandle> {
         Ok([0; _])
     }
 }

@@ -11,8 +11,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
-/// Whatever comes this much after its time was slept through by a process that was stopped.
-const STOPPED: Duration = Duration::from_millis(100);
+use crate::suspension::{THRESHOLD, overslept};
 
 pub(crate) struct Reactor {
     epoll: OwnedFd,
@@ -50,10 +49,7 @@ impl Reactor {
     fn now_and_again_in(&self, pause: impl FnOnce(Instant) -> Duration) -> Instant {
         let real = Instant::now();
         let mut clock = self.clock.lock().unwrap_or_else(PoisonError::into_inner);
-        let lateness = real.saturating_duration_since(clock.due);
-        if lateness > STOPPED {
-            clock.stopped += lateness;
-        }
+        clock.stopped = clock.stopped + overslept(clock.due, real);
         let now = real - clock.stopped;
         clock.due = real + pause(now);
         now
@@ -69,7 +65,7 @@ impl Reactor {
         self.now_and_again_in(|now| {
             // A stop shows only as a late end, so no one wait takes all the time.
             let left = until.saturating_duration_since(now);
-            slice = (left / 4).max(STOPPED).min(left);
+            slice = (left / 4).max(THRESHOLD).min(left);
             slice
         });
         if slice.is_zero() {

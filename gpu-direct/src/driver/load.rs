@@ -1,10 +1,11 @@
 //! Loading the driver. A call panics for a missing library or function, so both are checked first.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use mr_registry::Worker;
 use parking_lot::Mutex;
+use verbs_core::ForkEpoch;
 
 use super::{cuda, sys};
 use crate::{Error, Result};
@@ -58,11 +59,8 @@ const SYMBOLS: &[&str] = &[
     "cuThreadExchangeStreamCaptureMode",
 ];
 
-static IS_FORKED: AtomicBool = AtomicBool::new(false);
-
-extern "C" fn note_fork() {
-    IS_FORKED.store(true, Ordering::Relaxed);
-}
+/// The process that started the driver.
+static STARTED_IN: OnceLock<ForkEpoch> = OnceLock::new();
 
 /// Keeps the driver from being torn down under a worker that is closing a peer's memory.
 extern "C" fn finish_before_exit() {
@@ -74,7 +72,7 @@ extern "C" fn finish_before_exit() {
 /// Comes before any lock, which in a child may be held by a thread that no longer exists.
 #[inline]
 pub(crate) fn check_not_forked() -> Result<()> {
-    match IS_FORKED.load(Ordering::Relaxed) {
+    match STARTED_IN.get().is_some_and(|epoch| epoch.is_inherited()) {
         true => Err(Error::Forked),
         false => Ok(()),
     }
@@ -123,8 +121,7 @@ fn initialise() -> Result<usize> {
         }) => return Err(Error::NoDevice),
         Err(error) => return Err(error),
     }
-    // SAFETY: the handler only stores to an atomic, which a forked child may do.
-    unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
+    STARTED_IN.get_or_init(ForkEpoch::now);
     // SAFETY: the handler only waits. It is added after the driver's own, and so runs before them.
     unsafe { libc::atexit(finish_before_exit) };
     Ok(count as usize)

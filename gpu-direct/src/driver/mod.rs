@@ -6,13 +6,15 @@ mod card;
 mod context;
 mod load;
 mod pointer;
+mod stream;
 
 pub(crate) use call::cuda;
 pub(crate) use card::Card;
 pub(crate) use context::{Context, Handle};
 pub(crate) use cudarc::driver::sys;
 pub(crate) use load::{check_not_forked, start};
-pub(crate) use pointer::{Kind, address};
+pub(crate) use pointer::{PointerKind, address};
+pub(crate) use stream::{NON_BLOCKING, RawEvent, enqueue_copy, is_idle};
 
 use crate::{Error, Result};
 

@@ -14,7 +14,7 @@ pub(crate) fn address(pointer: *const u8) -> sys::CUdeviceptr {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum PointerKind {
     /// Host memory in the pinned range that starts here.
     Pinned(u64),
     /// Memory of the device with this ordinal.
@@ -24,7 +24,7 @@ pub(crate) enum Kind {
 }
 
 impl Context {
-    pub fn kind_of(self, pointer: *const u8) -> Result<Kind> {
+    pub fn kind_of(self, pointer: *const u8) -> Result<PointerKind> {
         const HOST: u32 = sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32;
         const DEVICE: u32 = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
         let mut attributes = [
@@ -51,9 +51,9 @@ impl Context {
             ))
         })?;
         Ok(match (kind, managed) {
-            (HOST, 0) => Kind::Pinned(start),
-            (DEVICE, 0) => Kind::Device(ordinal as usize),
-            _ => Kind::Other,
+            (HOST, 0) => PointerKind::Pinned(start),
+            (DEVICE, 0) => PointerKind::Device(ordinal as usize),
+            _ => PointerKind::Other,
         })
     }
 

@@ -2,7 +2,7 @@
 
 use cudarc::driver::sys;
 use gpu_direct::Error;
-use mr_registry::device::{Device, Way};
+use mr_registry::device::{CopyKind, Device};
 use mr_registry::{Access, Pool, Region};
 
 use crate::support::*;
@@ -58,15 +58,19 @@ fn tickets_follow_copies_each_way() {
     assert!(source.region().shared_file().is_some());
     source.as_mut_slice().unwrap().copy_from_slice(&bytes);
     let stops = [&mut source, &mut first, &mut second, &mut target].map(|it| it.as_mut_ptr());
-    for (way, ends) in [Way::In, Way::Across, Way::Out]
-        .into_iter()
-        .zip(stops.windows(2))
+    for (kind, ends) in [
+        CopyKind::HostToDevice,
+        CopyKind::DeviceToDevice,
+        CopyKind::DeviceToHost,
+    ]
+    .into_iter()
+    .zip(stops.windows(2))
     {
         let start = |at| {
             // SAFETY: the parts are within the buffers, which outlive the copies.
             unsafe {
                 gpu.start_copy(
-                    way,
+                    kind,
                     ends[0].wrapping_add(at),
                     ends[1].wrapping_add(at),
                     PART,
@@ -77,11 +81,7 @@ fn tickets_follow_copies_each_way() {
         let tickets = Vec::from_iter((0..bytes.len()).step_by(PART).map(start));
         assert!(tickets.is_sorted_by(|a, b| a.number < b.number));
         gpu.wait(tickets[9]).unwrap();
-        assert!(
-            tickets[..10]
-                .iter()
-                .all(|&ticket| gpu.is_done(ticket).unwrap())
-        );
+        assert!(tickets[..10].iter().all(|&copy| gpu.is_done(copy).unwrap()));
         while !gpu.is_done(tickets[19]).unwrap() {}
     }
     assert!(target.as_slice().unwrap() == bytes);
@@ -116,7 +116,7 @@ fn a_range_stays_pinned_until_its_last_guard_drops() {
         assert!(overlap.to_string().contains("pinned already"), "{overlap}");
         drop(whole);
         gpu.wait(
-            gpu.start_copy(Way::Out, device.as_ptr(), start.add(100), 6)
+            gpu.start_copy(CopyKind::DeviceToHost, device.as_ptr(), start.add(100), 6)
                 .unwrap(),
         )
         .unwrap();

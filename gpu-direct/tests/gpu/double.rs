@@ -3,9 +3,9 @@
 use cudarc::driver::sys;
 use gpu_direct::{Error, Gpu};
 use mr_registry::Fence;
-use mr_registry::device::{Device, Way};
+use mr_registry::device::{CopyKind, Device};
 
-use crate::ipc::{from_variable, passport_of, read, to_hex};
+use crate::ipc::{from_variable, ipc_handle_of, read, to_hex};
 use crate::support::*;
 
 const FAIL: &str = "CUDA_DOUBLE_FAIL";
@@ -70,11 +70,11 @@ fn a_rank_touches_only_its_own_gpu() {
 
 #[test]
 #[ignore = "needs the CUDA double"]
-fn two_gpus_share_pinned_memory_and_passports_and_nothing_else() {
+fn two_gpus_share_pinned_memory_and_ipc_handles_and_nothing_else() {
     let (first, second) = (gpu(), Gpu::new(1).unwrap());
     let (mut buffer, mut host) = (on_device(&first, b"across"), first.staging(6).unwrap());
     let opened = second
-        .open(&passport_of(&buffer), buffer.region().len())
+        .open(&ipc_handle_of(&buffer), buffer.region().len())
         .unwrap();
     let offset = buffer.as_ptr().addr() - buffer.region().as_ptr().addr();
     assert_eq!(
@@ -92,7 +92,12 @@ fn two_gpus_share_pinned_memory_and_passports_and_nothing_else() {
         second
             .wait(
                 second
-                    .start_copy(Way::Out, theirs.as_ptr(), host.as_mut_ptr(), 6)
+                    .start_copy(
+                        CopyKind::DeviceToHost,
+                        theirs.as_ptr(),
+                        host.as_mut_ptr(),
+                        6,
+                    )
                     .unwrap(),
             )
             .unwrap();
@@ -147,7 +152,7 @@ fn a_failed_call_is_named_and_the_next_attempt_works() {
     let attempt = || {
         let gpu = Gpu::new(0)?;
         let (mut buffer, mut bytes) = (gpu.pool().alloc_zeroed(5)?, [0; 5]);
-        buffer.region().device_memory().unwrap().passport()?;
+        buffer.region().device_memory().unwrap().ipc_handle()?;
         gpu.upload(b"again", &mut buffer)?;
         gpu.download(&buffer, &mut bytes).map(|()| bytes)
     };
@@ -182,22 +187,29 @@ fn a_copy_has_stopped_when_its_failure_is_reported() {
     }
     host.as_mut_slice().unwrap().fill(0);
     // SAFETY: both buffers outlive the copy.
-    let started = unsafe { gpu.start_copy(Way::Out, device.as_ptr(), host.as_mut_ptr(), 4) };
-    assert!(started.and_then(|ticket| gpu.is_done(ticket)).is_err());
+    let started = unsafe {
+        gpu.start_copy(
+            CopyKind::DeviceToHost,
+            device.as_ptr(),
+            host.as_mut_ptr(),
+            4,
+        )
+    };
+    assert!(started.and_then(|copy| gpu.is_done(copy)).is_err());
     assert_eq!(host.as_slice().unwrap(), b"done");
 }
 
 #[test]
 #[ignore = "needs the CUDA double"]
-fn a_passport_fails_where_ipc_is_forbidden_or_for_too_many_bytes() {
+fn an_ipc_handle_fails_where_ipc_is_forbidden_or_for_too_many_bytes() {
     let gpu = gpu();
     if !is_child() {
         let buffer = on_device(&gpu, b"x");
-        let passport = to_hex(passport_of(&buffer));
-        return run_child(&[("PASSPORT", &passport), (FAIL, "cuIpcOpenMemHandle:1")]);
+        let ipc_handle = to_hex(ipc_handle_of(&buffer));
+        return run_child(&[("IPC_HANDLE", &ipc_handle), (FAIL, "cuIpcOpenMemHandle:1")]);
     }
     let refusal = |len| {
-        gpu.open(&from_variable("PASSPORT"), len)
+        gpu.open(&from_variable("IPC_HANDLE"), len)
             .err()
             .unwrap()
             .to_string()

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use mr_registry::Fence;
-use mr_registry::device::{Device, Way};
+use mr_registry::device::{CopyKind, Device};
 
 use crate::support::*;
 
@@ -61,11 +61,18 @@ fn a_copy_that_is_only_polled_is_late_too() {
         let gpu = gpu();
         let (host, mut device) = (gpu.staging(4).unwrap(), gpu.pool().alloc(4).unwrap());
         // SAFETY: both buffers outlive the calls, and their pools keep them afterwards.
-        let ticket = unsafe { gpu.start_copy(Way::In, host.as_ptr(), device.as_mut_ptr(), 4) };
-        let ticket = ticket.unwrap();
-        let mut answers = std::iter::repeat_with(|| gpu.is_done(ticket));
+        let copy = unsafe {
+            gpu.start_copy(
+                CopyKind::HostToDevice,
+                host.as_ptr(),
+                device.as_mut_ptr(),
+                4,
+            )
+        };
+        let copy = copy.unwrap();
+        let mut answers = std::iter::repeat_with(|| gpu.is_done(copy));
         assert_late(answers.find(|it| !matches!(it, Ok(false))).unwrap());
-        assert_late(gpu.wait(ticket));
+        assert_late(gpu.wait(copy));
     });
 }
 

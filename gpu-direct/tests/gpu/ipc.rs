@@ -1,32 +1,37 @@
-//! Passports.
+//! IPC handles.
 
 use std::{array, env};
 
 use gpu_direct::Gpu;
 use mr_registry::Buffer;
-use mr_registry::device::{Device, Opened, Passport, Way};
+use mr_registry::device::{CopyKind, Device, IpcHandle, IpcMapping};
 
 use crate::support::*;
 
-pub fn passport_of(buffer: &Buffer) -> Passport {
-    buffer.region().device_memory().unwrap().passport().unwrap()
+pub fn ipc_handle_of(buffer: &Buffer) -> IpcHandle {
+    buffer
+        .region()
+        .device_memory()
+        .unwrap()
+        .ipc_handle()
+        .unwrap()
 }
 
-pub fn to_hex(passport: Passport) -> String {
-    passport.map(|byte| format!("{byte:02x}")).concat()
+pub fn to_hex(ipc_handle: IpcHandle) -> String {
+    ipc_handle.map(|byte| format!("{byte:02x}")).concat()
 }
 
-pub fn from_variable(name: &str) -> Passport {
+pub fn from_variable(name: &str) -> IpcHandle {
     let hex = env::var(name).unwrap();
     array::from_fn(|index| u8::from_str_radix(&hex[2 * index..][..2], 16).unwrap())
 }
 
-pub fn read(gpu: &Gpu, opened: &dyn Opened, offset: usize, len: usize) -> Vec<u8> {
+pub fn read(gpu: &Gpu, opened: &dyn IpcMapping, offset: usize, len: usize) -> Vec<u8> {
     let mut copy = gpu.pool().alloc(len).unwrap();
     // SAFETY: the exporter leaves the range alone.
     unsafe {
         gpu.copy(
-            Way::Across,
+            CopyKind::DeviceToDevice,
             opened.as_ptr().wrapping_add(offset),
             copy.as_mut_ptr(),
             len,
@@ -48,7 +53,15 @@ fn another_process_reads_and_writes_two_parts_of_one_allocation() {
         drop(again);
         assert_eq!(read(&gpu, &*second, 0, 1000), pattern(1000, 2));
         // SAFETY: the parent waits for this process.
-        unsafe { gpu.copy(Way::In, pattern(1000, 3).as_ptr(), second.as_ptr(), 1000) }.unwrap();
+        unsafe {
+            gpu.copy(
+                CopyKind::HostToDevice,
+                pattern(1000, 3).as_ptr(),
+                second.as_ptr(),
+                1000,
+            )
+        }
+        .unwrap();
         return;
     }
     let memory = Foreign::new(2 << 20);
@@ -59,21 +72,21 @@ fn another_process_reads_and_writes_two_parts_of_one_allocation() {
         part
     });
     run_child(&[
-        ("FIRST", &to_hex(passport_of(&first))),
-        ("SECOND", &to_hex(passport_of(&second))),
+        ("FIRST", &to_hex(ipc_handle_of(&first))),
+        ("SECOND", &to_hex(ipc_handle_of(&second))),
     ]);
     assert_eq!(contents(&gpu, &second), pattern(1000, 3));
 }
 
 #[test]
 #[ignore = "needs a CUDA driver"]
-fn a_process_opens_its_own_passport() {
+fn a_process_opens_its_own_ipc_handle() {
     let gpu = gpu();
     let buffer = on_device(&gpu, b"own");
-    let (passport, region) = (passport_of(&buffer), buffer.region());
-    assert_eq!(passport_of(&buffer), passport);
-    assert!(gpu.open(&passport, region.len() + 1).is_err());
-    let opened = gpu.open(&passport, region.len()).unwrap();
+    let (ipc_handle, region) = (ipc_handle_of(&buffer), buffer.region());
+    assert_eq!(ipc_handle_of(&buffer), ipc_handle);
+    assert!(gpu.open(&ipc_handle, region.len() + 1).is_err());
+    let opened = gpu.open(&ipc_handle, region.len()).unwrap();
     assert_eq!(
         read(
             &gpu,

@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use mr_registry::Fence;
-use mr_registry::device::{Device, Way};
+use mr_registry::device::{CopyKind, Device};
 
 use crate::support::*;
 
@@ -48,10 +48,16 @@ fn copies_and_fences_do_not_allocate() {
             );
             gpu.upload(&[1; 64], &mut device).unwrap();
             // SAFETY: both buffers outlive the copy.
-            let ticket =
-                unsafe { gpu.start_copy(Way::Out, device.as_ptr(), host.as_mut_ptr(), 64) }
-                    .unwrap();
-            while !gpu.is_done(ticket).unwrap() {}
+            let copy = unsafe {
+                gpu.start_copy(
+                    CopyKind::DeviceToHost,
+                    device.as_ptr(),
+                    host.as_mut_ptr(),
+                    64,
+                )
+            }
+            .unwrap();
+            while !gpu.is_done(copy).unwrap() {}
             stream.fence().unwrap().wait().unwrap();
         };
         assert!(allocations_in(round) > 0);

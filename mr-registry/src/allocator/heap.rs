@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::sync::{Mutex, MutexGuard, Once};
 
-use crate::pool::{Contents, Role};
+use crate::pool::{Contents, PoolRole};
 use crate::util::lock;
 use crate::{Buffer, Pool, Region};
 
@@ -35,7 +35,7 @@ thread_local! {
 impl Heap {
     fn pool(&mut self) -> &Pool {
         self.pool
-            .get_or_insert_with(|| Pool::with_role(Pool::builder(), Role::Allocator))
+            .get_or_insert_with(|| Pool::with_role(Pool::builder(), PoolRole::Allocator))
     }
 }
 

@@ -3,6 +3,7 @@
 //! Such work cannot be taken back, and nobody keeps a list of what it touches. So until it is over,
 //! the process frees no memory that a device can reach, and starts no more work.
 
+use std::ops::Deref;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -30,7 +31,10 @@ pub fn report(is_over: impl FnMut() -> bool + Send + 'static) -> Error {
     Error::Late(timeout())
 }
 
-/// Fails while any work is late.
+/// Says whether more work may be started.
+///
+/// # Errors
+/// [`Error::Late`] while any work is late.
 #[inline]
 pub fn check() -> Result<()> {
     match IS_ANY_LATE.load(Ordering::Acquire) {
@@ -56,16 +60,24 @@ fn ask_again() -> Result<()> {
 
 /// Holds what keeps memory valid for a device, and drops it only when no work is late.
 #[derive(Debug)]
-pub struct Outlasting<T: Send + 'static>(Option<T>);
+pub struct DeferredDrop<T: Send + 'static>(Option<T>);
 
-impl<T: Send + 'static> Outlasting<T> {
+impl<T: Send + 'static> DeferredDrop<T> {
     /// Wraps the owner of the memory.
     pub fn new(owner: T) -> Self {
         Self(Some(owner))
     }
 }
 
-impl<T: Send + 'static> Drop for Outlasting<T> {
+impl<T: Send + 'static> Deref for DeferredDrop<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only the drop takes it")
+    }
+}
+
+impl<T: Send + 'static> Drop for DeferredDrop<T> {
     fn drop(&mut self) {
         if check().is_err() {
             let mut late = lock(&LATE);

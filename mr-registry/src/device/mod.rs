@@ -1,5 +1,9 @@
-//! Memory that the host cannot address, as the crates above need to know it. The `gpu-direct` crate
-//! implements these traits for CUDA.
+//! The extension point for accelerators, whose memory the host cannot address.
+//!
+//! To add a kind of device, implement [`Device`] for its copies and [`DeviceMemory`] for an
+//! allocation, and wrap each allocation with [`Region::on_device`]. A [`DeviceHeap`] also gives it a
+//! [`Pool`](crate::Pool). Connections then move that memory with no further code. The `gpu-direct`
+//! crate does this for CUDA.
 
 pub mod late;
 
@@ -11,27 +15,28 @@ use verbs_core::{AccessFlags, MemoryRegion, ProtectionDomain};
 pub use crate::fence::{poll, timeout};
 use crate::{Buffer, DeviceId, Region, Result};
 
-/// Which way a copy goes. Each way has a queue of its own, so they overlap.
+/// The direction of a copy. Each has a queue of its own, so they overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum CopyKind {
     /// From host memory to the device's.
-    In,
+    HostToDevice,
     /// From the device's memory to the host's.
-    Out,
+    DeviceToHost,
     /// Between device memory at both ends, of which one may have been [opened](Device::open).
-    Across,
+    DeviceToDevice,
 }
 
-/// A place in a device's queue for one [`Way`]. Numbers rise with each copy.
+/// Names a copy that has been started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct Ticket {
-    pub way: Way,
+pub struct CopyId {
+    /// The queue that it is in.
+    pub kind: CopyKind,
+    /// Its sequence number there, which rises with each copy.
     pub number: u64,
 }
 
-/// What another process on this host needs to reach a region of device memory.
-pub type Passport = [u8; 72];
+/// What another process on this host needs to [open](Device::open) a region of device memory.
+pub type IpcHandle = [u8; 72];
 
 /// An accelerator, which copies to and from its memory in queues that wait for no work of the user's.
 ///
@@ -39,6 +44,11 @@ pub type Passport = [u8; 72];
 /// Once a copy is reported done, or any of these calls has failed for it, the device no longer
 /// touches its memory, and its bytes are visible to the host and to all later work on the device.
 /// The exception is a failure after the work has been [reported as late](late::report).
+///
+/// # Errors
+/// A method fails with [`Error::Device`](crate::Error::Device) if the driver does, and with
+/// [`Error::Late`](crate::Error::Late) if a wait has timed out.
+#[allow(clippy::missing_errors_doc, reason = "the trait's own text has them")]
 pub unsafe trait Device: fmt::Debug + Send + Sync + 'static {
     /// Which device this is.
     fn id(&self) -> DeviceId;
@@ -50,24 +60,24 @@ pub unsafe trait Device: fmt::Debug + Send + Sync + 'static {
     /// memory is from [`staging`](Self::staging), or [pinned](Self::pin).
     unsafe fn start_copy(
         &self,
-        way: Way,
+        kind: CopyKind,
         from: *const u8,
         to: *mut u8,
         len: usize,
-    ) -> Result<Ticket>;
+    ) -> Result<CopyId>;
 
-    /// Whether the copy, and so every earlier one of its way, is done.
-    fn is_done(&self, ticket: Ticket) -> Result<bool>;
+    /// Whether the copy, and so every earlier one of its kind, is done.
+    fn is_done(&self, copy: CopyId) -> Result<bool>;
 
     /// Blocks until the copy is done, or late.
-    fn wait(&self, ticket: Ticket) -> Result<()>;
+    fn wait(&self, copy: CopyId) -> Result<()>;
 
     /// Copies, and returns when that is done. The host memory may be any.
     ///
     /// # Safety
     /// Both ranges are valid, and nothing else writes either or reads `to`. A late copy may still
     /// write pinned memory, so no slice of that outlives the call.
-    unsafe fn copy(&self, way: Way, from: *const u8, to: *mut u8, len: usize) -> Result<()>;
+    unsafe fn copy(&self, kind: CopyKind, from: *const u8, to: *mut u8, len: usize) -> Result<()>;
 
     /// Pinned host memory from a [`Pool`](crate::Pool), so that peers can reach it too.
     fn staging(&self, len: usize) -> Result<Buffer>;
@@ -79,7 +89,7 @@ pub unsafe trait Device: fmt::Debug + Send + Sync + 'static {
     unsafe fn pin(&self, start: *mut u8, len: usize) -> Result<Box<dyn Send + Sync>>;
 
     /// Makes the `len` bytes of another process's region addressable for copies by this device.
-    fn open(&self, passport: &Passport, len: usize) -> Result<Box<dyn Opened>>;
+    fn open(&self, ipc_handle: &IpcHandle, len: usize) -> Result<Box<dyn IpcMapping>>;
 
     /// Makes what a NIC has finished writing to the device's memory visible to all later work on
     /// the device. It is free where the hardware already orders that.
@@ -93,7 +103,7 @@ pub unsafe trait Device: fmt::Debug + Send + Sync + 'static {
 }
 
 /// Another process's device memory. Dropping it closes it.
-pub trait Opened: Send + Sync {
+pub trait IpcMapping: Send + Sync {
     /// The address of the region's first byte, for the device that opened it.
     fn as_ptr(&self) -> *mut u8;
 }
@@ -107,10 +117,16 @@ pub unsafe trait DeviceMemory: Send + Sync + 'static {
     fn device(&self) -> &Arc<dyn Device>;
 
     /// Registers the memory with a NIC. A refusal is asked for again, so it must be cheap to repeat.
+    ///
+    /// # Errors
+    /// [`Error::Unreachable`](crate::Error::Unreachable) if the NIC cannot reach it. It is then staged.
     fn register(&self, pd: &ProtectionDomain, access: AccessFlags) -> Result<MemoryRegion>;
 
     /// Lets other processes on this host [`open`](Device::open) the memory.
-    fn passport(&self) -> Result<Passport>;
+    ///
+    /// # Errors
+    /// If the driver cannot export it. It is then staged.
+    fn ipc_handle(&self) -> Result<IpcHandle>;
 }
 
 /// Where a [pool on a device](crate::PoolBuilder::on_device) gets its slabs.
@@ -118,6 +134,10 @@ pub unsafe trait DeviceMemory: Send + Sync + 'static {
 /// # Safety
 /// Each region is [on a device](Region::on_device), is as long as was asked, is aligned to 256
 /// bytes, and has no other user.
+///
+/// # Errors
+/// A method fails with [`Error::Device`](crate::Error::Device) if the driver does.
+#[allow(clippy::missing_errors_doc, reason = "the trait's own text has them")]
 pub unsafe trait DeviceHeap: fmt::Debug + Send + Sync + 'static {
     /// The bytes that the device has free.
     fn available(&self) -> Result<usize>;

@@ -1,6 +1,6 @@
 //! Backing memory with 2 MiB pages.
 
-use super::mapping::{Advice, Mapping};
+use super::mapping::{Advice, AlignedMapping};
 use super::page_size;
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
@@ -22,7 +22,7 @@ pub enum HugePages {
 ///
 /// Most systems leave huge pages off for faults on shared memory but grant an explicit collapse,
 /// which is also quicker than faulting 512 pages in.
-pub(super) fn collapse(mapping: &Mapping) -> usize {
+pub(super) fn collapse(mapping: &AlignedMapping) -> usize {
     let collapse_one = |offset| {
         // The kernel will not collapse a range that is wholly absent.
         mapping.advise(offset, page_size(), Advice::PopulateWrite)?;

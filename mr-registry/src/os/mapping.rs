@@ -16,7 +16,7 @@ const ATTEMPTS: usize = 16;
 pub(super) const STEP: usize = 4 * HUGE_PAGE;
 
 /// `memmap2` cannot choose a mapping's alignment, and huge pages need one.
-pub(super) struct Mapping {
+pub(super) struct AlignedMapping {
     ptr: *mut u8,
     len: usize,
     /// A mere reservation has no pages to unmap.
@@ -24,11 +24,11 @@ pub(super) struct Mapping {
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread, and only hands out raw pointers.
-unsafe impl Send for Mapping {}
+unsafe impl Send for AlignedMapping {}
 // SAFETY: as above.
-unsafe impl Sync for Mapping {}
+unsafe impl Sync for AlignedMapping {}
 
-impl Mapping {
+impl AlignedMapping {
     /// Maps `len` bytes, a whole number of pages, of `file` or else of private zeroed memory. They
     /// start on a huge-page boundary if a huge page would fit.
     ///
@@ -89,7 +89,7 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for AlignedMapping {
     fn drop(&mut self) {
         let step = if self.is_accessible { STEP } else { self.len };
         for offset in (0..self.len).step_by(step) {
@@ -102,7 +102,7 @@ impl Drop for Mapping {
 /// A huge-page boundary from which `len` bytes were unused a moment ago.
 fn free_boundary(len: usize) -> Result<usize> {
     let padded = (len.checked_add(HUGE_PAGE - page_size())).ok_or(Errno::NOMEM)?;
-    let room = Mapping::near(0, padded, ProtFlags::empty(), None)?;
+    let room = AlignedMapping::near(0, padded, ProtFlags::empty(), None)?;
     Ok(room.ptr.addr().next_multiple_of(HUGE_PAGE))
 }
 
@@ -133,15 +133,16 @@ mod tests {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
         let file = memfd_create(c"refused", flags).map(File::from);
         let file = file.unwrap_or_else(|_| File::open("/dev/null").unwrap());
-        let is_mapped = |it: &Mapping| {
+        let is_mapped = |it: &AlignedMapping| {
             // SAFETY: the call fails if the range is not mapped, and otherwise does nothing.
             unsafe { mm::msync(it.ptr.cast(), it.len, mm::MsyncFlags::ASYNC) }.is_ok()
         };
         thread::scope(|scope| {
-            let refused = scope
-                .spawn(|| (0..20_000).all(|_| Mapping::new(1 << 40, Some(file.as_fd())).is_err()));
+            let refused = scope.spawn(|| {
+                (0..20_000).all(|_| AlignedMapping::new(1 << 40, Some(file.as_fd())).is_err())
+            });
             while !refused.is_finished() {
-                let mappings = [(); 4].map(|()| Mapping::new(1 << 27, None).unwrap());
+                let mappings = [(); 4].map(|()| AlignedMapping::new(1 << 27, None).unwrap());
                 assert!(mappings.iter().all(is_mapped));
             }
             assert!(refused.join().unwrap());

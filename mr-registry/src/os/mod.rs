@@ -2,7 +2,6 @@
 
 mod available;
 mod file;
-mod fork;
 mod huge_pages;
 mod mapping;
 mod numa;
@@ -10,7 +9,6 @@ mod pages;
 
 pub(crate) use available::available_memory;
 pub(crate) use file::map_read_only;
-pub(crate) use fork::ForkEpoch;
 pub(crate) use huge_pages::HUGE_PAGE;
 pub use huge_pages::HugePages;
 pub(crate) use pages::{Pages, Placement, Sharing};

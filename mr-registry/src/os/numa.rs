@@ -3,14 +3,14 @@
 use std::ffi::c_ulong;
 use std::io;
 
-use super::mapping::Mapping;
+use super::mapping::AlignedMapping;
 
 /// The most nodes that Linux can be built for.
 const MAX_NODES: usize = 1024;
 const MASK_WORD_BITS: usize = c_ulong::BITS as usize;
 
 /// Asks for the mapping's future pages to come from `node` for as long as it has any.
-pub(super) fn prefer(mapping: &Mapping, node: u32) -> io::Result<()> {
+pub(super) fn prefer(mapping: &AlignedMapping, node: u32) -> io::Result<()> {
     let node = node as usize;
     let mut mask: [c_ulong; MAX_NODES / MASK_WORD_BITS] = [0; _];
     let word = mask

@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
+use verbs_core::ForkEpoch;
 
-use super::ForkEpoch;
-use super::mapping::{Advice, Mapping, STEP};
+use super::mapping::{Advice, AlignedMapping, STEP};
 use super::{HUGE_PAGE, HugePages, huge_pages, numa, page_size};
 use crate::{Error, Result, limits};
 
@@ -36,7 +36,7 @@ pub(crate) struct Placed {
 }
 
 pub(crate) struct Pages {
-    mapping: Mapping,
+    mapping: AlignedMapping,
     file: Option<OwnedFd>,
     shared_since: Option<ForkEpoch>,
 }
@@ -86,7 +86,7 @@ impl Pages {
     }
 
     fn map(len: usize, file: Option<OwnedFd>) -> Result<Self> {
-        let mapping = Mapping::new(len, file.as_ref().map(AsFd::as_fd))
+        let mapping = AlignedMapping::new(len, file.as_ref().map(AsFd::as_fd))
             .map_err(Error::mapping("mmap", len))?;
         let shared_since = file.as_ref().map(|_| ForkEpoch::now());
         Ok(Self {

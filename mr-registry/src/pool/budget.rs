@@ -14,7 +14,7 @@ pub(super) struct Budget {
     /// What the machine or the device has left.
     pub available: usize,
     /// The size of the slabs that other threads are making.
-    pub claimed: usize,
+    pub pending: usize,
     pub stats: PoolStats,
 }
 
@@ -22,9 +22,9 @@ impl Budget {
     /// The most that the new slab may have once idle slabs of `released` bytes have gone.
     pub fn room_after_releasing(&self, released: usize) -> Result<usize> {
         let (requested, needed, max_bytes) = (self.requested, self.needed, self.max_bytes);
-        let held = (self.stats.reserved_bytes - released).saturating_add(self.claimed);
+        let held = (self.stats.reserved_bytes - released).saturating_add(self.pending);
         let under_cap = max_bytes.saturating_sub(held);
-        let available = (self.available.saturating_sub(self.claimed))
+        let available = (self.available.saturating_sub(self.pending))
             .saturating_add(released)
             .min(isize::MAX as usize);
         if needed > under_cap && max_bytes != usize::MAX {

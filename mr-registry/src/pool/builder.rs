@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Pool, Role};
+use super::{Pool, PoolRole};
 use crate::device::{Device, DeviceHeap};
 use crate::os::{HUGE_PAGE, Placement};
 use crate::{HugePages, Registry};
@@ -80,14 +80,12 @@ impl PoolBuilder {
     }
 
     /// Has `device` [pin](Device::pin) each slab once, so that it can copy to and from any buffer.
-    #[doc(hidden)]
     pub fn pinned_for(mut self, device: Arc<dyn Device>) -> Self {
         self.source = Source::Pinned(device);
         self
     }
 
     /// Takes the slabs from a device's memory, to which huge pages and NUMA nodes do not apply.
-    #[doc(hidden)]
     pub fn on_device(mut self, heap: Arc<dyn DeviceHeap>) -> Self {
         self.source = Source::Device(heap);
         self
@@ -95,6 +93,6 @@ impl PoolBuilder {
 
     /// Makes the pool, which has no slab until its first allocation.
     pub fn build(self) -> Pool {
-        Pool::with_role(self, Role::Buffers)
+        Pool::with_role(self, PoolRole::Buffers)
     }
 }

@@ -15,19 +15,19 @@ pub(super) struct FreeBlock {
     pub(super) id: usize,
 }
 
-type Link = Option<usize>;
+type Subtree = Option<usize>;
 
 struct Node {
     block: FreeBlock,
     priority: u64,
-    left: Link,
-    right: Link,
+    left: Subtree,
+    right: Subtree,
 }
 
 #[derive(Default)]
 pub(super) struct FreeTree {
     nodes: Slab<Node>,
-    root: Link,
+    root: Subtree,
     inserts: u64,
 }
 
@@ -64,7 +64,7 @@ impl FreeTree {
 
     fn smallest_under(
         &self,
-        mut tree: Link,
+        mut tree: Subtree,
         len: usize,
         fits: impl Fn(FreeBlock) -> bool + Copy,
     ) -> Option<FreeBlock> {
@@ -80,7 +80,7 @@ impl FreeTree {
         }
     }
 
-    fn insert_under(&mut self, tree: Link, new: usize) -> usize {
+    fn insert_under(&mut self, tree: Subtree, new: usize) -> usize {
         let Node {
             block, priority, ..
         } = self.nodes[new];
@@ -96,7 +96,7 @@ impl FreeTree {
         at
     }
 
-    fn remove_under(&mut self, tree: Link, block: FreeBlock) -> Link {
+    fn remove_under(&mut self, tree: Subtree, block: FreeBlock) -> Subtree {
         let at = tree?;
         let Node { left, right, .. } = self.nodes[at];
         match block.cmp(&self.nodes[at].block) {
@@ -111,7 +111,7 @@ impl FreeTree {
     }
 
     /// The blocks before `block`, and the rest.
-    fn split(&mut self, tree: Link, block: FreeBlock) -> (Link, Link) {
+    fn split(&mut self, tree: Subtree, block: FreeBlock) -> (Subtree, Subtree) {
         let Some(at) = tree else { return (None, None) };
         if self.nodes[at].block < block {
             let (before, after) = self.split(self.nodes[at].right, block);
@@ -124,7 +124,7 @@ impl FreeTree {
         }
     }
 
-    fn join(&mut self, before: Link, after: Link) -> Link {
+    fn join(&mut self, before: Subtree, after: Subtree) -> Subtree {
         let (Some(first), Some(second)) = (before, after) else {
             return before.or(after);
         };

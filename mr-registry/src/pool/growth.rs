@@ -1,6 +1,6 @@
 //! Adding a slab when no free block fits.
 //!
-//! A thread claims the slab's bytes in the table, and makes the slab with no lock held. Another
+//! A thread reserves the slab's bytes in the table, and makes the slab with no lock held. Another
 //! thread waits for that only if the slab will serve it too, or if there is no room for both.
 
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use rustix::io::Errno;
 
 use super::budget::Budget;
 use super::builder::Source;
-use super::slabs::{Claimed, Lease, Released, Shape, Slab, SlabTable};
-use super::{Contents, Inner, PoolBuilder, Role};
+use super::slabs::{BlockHandle, Pending, Released, Shape, Slab, SlabTable};
+use super::{Contents, Inner, PoolBuilder, PoolRole};
 use crate::device::DeviceHeap;
 use crate::os::{self, HUGE_PAGE, Pages, Sharing, page_size};
 use crate::region::Backing;
@@ -28,54 +28,54 @@ pub(super) enum Growth {
     Snug,
 }
 
-/// One thread's part of the table's claims, until it is dropped.
-struct Claim<'a>(&'a Inner, Claimed);
+/// One thread's part of the table's pending bytes, until it is dropped.
+struct PendingSlab<'a>(&'a Inner, Pending);
 
-impl Drop for Claim<'_> {
+impl Drop for PendingSlab<'_> {
     fn drop(&mut self) {
-        let claimed = &mut lock(&self.0.table).claimed;
-        claimed.bytes -= self.1.bytes;
-        claimed.spare -= self.1.spare;
+        let pending = &mut lock(&self.0.table).pending;
+        pending.bytes -= self.1.bytes;
+        pending.spare -= self.1.spare;
         self.0.grown.notify_all();
     }
 }
 
 impl Inner {
-    /// Leases the start of a new slab, or a block that has come free meanwhile.
+    /// Allocates the start of a new slab, or a block that has come free meanwhile.
     #[cold]
     pub(super) fn grow(
         &self,
         requested: usize,
         shape: Shape,
         growth: Growth,
-    ) -> Result<((*mut u8, Lease), Contents)> {
+    ) -> Result<((*mut u8, BlockHandle), Contents)> {
         let needed = round_up(shape.len, page_size());
         let growth = if needed < self.settings.first_slab_size {
             Growth::Doubling
         } else {
             growth
         };
-        let (claim, released) = loop {
-            let claimed = lock(&self.table).claimed.bytes;
+        let (reserved, released) = loop {
+            let pending = lock(&self.table).pending.bytes;
             let available = self.available()?;
             let mut table = lock(&self.table);
-            if let Some(block) = table.lease(shape) {
+            if let Some(block) = table.allocate(shape) {
                 return Ok((block, Contents::Reused));
             }
-            let (claimed, stats) = (claimed.max(table.claimed.bytes), table.stats());
+            let (pending, stats) = (pending.max(table.pending.bytes), table.stats());
             let budget = Budget {
                 requested,
                 needed,
                 max_bytes: self.settings.max_bytes,
                 available,
-                claimed,
+                pending,
                 stats,
             };
             match budget.room_after_releasing(0) {
-                _ if table.claimed.spare >= shape.len => {}
+                _ if table.pending.spare >= shape.len => {}
                 Ok(room) => {
                     let released = self.remove_outgrown(&mut table, budget.surplus());
-                    break (self.claim(&mut table, needed, room, growth), released);
+                    break (self.reserve(&mut table, needed, room, growth), released);
                 }
                 // A request that is bound to fail releases nothing.
                 Err(_) if budget.room_after_releasing(stats.idle_bytes).is_ok() => {
@@ -84,23 +84,23 @@ impl Inner {
                     self.release(released);
                     continue;
                 }
-                Err(_) if claimed > 0 || budget.fits_with(table.lately_released()) => {}
+                Err(_) if pending > 0 || budget.fits_with(table.lately_released()) => {}
                 Err(error) => return Err(error),
             }
             drop(self.grown.wait_timeout(table, LOOK_INTERVAL));
         };
         self.release(released);
-        let slab = self.make_slab(claim.1.bytes, needed, growth)?;
-        let block = lock(&self.table).add_and_lease(slab, shape);
+        let slab = self.make_slab(reserved.1.bytes, needed, growth)?;
+        let block = lock(&self.table).add_and_allocate(slab, shape);
         Ok((block, Contents::Zeroed))
     }
 
     fn available(&self) -> Result<usize> {
         match (&self.settings.source, self.role) {
             (Source::Device(heap), _) => heap.available(),
-            (_, Role::Buffers) => Ok(os::available_memory()),
+            (_, PoolRole::Buffers) => Ok(os::available_memory()),
             // As with malloc, pages that are never touched cost nothing.
-            (_, Role::Allocator) => Ok(isize::MAX as usize),
+            (_, PoolRole::Allocator) => Ok(isize::MAX as usize),
         }
     }
 
@@ -118,21 +118,21 @@ impl Inner {
     fn release(&self, released: Released) {
         match (&self.worker, self.role) {
             _ if released.bytes() == 0 => {}
-            (_, Role::Allocator) => lock(&self.table).retired.append(released),
+            (_, PoolRole::Allocator) => lock(&self.table).retired.append(released),
             // A driver waits for all work on its device before it frees or unpins.
             (Some(worker), _) => worker.discard(released),
             (None, _) => drop(released),
         }
     }
 
-    /// Claims a slab of `needed` bytes or more, but no more than `room`.
-    fn claim(
+    /// Reserves a slab of `needed` bytes or more, but no more than `room`.
+    fn reserve(
         &self,
         table: &mut SlabTable,
         needed: usize,
         room: usize,
         growth: Growth,
-    ) -> Claim<'_> {
+    ) -> PendingSlab<'_> {
         let slab_size = self.settings.slab_size;
         let held = match growth {
             Growth::Doubling => table.slab_lens().filter(|&len| len <= slab_size).sum(),
@@ -145,9 +145,9 @@ impl Inner {
         } else {
             0
         };
-        table.claimed.bytes += bytes;
-        table.claimed.spare += spare;
-        Claim(self, Claimed { bytes, spare })
+        table.pending.bytes += bytes;
+        table.pending.spare += spare;
+        PendingSlab(self, Pending { bytes, spare })
     }
 
     fn make_slab(&self, mut len: usize, needed: usize, growth: Growth) -> Result<Slab> {
@@ -168,8 +168,8 @@ impl Inner {
 
     fn map_slab(&self, len: usize, growth: Growth) -> Result<Slab> {
         let (sharing, access) = match self.role {
-            Role::Buffers => (Sharing::Shared, Access::RemoteReadWrite),
-            Role::Allocator => (Sharing::Private, Access::RemoteRead),
+            PoolRole::Buffers => (Sharing::Shared, Access::RemoteReadWrite),
+            PoolRole::Allocator => (Sharing::Private, Access::RemoteRead),
         };
         let map = |sharing| Pages::new(len, sharing, self.settings.placement);
         let (pages, placed) = match map(sharing) {
@@ -187,7 +187,7 @@ impl Inner {
         };
         let region = Region::new(start, len, access, true, backing);
         self.settings.registry.enter(&region);
-        if self.role == Role::Buffers {
+        if self.role == PoolRole::Buffers {
             tracing::debug!(
                 region = region.id(),
                 len,

@@ -15,11 +15,11 @@ use std::sync::{Arc, Condvar, Mutex};
 pub use builder::PoolBuilder;
 use builder::Source;
 use growth::Growth;
-pub(crate) use slabs::{Lease, Released};
+pub(crate) use slabs::{BlockHandle, Released};
 use slabs::{Shape, SlabTable};
 pub use stats::PoolStats;
+use verbs_core::ForkEpoch;
 
-use crate::os::ForkEpoch;
 use crate::util::lock;
 use crate::{Buffer, Error, Region, Registry, Result, Worker};
 
@@ -34,7 +34,7 @@ use crate::{Buffer, Error, Region, Registry, Result, Worker};
 pub struct Pool(Arc<Inner>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum PoolRole {
     Buffers,
     /// Serves the global allocator: the slabs are private, and growing neither logs nor calls verbs.
     /// So the slabs that it outgrows are only set aside.
@@ -43,7 +43,7 @@ pub(crate) enum Role {
 
 struct Inner {
     settings: PoolBuilder,
-    role: Role,
+    role: PoolRole,
     shared_since: Option<ForkEpoch>,
     table: Arc<Mutex<SlabTable>>,
     /// Tells that a thread has finished making a slab, or has failed to.
@@ -70,12 +70,12 @@ impl Pool {
         PoolBuilder::default()
     }
 
-    pub(crate) fn with_role(settings: PoolBuilder, role: Role) -> Self {
+    pub(crate) fn with_role(settings: PoolBuilder, role: PoolRole) -> Self {
         Self(Arc::new(Inner {
             worker: (!matches!(settings.source, Source::Host)).then(Worker::default),
             settings,
             role,
-            shared_since: (role == Role::Buffers).then(ForkEpoch::now),
+            shared_since: (role == PoolRole::Buffers).then(ForkEpoch::now),
             table: Arc::default(),
             grown: Condvar::new(),
         }))
@@ -102,7 +102,7 @@ impl Pool {
     #[inline]
     pub fn try_alloc(&self, len: usize) -> Result<Option<Buffer>> {
         let shape = self.0.shape_of(len)?;
-        let block = lock(&self.0.table).lease(shape);
+        let block = lock(&self.0.table).allocate(shape);
         Ok(block.map(|block| buffer_in(block, len)))
     }
 
@@ -114,12 +114,13 @@ impl Pool {
         self.take_zeroed(len, Growth::Doubling)
     }
 
-    /// Like [`alloc_zeroed`](Self::alloc_zeroed), for one of a few large buffers that last, such as
-    /// a model's weights. A slab that is made for it has no room to spare, and makes no later slab
-    /// larger.
+    /// A dedicated allocation: like [`alloc_zeroed`](Self::alloc_zeroed), for one of a few large
+    /// buffers that last, such as a model's weights. A slab that is made for it has no room to spare,
+    /// and makes no later slab larger.
     ///
     /// # Errors
     /// As [`alloc`](Self::alloc).
+    #[doc(alias("alloc_dedicated", "dedicated allocation"))]
     pub fn alloc_lasting(&self, len: usize) -> Result<Buffer> {
         self.take_zeroed(len, Growth::Snug)
     }
@@ -144,7 +145,7 @@ impl Pool {
     fn take_growing(&self, len: usize, growth: Growth) -> Result<(Buffer, Contents)> {
         let pool = &*self.0;
         let shape = pool.shape_of(len)?;
-        let reused = lock(&pool.table).lease(shape);
+        let reused = lock(&pool.table).allocate(shape);
         let (block, contents) = match reused {
             Some(block) => (block, Contents::Reused),
             None => pool.grow(len, shape, growth)?,
@@ -154,7 +155,6 @@ impl Pool {
 
     /// Whether this is a forked child's copy of its parent's pool. It makes no system call.
     #[inline]
-    #[doc(hidden)]
     pub fn is_inherited(&self) -> bool {
         self.0.is_inherited()
     }
@@ -196,12 +196,12 @@ impl Pool {
     }
 }
 
-/// The block must have been leased for `len` bytes.
+/// The block must have been allocated for `len` bytes.
 #[inline]
-fn buffer_in((ptr, lease): (*mut u8, Lease), len: usize) -> Buffer {
+fn buffer_in((ptr, handle): (*mut u8, BlockHandle), len: usize) -> Buffer {
     memcheck::allow(ptr.addr(), len);
-    // SAFETY: the lease is the sole right to at least `len` initialised bytes at `ptr`.
-    unsafe { Buffer::leased(ptr, len, lease) }
+    // SAFETY: the handle is the sole right to at least `len` initialised bytes at `ptr`.
+    unsafe { Buffer::in_block(ptr, len, handle) }
 }
 
 impl Inner {

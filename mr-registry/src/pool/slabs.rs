@@ -1,14 +1,16 @@
-//! A pool's slabs, and the leases on their blocks.
+//! A pool's slabs, and the handles on their blocks.
 
 use std::cmp::Reverse;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use verbs_core::ForkEpoch;
+
 use super::best_fit::{Allocation, BestFit};
 use super::growth::Growth;
 use super::{PoolStats, memcheck};
-use crate::device::late::{self, Outlasting};
-use crate::os::{ForkEpoch, page_size};
+use crate::device::late::{self, DeferredDrop};
+use crate::os::page_size;
 use crate::util::lock;
 use crate::{Region, Registry};
 
@@ -79,7 +81,7 @@ struct Entry {
 
 /// The sizes of slabs that are being made.
 #[derive(Default)]
-pub(super) struct Claimed {
+pub(super) struct Pending {
     pub(super) bytes: usize,
     /// What they will have for other requests.
     pub(super) spare: usize,
@@ -87,7 +89,7 @@ pub(super) struct Claimed {
 
 #[derive(Default)]
 pub(super) struct SlabTable {
-    pub(super) claimed: Claimed,
+    pub(super) pending: Pending,
     /// The slabs that have left the allocator's pool, and that it could not drop there and then.
     pub(super) retired: Released,
     /// When a slab was last released, and the bytes of those that went about then.
@@ -99,13 +101,13 @@ pub(super) struct SlabTable {
 }
 
 impl SlabTable {
-    pub(super) fn lease(&mut self, shape: Shape) -> Option<(*mut u8, Lease)> {
+    pub(super) fn allocate(&mut self, shape: Shape) -> Option<(*mut u8, BlockHandle)> {
         let allocation = self.space.allocate(shape.len, shape.align)?;
         Some(self.record(allocation))
     }
 
-    /// Adds a slab and leases its start, in one step so that no other thread takes the space.
-    pub(super) fn add_and_lease(&mut self, slab: Slab, shape: Shape) -> (*mut u8, Lease) {
+    /// Adds a slab and allocates its start, in one step so that no other thread takes the space.
+    pub(super) fn add_and_allocate(&mut self, slab: Slab, shape: Shape) -> (*mut u8, BlockHandle) {
         let (start, len) = (slab.region.as_ptr().addr(), slab.region.len());
         memcheck::forbid(start, len);
         let vacant = self.entries.vacant_entry();
@@ -121,7 +123,7 @@ impl SlabTable {
         self.record(allocation)
     }
 
-    fn record(&mut self, allocation: Allocation) -> (*mut u8, Lease) {
+    fn record(&mut self, allocation: Allocation) -> (*mut u8, BlockHandle) {
         let counts = &mut self.counts;
         counts.allocations += 1;
         counts.buffers += 1;
@@ -130,7 +132,7 @@ impl SlabTable {
         let slab = Arc::clone(&self.entries[allocation.slab].slab);
         (
             slab.region.as_ptr().with_addr(allocation.start),
-            Lease {
+            BlockHandle {
                 slab,
                 block: allocation.id,
             },
@@ -169,7 +171,7 @@ impl SlabTable {
         (self.last_release.filter(is_recent)).map_or(0, |(_, bytes)| bytes)
     }
 
-    /// Leaves each slab to its remaining leases. Nothing can be leased afterwards.
+    /// Leaves each slab to its remaining blocks. Nothing can be allocated afterwards.
     pub(super) fn remove_all(&mut self) -> Released {
         Released(self.entries.drain().map(|entry| entry.slab).collect())
     }
@@ -221,19 +223,19 @@ impl Released {
 }
 
 /// The sole right to one block of a slab. Dropping it frees the block.
-pub(crate) struct Lease {
+pub(crate) struct BlockHandle {
     slab: Arc<Slab>,
     block: usize,
 }
 
-impl Lease {
+impl BlockHandle {
     #[inline]
     pub(crate) fn region(&self) -> &Region {
         &self.slab.region
     }
 }
 
-impl Drop for Lease {
+impl Drop for BlockHandle {
     fn drop(&mut self) {
         // In a forked child, the lock may be held by a thread that no longer exists.
         if self.slab.shared_since.is_some_and(ForkEpoch::is_inherited) {
@@ -241,7 +243,7 @@ impl Drop for Lease {
         }
         if self.slab.region.is_within_reach_of_device() && late::check().is_err() {
             let (slab, block) = (Arc::clone(&self.slab), self.block);
-            drop(Outlasting::new(Self { slab, block }));
+            drop(DeferredDrop::new(Self { slab, block }));
         } else {
             lock(&self.slab.table).free(self.block);
         }

@@ -17,7 +17,7 @@ pub(crate) use backing::{Backing, Owner, Release};
 pub use registrations::MemoryKeys;
 use registrations::Registrations;
 
-use crate::device::late::{self, Outlasting};
+use crate::device::late::{self, DeferredDrop};
 use crate::device::{Device, DeviceMemory};
 use crate::os::{self, Pages, Placement, Sharing};
 use crate::registry::Listing;
@@ -118,7 +118,6 @@ impl Region {
     /// # Safety
     ///
     /// The range is that of `memory`, and stays allocated until that is dropped.
-    #[doc(hidden)]
     pub unsafe fn on_device(
         ptr: *mut u8,
         len: usize,
@@ -203,14 +202,12 @@ impl Region {
 
     /// The device whose memory this is, unless it is the host's.
     #[inline]
-    #[doc(hidden)]
     pub fn device(&self) -> Option<&Arc<dyn Device>> {
         self.device_memory().map(DeviceMemory::device)
     }
 
     /// The allocation under a region on a device.
     #[inline]
-    #[doc(hidden)]
     pub fn device_memory(&self) -> Option<&dyn DeviceMemory> {
         match &self.0.backing {
             Backing::Device(memory, _) => Some(&**memory),
@@ -287,7 +284,6 @@ impl Region {
     }
 
     /// Tells `watcher` when the region ends, unless the watcher ends first.
-    #[doc(hidden)]
     pub fn watch(&self, watcher: Weak<dyn Watcher>) {
         let mut watchers = lock(&self.0.watchers);
         watchers.retain(|watcher| watcher.strong_count() > 0);
@@ -295,7 +291,6 @@ impl Region {
     }
 
     /// Whether it is a whole allocation that an allocator has announced, and not a part of one.
-    #[doc(hidden)]
     pub fn is_chunk(&self) -> bool {
         self.0.is_chunk.load(Ordering::Relaxed)
     }
@@ -378,7 +373,7 @@ impl Drop for Inner {
     fn drop(&mut self) {
         let Some(backing) = self.retire() else { return };
         let memory: Arc<dyn Send + Sync> = match backing {
-            Backing::Device(..) => Arc::new(Outlasting::new(backing)),
+            Backing::Device(..) => Arc::new(DeferredDrop::new(backing)),
             _ if self.watchers().is_empty() => return,
             _ => Arc::new(backing),
         };

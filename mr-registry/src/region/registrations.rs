@@ -47,20 +47,20 @@ impl fmt::Debug for MemoryKeys {
 /// A list that only grows, so that readers need no lock. It is as long as the host has NICs.
 #[derive(Default)]
 pub(super) struct Registrations {
-    first: Link,
+    first: NextNode,
     registering: Mutex<()>,
 }
 
-type Link = OnceLock<Box<Registration>>;
+type NextNode = OnceLock<Box<RegistrationNode>>;
 
-struct Registration {
+struct RegistrationNode {
     memory: MemoryRegion,
-    next: Link,
+    next: NextNode,
 }
 
 impl Registrations {
     #[inline]
-    fn iter(&self) -> impl Iterator<Item = &Registration> {
+    fn iter(&self) -> impl Iterator<Item = &RegistrationNode> {
         iter::successors(self.first.get(), |entry| entry.next.get()).map(Box::as_ref)
     }
 
@@ -110,9 +110,9 @@ impl Registrations {
 
         let end = self.iter().last().map_or(&self.first, |last| &last.next);
         let entry = end.get_or_init(|| {
-            Box::new(Registration {
+            Box::new(RegistrationNode {
                 memory,
-                next: Link::new(),
+                next: NextNode::new(),
             })
         });
         Ok(MemoryKeys::of(&entry.memory))

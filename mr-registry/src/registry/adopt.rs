@@ -75,7 +75,6 @@ impl Registry {
     ///
     /// The bytes must be initialised. While the region lives, nothing else may write to them, nor
     /// read them if it is writable.
-    #[doc(hidden)]
     pub unsafe fn adopt_region(&self, region: Region) -> Buffer {
         self.enter(&region);
         // SAFETY: the caller meets the same conditions.

@@ -28,11 +28,13 @@ impl Registry {
 
     /// Like [`on_alloc`](Self::on_alloc), for a chunk that is [on a device](Region::on_device).
     ///
+    /// # Errors
+    /// As [`on_alloc`](Self::on_alloc), except that a NIC need not be able to reach the memory.
+    ///
     /// # Safety
     ///
     /// The region must be in no registry. If its memory is released by other means than its end,
     /// the conditions of [`on_alloc`](Self::on_alloc) apply.
-    #[doc(hidden)]
     pub unsafe fn on_device_alloc(&self, region: &Region) -> Result<()> {
         self.on_alloc_region(region)
     }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::fs::File;
 use std::rc::Rc;
 
-use mr_registry::device::{Device, DeviceMemory, Way};
+use mr_registry::device::{Device, DeviceMemory, CopyKind};
 use mr_registry::*;
 
 fn bytes_do_not_outlive_their_buffer(buffer: Buffer) {
@@ -64,8 +64,8 @@ fn raw_memory_needs_unsafe(registry: &Registry, start: *mut u8, region: Region, 
 
 fn a_devices_memory_needs_unsafe(device: &dyn Device, memory: Box<dyn DeviceMemory>, start: *mut u8) {
     Region::on_device(start, 8, Access::Local, memory); //~ E0133
-    device.start_copy(Way::In, start, start, 8); //~ E0133
-    device.copy(Way::In, start, start, 8); //~ E0133
+    device.start_copy(CopyKind::HostToDevice, start, start, 8); //~ E0133
+    device.copy(CopyKind::HostToDevice, start, start, 8); //~ E0133
     device.pin(start, 8); //~ E0133
     device.checksum(start, 8); //~ E0133
 }

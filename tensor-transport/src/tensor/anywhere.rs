@@ -1,7 +1,7 @@
 //! Copies and checksums of memory that may be the host's or a device's. All of them block.
 
 use cm_endpoint::Span;
-use mr_registry::device::Way;
+use mr_registry::device::CopyKind;
 
 use crate::ErrorKind;
 
@@ -19,17 +19,27 @@ pub(crate) unsafe fn copy(from: &Span, to: &Span) -> Result<(), ErrorKind> {
         match (from.device(), to.device()) {
             _ if len == 0 => {}
             (None, None) => cm_endpoint::copy::copy_part(source, target, len, len),
-            (None, Some(device)) => device.copy(Way::In, source, target, len)?,
-            (Some(device), None) => device.copy(Way::Out, source, target, len)?,
+            (None, Some(device)) => device.copy(CopyKind::HostToDevice, source, target, len)?,
+            (Some(device), None) => device.copy(CopyKind::DeviceToHost, source, target, len)?,
             (Some(one), Some(other)) if one.id() == other.id() => {
-                one.copy(Way::Across, source, target, len)?
+                one.copy(CopyKind::DeviceToDevice, source, target, len)?
             }
             (Some(one), Some(other)) => {
                 let mut relay = one.staging(len.min(RELAYED))?;
                 for at in (0..len).step_by(RELAYED) {
                     let len = RELAYED.min(len - at);
-                    one.copy(Way::Out, source.wrapping_add(at), relay.as_mut_ptr(), len)?;
-                    other.copy(Way::In, relay.as_ptr(), target.wrapping_add(at), len)?;
+                    one.copy(
+                        CopyKind::DeviceToHost,
+                        source.wrapping_add(at),
+                        relay.as_mut_ptr(),
+                        len,
+                    )?;
+                    other.copy(
+                        CopyKind::HostToDevice,
+                        relay.as_ptr(),
+                        target.wrapping_add(at),
+                        len,
+                    )?;
                 }
             }
         }

@@ -44,7 +44,3 @@ compile_error!(
 
 pub use functions::{CmFunctions, VerbsFunctions, cm, verbs};
 pub use generated::*;
-
-/// Whether the libraries were linked at build time, through the `rdma-sys` feature.
-#[doc(hidden)]
-pub const LINKED: bool = cfg!(feature = "rdma-sys");

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mr_registry::device::{Device, Way};
+use mr_registry::device::{CopyKind, Device};
 use zerocopy::IntoBytes;
 
 use super::{CHUNK, Staging, State, Step};
@@ -195,19 +195,19 @@ impl Exchange {
             transfer.local.at(piece.local),
             remote.wrapping_add(piece.remote as usize),
         );
-        let (way, ends) = match transfer.direction {
-            Direction::Read => (Way::In, (there, here)),
-            Direction::Write => (Way::Out, (here, there)),
+        let (kind, ends) = match transfer.direction {
+            Direction::Read => (CopyKind::HostToDevice, (there, here)),
+            Direction::Write => (CopyKind::DeviceToHost, (here, there)),
         };
-        let way = if transfer.lease.is_on_device() {
-            Way::Across
+        let kind = if transfer.lease.is_on_device() {
+            CopyKind::DeviceToDevice
         } else {
-            way
+            kind
         };
         let (device, loan) = (device_of(transfer), transfer.fills);
         self.counters.direct_bytes += piece.len;
         // SAFETY: the piece was checked against both sides, and the job keeps both until its steps end.
-        unsafe { self.staging.copy(&device, way, ends, step, loan) }
+        unsafe { self.staging.copy(&device, kind, ends, step, loan) }
     }
 
     fn bounce(&mut self, wires: &mut Wires, key: usize, step: usize) -> Result<()> {
@@ -220,7 +220,10 @@ impl Exchange {
             entry.state = State::Filling;
             let ends = (job.transfer.local.at(piece.local), room.as_ptr());
             // SAFETY: the job keeps its memory, and the step its buffer, until the step ends.
-            return unsafe { self.staging.copy(&device, Way::Out, ends, step, None) };
+            return unsafe {
+                self.staging
+                    .copy(&device, CopyKind::DeviceToHost, ends, step, None)
+            };
         }
         entry.state = State::Fetching;
         let fetch = job.part(step, &job.transfer.lease, room, Piece { local: 0, ..piece });
@@ -344,7 +347,10 @@ impl Exchange {
                     let (device, loan) = (device_of(transfer), transfer.fills);
                     entry.state = State::Ending;
                     // SAFETY: the job keeps its memory, and the step its buffer, until the step ends.
-                    return unsafe { self.staging.copy(&device, Way::In, ends, step, loan) };
+                    return unsafe {
+                        self.staging
+                            .copy(&device, CopyKind::HostToDevice, ends, step, loan)
+                    };
                 }
                 outcome = Outcome::Revoked;
             }

@@ -17,7 +17,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use mr_registry::Buffer;
-use mr_registry::device::{Device, Ticket, Way};
+use mr_registry::device::{CopyId, CopyKind, Device};
 use slab::Slab;
 
 use self::jobs::Job;
@@ -76,7 +76,7 @@ enum State {
 
 struct Copying {
     device: Arc<dyn Device>,
-    ticket: Ticket,
+    copy: CopyId,
     step: usize,
     /// The loan whose memory it touches, if it is made for the peer.
     loan: Option<u64>,
@@ -115,7 +115,7 @@ impl Staging {
             .filter(|it| loan.is_none_or(|_| it.loan == loan))
         {
             // A copy that has failed touches nothing either, and the next look at it says why.
-            let _ = copying.device.wait(copying.ticket);
+            let _ = copying.device.wait(copying.copy);
         }
     }
 
@@ -146,17 +146,17 @@ impl Staging {
     unsafe fn copy(
         &mut self,
         device: &Arc<dyn Device>,
-        way: Way,
+        kind: CopyKind,
         (from, to): (*mut u8, *mut u8),
         step: usize,
         loan: Option<u64>,
     ) -> Result<()> {
         // SAFETY: passed on to the caller.
-        let ticket =
-            unsafe { device.start_copy(way, from, to, self.steps[step].piece.len as usize) }?;
+        let copy =
+            unsafe { device.start_copy(kind, from, to, self.steps[step].piece.len as usize) }?;
         self.copies.push_back(Copying {
             device: device.clone(),
-            ticket,
+            copy,
             step,
             loan,
         });
@@ -176,7 +176,7 @@ impl Exchange {
     pub(super) fn stage(&mut self, wires: &mut Wires, handler: Handler<'_>) -> Result<bool> {
         let mut worked = false;
         while let Some(copying) = self.staging.copies.front()
-            && copying.device.is_done(copying.ticket)?
+            && copying.device.is_done(copying.copy)?
         {
             let (step, loan) = (copying.step, copying.loan);
             self.staging.copies.pop_front();

@@ -1,6 +1,6 @@
 //! The side that has lent device memory which the holder cannot reach.
 
-use mr_registry::device::Way;
+use mr_registry::device::CopyKind;
 use zerocopy::FromBytes;
 
 use super::{CHUNK, State, Step};
@@ -52,7 +52,10 @@ impl Exchange {
         self.counters.staged_bytes += piece.len;
         self.counters.moved_bytes += piece.len;
         // SAFETY: the loan stands, and ends only after its copies. The step keeps the buffer.
-        unsafe { self.staging.copy(device, Way::Out, ends, step, Some(loan)) }
+        unsafe {
+            self.staging
+                .copy(device, CopyKind::DeviceToHost, ends, step, Some(loan))
+        }
     }
 
     pub(super) fn lend_chunk(

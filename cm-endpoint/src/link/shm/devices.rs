@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use mr_registry::device::late::Outlasting;
-use mr_registry::device::{Device, Passport};
+use mr_registry::device::late::DeferredDrop;
+use mr_registry::device::{Device, IpcHandle};
 use mr_registry::{DeviceId, Worker};
 
 use super::mapping::Presence;
@@ -11,7 +11,7 @@ use crate::Lease;
 
 /// One of the peer's regions on a device.
 pub(super) struct PeersRegion {
-    passport: Passport,
+    ipc_handle: IpcHandle,
     pub len: usize,
     /// The devices here that have tried to open it.
     opened: Vec<(DeviceId, Option<Arc<Opened>>)>,
@@ -27,7 +27,7 @@ pub(super) struct Receipt {
 impl Drop for Receipt {
     fn drop(&mut self) {
         // A forked child must not speak for its parent.
-        if self.presence.process == std::process::id() {
+        if !self.presence.made_in.is_inherited() {
             self.presence.closed.lock().push(self.id);
             self.presence.report_closed();
         }
@@ -38,7 +38,7 @@ impl Drop for Receipt {
 pub(super) struct Opened {
     pub start: usize,
     /// In the order in which they must end.
-    parts: Option<(Box<dyn mr_registry::device::Opened>, Arc<Receipt>)>,
+    parts: Option<(Box<dyn mr_registry::device::IpcMapping>, Arc<Receipt>)>,
     worker: Worker,
 }
 
@@ -49,9 +49,9 @@ impl Drop for Opened {
 }
 
 impl PeersRegion {
-    pub fn new(passport: Passport, len: usize, receipt: Receipt) -> Self {
+    pub fn new(ipc_handle: IpcHandle, len: usize, receipt: Receipt) -> Self {
         Self {
-            passport,
+            ipc_handle,
             len,
             opened: Vec::new(),
             receipt: Arc::new(receipt),
@@ -62,7 +62,7 @@ impl PeersRegion {
         if let Some((_, opened)) = self.opened.iter().find(|(id, _)| *id == device.id()) {
             return opened.clone();
         }
-        let opened = device.open(&self.passport, self.len).inspect_err(|error| {
+        let opened = device.open(&self.ipc_handle, self.len).inspect_err(|error| {
             tracing::warn!(%error, "cannot open a peer's device memory; staging it, which is slower");
         });
         let opened = opened.ok().map(|opened| {
@@ -82,7 +82,7 @@ pub(crate) struct Reach {
     pub start: *mut u8,
     pub(super) lease: Lease,
     /// A late copy keeps the memory mapped, and keeps the peer from reusing it.
-    pub(super) _memory: Outlasting<(Arc<dyn Send + Sync>, Arc<Presence>)>,
+    pub(super) _memory: DeferredDrop<(Arc<dyn Send + Sync>, Arc<Presence>)>,
     pub(super) presence: Arc<Presence>,
 }
 

@@ -1,11 +1,12 @@
 //! This process's regions that the peer has been sent, and how it learns that they are gone.
 
 use std::sync::Arc;
-use std::{mem, process, thread};
+use std::{mem, thread};
 
 use foldhash::HashMap;
 use mr_registry::{Region, Watcher, WeakRegion, Worker};
 use parking_lot::Mutex;
+use verbs_core::ForkEpoch;
 
 use super::post::{Letter, Post};
 
@@ -19,18 +20,14 @@ pub(super) struct Exports {
 /// Tells the peer of a region's end at once, on whichever thread drops the region.
 struct Recall {
     post: Arc<Post>,
-    process: u32,
+    /// A forked child shares the socket, and must not speak for its parent.
+    made_in: ForkEpoch,
     /// The chunks of device memory that the peer may have open. A driver must not free one before
     /// the peer has closed it, so the memory waits here from the end of its region.
     open: Mutex<HashMap<u64, Option<Arc<dyn Send + Sync>>>>,
 }
 
 impl Recall {
-    /// A forked child shares the socket, and must not speak for its parent.
-    fn is_inherited(&self) -> bool {
-        self.process != process::id()
-    }
-
     fn send(&self, id: u64) -> bool {
         self.post.send(&Letter::Forget { id }, None).is_ok()
     }
@@ -38,7 +35,7 @@ impl Recall {
 
 impl Watcher for Recall {
     fn ended(&self, id: u64, memory: &Arc<dyn Send + Sync>) {
-        if self.is_inherited() {
+        if self.made_in.is_inherited() {
             return;
         }
         if let Some(kept) = self.open.lock().get_mut(&id) {
@@ -53,7 +50,7 @@ impl Exports {
     pub fn new(post: Arc<Post>, worker: Worker) -> Self {
         let recall = Recall {
             post,
-            process: process::id(),
+            made_in: ForkEpoch::now(),
             open: Mutex::default(),
         };
         Self {
@@ -74,7 +71,7 @@ impl Exports {
             Some(memory) => Letter::DeviceRegion {
                 id,
                 len,
-                passport: memory.passport()?.into(),
+                ipc_handle: memory.ipc_handle()?.into(),
             },
             None => Letter::Region { id, len },
         };
@@ -107,7 +104,7 @@ impl Exports {
 
 impl Drop for Exports {
     fn drop(&mut self) {
-        if self.recall.is_inherited() || self.recall.open.lock().is_empty() {
+        if self.recall.made_in.is_inherited() || self.recall.open.lock().is_empty() {
             return;
         }
         // The peer has closed everything once it has finished, which a frozen one may never do.

@@ -10,6 +10,7 @@ use mr_registry::Worker;
 use mr_registry::device::Device;
 use parking_lot::Mutex;
 use rustix::fs::SealFlags;
+use verbs_core::ForkEpoch;
 
 use super::post::{Letter, Post};
 use super::segment;
@@ -23,7 +24,7 @@ const BRIEF_BYTES: usize = 32 << 20;
 pub(super) struct Presence {
     pub post: Arc<Post>,
     pub board: Board,
-    pub process: u32,
+    pub made_in: ForkEpoch,
     /// The closed regions that the peer is yet to hear of, because the socket was full.
     pub closed: Mutex<Vec<u64>>,
 }
@@ -42,7 +43,7 @@ impl Presence {
 impl Drop for Presence {
     fn drop(&mut self) {
         // A forked child shares the socket, and must not speak for its parent.
-        if self.process == std::process::id() {
+        if !self.made_in.is_inherited() {
             self.post.finish();
         }
     }

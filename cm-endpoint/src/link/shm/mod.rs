@@ -16,8 +16,9 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 use mr_registry::device::Device;
-use mr_registry::device::late::Outlasting;
+use mr_registry::device::late::DeferredDrop;
 use mr_registry::{Region, Worker};
+use verbs_core::ForkEpoch;
 
 pub(crate) use self::devices::Reach;
 use self::devices::{PeersRegion, Receipt};
@@ -64,7 +65,7 @@ impl ShmLink {
         let presence = Arc::new(Presence {
             post: Arc::new(post),
             board: segment.peers_board(),
-            process: std::process::id(),
+            made_in: ForkEpoch::now(),
             closed: Default::default(),
         });
         let worker = Worker::default();
@@ -97,12 +98,17 @@ impl ShmLink {
                         }
                     }
                 }
-                Letter::DeviceRegion { id, len, passport } => {
-                    let passport = passport
+                Letter::DeviceRegion {
+                    id,
+                    len,
+                    ipc_handle,
+                } => {
+                    let ipc_handle = ipc_handle
                         .try_into()
-                        .map_err(|_| Error::Protocol("a passport is malformed"))?;
+                        .map_err(|_| Error::Protocol("an IPC handle is malformed"))?;
                     let presence = self.presence.clone();
-                    let region = PeersRegion::new(passport, len as usize, Receipt { id, presence });
+                    let region =
+                        PeersRegion::new(ipc_handle, len as usize, Receipt { id, presence });
                     self.on_devices.insert(id, region);
                 }
                 Letter::Forget { id } => {
@@ -281,7 +287,7 @@ impl DirectLink for ShmLink {
         Some(Reach {
             start,
             lease: *lease,
-            _memory: Outlasting::new((memory, self.presence.clone())),
+            _memory: DeferredDrop::new((memory, self.presence.clone())),
             presence: self.presence.clone(),
         })
     }

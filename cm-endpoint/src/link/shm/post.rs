@@ -28,7 +28,7 @@ pub(super) enum Letter {
     DeviceRegion {
         id: u64,
         len: u64,
-        passport: Vec<u8>,
+        ipc_handle: Vec<u8>,
     },
     /// The region is gone: unmap it, so that its pages are freed.
     Forget {
