@@ -1,7 +1,6 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod channel;
 mod checkpoint;
 mod collective;
 mod disk;
@@ -16,10 +15,10 @@ pub mod model;
 mod optimizer;
 mod reduce_op;
 mod server;
-#[cfg(any(test, fuzzing))]
-mod simulation;
-mod stretch;
+#[cfg(test)]
+mod tests;
 mod tree;
+mod view;
 
 pub use collective::{Call, Parts};
 pub use error::{Error, Result};

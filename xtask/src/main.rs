@@ -51,7 +51,7 @@ usage: cargo xtask COMMAND
   simulate [--seeds FIRST..END | --seed SEED [--trace] | --planted]
       Whole jobs on a virtual clock with faults: 100,000 seeds, one again, or with planted bugs.
   fuzz [--minutes N] [TARGET...]
-      Fuzz frames, messages, letters, addresses and manifests, or those named, for 10 minutes each.
+      Fuzz frames, messages, collectives, addresses and manifests, or those named, for 10 minutes each.
   gpu [--pack FILE.tar.gz]
       Run the GPU tests and benchmark on a real GPU, or pack them for a host that has no Rust.
   demo [--soft-roce]

@@ -15,27 +15,40 @@ pub struct Call {
     dtype: u8,
     op: u8,
     count: u64,
-    /// The root, or the number of a parameter server. The upper half is the fingerprint of a
-    /// [`Spread`]'s parts, or of the server's learning rates.
+    /// The root, or the number of a parameter server. The upper half is the fingerprint of
+    /// the parts, or of the server's learning rates.
     subject: u64,
 }
 
-const BARRIER: u8 = 1;
-const BROADCAST: u8 = 2;
-const ALL_REDUCE: u8 = 3;
-const JOIN: u8 = 4;
-const SPLIT: u8 = 5;
-const ALL_TO_ALL: u8 = 6;
-
-/// The collectives whose ranks all give the same parts.
+/// The numbers are those on the wire.
 #[derive(Clone, Copy)]
-pub(crate) enum Spread {
-    Reduce = 7,
+pub(crate) enum Kind {
+    Barrier = 1,
+    Broadcast,
+    AllReduce,
+    Join,
+    Split,
+    AllToAll,
+    Reduce,
     Gather,
     Scatter,
     ReduceScatter,
     AllGather,
 }
+
+const NAMES: [&str; 11] = [
+    "barrier",
+    "broadcast",
+    "all_reduce",
+    "join",
+    "split",
+    "all_to_all",
+    "reduce",
+    "gather",
+    "scatter",
+    "reduce_scatter",
+    "all_gather",
+];
 
 /// What a parameter server does together with the others. Its count is that of the steps so far.
 #[derive(Clone, Copy)]
@@ -60,73 +73,39 @@ const SERVER_NAMES: [&str; 7] = [
     "load",
 ];
 
-const REDUCE: u8 = Spread::Reduce as u8;
-const GATHER: u8 = Spread::Gather as u8;
-const SCATTER: u8 = Spread::Scatter as u8;
-const REDUCE_SCATTER: u8 = Spread::ReduceScatter as u8;
-const ALL_GATHER: u8 = Spread::AllGather as u8;
-
 impl Call {
-    pub(crate) const BARRIER: Self = Self {
-        operation: BARRIER,
-        dtype: 0,
-        op: 0,
-        count: 0,
-        subject: 0,
-    };
+    pub(crate) const BARRIER: Self = Self::plain(Kind::Barrier as u8);
+    pub(crate) const JOIN: Self = Self::plain(Kind::Join as u8);
+    pub(crate) const SPLIT: Self = Self::plain(Kind::Split as u8);
 
-    pub(crate) const JOIN: Self = Self {
-        operation: JOIN,
-        ..Self::BARRIER
-    };
-
-    pub(crate) const SPLIT: Self = Self {
-        operation: SPLIT,
-        ..Self::BARRIER
-    };
-
-    pub(crate) fn broadcast(dtype: DType, count: usize, root: usize) -> Self {
+    const fn plain(operation: u8) -> Self {
         Self {
-            operation: BROADCAST,
-            dtype: dtype.code(),
+            operation,
+            dtype: 0,
             op: 0,
-            count: count as u64,
-            subject: root as u64,
+            count: 0,
+            subject: 0,
         }
     }
 
-    pub(crate) fn all_reduce(dtype: DType, count: usize, op: ReduceOp) -> Self {
+    pub(crate) fn new(kind: Kind, dtype: DType, count: usize) -> Self {
         Self {
-            operation: ALL_REDUCE,
             dtype: dtype.code(),
-            op: op.code(),
             count: count as u64,
-            subject: 0,
+            ..Self::plain(kind as u8)
         }
     }
 
     pub(crate) fn of_server(kind: ServerCall, server: u32, steps: u64) -> Self {
         Self {
-            operation: kind as u8,
             count: steps,
             subject: server.into(),
-            ..Self::BARRIER
+            ..Self::plain(kind as u8)
         }
     }
 
-    pub(crate) fn all_to_all(dtype: DType) -> Self {
-        Self {
-            operation: ALL_TO_ALL,
-            dtype: dtype.code(),
-            ..Self::BARRIER
-        }
-    }
-
-    pub(crate) fn spread(kind: Spread, dtype: DType, count: usize) -> Self {
-        Self {
-            operation: kind as u8,
-            ..Self::broadcast(dtype, count, 0)
-        }
+    fn is(self, kind: Kind) -> bool {
+        self.operation == kind as u8
     }
 
     pub(crate) fn with_op(self, op: ReduceOp) -> Self {
@@ -138,7 +117,7 @@ impl Call {
 
     pub(crate) fn with_root(self, root: usize) -> Self {
         Self {
-            subject: self.subject | u64::from(root as u32),
+            subject: self.subject | u64::from(u32::try_from(root).unwrap_or(u32::MAX)),
             ..self
         }
     }
@@ -151,21 +130,12 @@ impl Call {
     }
 
     pub(crate) fn name(self) -> &'static str {
-        match self.operation {
-            BARRIER => "barrier",
-            BROADCAST => "broadcast",
-            ALL_REDUCE => "all_reduce",
-            JOIN => "join",
-            SPLIT => "split",
-            ALL_TO_ALL => "all_to_all",
-            REDUCE => "reduce",
-            GATHER => "gather",
-            SCATTER => "scatter",
-            REDUCE_SCATTER => "reduce_scatter",
-            ALL_GATHER => "all_gather",
-            other => (SERVER_NAMES.get(other.wrapping_sub(FIRST_OF_SERVER) as usize))
-                .unwrap_or(&"an unknown collective"),
-        }
+        let (names, first) = match self.operation {
+            FIRST_OF_SERVER.. => (&SERVER_NAMES[..], FIRST_OF_SERVER),
+            _ => (&NAMES[..], Kind::Barrier as u8),
+        };
+        let name = names.get(usize::from(self.operation.wrapping_sub(first)));
+        name.unwrap_or(&"an unknown collective")
     }
 }
 
@@ -186,20 +156,20 @@ impl fmt::Display for Call {
         let Some(dtype) = DType::from_code(self.dtype) else {
             return Ok(());
         };
-        if self.operation == ALL_TO_ALL {
+        if self.is(Kind::AllToAll) {
             return write!(f, "({dtype})");
         }
         write!(f, "({dtype}[{}]", self.count)?;
-        if self.operation >= REDUCE && self.subject >> 32 != 0 {
+        if self.subject >> 32 != 0 {
             write!(f, ", uneven parts with hash {:08x}", self.subject >> 32)?;
         }
         if let Some(op) = ReduceOp::from_code(self.op) {
             write!(f, ", {op}")?;
         }
-        match self.operation {
-            BROADCAST => write!(f, ", root {})", self.subject),
-            REDUCE | GATHER | SCATTER => write!(f, ", root {})", self.subject as u32),
-            _ => f.write_str(")"),
+        let rooted = [Kind::Broadcast, Kind::Reduce, Kind::Gather, Kind::Scatter];
+        match rooted.into_iter().any(|kind| self.is(kind)) {
+            true => write!(f, ", root {})", self.subject as u32),
+            false => f.write_str(")"),
         }
     }
 }
@@ -213,14 +183,14 @@ impl fmt::Debug for Call {
 /// A call and the rank that made it, as they travel.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-pub(super) struct Claim {
+pub(super) struct Signature {
     codes: [u8; 4],
     rank: U32,
     count: U64,
     subject: U64,
 }
 
-impl Claim {
+impl Signature {
     fn call(&self) -> Call {
         let [operation, dtype, op, _] = self.codes;
         Call {
@@ -246,22 +216,22 @@ impl Claim {
 /// They are equal exactly if all those ranks agree, and the order of merging does not matter.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-pub(super) struct Extremes {
-    least: Claim,
-    greatest: Claim,
+pub(super) struct Signatures {
+    least: Signature,
+    greatest: Signature,
 }
 
-impl Extremes {
+impl Signatures {
     pub fn of(call: Call, rank: usize) -> Self {
-        let claim = Claim {
+        let signature = Signature {
             codes: [call.operation, call.dtype, call.op, 0],
             rank: U32::new(rank as u32),
             count: call.count.into(),
             subject: call.subject.into(),
         };
         Self {
-            least: claim,
-            greatest: claim,
+            least: signature,
+            greatest: signature,
         }
     }
 
@@ -287,7 +257,8 @@ impl Extremes {
     /// Two ranks that disagree, the lower first, with their calls.
     pub fn conflict(&self) -> Option<[(usize, Call); 2]> {
         (!self.agree()).then(|| {
-            let mut sides = [self.least, self.greatest].map(|claim| (claim.rank(), claim.call()));
+            let mut sides =
+                [self.least, self.greatest].map(|signature| (signature.rank(), signature.call()));
             sides.sort();
             sides
         })
@@ -300,15 +271,15 @@ mod tests {
 
     #[test]
     fn every_order_of_merging_names_the_same_two_ranks() {
-        let sum = |count| Call::all_reduce(DType::F32, count, ReduceOp::Sum);
+        let sum = |count| Call::new(Kind::AllReduce, DType::F32, count).with_op(ReduceOp::Sum);
         let calls = [sum(8), sum(6), sum(8), sum(6), sum(7)];
         for first in 0..calls.len() {
-            let mut extremes = Extremes::of(calls[first], first);
-            assert_eq!(extremes.conflict(), None);
+            let mut signatures = Signatures::of(calls[first], first);
+            assert_eq!(signatures.conflict(), None);
             for rank in (0..calls.len()).map(|offset| (first + offset) % calls.len()) {
-                extremes.merge(&Extremes::of(calls[rank], rank));
+                signatures.merge(&Signatures::of(calls[rank], rank));
             }
-            assert_eq!(extremes.conflict(), Some([(0, sum(8)), (1, sum(6))]));
+            assert_eq!(signatures.conflict(), Some([(0, sum(8)), (1, sum(6))]));
         }
     }
 
@@ -316,8 +287,8 @@ mod tests {
     fn a_call_shows_all_its_arguments() {
         let shown = [
             Call::BARRIER,
-            Call::broadcast(DType::U8, 0, 3),
-            Call::all_reduce(DType::BF16, 7, ReduceOp::Max),
+            Call::new(Kind::Broadcast, DType::U8, 0).with_root(3),
+            Call::new(Kind::AllReduce, DType::BF16, 7).with_op(ReduceOp::Max),
             Call::of_server(ServerCall::Load, 1, 32),
         ];
         let expected = [

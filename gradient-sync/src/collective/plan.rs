@@ -2,9 +2,9 @@
 
 use tensor_transport::{DType, ErrorKind};
 
-use super::parts::expect_len;
-use super::{Call, Division, Operand, Parts, Spread, Workspace, reduction_of};
-use crate::channel::Communicator;
+use super::call::Kind;
+use super::select::{Algorithm, Collective, select};
+use super::{Call, Destination, Partition, Parts, Topology, expect_len};
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
 
@@ -13,22 +13,107 @@ pub(crate) type Extent = (DType, usize);
 
 pub(crate) struct Plan {
     pub call: Call,
-    /// Arguments may be wrong on this rank alone, so their error ends the group for every rank.
-    work: Result<Work>,
+    pub(super) work: Work,
+    /// Whether the output is the input too, or holds it.
+    pub(super) is_in_place: bool,
 }
 
-enum Work {
+pub(super) enum Work {
     Barrier,
-    Broadcast(usize),
-    AllReduce(DType, ReduceOp),
-    Reduce(Reduction, usize),
-    ReduceScatter(Reduction, Division),
-    ReduceScatterInPlace(Reduction, Division),
-    Gather(Division, Option<usize>),
-    AllGatherInPlace(Division),
-    Scatter(Division, usize),
+    /// So many bytes from the root.
+    Broadcast(usize, usize),
+    Reduce(Reduction, Partition, Destination),
+    /// To the root, or to every rank.
+    Gather(Partition, Option<usize>),
+    Scatter(Partition, usize),
     /// What is sent, and what is expected.
-    AllToAll([Division; 2]),
+    AllToAll([Partition; 2]),
+    /// Arguments that are wrong on this rank alone, whose error must end the group for every rank.
+    Abort(Error),
+    /// Arguments that the call's signature shows, so that the ranks fail alike after the check.
+    Refuse(Error),
+}
+
+impl Plan {
+    pub const BARRIER: Self = Self {
+        call: Call::BARRIER,
+        work: Work::Barrier,
+        is_in_place: false,
+    };
+
+    fn new(call: Call, work: Result<Work>) -> Self {
+        Self {
+            call,
+            work: work.unwrap_or_else(Work::Abort),
+            is_in_place: false,
+        }
+    }
+
+    /// The form of a reduce-scatter or an all-gather whose part lies in its whole.
+    pub fn in_place(mut self) -> Self {
+        if let Work::Reduce(.., destination @ Destination::OwnersPart) = &mut self.work {
+            *destination = Destination::Owner;
+        }
+        self.is_in_place = true;
+        self
+    }
+
+    /// The same work, as a part of `call`.
+    pub fn within(self, call: Call) -> Self {
+        Self { call, ..self }
+    }
+
+    /// Refuses a list whose tensors differ in dtype.
+    #[inline]
+    pub fn expecting(mut self, dtype: DType, mut actual: impl Iterator<Item = DType>) -> Self {
+        if let Err(error) = actual.try_for_each(|actual| expect_dtype(dtype, actual)) {
+            self.work = Work::Abort(error);
+        }
+        self
+    }
+
+    #[inline]
+    pub(super) fn algorithm(&self, topology: &Topology) -> Algorithm {
+        let (collective, bytes) = match &self.work {
+            Work::Barrier | Work::Abort(_) | Work::Refuse(_) => (Collective::Barrier, 0),
+            &Work::Broadcast(len, _) => (Collective::Broadcast, len),
+            Work::Reduce(reduction, shards, _) => {
+                let bytes = shards.count().saturating_mul(reduction.accumulator_size());
+                (Collective::Reduction, bytes)
+            }
+            Work::Gather(parts, None) => (Collective::AllGather, parts.len()),
+            Work::Gather(parts, _) | Work::Scatter(parts, _) => {
+                (Collective::GatherOrScatter, parts.len())
+            }
+            Work::AllToAll(_) => (Collective::AllToAll, 0),
+        };
+        select(collective, bytes, topology)
+    }
+
+    pub(super) fn reads_input(&self, rank: usize) -> bool {
+        match self.work {
+            Work::Scatter(_, root) => rank == root,
+            Work::Barrier | Work::Abort(_) | Work::Refuse(_) => false,
+            _ => !self.is_in_place,
+        }
+    }
+
+    pub(super) fn reads_output(&self, rank: usize) -> bool {
+        match self.work {
+            Work::Broadcast(_, root) => rank == root,
+            Work::Barrier | Work::Abort(_) | Work::Refuse(_) => false,
+            _ => self.is_in_place,
+        }
+    }
+
+    pub(super) fn writes_output(&self, rank: usize) -> bool {
+        match self.work {
+            Work::Broadcast(_, root) => rank != root,
+            Work::Reduce(.., Destination::Root(root)) | Work::Gather(_, Some(root)) => rank == root,
+            Work::Barrier | Work::Abort(_) | Work::Refuse(_) => false,
+            _ => true,
+        }
+    }
 }
 
 /// Makes one rank's plans.
@@ -38,172 +123,72 @@ pub(crate) struct Planner {
     pub size: usize,
 }
 
-impl Plan {
-    pub const BARRIER: Self = Self {
-        call: Call::BARRIER,
-        work: Ok(Work::Barrier),
-    };
-
-    pub fn broadcast((dtype, count): Extent, root: usize) -> Self {
-        Self {
-            call: Call::broadcast(dtype, count, root),
-            work: Ok(Work::Broadcast(root)),
-        }
-    }
-
-    pub fn all_reduce((dtype, count): Extent, op: ReduceOp) -> Self {
-        Self {
-            call: Call::all_reduce(dtype, count, op),
-            work: Ok(Work::AllReduce(dtype, op)),
-        }
-    }
-
-    /// The form of a reduce-scatter or an all-gather whose part lies in its whole.
-    pub fn in_place(self) -> Self {
-        let work = self.work.map(|work| match work {
-            Work::ReduceScatter(reduction, parts) => Work::ReduceScatterInPlace(reduction, parts),
-            Work::Gather(parts, None) => Work::AllGatherInPlace(parts),
-            other => other,
-        });
-        Self { work, ..self }
-    }
-
-    /// Refuses a list whose tensors differ in dtype.
-    #[inline]
-    pub fn expecting(mut self, dtype: DType, mut actual: impl Iterator<Item = DType>) -> Self {
-        if let Err(error) = actual.try_for_each(|actual| expect_dtype(dtype, actual)) {
-            self.work = Err(error);
-        }
-        self
-    }
-
-    /// Whether the output is the input too.
-    pub(super) fn is_in_place(&self) -> bool {
-        use Work::{AllGatherInPlace, Reduce, ReduceScatterInPlace};
-        self.bounces()
-            || matches!(
-                self.work,
-                Ok(Reduce(..) | ReduceScatterInPlace(..) | AllGatherInPlace(_))
-            )
-    }
-
-    /// Whether it copies a short slice through the pool by itself.
-    pub(super) fn bounces(&self) -> bool {
-        matches!(self.work, Ok(Work::Broadcast(_) | Work::AllReduce(..)))
-    }
-
-    pub(super) fn writes_output(&self, rank: usize) -> bool {
-        match self.work {
-            Ok(Work::Broadcast(root)) => rank != root,
-            Ok(Work::Reduce(_, root) | Work::Gather(_, Some(root))) => rank == root,
-            _ => true,
-        }
-    }
-
-    /// A call that works in place has only an output.
-    pub async fn carry_out(
-        &self,
-        communicator: &Communicator,
-        space: &mut Workspace,
-        input: Operand<'_>,
-        output: Operand<'_>,
-    ) -> Result<()> {
-        let call = self.call;
-        let work = self.work.as_ref().map_err(|error| {
-            communicator.abort(call.name(), &error.to_string());
-            error.clone()
-        })?;
-        match *work {
-            Work::Barrier => space.agree_on(communicator, call).await,
-            Work::Broadcast(root) => space.broadcast(communicator, call, output, root).await,
-            Work::AllReduce(dtype, op) => {
-                space
-                    .all_reduce(communicator, call, output, dtype, op)
-                    .await
-            }
-            Work::Reduce(reduction, root) => {
-                space
-                    .reduce(communicator, call, output, reduction, root)
-                    .await
-            }
-            Work::ReduceScatter(reduction, ref parts) => {
-                space
-                    .reduce_scatter(communicator, call, (input, output), parts, reduction)
-                    .await
-            }
-            Work::ReduceScatterInPlace(reduction, ref parts) => {
-                (space.reduce_scatter_in_place(communicator, call, output, parts, reduction)).await
-            }
-            Work::AllGatherInPlace(ref parts) => {
-                (space.all_gather_in_place(communicator, call, output, parts)).await
-            }
-            Work::Gather(ref parts, root) => {
-                space
-                    .gather(communicator, call, (input, output), parts, root)
-                    .await
-            }
-            Work::Scatter(ref parts, root) => {
-                space
-                    .scatter(communicator, call, (input, output), parts, root)
-                    .await
-            }
-            Work::AllToAll(ref parts) => {
-                space
-                    .all_to_all(communicator, call, (input, output), parts)
-                    .await
-            }
-        }
-    }
-}
-
 impl Planner {
-    pub fn reduce(self, (dtype, count): Extent, op: ReduceOp, root: usize) -> Plan {
-        let reduction = self.check_rank(root).and_then(|()| reduction_of(dtype, op));
+    #[inline]
+    pub fn broadcast(self, (dtype, count): Extent, root: usize) -> Plan {
+        let work = |()| Work::Broadcast(count * dtype.size(), root);
         Plan {
-            call: Call::spread(Spread::Reduce, dtype, count)
-                .with_op(op)
-                .with_root(root),
-            work: reduction.map(|reduction| Work::Reduce(reduction, root)),
+            call: Call::new(Kind::Broadcast, dtype, count).with_root(root),
+            work: self.check_rank(root).map_or_else(Work::Refuse, work),
+            is_in_place: true,
         }
+    }
+
+    #[inline]
+    pub fn all_reduce(self, (dtype, count): Extent, op: ReduceOp) -> Plan {
+        let shards = Partition::shards(count, dtype.size(), self.size);
+        let work = |reduction| Work::Reduce(reduction, shards, Destination::Everyone);
+        Plan {
+            call: Call::new(Kind::AllReduce, dtype, count).with_op(op),
+            work: reduction_of(dtype, op).map_or_else(Work::Refuse, work),
+            is_in_place: true,
+        }
+    }
+
+    pub fn reduce(self, (dtype, count): Extent, op: ReduceOp, root: usize) -> Plan {
+        let call = Call::new(Kind::Reduce, dtype, count).with_op(op);
+        let shards = Partition::shards(count, dtype.size(), self.size);
+        let reduction = self.check_rank(root).and_then(|()| reduction_of(dtype, op));
+        let work = reduction.map(|it| Work::Reduce(it, shards, Destination::Root(root)));
+        Plan::new(call.with_root(root), work).in_place()
     }
 
     pub fn reduce_scatter(self, all: Extent, own: Extent, parts: Parts<'_>, op: ReduceOp) -> Plan {
-        let (call, parts) = self.divide(Spread::ReduceScatter, parts, own, all, None);
-        Plan {
-            call: call.with_op(op),
-            work: parts.and_then(|parts| Ok(Work::ReduceScatter(reduction_of(own.0, op)?, parts))),
-        }
+        let (call, parts) = self.divide(Kind::ReduceScatter, parts, own, all, None);
+        let work = |it| {
+            Ok(Work::Reduce(
+                reduction_of(own.0, op)?,
+                it,
+                Destination::OwnersPart,
+            ))
+        };
+        Plan::new(call.with_op(op), parts.and_then(work))
     }
 
     /// With no root, it is an all-gather.
     pub fn gather(self, own: Extent, all: Extent, parts: Parts<'_>, root: Option<usize>) -> Plan {
-        let kind = root.map_or(Spread::AllGather, |_| Spread::Gather);
+        let kind = root.map_or(Kind::AllGather, |_| Kind::Gather);
         let (call, parts) = self.divide(kind, parts, own, all, root);
-        let work = parts.map(|parts| Work::Gather(parts, root));
-        Plan { call, work }
+        Plan::new(call, parts.map(|parts| Work::Gather(parts, root)))
     }
 
     pub fn scatter(self, all: Extent, own: Extent, parts: Parts<'_>, root: usize) -> Plan {
-        let (call, parts) = self.divide(Spread::Scatter, parts, own, all, Some(root));
-        let work = parts.map(|parts| Work::Scatter(parts, root));
-        Plan { call, work }
+        let (call, parts) = self.divide(Kind::Scatter, parts, own, all, Some(root));
+        Plan::new(call, parts.map(|parts| Work::Scatter(parts, root)))
     }
 
     pub fn all_to_all(self, send: (Extent, Parts<'_>), receive: (Extent, Parts<'_>)) -> Plan {
         let dtype = send.0.0;
         let divide = |what, ((actual, count), parts): (Extent, Parts<'_>)| {
             expect_dtype(dtype, actual)?;
-            let parts = Division::new(parts, count / self.size, dtype.size(), self.size)?;
+            let parts = Partition::new(parts, count / self.size, dtype.size(), self.size)?;
             expect_len(what, count, parts.count()).map(|()| parts)
         };
         let work = divide("the buffer to send", send).and_then(|sent| {
-            Ok(Work::AllToAll([
-                sent,
-                divide("the buffer to receive into", receive)?,
-            ]))
+            let expected = divide("the buffer to receive into", receive)?;
+            Ok(Work::AllToAll([sent, expected]))
         });
-        let call = Call::all_to_all(dtype);
-        Plan { call, work }
+        Plan::new(Call::new(Kind::AllToAll, dtype, 0), work)
     }
 
     /// This rank's part of `all`, if the parts are sound.
@@ -224,13 +209,13 @@ impl Planner {
     /// Checks `parts` against this rank's part and, unless another rank is the root, the whole.
     fn divide(
         self,
-        kind: Spread,
+        kind: Kind,
         parts: Parts<'_>,
         (dtype, own): Extent,
         all: Extent,
         root: Option<usize>,
-    ) -> (Call, Result<Division>) {
-        let parts = Division::new(parts, own, dtype.size(), self.size).and_then(|parts| {
+    ) -> (Call, Result<Partition>) {
+        let parts = Partition::new(parts, own, dtype.size(), self.size).and_then(|parts| {
             self.check_rank(root.unwrap_or(0))?;
             expect_len("this rank's part", own, parts.elements_of(self.rank).len())?;
             if root.is_none_or(|root| root == self.rank) {
@@ -242,9 +227,13 @@ impl Planner {
         let (count, fingerprint) = parts
             .as_ref()
             .map_or((0, 0), |it| (it.count(), it.fingerprint()));
-        let call = Call::spread(kind, dtype, count).with_fingerprint(fingerprint);
+        let call = Call::new(kind, dtype, count).with_fingerprint(fingerprint);
         (call.with_root(root.unwrap_or(0)), parts)
     }
+}
+
+pub(super) fn reduction_of(dtype: DType, op: ReduceOp) -> Result<Reduction> {
+    Reduction::new(dtype, op).ok_or(Error::Unsupported { dtype, op })
 }
 
 fn expect_dtype(asked: DType, actual: DType) -> Result<()> {

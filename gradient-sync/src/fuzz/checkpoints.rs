@@ -31,7 +31,7 @@ fn server(group: &Group) -> ParameterServer<f32> {
 impl Checkpoints {
     /// Saves the checkpoint that each input starts from.
     pub fn save() -> Self {
-        let (group, folder) = (crate::simulation::alone(), tempfile::tempdir().unwrap());
+        let (group, folder) = (super::ranks::alone(), tempfile::tempdir().unwrap());
         server(&group).save(&folder).unwrap();
         let manifest = fs::read(folder.path().join("checkpoint.json")).unwrap();
         let contents = serde_json::from_slice::<Value>(&manifest).unwrap()["contents"].take();

@@ -1,10 +1,12 @@
 //! Entry points for the fuzzers in `xtask/fuzz`. Each panics if its input has found a fault.
 
 mod checkpoints;
-mod letters;
+mod messages;
+pub(crate) mod ranks;
 
 pub use self::checkpoints::Checkpoints;
-pub use self::letters::letters;
+pub use self::messages::messages;
+pub(crate) use self::ranks::send_forged;
 pub use crate::join::fuzz::{roster, store_replies, variables};
 
 pub(crate) fn assert_printable(text: impl ToString) {
@@ -42,8 +44,8 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 300, ..seeded() })]
 
         #[test]
-        fn no_letters_do_harm(input in vec(any::<u8>(), 3..12)) {
-            super::letters(&input);
+        fn no_messages_do_harm(input in vec(any::<u8>(), 3..12)) {
+            super::messages(&input);
         }
     }
 

@@ -27,7 +27,7 @@ impl Group {
     /// # Errors
     /// As [`barrier`](Self::barrier), and [`Error::NoSuchRank`].
     pub fn broadcast<T: Element>(&self, values: &mut [T], root: usize) -> Result<()> {
-        self.carry_out(&Plan::broadcast(extent(values), root), &[], values)
+        self.carry_out(&self.planner().broadcast(extent(values), root), &[], values)
     }
 
     /// Combines every rank's values, element by element, and gives each rank the result in place.
@@ -38,7 +38,7 @@ impl Group {
     /// # Errors
     /// As [`barrier`](Self::barrier), and [`Error::Unsupported`].
     pub fn all_reduce<T: Element>(&self, values: &mut [T], op: ReduceOp) -> Result<()> {
-        self.carry_out(&Plan::all_reduce(extent(values), op), &[], values)
+        self.carry_out(&self.planner().all_reduce(extent(values), op), &[], values)
     }
 
     /// Like [`all_reduce`](Self::all_reduce), for a tensor of any dtype, on the host or a GPU. This
@@ -47,7 +47,10 @@ impl Group {
     /// # Errors
     /// As `all_reduce`, with the tensor unless a frozen peer may still write to it.
     pub fn all_reduce_tensor(&self, tensor: Tensor, op: ReduceOp) -> Result<Tensor, Failure> {
-        self.in_place(&Plan::all_reduce(tensors::extent(&tensor), op), tensor)
+        self.in_place(
+            &self.planner().all_reduce(tensors::extent(&tensor), op),
+            tensor,
+        )
     }
 
     /// Like [`all_reduce_tensor`](Self::all_reduce_tensor), for a [`broadcast`](Self::broadcast).
@@ -56,7 +59,10 @@ impl Group {
     /// # Errors
     /// As `broadcast`, with the tensor unless a frozen peer may still write to it.
     pub fn broadcast_tensor(&self, tensor: Tensor, root: usize) -> Result<Tensor, Failure> {
-        self.in_place(&Plan::broadcast(tensors::extent(&tensor), root), tensor)
+        self.in_place(
+            &self.planner().broadcast(tensors::extent(&tensor), root),
+            tensor,
+        )
     }
 
     fn in_place(&self, plan: &Plan, tensor: Tensor) -> Result<Tensor, Failure> {
@@ -71,20 +77,10 @@ impl Group {
     /// A failure takes the tensors.
     pub(super) fn carry_out_on(&self, plan: &Plan, tensors: &mut Tensors) -> Result<(), Failure> {
         let mut turn = (self.turn()).map_err(|error| std::mem::take(tensors).fail(error))?;
-        // A short call feels each layer of futures, and most need none of these.
-        let outcome = if tensors.are_plain(turn.space()) {
-            let [input, output] =
-                [&mut tensors.input, &mut tensors.output].map(|it| Operand::of(it.first_mut()));
-            turn.carry_out(plan, input, output)
-        } else {
-            turn.run(plan.call, async |communicator, space| {
-                (tensors.all()).try_for_each(|it| it.synchronize(self.timeout()))?;
-                let Tensors { input, output } = tensors;
-                space
-                    .with_stand_ins(communicator, plan, input, output)
-                    .await
-            })
-        };
+        let outcome = turn.run(plan.call, async |communicator, executor| {
+            (tensors.all()).try_for_each(|it| it.synchronize(self.timeout()))?;
+            tensors.carry_out(plan, communicator, executor).await
+        });
         outcome.map_err(
             |error| match (std::mem::take(tensors), turn.await_release()) {
                 (tensors, true) => tensors.fail(error),

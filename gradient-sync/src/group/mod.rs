@@ -24,13 +24,13 @@ pub use self::started::Collective;
 pub(crate) use self::turn::{Turn, supervise, supervise_until};
 #[cfg(doc)]
 use crate::Error;
-use crate::channel::{self, Communicator};
-use crate::collective::{Call, NO_HOST, Planner, Route, Workspace, hash};
+use crate::collective::{Call, Executor, Links, NO_HOST, Planner, Topology, hash};
 use crate::{GroupBuilder, ReduceOp, Result};
+use tensor_transport::communicator::Communicator;
 
-/// Numbers that ride along with one agreement on any link, so that sharing them needs no more
+/// Numbers that travel with one consistency check on any link, so that sharing them needs no more
 /// connections than a barrier.
-const RIDING_WORDS: usize = 1024;
+const EAGER_WORDS: usize = 1024;
 
 /// One process's membership of a group. Clones share it, and the last to be dropped leaves.
 ///
@@ -49,11 +49,11 @@ struct Manner {
 
 struct Membership {
     /// Held for as long as a thread is in a call.
-    workspace: Mutex<Workspace>,
+    executor: Mutex<Executor>,
     /// Made for the first call that does not block.
     queue: OnceLock<Queue>,
     communicator: Arc<Communicator>,
-    route: Arc<Route>,
+    topology: Arc<Topology>,
     host_of: Vec<u64>,
     /// The communicator's id, from which subgroups make theirs.
     id: u64,
@@ -80,36 +80,48 @@ impl Group {
     /// Makes a group of `members`, and ends once all of them have. `host` stands for this rank's.
     pub(crate) fn over(node: &Node, id: u64, members: Vec<Peer>, host: u64) -> Result<Self> {
         let (timeout, queues) = (node.timeout(), false);
-        let communicator = Arc::new(channel::open(node, id, members)?);
+        let communicator = Arc::new(node.communicator(id, members)?);
         let mut host_of = vec![NO_HOST; communicator.size()];
-        let route =
-            |host_of: &[u64], limit| Arc::new(Route::new(communicator.rank(), host_of, limit));
-        let combine = |route, values: &mut [u64], op| {
-            let space = Mutex::new(Workspace::new(route));
-            Turn::new(&communicator, space.lock()).combine(Call::JOIN, values, op)
+        let rank = communicator.rank();
+        let topology =
+            |host_of: &[u64], limit, links| Arc::new(Topology::new(rank, host_of, limit, links));
+        let combine = |topology, values: &mut [u64], op| {
+            let executor = Mutex::new(Executor::new(topology));
+            Turn::new(&communicator, executor.lock()).combine(Call::JOIN, values, op)
         };
-        let flat = route(&host_of, 0);
-        host_of[communicator.rank()] = host;
-        for part in host_of.chunks_mut(RIDING_WORDS) {
+        let flat = topology(&host_of, 0, Links::default());
+        host_of[rank] = host;
+        for part in host_of.chunks_mut(EAGER_WORDS) {
             combine(flat.clone(), part, ReduceOp::Max)?;
         }
-        // This makes the connections, and only they can tell how long a letter may be.
-        let untried = route(&host_of, 0);
+        // This makes the connections, and only they can tell what the links are.
+        let untried = topology(&host_of, 0, Links::default());
         combine(untried.clone(), &mut [], ReduceOp::Max)?;
-        let own_limit = untried.message_limit(&communicator);
-        let mut limit = [own_limit as u64];
-        combine(untried, &mut limit, ReduceOp::Min)?;
-
+        let limits = untried.partners().map(|it| communicator.message_limit(it));
+        let own_limit = limits.min().unwrap_or(0);
+        let lacks = |link| {
+            let mut partners = untried.partners().map(|it| communicator.member(it));
+            u64::from(partners.all(|it| node.link_to(it) != Some(link)))
+        };
+        let mut least = [
+            own_limit as u64,
+            lacks(Link::Shm),
+            lacks(Link::Rdma),
+            lacks(Link::Tcp),
+        ];
+        combine(untried, &mut least, ReduceOp::Min)?;
         communicator.start_numbering();
 
+        let [_, shm, rdma, tcp] = least.map(|lacks| lacks == 0);
         // The result may be only another rank's word, and buffers are sized by it.
-        let route = route(&host_of, own_limit.min(limit[0] as usize));
+        let limit = own_limit.min(least[0] as usize);
+        let topology = topology(&host_of, limit, Links { shm, rdma, tcp });
         Ok(Self(
             Arc::new(Membership {
-                workspace: Mutex::new(Workspace::new(route.clone())),
+                executor: Mutex::new(Executor::new(topology.clone())),
                 queue: OnceLock::new(),
                 communicator,
-                route,
+                topology,
                 host_of,
                 id,
                 splits: AtomicU64::new(0),
@@ -137,7 +149,7 @@ impl Group {
     pub fn with_queueing(&self) -> Self {
         if self.0.queue.get().is_none() {
             // A call that began before there was a queue would not hold it back.
-            let _between_calls = self.0.workspace.lock();
+            let _between_calls = self.0.executor.lock();
             self.queue();
         }
         Self(
@@ -150,7 +162,7 @@ impl Group {
     }
 
     fn queue(&self) -> &Queue {
-        let new = || Queue::new(&self.0.communicator, Workspace::new(self.0.route.clone()));
+        let new = || Queue::new(&self.0.communicator, Executor::new(self.0.topology.clone()));
         self.0.queue.get_or_init(new)
     }
 
@@ -180,7 +192,7 @@ impl Group {
     /// Whether reductions add inside each host first. They do if there are several hosts, one of
     /// them has several ranks, and no rank has [turned that off](GroupBuilder::two_level).
     pub fn is_two_level(&self) -> bool {
-        self.0.route.is_two_level()
+        self.0.topology.is_two_level
     }
 
     /// A number that is the same on every rank, and differs between the groups of a node. Put it in
@@ -239,11 +251,14 @@ impl Group {
     pub(crate) fn communicator_for_server(
         &self,
         number: u32,
-    ) -> Result<(Arc<Communicator>, Workspace)> {
+    ) -> Result<(Arc<Communicator>, Executor)> {
         let id = hash([self.0.id as usize, number as usize]);
-        let communicator = channel::open(self.transport(), id, self.members(|_| true))?;
+        let communicator = self.transport().communicator(id, self.members(|_| true))?;
         communicator.set_timeout(self.timeout());
-        Ok((Arc::new(communicator), Workspace::new(self.0.route.clone())))
+        Ok((
+            Arc::new(communicator),
+            Executor::new(self.0.topology.clone()),
+        ))
     }
 }
 

@@ -17,12 +17,12 @@ impl Group {
 
     /// Starts a [`broadcast`](Self::broadcast).
     pub fn start_broadcast(&self, tensor: Tensor, root: usize) -> Collective<Tensor> {
-        self.start_in_place(Plan::broadcast(extent(&tensor), root), tensor)
+        self.start_in_place(self.planner().broadcast(extent(&tensor), root), tensor)
     }
 
     /// Starts an [`all_reduce`](Self::all_reduce).
     pub fn start_all_reduce(&self, tensor: Tensor, op: ReduceOp) -> Collective<Tensor> {
-        self.start_in_place(Plan::all_reduce(extent(&tensor), op), tensor)
+        self.start_in_place(self.planner().all_reduce(extent(&tensor), op), tensor)
     }
 
     /// Starts a [`reduce`](Self::reduce).

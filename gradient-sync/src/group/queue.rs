@@ -14,9 +14,9 @@ use slab::Slab;
 
 use super::supervise;
 use super::tensors::Tensors;
-use crate::channel::{Communicator, Task};
-use crate::collective::{Plan, Workspace};
+use crate::collective::{Executor, Plan};
 use crate::{Failure, Result};
+use tensor_transport::communicator::{Communicator, Task};
 
 /// A claim on the result of a call.
 #[derive(Debug)]
@@ -87,12 +87,12 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(communicator: &Arc<Communicator>, space: Workspace) -> Self {
+    pub fn new(communicator: &Arc<Communicator>, executor: Executor) -> Self {
         let shared = Arc::<Shared>::default();
         Self {
             task: Task::new(
                 communicator.clone(),
-                serve(communicator.clone(), space, shared.clone()),
+                serve(communicator.clone(), executor, shared.clone()),
             ),
             shared,
         }
@@ -195,7 +195,7 @@ impl Drop for Queue {
     }
 }
 
-async fn serve(communicator: Arc<Communicator>, mut space: Workspace, shared: Arc<Shared>) {
+async fn serve(communicator: Arc<Communicator>, mut executor: Executor, shared: Arc<Shared>) {
     let _last_resort = LastResort(&shared, &communicator);
     loop {
         let next = || shared.calls.lock().next();
@@ -207,7 +207,7 @@ async fn serve(communicator: Arc<Communicator>, mut space: Workspace, shared: Ar
         } = poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
         communicator.set_timeout(timeout);
         let outcome = {
-            let work = pin!(tensors.carry_out(&plan, &communicator, &mut space));
+            let work = pin!(tensors.carry_out(&plan, &communicator, &mut executor));
             supervise(&communicator, plan.call, work).await
         };
         let result = match outcome {

@@ -59,8 +59,8 @@ impl Request<'_> {
         let [input, output] = [&tensors.input, &tensors.output].map(|it| extent_of(it, dtype));
         let plan = match self {
             Self::Barrier => Plan::BARRIER,
-            Self::Broadcast { root } => Plan::broadcast(output, root),
-            Self::AllReduce { op } => Plan::all_reduce(output, op),
+            Self::Broadcast { root } => planner.broadcast(output, root),
+            Self::AllReduce { op } => planner.all_reduce(output, op),
             Self::Reduce { op, root } => planner.reduce(output, op, root),
             Self::ReduceScatter { parts, op } => planner.reduce_scatter(input, output, parts, op),
             Self::ReduceScatterInPlace { parts, op } => {

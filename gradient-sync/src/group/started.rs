@@ -36,7 +36,7 @@ impl<T> Collective<T> {
         unpack: fn(Tensors) -> Option<T>,
     ) -> Self {
         let queue = group.queue();
-        let sole_use = (!group.1.queues).then(|| group.0.workspace.try_lock());
+        let sole_use = (!group.1.queues).then(|| group.0.executor.try_lock());
         let ticket = match sole_use {
             Some(None) => Err(tensors.fail(Error::Busy)),
             _ => Ok(queue.push(plan, tensors, group.timeout())),

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use tensor_transport::Peer;
 
 use crate::collective::{Call, hash};
-use crate::{Error, Group, ReduceOp, Result, channel};
+use crate::{Error, Group, ReduceOp, Result};
 
 impl Group {
     /// Makes a new group of the ranks that give the same `color`, in their present order. Every rank
@@ -26,7 +26,7 @@ impl Group {
         colors[self.rank()] = own;
         if let Err(error) = turn.combine(Call::SPLIT, &mut colors, ReduceOp::Max) {
             // Other ranks may have got further, and be waiting for this one in the new group.
-            if let Ok(communicator) = channel::open(self.transport(), id, self.members(|_| true)) {
+            if let Ok(communicator) = self.transport().communicator(id, self.members(|_| true)) {
                 communicator.abort(Call::SPLIT.name(), &error.to_string());
             }
             return Err(error);

@@ -1,14 +1,12 @@
 //! The tensors of a call, wherever they are.
 
-use std::time::Duration;
-
 use smallvec::SmallVec;
 use tensor_transport::communicator::fences_passed;
-use tensor_transport::{DType, Location, Tensor};
+use tensor_transport::{DType, Tensor};
 
-use crate::channel::Communicator;
-use crate::collective::{Extent, Plan, Workspace};
+use crate::collective::{Executor, Extent, Operand, Plan};
 use crate::{Error, Failure, Result};
+use tensor_transport::communicator::Communicator;
 
 /// It stands for its tensors laid end to end.
 type List = SmallVec<[Tensor; 1]>;
@@ -52,29 +50,38 @@ impl Tensors {
         Failure::new(error, self.into_all())
     }
 
-    /// Whether each list is at most one tensor, on the host and unfenced, that needs no stand-in.
-    #[inline]
-    pub fn are_plain(&self, space: &Workspace) -> bool {
-        let is_plain = |tensor: &Tensor| {
-            tensor.location() == Location::Host
-                && (!tensor.is_transient() || tensor.byte_len() <= space.ride_limit())
-                && tensor.synchronize(Duration::ZERO).is_ok()
-        };
-        self.input.len() <= 1 && self.output.len() <= 1 && self.all().all(is_plain)
-    }
-
     pub async fn carry_out(
         &mut self,
         plan: &Plan,
         communicator: &Communicator,
-        space: &mut Workspace,
+        executor: &mut Executor,
     ) -> Result<()> {
         let Self { input, output } = self;
         for tensor in input.iter().chain(&*output) {
             fences_passed(tensor).await?;
         }
-        space
-            .with_stand_ins(communicator, plan, input, output)
-            .await
+        // A framework's input may be a view of its output, and an earlier call may have written it.
+        let mut copy = None;
+        if input
+            .iter()
+            .any(|it| it.is_transient() && output.iter().any(|other| overlap(it, other)))
+        {
+            copy = Some(executor.copy_of(communicator, &mut operands(input)).await?);
+        }
+        let inputs = &mut operands(copy.as_mut().map_or(input, std::slice::from_mut));
+        (executor.execute(communicator, plan, inputs, &mut operands(output))).await
     }
+}
+
+#[inline]
+fn operands(list: &mut [Tensor]) -> SmallVec<[Operand<'_>; 1]> {
+    match list {
+        [only] => SmallVec::from_buf([Operand::of(only)]),
+        _ => list.iter_mut().map(Operand::of).collect(),
+    }
+}
+
+fn overlap(a: &Tensor, b: &Tensor) -> bool {
+    let end = |tensor: &Tensor| tensor.as_ptr().wrapping_add(tensor.byte_len());
+    a.as_ptr() < end(b) && b.as_ptr() < end(a)
 }

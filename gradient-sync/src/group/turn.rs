@@ -10,9 +10,9 @@ use tensor_transport::{Element, ErrorKind, interrupt};
 use zerocopy::IntoBytes;
 
 use super::queue::{Hold, Queue};
-use crate::channel::Communicator;
-use crate::collective::{Call, Operand, Plan, Workspace, chunks};
+use crate::collective::{Call, Executor, Operand, Plan, chunks};
 use crate::{Error, Group, ReduceOp, Result};
+use tensor_transport::communicator::Communicator;
 
 /// The most memory that is set aside on another rank's word, before its bytes have come.
 const CLAIMED_BYTES: usize = 1 << 20;
@@ -21,7 +21,7 @@ const CLAIMED_BYTES: usize = 1 << 20;
 pub(crate) struct Turn<'a> {
     communicator: &'a Communicator,
     _hold: Option<Hold<'a>>,
-    space: MutexGuard<'a, Workspace>,
+    executor: MutexGuard<'a, Executor>,
     _entry: Entry,
 }
 
@@ -49,22 +49,22 @@ impl Group {
     /// Waits for the calls that were started before.
     #[inline]
     pub(crate) fn turn(&self) -> Result<Turn<'_>> {
-        let space = (self.0.workspace.try_lock()).map_or_else(|| self.await_workspace(), Ok)?;
-        let mut turn = Turn::new(&self.0.communicator, space);
+        let executor = (self.0.executor.try_lock()).map_or_else(|| self.await_executor(), Ok)?;
+        let mut turn = Turn::new(&self.0.communicator, executor);
         turn._hold = self.0.queue.get().map(Queue::hold).transpose()?;
         self.0.communicator.set_timeout(self.timeout());
         Ok(turn)
     }
 
     #[cold]
-    fn await_workspace(&self) -> Result<MutexGuard<'_, Workspace>> {
+    fn await_executor(&self) -> Result<MutexGuard<'_, Executor>> {
         // A waker or a signal handler that runs inside a call could be waiting for its own thread.
         if !self.1.queues || TURNS.get() > 0 {
             return Err(Error::Busy);
         }
         loop {
-            match self.0.workspace.try_lock_for(interrupt::INTERVAL) {
-                Some(space) => return Ok(space),
+            match self.0.executor.try_lock_for(interrupt::INTERVAL) {
+                Some(executor) => return Ok(executor),
                 None => interrupt::poll()?,
             };
         }
@@ -72,31 +72,27 @@ impl Group {
 }
 
 impl<'a> Turn<'a> {
-    pub(super) fn new(communicator: &'a Communicator, space: MutexGuard<'a, Workspace>) -> Self {
+    pub(super) fn new(communicator: &'a Communicator, executor: MutexGuard<'a, Executor>) -> Self {
         Self {
             communicator,
             _hold: None,
-            space,
+            executor,
             _entry: Entry::new(),
         }
-    }
-
-    pub(super) fn space(&self) -> &Workspace {
-        &self.space
     }
 
     /// Any failure ends the group.
     pub fn run<T>(
         &mut self,
         call: Call,
-        work: impl AsyncFnOnce(&Communicator, &mut Workspace) -> Result<T>,
+        work: impl AsyncFnOnce(&Communicator, &mut Executor) -> Result<T>,
     ) -> Result<T> {
         let Self {
             communicator,
-            space,
+            executor,
             ..
         } = self;
-        run(communicator, call, pin!(work(communicator, space)))
+        run(communicator, call, pin!(work(communicator, executor)))
     }
 
     pub fn carry_out(
@@ -105,7 +101,8 @@ impl<'a> Turn<'a> {
         input: Operand<'_>,
         output: Operand<'_>,
     ) -> Result<()> {
-        let work = pin!(plan.carry_out(self.communicator, &mut self.space, input, output));
+        let (inputs, outputs) = (&mut [input], &mut [output]);
+        let work = pin!((self.executor).execute(self.communicator, plan, inputs, outputs));
         run(self.communicator, plan.call, work)
     }
 
@@ -116,8 +113,8 @@ impl<'a> Turn<'a> {
         values: &mut [T],
         op: ReduceOp,
     ) -> Result<()> {
-        self.run(call, async |communicator, space| {
-            space.combine(communicator, call, values, op).await
+        self.run(call, async |communicator, executor| {
+            executor.combine(communicator, call, values, op).await
         })
     }
 
@@ -153,9 +150,9 @@ impl<'a> Turn<'a> {
         root: usize,
         mut bytes: Vec<u8>,
     ) -> Result<Vec<u8>> {
-        self.run(call, async |communicator, space| {
+        self.run(call, async |communicator, executor| {
             let mut len = bytes.len() as u64;
-            space
+            executor
                 .broadcast(
                     communicator,
                     call,
@@ -167,7 +164,7 @@ impl<'a> Turn<'a> {
             for part in chunks(0..len as usize, CLAIMED_BYTES) {
                 bytes.resize(part.end.max(bytes.len()), 0);
                 let part = Operand::Borrowed(&mut bytes[part]);
-                space.broadcast(communicator, call, part, root).await?;
+                executor.broadcast(communicator, call, part, root).await?;
             }
             Ok(())
         })?;

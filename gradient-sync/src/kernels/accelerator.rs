@@ -11,7 +11,7 @@ use tensor_transport::{DType, Gpu, Layout, Pool, Tensor};
 
 use super::{Arrays, Fold};
 use crate::optimizer::Formula;
-use crate::stretch::{Stretch, StretchMut};
+use crate::view::{View, ViewMut};
 use crate::{Error, ReduceOp, Result, Step};
 
 pub(crate) struct Accelerator {
@@ -27,7 +27,7 @@ impl Accelerator {
         Ok(Self { gpu, stream })
     }
 
-    pub fn id(&self) -> DeviceId {
+    fn id(&self) -> DeviceId {
         self.gpu.id()
     }
 
@@ -119,7 +119,7 @@ impl Accelerator {
     }
 
     /// `values` are on this GPU.
-    pub fn sum_of_squares(&self, dtype: DType, values: &Stretch<'_>) -> Result<f64> {
+    pub fn sum_of_squares(&self, dtype: DType, values: &View<'_>) -> Result<f64> {
         let count = values.len() / dtype.size();
         let layout = Layout::new(DType::F64, [count.div_ceil(SQUARES_PER_SUM)])?;
         let room = self
@@ -144,9 +144,9 @@ impl Accelerator {
     /// As [`compress`](super::compress). All are on this GPU, and have the same number of elements.
     pub fn compress(
         &self,
-        gradients: &Stretch<'_>,
-        residuals: &StretchMut<'_>,
-        rounded: &StretchMut<'_>,
+        gradients: &View<'_>,
+        residuals: &ViewMut<'_>,
+        rounded: &ViewMut<'_>,
     ) -> Result<()> {
         let (count, from) = (
             gradients.len() / size_of::<f32>(),

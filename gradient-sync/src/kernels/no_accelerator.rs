@@ -5,7 +5,7 @@ use tensor_transport::{DType, ErrorKind, Pool};
 
 use super::{Arrays, Fold};
 use crate::optimizer::Formula;
-use crate::stretch::{Stretch, StretchMut};
+use crate::view::{View, ViewMut};
 use crate::{Error, Result, Step};
 
 pub(crate) enum Accelerator {}
@@ -15,10 +15,6 @@ impl Accelerator {
         let reason =
             format!("a tensor is on {id}; build with the `cuda` feature to reduce it there");
         Err(Error::Transport(ErrorKind::Aborted(reason.into()).into()))
-    }
-
-    pub fn id(&self) -> DeviceId {
-        match *self {}
     }
 
     pub fn pool(&self) -> &Pool {
@@ -43,11 +39,11 @@ impl Accelerator {
         match *self {}
     }
 
-    pub fn sum_of_squares(&self, _: DType, _: &Stretch<'_>) -> Result<f64> {
+    pub fn sum_of_squares(&self, _: DType, _: &View<'_>) -> Result<f64> {
         match *self {}
     }
 
-    pub fn compress(&self, _: &Stretch<'_>, _: &StretchMut<'_>, _: &StretchMut<'_>) -> Result<()> {
+    pub fn compress(&self, _: &View<'_>, _: &ViewMut<'_>, _: &ViewMut<'_>) -> Result<()> {
         match *self {}
     }
 }

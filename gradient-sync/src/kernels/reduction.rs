@@ -155,9 +155,9 @@ impl Reduction {
         self.kernels.stored_size * self.lanes_per_element
     }
 
-    /// The size of the partial results for so many bytes of elements.
-    pub(crate) fn partial_len(self, bytes: usize) -> usize {
-        bytes / self.element_size() * self.accumulator_size()
+    /// Whether partial results are wider than the elements.
+    pub(crate) fn widens(self) -> bool {
+        self.kernels.accumulator_size > self.kernels.stored_size
     }
 
     /// Bytes per element of a partial result.

@@ -8,9 +8,9 @@ use super::bits::Bits;
 use super::layout::Layout;
 use super::memory::{Load, Memory};
 use super::overlap::Overlap;
-use crate::collective::{Site, bytes_of};
+use crate::collective::{Backend, bytes_of};
 use crate::kernels::{cast, cast_mut, compress};
-use crate::stretch::{Stretch, StretchMut};
+use crate::view::{View, ViewMut};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,7 +85,7 @@ impl Marks {
 
 pub(super) struct Backward<'a> {
     pub layout: &'a Layout,
-    site: &'a Site,
+    backend: &'a Backend,
     pub marks: &'a mut Marks,
     loads: &'a mut [Option<Load>],
     residuals: &'a mut [Tensor],
@@ -95,13 +95,13 @@ pub(super) struct Backward<'a> {
 impl<'a> Backward<'a> {
     pub fn split(
         layout: &'a Layout,
-        site: &'a Site,
+        backend: &'a Backend,
         marks: &'a mut Marks,
         memory: &'a mut Memory,
     ) -> (&'a [Tensor], Self) {
         let backward = Self {
             layout,
-            site,
+            backend,
             marks,
             loads: &mut memory.loads,
             residuals: &mut memory.residuals,
@@ -152,16 +152,16 @@ impl<'a> Backward<'a> {
     }
 
     /// The gradients of an open parameter, wherever they are.
-    pub fn stretch_of(&mut self, index: usize) -> Result<StretchMut<'_>> {
+    pub fn stretch_of(&mut self, index: usize) -> Result<ViewMut<'_>> {
         self.start_from_zero(index)?;
         self.for_overwriting(index)
     }
 
     /// As [`stretch_of`](Self::stretch_of), with whatever the last step left there.
-    pub fn for_overwriting(&mut self, index: usize) -> Result<StretchMut<'_>> {
+    pub fn for_overwriting(&mut self, index: usize) -> Result<ViewMut<'_>> {
         self.marks.borrow(index);
         let parameter = &self.layout.parameters[index];
-        StretchMut::of(
+        ViewMut::of(
             &mut Memory::load(self.loads, parameter.bucket).gradients,
             self.layout.stored(&parameter.range),
         )
@@ -182,7 +182,7 @@ impl<'a> Backward<'a> {
         }
         let parameters = &self.layout.parameters;
         let bucket = parameters[index].bucket;
-        let reach = match self.site.is_host() {
+        let reach = match self.backend.is_host() {
             true => index..index + 1,
             false => self.layout.buckets[bucket].parameters.clone(),
         };
@@ -190,7 +190,7 @@ impl<'a> Backward<'a> {
         let last = index + (index + 1..reach.end).take_while(is_stale).count();
         let elements = parameters[first].range.start..parameters[last].range.end;
         let gradients = &mut Memory::load(self.loads, bucket).gradients;
-        StretchMut::of(gradients, self.layout.stored(&elements))?.zero()?;
+        ViewMut::of(gradients, self.layout.stored(&elements))?.zero()?;
         self.marks.is_blank[first..=last].fill(true);
         Ok(())
     }
@@ -207,7 +207,7 @@ impl<'a> Backward<'a> {
     pub fn zero(&mut self) -> Result<()> {
         self.marks.expect_none("zero the gradients")?;
         for load in self.loads.iter_mut().flatten() {
-            StretchMut::all_of(&mut load.gradients)?.zero()?;
+            ViewMut::all_of(&mut load.gradients)?.zero()?;
         }
         for index in 0..self.marks.of.len() {
             self.marks.is_blank[index] = self.is_unwritten(index);
@@ -261,13 +261,13 @@ impl<'a> Backward<'a> {
         match (rounded, mark) {
             (None, Mark::Absent) if !self.marks.is_blank[index] => {
                 gradients.synchronize(self.marks.patience)?;
-                StretchMut::of(gradients, bytes)?.zero()?;
+                ViewMut::of(gradients, bytes)?.zero()?;
                 self.marks.is_blank[index] = !parameter.declared.is_foreign;
             }
             (None, _) => {}
             (Some(rounded), Mark::Absent) => {
                 if !self.marks.is_rounded_blank[index] {
-                    StretchMut::of(rounded, halved)?.zero()?;
+                    ViewMut::of(rounded, halved)?.zero()?;
                     self.marks.is_rounded_blank[index] = true;
                 }
             }
@@ -275,16 +275,16 @@ impl<'a> Backward<'a> {
                 self.marks.is_rounded_blank[index] = false;
                 let residuals = &mut self.residuals[parameter.bucket];
                 gradients.synchronize(self.marks.patience)?;
-                match self.site {
-                    Site::Host => compress(
+                match self.backend {
+                    Backend::Host => compress(
                         cast(&gradients.as_bytes()?[bytes.clone()]),
                         cast_mut(&mut residuals.as_bytes_mut()?[bytes]),
                         cast_mut(&mut rounded.as_bytes_mut()?[halved]),
                     ),
-                    Site::Device(accelerator) => accelerator.compress(
-                        &Stretch::of(gradients, bytes.clone())?,
-                        &StretchMut::of(residuals, bytes)?,
-                        &StretchMut::of(rounded, halved)?,
+                    Backend::Device(accelerator) => accelerator.compress(
+                        &View::of(gradients, bytes.clone())?,
+                        &ViewMut::of(residuals, bytes)?,
+                        &ViewMut::of(rounded, halved)?,
                     )?,
                 }
             }

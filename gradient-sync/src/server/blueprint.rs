@@ -11,9 +11,9 @@ use super::outline::{Outline, Settings};
 use super::overlap::Overlap;
 use super::rule::{DEFAULT_GROUP, ParameterGroup};
 use super::untrained::Store;
-use crate::collective::{Call, Job, Operand, ServerCall, Site, Source};
+use crate::collective::{Backend, Call, Operand, ServerCall};
 use crate::group::Turn;
-use crate::stretch::{Stretch, StretchMut};
+use crate::view::{View, ViewMut};
 use crate::{Error, Failure, Group, Result};
 
 /// A parameter's first values, of any type.
@@ -28,7 +28,7 @@ enum Arena<'a> {
 
 /// All that a server needs but for the user's buffers, which stay whole until every rank has this.
 struct Prepared {
-    site: Site,
+    backend: Backend,
     layout: Layout,
     groups: Vec<ParameterGroup>,
     /// For each arena that is in the pool, its buckets' weights and gradients.
@@ -167,14 +167,16 @@ impl<'a> Blueprint<'a> {
         let mut memory = Memory::of(weights, gradients, prepared.private);
         memory.overlap = prepared.overlap;
 
-        let (site, layout, mut untrained) = (prepared.site, prepared.layout, prepared.untrained);
+        let (backend, layout, mut untrained) =
+            (prepared.backend, prepared.layout, prepared.untrained);
         let (call, mut at_risk) = (Call::of_server(ServerCall::Build, number, 0), None);
         let tensors = memory.weights.iter_mut().chain([&mut untrained.buffer]);
         let adopted = tensors.enumerate().try_for_each(|(bucket, tensor)| {
-            adopt_leaders(&mut turn, call, tensor, group.size())
+            adopt_leaders(&mut turn, call, tensor)
                 .inspect_err(|_| at_risk = Some(bucket).filter(|_| group.rank() != 0))
         });
-        if let Err(error) = adopted.and_then(|()| widen_own_weights(&site, &layout, &mut memory)) {
+        if let Err(error) = adopted.and_then(|()| widen_own_weights(&backend, &layout, &mut memory))
+        {
             turn.abort(call, &error);
             let at_risk = at_risk.filter(|_| !turn.await_release());
             let buffers = memory
@@ -187,7 +189,7 @@ impl<'a> Blueprint<'a> {
         Ok(Core::new(
             group.clone(),
             number,
-            (self.settings, site),
+            (self.settings, backend),
             layout,
             prepared.groups,
             (memory, untrained),
@@ -207,7 +209,7 @@ impl<'a> Blueprint<'a> {
         let prepared = groups.and_then(|groups| {
             self.problem.take().map_or(Ok(()), Err)?;
             self.settings.validate()?;
-            let site = self.choose_site(&groups)?;
+            let backend = self.choose_backend(&groups)?;
             let (declared, group) = (std::mem::take(&mut self.declared), self.group);
             let layout = Layout::new(declared, &self.settings, group.rank(), group.size())?;
             let (mut seen, mut names) = (HashSet::new(), self.untrained.iter().map(|it| &it.0));
@@ -215,7 +217,7 @@ impl<'a> Blueprint<'a> {
                 return Err(format!("two tensors are named {name:?}"));
             }
             outline.compare(&leaders.map_err(|_| "rank 0's settings cannot be read")?)?;
-            (self.allocate(site, layout, groups, number)).map_err(|error| error.to_string())
+            (self.allocate(backend, layout, groups, number)).map_err(|error| error.to_string())
         });
         let refuse = |rank, problem| Error::Build { rank, problem };
         let prepared = turn.on_every_rank(call, prepared, refuse)?;
@@ -284,7 +286,7 @@ impl<'a> Blueprint<'a> {
         outline
     }
 
-    fn choose_site(&self, groups: &[ParameterGroup]) -> Result<Site, String> {
+    fn choose_backend(&self, groups: &[ParameterGroup]) -> Result<Backend, String> {
         let location = self.settings.location;
         for buffer in &self.buffers {
             if buffer.location() != location {
@@ -305,17 +307,17 @@ impl<'a> Blueprint<'a> {
                 group.description
             ));
         }
-        Site::at(location).map_err(|error| error.to_string())
+        Backend::at(location).map_err(|error| error.to_string())
     }
 
     fn allocate(
         &mut self,
-        site: Site,
+        backend: Backend,
         layout: Layout,
         groups: Vec<ParameterGroup>,
         number: u32,
     ) -> Result<Prepared> {
-        let (pool, dtype) = (site.pool(self.group.transport()), self.settings.dtype);
+        let (pool, dtype) = (backend.pool(self.group.transport()), self.settings.dtype);
         let layouts = self.untrained.iter().map(|it| (it.0.clone(), it.1.clone()));
         let mut untrained = Store::new(pool, layouts)?;
         for (name, _, initial) in self.untrained.drain(..) {
@@ -332,7 +334,7 @@ impl<'a> Blueprint<'a> {
             // The first values are freed before the gradients take their room.
             for (initial, parameter) in initials.into_iter().zip(parameters) {
                 let bucket = &mut weights[parameter.bucket - parameters[0].bucket];
-                StretchMut::of(bucket, layout.stored(&parameter.range))?.write(initial.bytes())?;
+                ViewMut::of(bucket, layout.stored(&parameter.range))?.write(initial.bytes())?;
             }
             pooled.push(Some([weights, allocate(pool, dtype, buckets)?]));
         }
@@ -340,7 +342,7 @@ impl<'a> Blueprint<'a> {
         Ok(Prepared {
             private: Private::new(pool, &layout, self.settings.compresses)?,
             overlap: (self.group.size() > 1).then(overlap).transpose()?,
-            site,
+            backend,
             layout,
             groups,
             pooled,
@@ -350,39 +352,31 @@ impl<'a> Blueprint<'a> {
 }
 
 /// Gives `tensor` rank 0's values. If that fails, a peer may still write it, except on rank 0.
-fn adopt_leaders(turn: &mut Turn<'_>, call: Call, tensor: &mut Tensor, ranks: usize) -> Result<()> {
-    if tensor.byte_len() == 0 {
-        return Ok(());
-    }
-    let job = Job::in_place(tensor.byte_len(), 1, ranks, Source::Root(0));
-    turn.run(call, async |communicator, space| {
-        let operands = Operand::all_of(tensor).into();
-        space
-            .by_shards(communicator, call, operands, job)
-            .await
-            .map(drop)
+fn adopt_leaders(turn: &mut Turn<'_>, call: Call, tensor: &mut Tensor) -> Result<()> {
+    turn.run(call, async |communicator, executor| {
+        (executor.broadcast(communicator, call, Operand::of(tensor), 0)).await
     })
 }
 
 /// Makes the master weights.
-fn widen_own_weights(site: &Site, layout: &Layout, memory: &mut Memory) -> Result<()> {
+fn widen_own_weights(backend: &Backend, layout: &Layout, memory: &mut Memory) -> Result<()> {
     let precision = layout.precision;
     for parameter in layout
         .parameters
         .iter()
         .filter(|it| precision.is_mixed() && !it.own.is_empty())
     {
-        let stored = Stretch::of(
+        let stored = View::of(
             &memory.weights[parameter.bucket],
             layout.stored(&parameter.own),
         )?;
-        let master = StretchMut::of(
+        let master = ViewMut::of(
             &mut memory.state,
             parameter.row(precision, 0, &parameter.own),
         )?;
-        // SAFETY: both are borrowed, at the server's site, and hold the rank's own elements.
+        // SAFETY: both are borrowed, at the server's backend, and hold the rank's own elements.
         unsafe {
-            site.fold(
+            backend.fold(
                 &precision.widening(),
                 &[stored.as_ptr()],
                 &[master.as_ptr()],

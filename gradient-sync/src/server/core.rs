@@ -12,7 +12,7 @@ use super::rule::ParameterGroup;
 use super::step::Census;
 use super::untrained::Store;
 use super::update::Pieces;
-use crate::collective::{Call, ServerCall, Site};
+use crate::collective::{Backend, Call, ServerCall};
 use crate::{Error, Failure, Group, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +29,7 @@ pub(super) struct Core {
     pub group: Group,
     number: u32,
     pub settings: Settings,
-    pub site: Site,
+    pub backend: Backend,
     pub layout: Layout,
     pub groups: Vec<ParameterGroup>,
     pub loss_scale: f64,
@@ -52,7 +52,7 @@ impl Core {
     pub fn new(
         group: Group,
         number: u32,
-        (settings, site): (Settings, Site),
+        (settings, backend): (Settings, Backend),
         layout: Layout,
         groups: Vec<ParameterGroup>,
         (memory, untrained): (Memory, Store),
@@ -65,7 +65,7 @@ impl Core {
             group,
             number,
             settings,
-            site,
+            backend,
             layout,
             groups,
             loss_scale: 1.0,
@@ -123,7 +123,7 @@ impl Core {
         self.prepare_gradients("use the gradients")?;
         let memory = self.memory.as_mut().ok_or(Error::StepFailed)?;
         let (weights, backward) =
-            Backward::split(&self.layout, &self.site, &mut self.marks, memory);
+            Backward::split(&self.layout, &self.backend, &mut self.marks, memory);
         Ok((weights, &self.untrained, backward))
     }
 

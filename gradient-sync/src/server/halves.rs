@@ -9,7 +9,7 @@ use super::core::{Core, Phase};
 use super::memory::Memory;
 use super::step::{StepReport, for_own_gradients};
 use crate::collective::{Call, ServerCall};
-use crate::{Error, Result};
+use crate::{Error, ReduceOp, Result};
 
 /// An owner's master weights and combined gradients for some elements of a parameter.
 pub(super) struct Part<'a> {
@@ -28,7 +28,7 @@ impl Core {
             let report = core.combine(turn, call, memory, true)?;
             let (precision, scale) = (core.layout.precision, core.census.scale);
             // Scaling 16-bit gradients down would lose what the loss scale was there to keep.
-            if scale != 1.0 && !precision.is_mixed() && core.site.is_host() {
+            if scale != 1.0 && !precision.is_mixed() && core.backend.is_host() {
                 for_own_gradients(&core.layout, &core.census, memory, |gradients, own| {
                     precision.scale(&mut gradients.as_bytes_mut()?[own], scale);
                     Ok(())
@@ -65,7 +65,10 @@ impl Core {
         if !precision.is_mixed() {
             let backup = match &mut memory.backup {
                 Some(backup) => backup,
-                none => none.insert(Backup::new(self.site.pool(self.group.transport()), layout)?),
+                none => none.insert(Backup::new(
+                    self.backend.pool(self.group.transport()),
+                    layout,
+                )?),
             };
             backup.take(layout, &memory.weights, index)?;
         }
@@ -97,9 +100,7 @@ impl Core {
         let mut turn = group.turn()?;
         // Even a skipped step, which hands out nothing, compares the ranks' calls.
         self.before_update(&mut turn, call, |_, turn, memory| {
-            turn.run(call, async |communicator, space| {
-                space.agree_on(communicator, call).await
-            })?;
+            turn.combine::<u8>(call, &mut [], ReduceOp::Or)?;
             memory.backup.iter_mut().for_each(Backup::forget);
             Ok(())
         })?;

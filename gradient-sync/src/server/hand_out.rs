@@ -5,9 +5,9 @@ use super::layout::Layout;
 use super::memory::{Load, Memory};
 use super::on_device::DeviceUpdate;
 use super::update::Update;
-use crate::collective::{Call, Destination, Job, Operand, Operands, Owners, Site, Source, Stage};
+use crate::collective::{Backend, Call, ChunkKernel, Destination, Operand, Operands, ReduceSpec};
 use crate::group::Turn;
-use crate::stretch::{Stretch, StretchMut};
+use crate::view::{View, ViewMut};
 use crate::{Error, Result};
 
 impl Core {
@@ -40,13 +40,13 @@ impl Core {
                 updates.then_some(&self.groups[..]),
                 census.scale,
             );
-            let output = Operand::all_of(&mut memory.weights[bucket]);
-            if let Site::Device(accelerator) = &self.site {
+            let output = Operand::of(&mut memory.weights[bucket]);
+            if let Backend::Device(accelerator) = &self.backend {
                 let (summed, state) = (
-                    Stretch::of(gradients, 0..gradients.byte_len())?,
-                    StretchMut::all_of(&mut memory.state)?,
+                    View::of(gradients, 0..gradients.byte_len())?,
+                    ViewMut::all_of(&mut memory.state)?,
                 );
-                let stage = DeviceUpdate {
+                let kernel = DeviceUpdate {
                     accelerator,
                     layout,
                     bucket,
@@ -61,22 +61,22 @@ impl Core {
                     turn,
                     call,
                     (layout, bucket),
-                    output.into(),
-                    Source::Nobody,
-                    stage,
+                    Operands::new(None, output),
+                    None,
+                    kernel,
                 )?;
                 continue;
             }
-            let (source, input, summed) = match updates && !census.is_summed[bucket] {
+            let (spec, input, summed) = match updates && !census.is_summed[bucket] {
                 true => (
-                    census.samples.source(&self.settings),
-                    Some(Operand::all_of(rounded.as_mut().unwrap_or(gradients))),
+                    Some(census.samples.spec(&self.settings)),
+                    Some(Operand::of(rounded.as_mut().unwrap_or(gradients))),
                     &[][..],
                 ),
-                false => (Source::Nobody, None, gradients.as_bytes()?),
+                false => (None, None, gradients.as_bytes()?),
             };
             let (state, pieces) = (memory.state.as_bytes_mut()?, &mut *self.pieces);
-            let stage = Update {
+            let kernel = Update {
                 layout,
                 bucket,
                 live,
@@ -91,35 +91,26 @@ impl Core {
                 turn,
                 call,
                 (layout, bucket),
-                Operands { input, output },
-                source,
-                stage,
+                Operands::new(input, output),
+                spec,
+                kernel,
             )?;
         }
         Ok(())
     }
 }
 
-/// Has `stage` make this rank's shard of a bucket's weights, and gives that to every rank.
+/// Has `kernel` make this rank's shard of a bucket's weights, and gives that to every rank.
 fn share_out(
     turn: &mut Turn<'_>,
     call: Call,
     (layout, bucket): (&Layout, usize),
     operands: Operands<'_>,
-    source: Source<'_>,
-    stage: impl Stage,
+    spec: Option<ReduceSpec<'_>>,
+    mut kernel: impl ChunkKernel,
 ) -> Result<()> {
-    let job = Job {
-        owners: Owners::Even(layout.shards(bucket)),
-        element: layout.precision.stored.size(),
-        source,
-        destination: Destination::Everyone,
-        stage,
-    };
-    turn.run(call, async |communicator, space| {
-        space
-            .by_shards(communicator, call, operands, job)
-            .await
-            .map(drop)
+    let job = (&layout.shards(bucket), Destination::Everyone);
+    turn.run(call, async |communicator, executor| {
+        (executor.update(communicator, call, operands, job, spec, &mut kernel)).await
     })
 }

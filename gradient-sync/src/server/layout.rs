@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::bits::Bits;
 use super::outline::Settings;
-use crate::collective::{ALIGNMENT, Shards, bytes_of};
+use crate::collective::{ALIGNMENT, Partition, bytes_of};
 use crate::kernels::Precision;
 use crate::{Error, Result};
 
@@ -159,8 +159,8 @@ impl Layout {
         index.ok_or_else(|| Error::NoSuchParameter { name: name.into() })
     }
 
-    pub fn shards(&self, bucket: usize) -> Shards {
-        Shards::new(
+    pub fn shards(&self, bucket: usize) -> Partition {
+        Partition::shards(
             self.buckets[bucket].count,
             self.precision.stored.size(),
             self.ranks,
@@ -170,7 +170,7 @@ impl Layout {
     /// The elements of a parameter that `rank` owns, counted from the parameter's first.
     pub fn piece_of(&self, index: usize, rank: usize) -> Range<usize> {
         let Parameter { bucket, range, .. } = &self.parameters[index];
-        let shard = self.shards(*bucket).of(rank);
+        let shard = self.shards(*bucket).elements_of(rank);
         let within = |at: usize| at.clamp(range.start, range.end) - range.start;
         within(shard.start)..within(shard.end)
     }

@@ -14,7 +14,7 @@ use crate::checkpoint::{Manifest, Values, manifest_if_checkpoint, read_manifest}
 use crate::collective::{ServerCall, bytes_of};
 use crate::disk::{self, Progress};
 use crate::model::{ModelReader, convert};
-use crate::stretch::StretchMut;
+use crate::view::ViewMut;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,7 +147,7 @@ impl Core {
     }
 
     fn keep(&mut self, found: &mut Found, progress: Progress<'_>) -> disk::Result<()> {
-        let pool = self.site.pool(self.group.transport());
+        let pool = self.backend.pool(self.group.transport());
         let fresh = || Memory::new(pool, &self.layout, self.settings.compresses);
         let mut memory = self.memory.take().map_or_else(fresh, Ok).map_err(text)?;
         let mut kept = memory.forget_residuals().map_err(text);
@@ -259,19 +259,20 @@ impl Core {
             Values::Weights if precision.is_mixed() => {
                 let mut rounded = vec![0; stored.len()];
                 precision.round(block.bytes, &mut rounded);
-                StretchMut::of(&mut memory.weights[parameter.bucket], stored)?.write(&rounded)?;
+                ViewMut::of(&mut memory.weights[parameter.bucket], stored)?.write(&rounded)?;
             }
             Values::Weights => {
-                StretchMut::of(&mut memory.weights[parameter.bucket], stored)?.write(block.bytes)?
+                ViewMut::of(&mut memory.weights[parameter.bucket], stored)?.write(block.bytes)?
             }
-            Values::Residual => StretchMut::of(&mut memory.residuals[parameter.bucket], stored)?
-                .write(block.bytes)?,
+            Values::Residual => {
+                ViewMut::of(&mut memory.residuals[parameter.bucket], stored)?.write(block.bytes)?
+            }
             Values::State(_) => {}
         }
         if let Some((row, own)) = block.row.zip(shared(&elements, &parameter.own)) {
             let part = own.start - start..own.end - start;
             let bytes = &block.bytes[bytes_of(&part, precision.master.size())];
-            StretchMut::of(&mut memory.state, parameter.row(precision, row, &own))?.write(bytes)?;
+            ViewMut::of(&mut memory.state, parameter.row(precision, row, &own))?.write(bytes)?;
         }
         Ok(())
     }

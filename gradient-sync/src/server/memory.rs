@@ -6,7 +6,7 @@ use super::backup::Backup;
 use super::layout::{Bucket, Layout};
 use super::overlap::Overlap;
 use crate::Result;
-use crate::stretch::StretchMut;
+use crate::view::ViewMut;
 
 /// A bucket's gradients.
 pub(super) struct Load {
@@ -118,7 +118,7 @@ impl Memory {
         for parameter in &layout.parameters {
             for row in first..first + parameter.declared.state_names.len() {
                 let bytes = parameter.row(layout.precision, row, &parameter.own);
-                StretchMut::of(&mut self.state, bytes)?.zero()?;
+                ViewMut::of(&mut self.state, bytes)?.zero()?;
             }
         }
         Ok(())
@@ -126,7 +126,7 @@ impl Memory {
 
     pub fn forget_residuals(&mut self) -> Result<()> {
         for residuals in &mut self.residuals {
-            StretchMut::all_of(residuals)?.zero()?;
+            ViewMut::all_of(residuals)?.zero()?;
         }
         Ok(())
     }

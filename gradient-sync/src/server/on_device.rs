@@ -7,9 +7,9 @@ use smallvec::SmallVec;
 use super::bits::Bits;
 use super::layout::Layout;
 use super::rule::ParameterGroup;
-use crate::collective::{Stage, Terms};
+use crate::collective::{ChunkKernel, Sources};
 use crate::kernels::{Accelerator, Arrays};
-use crate::stretch::{Stretch, StretchMut};
+use crate::view::{View, ViewMut};
 use crate::{Result, Step};
 
 /// As [`Update`](super::update::Update), with a kernel for each parameter in a chunk.
@@ -20,9 +20,9 @@ pub(super) struct DeviceUpdate<'a> {
     pub live: &'a Bits,
     pub groups: Option<&'a [ParameterGroup]>,
     pub updates: &'a [u64],
-    pub summed: Stretch<'a>,
+    pub summed: View<'a>,
     pub scale: f64,
-    pub state: StretchMut<'a>,
+    pub state: ViewMut<'a>,
 }
 
 impl DeviceUpdate<'_> {
@@ -68,11 +68,11 @@ impl DeviceUpdate<'_> {
     }
 }
 
-impl Stage for DeviceUpdate<'_> {
+impl ChunkKernel for DeviceUpdate<'_> {
     unsafe fn process(
         &mut self,
         chunk: Range<usize>,
-        _: Option<Terms<'_>>,
+        _: Option<Sources<'_>>,
         targets: &[*mut u8],
     ) -> Result<()> {
         let started = self

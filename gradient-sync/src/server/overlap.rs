@@ -22,10 +22,10 @@ use super::layout::Layout;
 use super::memory::Load;
 use super::outline::Settings;
 use super::sums::{Samples, sum_to_owners};
-use crate::channel::{Communicator, Task};
-use crate::collective::{Call, ServerCall, Shards, Workspace};
+use crate::collective::{Call, Executor, Partition, ServerCall};
 use crate::group::{supervise, supervise_until};
 use crate::{Error, Group, ReduceOp, Result};
+use tensor_transport::communicator::{Communicator, Task};
 
 /// What the training thread and the task tell each other.
 #[derive(Default)]
@@ -67,7 +67,7 @@ pub(super) struct Overlap {
 
 impl Overlap {
     pub fn new(group: &Group, server: u32, settings: Settings, layout: &Layout) -> Result<Self> {
-        let (communicator, space) = group.communicator_for_server(server)?;
+        let (communicator, executor) = group.communicator_for_server(server)?;
         let count = layout.buckets.len();
         let board = Arc::new(Mutex::new(Board {
             loads: (0..count).map(|_| None).collect(),
@@ -76,7 +76,7 @@ impl Overlap {
         }));
         let rounds = Rounds {
             communicator: communicator.clone(),
-            space,
+            executor,
             board: board.clone(),
             call: Call::of_server(ServerCall::SumEarly, server, 0),
             settings,
@@ -159,11 +159,11 @@ impl Overlap {
 
 struct Rounds {
     communicator: Arc<Communicator>,
-    space: Workspace,
+    executor: Executor,
     board: Arc<Mutex<Board>>,
     call: Call,
     settings: Settings,
-    shards: Vec<Shards>,
+    shards: Vec<Partition>,
     /// What holds on this rank: each bucket is ready, it is stepping, and it has one sample.
     own: Bits,
     /// What holds on every rank.
@@ -187,7 +187,7 @@ impl Rounds {
     async fn round(&mut self) -> Result<()> {
         let Self {
             communicator,
-            space,
+            executor,
             board,
             own,
             common,
@@ -210,11 +210,13 @@ impl Rounds {
         .await;
         let meeting = async {
             if self.is_stalled {
-                space.rouse(communicator, || board.lock().has_news).await?;
+                executor
+                    .wait_any_ready(communicator, || board.lock().has_news)
+                    .await?;
             }
             let own_samples = board.lock().report(own);
             common.0.copy_from_slice(&own.0);
-            space
+            executor
                 .combine(communicator, call, &mut common.0, ReduceOp::And)
                 .await?;
             // The result may be only another rank's word, and this one acts on what it says.
@@ -236,7 +238,7 @@ impl Rounds {
             if !std::mem::replace(&mut self.knows_samples, true) {
                 let exchange = samples.exchange(
                     communicator,
-                    space,
+                    executor,
                     call,
                     own_samples,
                     !common.has(count + 1),
@@ -246,11 +248,11 @@ impl Rounds {
             let load = board.lock().loads[bucket].take();
             // This rank said that it has the bucket, so the overlap has been stopped since.
             let mut load = load.ok_or(Error::StepFailed)?;
-            let (shards, source) = (self.shards[bucket], samples.source(&self.settings));
+            let (shards, spec) = (&self.shards[bucket], samples.spec(&self.settings));
             let summing = async {
                 let fences = async { Ok(fences_passed(&load.gradients).await?) };
                 supervise(communicator, call, pin!(fences)).await?;
-                let sum = sum_to_owners(communicator, space, call, &mut load, shards, source);
+                let sum = sum_to_owners(communicator, executor, call, &mut load, shards, spec);
                 supervise(communicator, call, pin!(sum)).await
             };
             let summed = summing.await;

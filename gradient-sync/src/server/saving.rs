@@ -16,7 +16,7 @@ use crate::checkpoint::{
 };
 use crate::collective::ServerCall;
 use crate::disk::Progress;
-use crate::stretch::Stretch;
+use crate::view::View;
 
 impl Core {
     pub fn save(&self, folder: &Path) -> Result<()> {
@@ -55,10 +55,7 @@ impl Core {
     }
 
     /// The 16-bit weights are left out, since they are the master weights, rounded.
-    fn own_tensors<'a>(
-        &'a self,
-        memory: &'a Memory,
-    ) -> Result<HashMap<String, (DType, Stretch<'a>)>> {
+    fn own_tensors<'a>(&'a self, memory: &'a Memory) -> Result<HashMap<String, (DType, View<'a>)>> {
         let (layout, precision) = (&self.layout, self.layout.precision);
         let mut tensors = HashMap::new();
         for parameter @ Parameter { declared, own, .. } in &layout.parameters {
@@ -67,7 +64,7 @@ impl Core {
                 .get(parameter.bucket)
                 .filter(|_| self.has_residuals())
             {
-                let bytes = Stretch::of(residuals, layout.stored(&parameter.range))?;
+                let bytes = View::of(residuals, layout.stored(&parameter.range))?;
                 tensors.insert(
                     Values::Residual.name(&declared.name),
                     (precision.master, bytes),
@@ -75,8 +72,8 @@ impl Core {
             }
             for (values, row) in self.kept_values(parameter).filter(|_| !own.is_empty()) {
                 let bytes = match row {
-                    Some(row) => Stretch::of(&memory.state, parameter.row(precision, row, own))?,
-                    None => Stretch::of(&memory.weights[parameter.bucket], layout.stored(own))?,
+                    Some(row) => View::of(&memory.state, parameter.row(precision, row, own))?,
+                    None => View::of(&memory.weights[parameter.bucket], layout.stored(own))?,
                 };
                 tensors.insert(values.name(&declared.name), (precision.master, bytes));
             }

@@ -8,11 +8,11 @@ use tensor_transport::{Layout, Publication, Tensor};
 use super::core::{Core, Phase};
 use crate::disk::BLOCK;
 use crate::model::{Header, ModelWriter, pytorch_metadata};
-use crate::stretch::{Stretch, StretchMut};
+use crate::view::{View, ViewMut};
 use crate::{Error, Result};
 
 /// A tensor's name, its layout, and its bytes in order.
-type Entry<'a> = (&'a str, Layout, Vec<Stretch<'a>>);
+type Entry<'a> = (&'a str, Layout, Vec<View<'a>>);
 
 impl Core {
     /// The weights of the last step that ended, and then the untrained tensors.
@@ -22,8 +22,7 @@ impl Core {
         let mut entries = Vec::new();
         for (index, parameter) in layout.parameters.iter().enumerate() {
             let (range, own, declared) = (&parameter.range, &parameter.own, &parameter.declared);
-            let part =
-                |range| Stretch::of(&memory.weights[parameter.bucket], layout.stored(&range));
+            let part = |range| View::of(&memory.weights[parameter.bucket], layout.stored(&range));
             let backup = memory.backup.as_ref().map_or(Ok(None), |it| it.of(index));
             let parts = match backup? {
                 Some(old) => vec![
@@ -48,12 +47,12 @@ impl Core {
         let node = self.group.transport();
         let mut publication = Publication::new().metadata("step", self.steps.to_string());
         for (name, layout, parts) in self.snapshot()? {
-            let room = self.site.pool(node).alloc(layout.byte_len());
+            let room = self.backend.pool(node).alloc(layout.byte_len());
             let mut copy =
                 Tensor::from_buffer(room.map_err(tensor_transport::Error::from)?, layout)?;
             let mut at = 0;
             for part in parts {
-                StretchMut::of(&mut copy, at..at + part.len())?.copy_from(&part)?;
+                ViewMut::of(&mut copy, at..at + part.len())?.copy_from(&part)?;
                 at += part.len();
             }
             publication = publication.tensor(name, copy);

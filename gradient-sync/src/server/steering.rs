@@ -9,7 +9,7 @@ use super::memory::zeros;
 use super::rule::ParameterGroup;
 use super::{ParameterServer, Weight};
 use crate::collective::ServerCall;
-use crate::stretch::{Stretch, StretchMut};
+use crate::view::{View, ViewMut};
 use crate::{Error, Optimizer, Result};
 
 /// What a rank keeps for its part of a parameter, as addresses of as many elements as the `range` has.
@@ -48,7 +48,7 @@ impl<T: Weight> ParameterServer<T> {
         };
         new.validate()
             .map_err(|problem| refuse(format!("valid: {problem}")))?;
-        if new.formula.is_none() && !core.site.is_host() {
+        if new.formula.is_none() && !core.backend.is_host() {
             return Err(refuse("one that a GPU has a kernel for".into()));
         }
         let mut declared = core.layout.parameters.iter().map(|it| &it.declared);
@@ -60,13 +60,12 @@ impl<T: Weight> ParameterServer<T> {
             }
             let memory = core.memory.as_mut().ok_or(Error::StepFailed)?;
             let layout = core.layout.with_state(index, new.state_names);
-            let pool = core.site.pool(core.group.transport());
+            let pool = core.backend.pool(core.group.transport());
             let mut state = zeros(pool, DType::U8, layout.state_len)?;
             for (old, grown) in core.layout.parameters.iter().zip(&layout.parameters) {
                 for row in 0..old.rows(layout.precision) {
                     let [from, to] = [old, grown].map(|it| it.row(layout.precision, row, &it.own));
-                    StretchMut::of(&mut state, to)?
-                        .copy_from(&Stretch::of(&memory.state, from)?)?;
+                    ViewMut::of(&mut state, to)?.copy_from(&View::of(&memory.state, from)?)?;
                 }
             }
             (core.layout, memory.state) = (layout, state);

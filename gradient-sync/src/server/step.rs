@@ -11,9 +11,9 @@ use super::layout::Layout;
 use super::memory::Memory;
 use super::overlap::Overlap;
 use super::sums::{Samples, sum_to_owners};
-use crate::collective::{Call, ServerCall, Site, hash};
+use crate::collective::{Backend, Call, ServerCall, hash};
 use crate::group::Turn;
-use crate::stretch::Stretch;
+use crate::view::View;
 use crate::{Error, ReduceOp, Result};
 
 /// Keeps clipping from dividing by zero, as in PyTorch.
@@ -75,7 +75,7 @@ impl Core {
         self.expect_optimizers()?;
         let group = self.group.clone();
         let (mut turn, call) = (group.turn()?, self.call_with_rates(ServerCall::Step));
-        let sums_all = self.settings.needs_norm() || !self.site.is_host();
+        let sums_all = self.settings.needs_norm() || !self.backend.is_host();
         let report = self.before_update(&mut turn, call, |core, turn, memory| {
             core.combine(turn, call, memory, sums_all)
         })?;
@@ -151,18 +151,18 @@ impl Core {
             if census.has_live(layout, bucket)
                 && !std::mem::replace(&mut census.is_summed[bucket], true)
             {
-                let (load, source) = (
+                let (load, spec) = (
                     Memory::load(&mut memory.loads, bucket),
-                    census.samples.source(settings),
+                    census.samples.spec(settings),
                 );
-                turn.run(call, async |communicator, space| {
+                turn.run(call, async |communicator, executor| {
                     sum_to_owners(
                         communicator,
-                        space,
+                        executor,
                         call,
                         load,
-                        layout.shards(bucket),
-                        source,
+                        &layout.shards(bucket),
+                        spec,
                     )
                     .await
                 })?;
@@ -176,12 +176,12 @@ impl Core {
         if settings.needs_norm() {
             let mut squares = [0.0];
             for_own_gradients(layout, census, memory, |gradients, own| {
-                squares[0] += match &self.site {
-                    Site::Host => self
+                squares[0] += match &self.backend {
+                    Backend::Host => self
                         .pieces
                         .sum_of_squares(layout.precision, &gradients.as_bytes()?[own]),
-                    Site::Device(accelerator) => {
-                        accelerator.sum_of_squares(settings.dtype, &Stretch::of(gradients, own)?)?
+                    Backend::Device(accelerator) => {
+                        accelerator.sum_of_squares(settings.dtype, &View::of(gradients, own)?)?
                     }
                 };
                 Ok(())
@@ -209,7 +209,7 @@ impl Core {
             census,
             ..
         } = self;
-        Backward::split(layout, &self.site, marks, memory)
+        Backward::split(layout, &self.backend, marks, memory)
             .1
             .close_all()?;
         let samples = marks.samples;
@@ -228,14 +228,14 @@ impl Core {
         if let Some(overlap) = entered {
             overlap.enter_step(&mut memory.loads, samples);
         }
-        turn.run(call, async |communicator, space| {
-            space
+        turn.run(call, async |communicator, executor| {
+            executor
                 .combine(communicator, call, &mut census.live.0, ReduceOp::Or)
                 .await?;
             let is_weighted = census.live.has(layout.parameters.len());
             census
                 .samples
-                .exchange(communicator, space, call, samples, is_weighted)
+                .exchange(communicator, executor, call, samples, is_weighted)
                 .await
         })?;
         marks.spoil(&census.live);

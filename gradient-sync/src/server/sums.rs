@@ -4,12 +4,12 @@ use tensor_transport::DType;
 
 use super::memory::Load;
 use super::outline::Settings;
-use crate::channel::Communicator;
 use crate::collective::{
-    Aside, Call, Destination, Job, Operand, Owners, Recipe, Shards, Source, Store, Workspace,
+    Call, Destination, Executor, Operand, Operands, Partition, ReduceOnly, ReduceSpec,
 };
 use crate::kernels::Reduction;
 use crate::{ReduceOp, Result};
+use tensor_transport::communicator::Communicator;
 
 /// Every rank's number of samples in one step.
 #[derive(Default)]
@@ -24,7 +24,7 @@ impl Samples {
     pub async fn exchange(
         &mut self,
         communicator: &Communicator,
-        space: &mut Workspace,
+        executor: &mut Executor,
         call: Call,
         own: u64,
         is_weighted: bool,
@@ -34,7 +34,7 @@ impl Samples {
         if is_weighted {
             self.weights.resize(communicator.size(), 0.0);
             self.weights[communicator.rank()] = own as f64;
-            space
+            executor
                 .combine(communicator, call, &mut self.weights, ReduceOp::Max)
                 .await?;
             self.total = self.weights.iter().sum::<f64>() as usize;
@@ -46,7 +46,7 @@ impl Samples {
         self.total == 0
     }
 
-    pub fn source(&self, settings: &Settings) -> Source<'_> {
+    pub fn spec(&self, settings: &Settings) -> ReduceSpec<'_> {
         let dtype = if settings.compresses {
             DType::BF16
         } else {
@@ -57,7 +57,7 @@ impl Samples {
             false => Reduction::weighted(dtype, settings.op),
         };
         let reduction = reduction.expect("the builder allows only sums of floats");
-        Source::Everyone(Recipe {
+        ReduceSpec {
             reduction: if settings.compresses {
                 reduction.unrounded()
             } else {
@@ -65,56 +65,29 @@ impl Samples {
             },
             weights: &self.weights,
             total: self.total.max(1),
-        })
+        }
     }
 }
 
 /// Puts the combined gradients of each rank's shard in place of its own.
 pub(super) async fn sum_to_owners(
     communicator: &Communicator,
-    space: &mut Workspace,
+    executor: &mut Executor,
     call: Call,
     load: &mut Load,
-    shards: Shards,
-    source: Source<'_>,
+    shards: &Partition,
+    spec: ReduceSpec<'_>,
 ) -> Result<()> {
-    let (owners, element) = (Owners::Even(shards), load.gradients.dtype().size());
-    match &mut load.rounded {
-        None => {
-            let job = Job {
-                owners,
-                element,
-                source,
-                destination: Destination::Owner,
-                stage: Store,
-            };
-            space
-                .by_shards(
-                    communicator,
-                    call,
-                    Operand::all_of(&mut load.gradients).into(),
-                    job,
-                )
-                .await?
-        }
-        Some(rounded) => {
-            let stage = Aside::new(
-                communicator.node(),
-                Operand::all_of(&mut load.gradients),
-                0,
-                element,
-            )?;
-            let job = Job {
-                owners,
-                element: rounded.dtype().size(),
-                source,
-                destination: Destination::Stage,
-                stage,
-            };
-            space
-                .by_shards(communicator, call, Operand::all_of(rounded).into(), job)
-                .await?
-        }
-    };
-    Ok(())
+    let input = load.rounded.as_mut().map(Operand::of);
+    let operands = Operands::new(input, Operand::of(&mut load.gradients));
+    let job = (shards, Destination::Owner);
+    (executor.update(
+        communicator,
+        call,
+        operands,
+        job,
+        Some(spec),
+        &mut ReduceOnly,
+    ))
+    .await
 }

@@ -9,7 +9,7 @@ use zerocopy::FromBytes;
 
 use super::memory::zeros;
 use crate::collective::{ALIGNMENT, expect_len};
-use crate::stretch::{Stretch, StretchMut};
+use crate::view::{View, ViewMut};
 use crate::{Error, Result};
 
 /// A server's untrained tensors, in one buffer. Peers write it only while the server is built.
@@ -63,7 +63,7 @@ impl Store {
             start + bytes.len() <= place.end,
             "the bytes lie in the tensor"
         );
-        StretchMut::of(&mut self.buffer, start..start + bytes.len())?.write(bytes)
+        ViewMut::of(&mut self.buffer, start..start + bytes.len())?.write(bytes)
     }
 
     /// Overwrites a whole tensor. `dtype` is that of the bytes, if the caller knows it.
@@ -132,8 +132,8 @@ impl<'a> Untrained<'a> {
         self.buffer.as_ptr().wrapping_add(self.bytes.start)
     }
 
-    pub(super) fn stretch(&self) -> Result<Stretch<'a>> {
-        Stretch::of(self.buffer, self.bytes.clone())
+    pub(super) fn stretch(&self) -> Result<View<'a>> {
+        View::of(self.buffer, self.bytes.clone())
     }
 }
 

@@ -8,7 +8,7 @@ use cm_endpoint::copy::Copier;
 use super::bits::Bits;
 use super::layout::Layout;
 use super::rule::ParameterGroup;
-use crate::collective::{Stage, Terms, chunks};
+use crate::collective::{ChunkKernel, Sources, chunks};
 use crate::kernels::Precision;
 use crate::{Result, Step};
 
@@ -71,7 +71,7 @@ pub(super) struct Update<'a> {
     /// `None` if the master weights are new already.
     pub groups: Option<&'a [ParameterGroup]>,
     pub updates: &'a [u64],
-    /// The bucket's combined gradients, unless they come as terms.
+    /// The bucket's combined gradients, unless they come as sources.
     pub summed: &'a [u8],
     pub scale: f64,
     pub state: &'a mut [u8],
@@ -107,29 +107,29 @@ impl Update<'_> {
     }
 }
 
-impl Stage for Update<'_> {
+impl ChunkKernel for Update<'_> {
     unsafe fn process(
         &mut self,
         chunk: Range<usize>,
-        mut terms: Option<Terms<'_>>,
+        mut sources: Option<Sources<'_>>,
         targets: &[*mut u8],
     ) -> Result<()> {
         let (layout, live) = (self.layout, self.live);
-        let mut terms_at = chunk.start;
+        let mut sources_at = chunk.start;
         let copier = Copier::new(self.state.len());
         for (index, part) in layout.parts_in(self.bucket, &chunk, live) {
             for piece in chunks(part, UPDATED_AT_ONCE) {
-                if let Some(terms) = &mut terms {
-                    terms.skip(piece.start - std::mem::replace(&mut terms_at, piece.end));
+                if let Some(sources) = &mut sources {
+                    sources.skip(piece.start - std::mem::replace(&mut sources_at, piece.end));
                     // SAFETY: the piece lies in the chunk, and the room holds one of any dtype.
-                    unsafe { terms.combine(piece.len(), &[self.pieces.stored.0.as_mut_ptr()]) }?;
+                    unsafe { sources.combine(piece.len(), &[self.pieces.stored.0.as_mut_ptr()]) }?;
                 }
                 let bytes = layout.stored(&(piece.start - chunk.start..piece.end - chunk.start));
                 // SAFETY: the first target is this rank's own memory, and no peer touches the piece
                 // before it is handed out.
                 let weights =
                     unsafe { slice::from_raw_parts_mut(targets[0].add(bytes.start), bytes.len()) };
-                self.renew(index, &piece, weights, terms.is_some());
+                self.renew(index, &piece, weights, sources.is_some());
                 for target in &targets[1..] {
                     // SAFETY: the piece lies in the chunk, and the other targets are peers' memory.
                     unsafe { copier.copy(weights.as_ptr(), target.add(bytes.start), bytes.len()) };

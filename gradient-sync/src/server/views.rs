@@ -14,7 +14,7 @@ use super::layout::Layout;
 use super::untrained::{Store, Untrained};
 use crate::collective::expect_len;
 use crate::kernels::{cast, cast_mut};
-use crate::stretch::Stretch;
+use crate::view::View;
 use crate::{Error, Result};
 
 /// The current weights. They are the same on every rank, so only a step can change them.
@@ -71,9 +71,9 @@ impl<'a, T: Weight> Weights<'a, T> {
         self.stretch_of(name)?.to_vec()
     }
 
-    fn stretch_of(&self, name: &str) -> Result<Stretch<'a>> {
+    fn stretch_of(&self, name: &str) -> Result<View<'a>> {
         let parameter = &self.layout.parameters[self.layout.find(name)?];
-        Stretch::of(
+        View::of(
             &self.buckets[parameter.bucket],
             self.layout.stored(&parameter.range),
         )

@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 
 use crate::{cargo, process};
 
-/// The simulated channels exist only in that crate's unit tests. It counts, so any profile will do.
-const SIMULATION: &str =
+/// The model of the schedules is in that crate's unit tests. It counts, so any profile will do.
+const MODEL: &str =
     "test -p gradient-sync --lib -- --ignored --nocapture --quiet traffic::table";
 
 pub fn main(mut args: lexopt::Parser) -> Result<()> {
@@ -13,14 +13,14 @@ pub fn main(mut args: lexopt::Parser) -> Result<()> {
         return Err(argument.unexpected().into());
     }
     process::run(&mut cargo::command("bench --bench growth"))?;
-    let output = process::read(&mut cargo::command(SIMULATION))?;
+    let output = process::read(&mut cargo::command(MODEL))?;
     let is_harness = |line: &str| {
         ["running ", ".", "test "]
             .iter()
             .any(|it| line.starts_with(it))
     };
     let table = Vec::from_iter(output.lines().filter(|line| !is_harness(line))).join("\n");
-    ensure!(table.contains('|'), "the simulation printed no table");
+    ensure!(table.contains('|'), "the model printed no table");
     println!("\n{}", table.trim());
     Ok(())
 }

@@ -1,0 +1,202 @@
+//! Works in two levels, so that each byte crosses the network once for each host.
+//!
+//! Chunk `i` of every shard goes through six stages, and every transfer is a read:
+//!
+//! 0. On each other host, the owner's proxy sums the chunk over that host.
+//! 1. The owner receives those sums.
+//! 2. It adds its own host's, and makes the result.
+//! 3. Each proxy receives the result.
+//! 4. Owners and proxies offer their local ranks what they hold.
+//! 5. The local ranks receive that.
+//!
+//! Round `i + s` has stage `s`. So a rank waits only for what others did in an earlier round, and
+//! transfers go on while it computes.
+
+use std::ops::Range;
+
+use super::{Destination, Job, ROUND_BYTES, SMALLEST_CHUNK, Source};
+use crate::collective::ALIGNMENT;
+use crate::collective::partition::chunk;
+use crate::collective::schedule::{Buffer, Round, Schedule, Slice, Step, Values};
+use crate::collective::topology::Hosts;
+
+const STAGES: usize = 6;
+/// A proxy's sums for one owner that can be outstanding: from stage 0 until stage 3 frees the slot.
+const SLOTS: usize = 4;
+/// The chunk of an all-gather, which needs no scratch memory.
+const GATHERED_BYTES: usize = 1 << 20;
+
+/// Its scratch memory is cells of one chunk of sums: one for each host, then each owner's slots.
+pub(in crate::collective) struct Hierarchical<'a> {
+    job: Job<'a>,
+    hosts: &'a Hosts,
+    /// In elements.
+    chunk_len: usize,
+    /// Bytes per element of a sum, or 0 if nothing is summed.
+    partial: usize,
+    hands_out: bool,
+}
+
+impl<'a> Hierarchical<'a> {
+    pub fn new(job: Job<'a>) -> Self {
+        let hosts = job.topology.hosts.as_ref().expect("it has two levels");
+        let bytes = match job.source {
+            Source::Part => GATHERED_BYTES,
+            _ => SMALLEST_CHUNK.max(ROUND_BYTES / hosts.proxies.len().next_power_of_two()),
+        };
+        let element = job.partial_element().unwrap_or(job.shards.element);
+        // There are cells for every host, so they must shrink with the shards.
+        let longest = (job.shards.longest().max(1) * element).next_multiple_of(ALIGNMENT);
+        Self {
+            chunk_len: bytes.min(longest).div_ceil(element),
+            partial: job.partial_element().unwrap_or(0),
+            hands_out: job.destination == Destination::Everyone,
+            job,
+            hosts,
+        }
+    }
+
+    fn chunk(&self, owner: usize, index: usize) -> Option<Range<usize>> {
+        let shard = self.job.shards.elements_of(owner);
+        Some(chunk(shard, self.chunk_len, index)).filter(|it| !it.is_empty())
+    }
+
+    /// So many sums from the start of a cell.
+    fn cell(&self, index: usize, count: usize) -> Slice {
+        let start = index * self.chunk_len * self.partial;
+        Buffer::Scratch.of(self.job.topology.rank, start..start + count * self.partial)
+    }
+
+    fn first_slot(&self, owner_index: usize) -> usize {
+        self.hosts.proxies.len() + owner_index * SLOTS
+    }
+
+    /// The results that the local rank with this index makes or fetches, as slices of this rank.
+    fn results_of(&self, local: usize, index: usize) -> impl Iterator<Item = Slice> {
+        let owners = self.hosts.proxied[local].iter();
+        let owners = owners.chain([&self.hosts.local_ranks[local]]);
+        let chunks = owners.filter_map(move |&owner| self.chunk(owner, index));
+        chunks.map(|elements| self.job.output(self.job.topology.rank, &elements))
+    }
+
+    fn sum_on_host(&self, elements: &Range<usize>, sums: Slice, round: &mut Round) {
+        let input = |rank| self.job.input(rank, elements);
+        for (_, rank) in self.hosts.other_local_ranks() {
+            round.push(Step::Fetch(input(rank)));
+        }
+        let inputs = self.hosts.local_ranks.iter().copied().map(input);
+        let (inputs, sums) = ((Values::Final, inputs), (Values::Partial, [sums]));
+        round.reduce(elements.clone(), inputs, sums);
+    }
+
+    fn make_result(&self, elements: Range<usize>, round: &mut Round) {
+        let (job, hosts) = (&self.job, self.hosts);
+        let result = job.output(job.topology.rank, &elements);
+        let summed = if self.partial > 0 {
+            hosts.proxies.len()
+        } else {
+            0
+        };
+        if summed > 0 {
+            self.sum_on_host(&elements, self.cell(hosts.own, elements.len()), round);
+        }
+        if job.source == Source::Part {
+            job.place_part(&elements, round);
+        } else {
+            let sums = (0..summed).map(|host| self.cell(host, elements.len()));
+            round.reduce(
+                elements.clone(),
+                (Values::Partial, sums),
+                (Values::Final, [result]),
+            );
+        }
+        for (_, proxy) in hosts.other_proxies() {
+            match self.hands_out {
+                true => round.send(result, proxy),
+                false => round.push(Step::Signal(proxy)),
+            }
+        }
+    }
+}
+
+impl Schedule for Hierarchical<'_> {
+    fn scratch_len(&self) -> usize {
+        let cells = self.first_slot(self.hosts.own_proxied().count());
+        self.cell(cells, 0).start
+    }
+
+    fn setup(&self, round: &mut Round) {
+        let (job, hosts) = (&self.job, self.hosts);
+        let local_ranks = hosts.other_local_ranks().map(|(_, rank)| rank);
+        let proxies = hosts.other_proxies().map(|(_, rank)| rank);
+        if self.partial > 0 {
+            let input = job.input(job.topology.rank, &(0..job.shards.count()));
+            (local_ranks.clone()).for_each(|to| round.expose(input, to, false));
+            for (index, owner) in hosts.own_proxied().enumerate() {
+                let slots = self.cell(self.first_slot(index), SLOTS * self.chunk_len);
+                round.expose(slots, owner, false);
+            }
+        }
+        if self.hands_out {
+            let readers = local_ranks.clone().chain(proxies.clone());
+            readers.for_each(|to| round.expose(job.whole_output(), to, false));
+        }
+        round.check();
+        if self.partial > 0 {
+            let fetch_len = self.chunk_len * job.input_element();
+            (local_ranks.clone()).for_each(|from| round.attach(from, Buffer::Input, fetch_len));
+            proxies.for_each(|from| round.attach(from, Buffer::Scratch, 0));
+        }
+        if self.hands_out {
+            let holders = local_ranks.chain(hosts.own_proxied());
+            holders.for_each(|from| round.attach(from, Buffer::Output, 0));
+        }
+    }
+
+    fn rounds(&self) -> usize {
+        self.job.shards.longest().div_ceil(self.chunk_len) + STAGES - 1
+    }
+
+    fn round(&self, number: usize, round: &mut Round) {
+        let (hosts, rank) = (self.hosts, self.job.topology.rank);
+        let chunk_at = |stage: usize, owner| self.chunk(owner, number.checked_sub(stage)?);
+        for (index, owner) in hosts.own_proxied().enumerate() {
+            if let Some(elements) = chunk_at(0, owner).filter(|_| self.partial > 0) {
+                let slot = self.cell(self.first_slot(index) + number % SLOTS, elements.len());
+                self.sum_on_host(&elements, slot, round);
+                round.send(slot, owner);
+            }
+        }
+        // Stage 2 comes first, because it empties the cells that stage 1 fills.
+        if let Some(elements) = chunk_at(2, rank) {
+            self.make_result(elements, round);
+        }
+        if let Some(elements) = chunk_at(1, rank) {
+            let slot = self.cell((number - 1) % SLOTS, elements.len());
+            for (host, proxy) in hosts.other_proxies() {
+                round.recv(slot.on(proxy), self.cell(host, elements.len()));
+            }
+        }
+        let index_at = |stage| number.checked_sub(stage).filter(|_| self.hands_out);
+        if let Some(index) = index_at(4) {
+            for (_, to) in hosts.other_local_ranks() {
+                (self.results_of(hosts.local_index, index)).for_each(|it| round.send(it, to));
+            }
+        }
+        for owner in hosts.own_proxied() {
+            match chunk_at(3, owner) {
+                Some(elements) if self.hands_out => {
+                    let result = self.job.output(rank, &elements);
+                    round.recv(result.on(owner), result);
+                }
+                Some(_) => round.push(Step::Await(owner)),
+                None => {}
+            }
+        }
+        if let Some(index) = index_at(5) {
+            for (local, from) in hosts.other_local_ranks() {
+                (self.results_of(local, index)).for_each(|it| round.recv(it.on(from), it));
+            }
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What the collectives send, as the number of ranks grows.
+
+use std::time::Duration;
+
+use tensor_transport::{Link, LinkReport};
+
+use super::cases::Placement;
+use super::model::{Rules, Traffic};
+use crate::collective::algorithms::{Destination, Source};
+use crate::collective::select::{Algorithm, Collective, select};
+use crate::collective::{Links, Partition, Topology};
+use crate::fuzz::ranks::Ranks;
+use crate::{Group, Parts, ReduceOp};
+
+const CELL: usize = 1024;
+const SIGNATURES: usize = 48;
+const MIB: usize = 1 << 20;
+const CALLS: [(Collective, usize); 6] = [
+    (Collective::Barrier, 0),
+    (Collective::Reduction, 4 << 10),
+    (Collective::Reduction, 32 << 10),
+    (Collective::Reduction, MIB),
+    (Collective::Broadcast, MIB),
+    (Collective::AllGather, MIB),
+];
+
+/// With the consistency check.
+fn modelled(placement: &Placement, (collective, bytes): (Collective, usize)) -> Vec<Traffic> {
+    let (size, topology) = (placement.size(), &placement.topologies[0]);
+    let algorithm = select(collective, bytes, topology);
+    let (cell, eager_limit) = (CELL, topology.eager_limit);
+    let rules = Rules {
+        cell,
+        eager_limit,
+        writes: true,
+        runs_last_rank_first: false,
+    };
+    let source = match collective {
+        Collective::Broadcast => Source::Root(0),
+        Collective::AllGather => Source::Part,
+        _ => Source::Inputs {
+            element: CELL,
+            partial: CELL,
+            is_in_place: true,
+        },
+    };
+    let shards = Partition::shards(bytes / CELL, CELL, size);
+    let model = match algorithm {
+        Algorithm::RecursiveDoubling => None,
+        Algorithm::Pairwise => {
+            Some(placement.run_pairwise(|from, _| shards.elements_of(from).len(), rules))
+        }
+        _ => Some(placement.run_job(algorithm, (&shards, source, Destination::Everyone), rules)),
+    };
+    let with_check = |(rank, topology): (usize, &Topology)| {
+        let mut traffic = model
+            .as_ref()
+            .map_or_else(Traffic::default, |it| it.ranks[rank].traffic.clone());
+        let messages = topology.partners().count();
+        traffic.peers.extend(topology.partners());
+        traffic.messages += messages;
+        traffic.bytes_in_messages += messages * (SIGNATURES + usize::from(model.is_none()) * bytes);
+        traffic
+    };
+    placement
+        .topologies
+        .iter()
+        .enumerate()
+        .map(with_check)
+        .collect()
+}
+
+fn call(group: &Group, (collective, bytes): (Collective, usize)) {
+    let zeros = |bytes: usize| group.transport().zeros::<f32>([bytes / 4]).unwrap();
+    match collective {
+        Collective::Reduction => drop(
+            group
+                .all_reduce_tensor(zeros(bytes), ReduceOp::Sum)
+                .unwrap(),
+        ),
+        Collective::Broadcast => drop(group.broadcast_tensor(zeros(bytes), 0).unwrap()),
+        Collective::AllGather => {
+            let started =
+                group.start_all_gather(zeros(bytes / group.size()), zeros(bytes), Parts::Even);
+            started.wait().unwrap();
+        }
+        _ => group.barrier().unwrap(),
+    }
+}
+
+#[test]
+fn the_model_counts_what_real_connections_do() {
+    let (ranks, tcp) = (
+        Ranks::new(8, Link::Tcp),
+        Links {
+            tcp: true,
+            ..Links::default()
+        },
+    );
+    for (size, ranks_each) in [(2, None), (4, None), (8, None), (4, Some(2)), (8, Some(3))] {
+        let mut placement = Placement::of(size, ranks_each);
+        for (rank, topology) in placement.topologies.iter_mut().enumerate() {
+            *topology = Topology::new(rank, &placement.host_of, 65 << 10, tcp);
+        }
+        let calls = Vec::from_iter(
+            CALLS
+                .into_iter()
+                .chain([(Collective::Reduction, 128 << 10)]),
+        );
+        let real = ranks.run(&placement.host_of, Duration::from_secs(1 << 20), |group| {
+            let group = group.unwrap();
+            let totals = || {
+                let peers = (0..size).map(|rank| group.peer(rank).unwrap());
+                let reports = Vec::from_iter(peers.filter_map(|it| group.transport().report(it)));
+                let total = |count: fn(&LinkReport) -> u64| reports.iter().map(count).sum::<u64>();
+                [
+                    total(|it| it.messages_sent),
+                    total(|it| it.bytes_received),
+                    total(|it| it.bytes_sent),
+                ]
+            };
+            // A connection that is made within a call has messages of its own.
+            calls.iter().for_each(|&it| call(&group, it));
+            let rises = Vec::from_iter(calls.iter().map(|&it| {
+                let before = totals();
+                call(&group, it);
+                let after = totals();
+                [0, 1, 2].map(|index| (after[index] - before[index]) as usize)
+            }));
+            group.barrier().unwrap();
+            rises
+        });
+        for (index, &call) in calls.iter().enumerate() {
+            for (rank, traffic) in modelled(&placement, call).iter().enumerate() {
+                let expected = [traffic.messages, traffic.bytes_read, traffic.bytes_written];
+                assert_eq!(
+                    real[rank][index], expected,
+                    "call {index}, rank {rank} of {:?}",
+                    placement.host_of
+                );
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "it prints a table for `cargo xtask bench growth`"]
+fn table() {
+    println!("\nModelled, on RDMA: the most on any rank of peers, messages, transfers and KiB\n");
+    println!(
+        "| ranks | placement | barrier | all-reduce, 4 KiB | all-reduce, 32 KiB | all-reduce, 1 MiB \
+         | broadcast, 1 MiB | all-gather, 1 MiB |"
+    );
+    println!("|--:|---|--:|--:|--:|--:|--:|--:|");
+    let flat = [8, 32, 64, 256, 1024].map(|size| (size, None, "flat"));
+    let two_level = [64, 256, 1024].map(|size| (size, Some(8), "8 on each host"));
+    for (size, ranks_each, name) in flat.into_iter().chain(two_level) {
+        let placement = Placement::of(size, ranks_each);
+        let cells = CALLS.map(|call| {
+            let ranks = modelled(&placement, call);
+            let most = |count: fn(&Traffic) -> usize| ranks.iter().map(count).max().unwrap();
+            format!(
+                " {}, {}, {}, {:.1} |",
+                most(|it| it.peers.len()),
+                most(|it| it.messages),
+                most(|it| it.transfers),
+                most(|it| it.bytes_in_messages + it.bytes_read + it.bytes_written) as f64 / 1024.0,
+            )
+        });
+        println!("| {size} | {name} |{}", cells.concat());
+    }
+}

@@ -1,0 +1,156 @@
+//! An all-reduce of foreign memory among a few ranks, through a pool tensor that stays in cache.
+//!
+//! Each rank copies only the others' shards there and back, and reduces its own where it is.
+
+use std::ops::Range;
+
+use cm_endpoint::copy::copy_slice;
+use smallvec::SmallVec;
+use tensor_transport::Location;
+use tensor_transport::communicator::Communicator;
+
+use super::check::check_and_sum;
+use super::kernel::Arithmetic;
+use super::memory::Purpose;
+use super::staging::CACHED_BYTES;
+use super::{ChunkKernel, Executor, Operand, Operands, ReduceOnly, ReduceSpec, Sources};
+use crate::Result;
+use crate::collective::select::Algorithm;
+use crate::collective::{Call, Destination, Partition, bytes_of, chunks};
+
+/// Up to so many ranks, a rank's own shard is enough of the whole to be worth not copying.
+const FEW_RANKS: usize = 8;
+/// A longer call goes in segments with shards of this size.
+const SEGMENTS_SHARD: usize = 256 << 10;
+
+/// Reduces this rank's shard where the user has it.
+struct InPlace<'a> {
+    shard: &'a mut [u8],
+    first: usize,
+    element: usize,
+    rank: usize,
+}
+
+impl ChunkKernel for InPlace<'_> {
+    unsafe fn process(
+        &mut self,
+        chunk: Range<usize>,
+        mut sources: Option<Sources<'_>>,
+        targets: &[*mut u8],
+    ) -> Result<()> {
+        let within = chunk.start - self.first..chunk.end - self.first;
+        let own = self.shard[bytes_of(&within, self.element)].as_mut_ptr();
+        let starts = &mut sources.as_mut().expect("a reduction has sources").starts;
+        starts[self.rank] = own;
+        // The copy needs the result only for peers that are not among the targets.
+        let unneeded = usize::from(targets.len() == starts.len());
+        let targets = targets[unneeded..].iter().copied().chain([own]);
+        let targets = SmallVec::<[_; FEW_RANKS]>::from_iter(targets);
+        // SAFETY: the caller vouches for the rest, and the shard is borrowed and holds the chunk.
+        unsafe { ReduceOnly.process(chunk, sources, &targets) }
+    }
+}
+
+impl Executor {
+    /// It is the same on every rank. On TCP, a copy in the pool gains nothing.
+    pub(super) fn can_bounce(&self, algorithm: Algorithm, destination: Destination) -> bool {
+        let (links, size) = (self.topology.links, self.topology.size);
+        (algorithm, destination) == (Algorithm::Direct, Destination::Everyone)
+            && (links.shm || links.rdma)
+            && size <= FEW_RANKS
+    }
+
+    pub(super) async fn all_reduce_among_few(
+        &mut self,
+        communicator: &Communicator,
+        call: Call,
+        spec: ReduceSpec<'_>,
+        mut values: Operand<'_>,
+    ) -> Result<()> {
+        let (len, size) = (values.len(), self.topology.size);
+        let bounces = values.is_foreign(communicator.node());
+        // If one rank needs segments, all must make them.
+        let mut bouncing = [0];
+        if len > CACHED_BYTES {
+            bouncing[0] = bounces.into();
+            check_and_sum(communicator, &self.topology, call, &mut bouncing).await?;
+        }
+        let segment = if bouncing == [0] {
+            len
+        } else {
+            size * SEGMENTS_SHARD
+        };
+        for bytes in chunks(0..len, segment) {
+            let element = spec.reduction.element_size();
+            let shards = Partition::shards(bytes.len() / element, element, size);
+            let mut values = values.part(bytes);
+            if bounces {
+                (self.bounce(communicator, call, spec, &shards, values.bytes_mut()?)).await?;
+            } else {
+                (self.all_reduce(communicator, call, spec, &shards, values, &mut ReduceOnly))
+                    .await?;
+            }
+            communicator.progress();
+        }
+        Ok(())
+    }
+
+    async fn bounce(
+        &mut self,
+        communicator: &Communicator,
+        call: Call,
+        spec: ReduceSpec<'_>,
+        shards: &Partition,
+        values: &mut [u8],
+    ) -> Result<()> {
+        let (rank, len, place) = (
+            self.topology.rank,
+            values.len(),
+            (Location::Host, Purpose::Output),
+        );
+        let mut copy = self.workspace.take(communicator, place, len).await?;
+        let own = shards.bytes_of(rank);
+        let others = [0..own.start, own.end..len];
+        for part in others.clone() {
+            copy_slice(&values[part.clone()], &mut copy.as_bytes_mut()?[part]);
+        }
+        let mut kernel = InPlace {
+            shard: &mut values[own],
+            first: shards.start(rank),
+            element: shards.element,
+            rank,
+        };
+        let operand = Operand::Owned(&mut copy, 0..len);
+        (self.all_reduce(communicator, call, spec, shards, operand, &mut kernel)).await?;
+        for part in others {
+            copy_slice(&copy.as_bytes()?[part.clone()], &mut values[part]);
+        }
+        self.workspace.keep(Purpose::Output, Some(copy));
+        Ok(())
+    }
+
+    async fn all_reduce(
+        &mut self,
+        communicator: &Communicator,
+        call: Call,
+        spec: ReduceSpec<'_>,
+        shards: &Partition,
+        values: Operand<'_>,
+        kernel: &mut dyn ChunkKernel,
+    ) -> Result<()> {
+        let (job, spec) = (
+            (shards, spec.source(true), Destination::Everyone),
+            Some(spec),
+        );
+        let (operands, arithmetic) = (Operands::new(None, values), Arithmetic { spec, kernel });
+        (self.run_job(
+            communicator,
+            call,
+            Algorithm::Direct,
+            job,
+            operands,
+            arithmetic,
+        ))
+        .await
+    }
+}

@@ -1,0 +1,115 @@
+//! Where a rank's arithmetic runs, and the memory that collectives reuse there.
+
+use std::sync::Arc;
+
+use tensor_transport::communicator::Communicator;
+use tensor_transport::{Location, Node, Pool, Tensor};
+
+use crate::Result;
+use crate::kernels::{Accelerator, Fold};
+
+/// A longer copy of a call's operand goes back to the pool when the call ends.
+const LONGEST_KEPT: usize = 4 << 20;
+
+#[derive(Clone)]
+pub(crate) enum Backend {
+    Host,
+    Device(Arc<Accelerator>),
+}
+
+impl Backend {
+    pub fn at(location: Location) -> Result<Self> {
+        Ok(match location {
+            Location::Device(id) => Self::Device(Arc::new(Accelerator::new(id)?)),
+            _ => Self::Host,
+        })
+    }
+
+    pub fn is_host(&self) -> bool {
+        matches!(self, Self::Host)
+    }
+
+    pub fn pool<'a>(&'a self, node: &'a Node) -> &'a Pool {
+        match self {
+            Self::Host => node.pool(),
+            Self::Device(accelerator) => accelerator.pool(),
+        }
+    }
+
+    /// Returns once the targets hold the result.
+    ///
+    /// # Safety
+    /// As [`Fold::run`], with all the memory at this backend's location.
+    pub unsafe fn fold(
+        &self,
+        fold: &Fold<'_>,
+        sources: &[*const u8],
+        targets: &[*mut u8],
+        count: usize,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match self {
+                Self::Host => fold.run(sources, targets, count),
+                Self::Device(accelerator) => accelerator.fold(fold, sources, targets, count)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What one call may need at once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// The schedule's own.
+    Scratch,
+    /// Chunks of inputs that are not mapped.
+    Fetched,
+    /// Stand-ins for the operands.
+    Input,
+    Output,
+    /// What a rank makes for others and does not want itself.
+    Result,
+}
+
+/// A call takes tensors out, and only one that succeeds puts them back. So none is ever reused while
+/// a peer may still write it.
+#[derive(Default)]
+pub(super) struct Workspace {
+    backends: Vec<(Location, Backend)>,
+    tensors: Vec<((Location, Purpose), Tensor)>,
+}
+
+impl Workspace {
+    pub fn backend(&mut self, location: Location) -> Result<Backend> {
+        if let Some((_, backend)) = self.backends.iter().find(|it| it.0 == location) {
+            return Ok(backend.clone());
+        }
+        let backend = Backend::at(location)?;
+        self.backends.push((location, backend.clone()));
+        Ok(backend)
+    }
+
+    /// At least `len` bytes, which hold anything.
+    pub async fn take(
+        &mut self,
+        communicator: &Communicator,
+        place: (Location, Purpose),
+        len: usize,
+    ) -> Result<Tensor> {
+        let kept = self.tensors.iter().position(|it| it.0 == place);
+        let kept = kept.map(|index| self.tensors.swap_remove(index).1);
+        if let Some(tensor) = kept.filter(|tensor| tensor.byte_len() >= len) {
+            return Ok(tensor);
+        }
+        let backend = self.backend(place.0)?;
+        let pool = backend.pool(communicator.node());
+        Ok(communicator.allocate(pool, len).await?)
+    }
+
+    pub fn keep(&mut self, purpose: Purpose, tensor: Option<Tensor>) {
+        let is_bounded = matches!(purpose, Purpose::Scratch | Purpose::Fetched);
+        let tensor = tensor.filter(|it| is_bounded || it.byte_len() <= LONGEST_KEPT);
+        (self.tensors).extend(tensor.map(|it| ((it.location(), purpose), it)));
+    }
+}

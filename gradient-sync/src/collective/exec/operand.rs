@@ -1,0 +1,148 @@
+//! The buffers of a collective, and what peers may do with them.
+
+use std::ops::Range;
+
+use tensor_transport::communicator::{Access, KeepAlive, Span, span_of};
+use tensor_transport::{ErrorKind, Location, Node, Result, Tensor};
+
+use crate::collective::Plan;
+
+pub(crate) enum Operand<'a> {
+    /// The caller has it back whatever happens, so no peer may write to it directly.
+    Borrowed(&'a mut [u8]),
+    ReadOnly(&'a [u8]),
+    /// These bytes of a tensor. Whoever passes this drops it if the collective fails.
+    Owned(&'a mut Tensor, Range<usize>),
+}
+
+impl<'a> Operand<'a> {
+    /// A transient tensor of the host's counts as a slice, so that no peer writes it directly.
+    #[inline]
+    pub fn of(tensor: &'a mut Tensor) -> Self {
+        let len = tensor.byte_len();
+        match tensor.is_writable() {
+            _ if !tensor.is_transient() || tensor.as_bytes().is_err() => {
+                Self::Owned(tensor, 0..len)
+            }
+            true => Self::Borrowed(tensor.as_bytes_mut().unwrap_or_default()),
+            false => Self::ReadOnly(tensor.as_bytes().unwrap_or_default()),
+        }
+    }
+
+    #[inline]
+    pub(super) fn part(&mut self, bytes: Range<usize>) -> Operand<'_> {
+        match self {
+            Self::Borrowed(all) => Operand::Borrowed(&mut all[bytes]),
+            Self::ReadOnly(all) => Operand::ReadOnly(&all[bytes]),
+            Self::Owned(tensor, all) => {
+                Operand::Owned(tensor, all.start + bytes.start..all.start + bytes.end)
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Borrowed(bytes) => bytes.len(),
+            Self::ReadOnly(bytes) => bytes.len(),
+            Self::Owned(_, bytes) => bytes.len(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn location(&self) -> Location {
+        match self {
+            Self::Owned(tensor, _) => tensor.location(),
+            _ => Location::Host,
+        }
+    }
+
+    /// Whether a peer could reach it only if it were registered for this one call.
+    pub(super) fn is_foreign(&self, node: &Node) -> bool {
+        match (self, self.bytes()) {
+            (Self::Owned(tensor, _), _) => tensor.is_transient(),
+            (_, bytes) => {
+                bytes.is_ok_and(|it| node.pool().registry().find(it.as_ptr(), it.len()).is_none())
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> Result<&[u8]> {
+        match self {
+            Self::Borrowed(bytes) => Ok(bytes),
+            Self::ReadOnly(bytes) => Ok(bytes),
+            Self::Owned(tensor, bytes) => Ok(&tensor.as_bytes()?[bytes.clone()]),
+        }
+    }
+
+    #[inline]
+    pub(super) fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        match self {
+            Self::Borrowed(bytes) => Ok(bytes),
+            Self::ReadOnly(_) => Err(ErrorKind::ReadOnly.into()),
+            Self::Owned(tensor, bytes) => Ok(&mut tensor.as_bytes_mut()?[bytes.clone()]),
+        }
+    }
+
+    pub(super) fn span(&mut self, node: &Node, is_written: bool) -> Result<Span> {
+        if let Self::Owned(tensor, bytes) = self
+            && tensor.location() != Location::Host
+        {
+            let span = span_of(tensor).part(bytes.start, bytes.len());
+            let span = span.filter(|_| tensor.is_writable() || !is_written);
+            return span.ok_or_else(|| ErrorKind::ReadOnly.into());
+        }
+        let start = match is_written {
+            true => self.bytes_mut()?.as_mut_ptr(),
+            false => self.bytes()?.as_ptr(),
+        };
+        Ok(Span::find(start, self.len(), node.pool().registry()))
+    }
+
+    /// The most that a peer may be allowed to do with the memory.
+    pub(super) fn access(&mut self) -> Access {
+        match self {
+            Self::Borrowed(_) => Access::WriteIfRevocable,
+            Self::Owned(tensor, _) if tensor.is_writable() => Access::Write(KeepAlive::of(tensor)),
+            Self::ReadOnly(_) | Self::Owned(..) => Access::Read,
+        }
+    }
+}
+
+pub(crate) struct Operands<'a> {
+    /// If there is none, the output is the input too, or a `part` of it is.
+    pub(super) input: Option<Operand<'a>>,
+    pub(super) output: Operand<'a>,
+    pub(super) part: Option<Range<usize>>,
+}
+
+impl<'a> Operands<'a> {
+    #[inline]
+    pub fn new(input: Option<Operand<'a>>, output: Operand<'a>) -> Self {
+        let part = None;
+        Self {
+            input,
+            output,
+            part,
+        }
+    }
+
+    /// An operand that is missing is empty.
+    #[inline]
+    pub(super) fn first_of(
+        plan: &Plan,
+        input: Option<&'a mut Operand<'_>>,
+        output: Option<&'a mut Operand<'_>>,
+    ) -> Self {
+        let none = || Operand::Borrowed(&mut []);
+        let input = input.map_or_else(none, |it| it.part(0..it.len()));
+        let output = output.map_or_else(none, |it| it.part(0..it.len()));
+        Self::new((!plan.is_in_place).then_some(input), output)
+    }
+
+    /// Where the arithmetic runs.
+    pub(super) fn location(&self) -> Location {
+        self.input.as_ref().unwrap_or(&self.output).location()
+    }
+}

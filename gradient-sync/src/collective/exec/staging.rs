@@ -1,0 +1,206 @@
+//! Pool tensors that stand in for a call's operands, where peers cannot or should not reach those.
+
+use tensor_transport::communicator::{Communicator, Span, copy, span_of};
+use tensor_transport::{Location, Tensor};
+
+use super::memory::Purpose;
+use super::{Executor, Operand, Operands};
+use crate::Result;
+use crate::collective::plan::Work;
+use crate::collective::select::Algorithm;
+use crate::collective::{Destination, Plan, chunks};
+
+/// While a copy stays in cache, it costs less than serving the memory to each peer on this host.
+pub(super) const CACHED_BYTES: usize = 4 << 20;
+/// The most that the host copies between two passes over its connections.
+const COPY_BYTES: usize = 1 << 20;
+
+/// What a call does with a list.
+#[derive(Clone, Copy)]
+struct Usage {
+    purpose: Purpose,
+    is_read: bool,
+    is_written: bool,
+    /// Whether peers would reach it as it is.
+    is_exposed: bool,
+    /// Where it must be, if that is not up to itself.
+    location: Option<Location>,
+}
+
+impl Executor {
+    pub(super) async fn run_staged(
+        &mut self,
+        communicator: &Communicator,
+        plan: &Plan,
+        algorithm: Algorithm,
+        inputs: &mut [Operand<'_>],
+        outputs: &mut [Operand<'_>],
+    ) -> Result<()> {
+        let rank = self.topology.rank;
+        let mut usage = Usage {
+            purpose: Purpose::Input,
+            is_read: plan.reads_input(rank),
+            is_written: false,
+            is_exposed: !algorithm.is_eager(),
+            location: algorithm.is_eager().then_some(Location::Host),
+        };
+        let mut source = self.stand_in(communicator, inputs, usage).await?;
+        usage.purpose = Purpose::Output;
+        (usage.is_read, usage.is_written) = (plan.reads_output(rank), plan.writes_output(rank));
+        match plan.work {
+            // The arithmetic happens where the input is, and can store only there.
+            Work::Reduce(.., Destination::OwnersPart) => {
+                let own = inputs.first().map(Operand::location);
+                usage.location = source.as_ref().map(Tensor::location).or(own);
+                usage.is_exposed = false;
+            }
+            Work::Reduce(.., destination) if self.can_bounce(algorithm, destination) => {
+                usage.is_exposed = outputs.iter().any(|it| it.location() != Location::Host);
+            }
+            _ => {}
+        }
+        let mut target = self.stand_in(communicator, outputs, usage).await?;
+
+        let (input_len, output_len) = (len_of(inputs), len_of(outputs));
+        let mut input = source.as_mut().map(|it| Operand::Owned(it, 0..input_len));
+        let mut output = target.as_mut().map(|it| Operand::Owned(it, 0..output_len));
+        let mut own_input = inputs.first_mut().filter(|_| plan.reads_input(rank));
+        let mut own_output = outputs
+            .first_mut()
+            .filter(|_| usage.is_read || usage.is_written);
+        let mut own_input = own_input.as_mut().map(|it| it.part(0..it.len()));
+        let mut own_output = own_output.as_mut().map(|it| it.part(0..it.len()));
+        let operands = Operands::first_of(
+            plan,
+            input.as_mut().or(own_input.as_mut()),
+            output.as_mut().or(own_output.as_mut()),
+        );
+        (self.run_algorithm(communicator, plan, algorithm, operands)).await?;
+        if let Some(target) = target.as_ref().filter(|_| usage.is_written) {
+            copy_list(communicator, outputs, target, true).await?;
+        }
+        self.workspace.keep(Purpose::Input, source);
+        self.workspace.keep(Purpose::Output, target);
+        Ok(())
+    }
+
+    /// A copy of a list, laid end to end, where the list is.
+    pub async fn copy_of(
+        &mut self,
+        communicator: &Communicator,
+        list: &mut [Operand<'_>],
+    ) -> Result<Tensor> {
+        let location = list.first().map_or(Location::Host, Operand::location);
+        let backend = self.workspace.backend(location)?;
+        let pool = backend.pool(communicator.node());
+        let copy = communicator.allocate(pool, len_of(list)).await?;
+        copy_list(communicator, list, &copy, false).await?;
+        Ok(copy)
+    }
+
+    /// Fills it if the call reads the list.
+    async fn stand_in(
+        &mut self,
+        communicator: &Communicator,
+        list: &mut [Operand<'_>],
+        usage: Usage,
+    ) -> Result<Option<Tensor>> {
+        let Some(first) = list.first().filter(|_| usage.is_read || usage.is_written) else {
+            return Ok(None);
+        };
+        let (len, links, node) = (len_of(list), self.topology.links, communicator.node());
+        let is_short = len <= self.topology.eager_limit;
+        let own = if is_short {
+            Location::Host
+        } else {
+            first.location()
+        };
+        let location = usage.location.unwrap_or(own);
+        // A NIC reaches only registered memory, and a device's is mapped anew for each region. On
+        // shared memory, a reader copies from the pool to wherever it likes.
+        let is_faster = location != Location::Host
+            || links.rdma
+            || links.shm && usage.is_read && len <= CACHED_BYTES;
+        let is_needed = list.len() > 1
+            || location != first.location()
+            || usage.is_exposed && !is_short && is_faster && first.is_foreign(node);
+        if !is_needed {
+            return Ok(None);
+        }
+        // A result that has nowhere to go must fail before the other ranks have theirs.
+        for operand in list.iter_mut().filter(|_| usage.is_written) {
+            operand.span(node, true)?;
+        }
+        let place = (location, usage.purpose);
+        let stand_in = self.workspace.take(communicator, place, len).await?;
+        if usage.is_read {
+            copy_list(communicator, list, &stand_in, false).await?;
+        }
+        Ok(Some(stand_in))
+    }
+}
+
+fn len_of(list: &[Operand<'_>]) -> usize {
+    list.iter().map(Operand::len).sum()
+}
+
+/// Copies a list to its stand-in, or back.
+async fn copy_list(
+    communicator: &Communicator,
+    list: &mut [Operand<'_>],
+    stand_in: &Tensor,
+    is_back: bool,
+) -> Result<()> {
+    let (whole, mut start, mut copier) = (span_of(stand_in), 0, Copier::new(communicator));
+    for operand in list {
+        let own = operand.span(communicator.node(), is_back)?;
+        let place = whole.part(start, own.len()).expect("the lengths add up");
+        let (from, to) = if is_back {
+            (&place, &own)
+        } else {
+            (&own, &place)
+        };
+        // SAFETY: the list is borrowed exclusively, and no peer has the stand-in before the call or
+        // after its success.
+        unsafe { copier.copy(from, to) }.await?;
+        start += own.len();
+    }
+    Ok(())
+}
+
+/// Copies without keeping the thread from its connections for long.
+pub(super) struct Copier<'a> {
+    communicator: &'a Communicator,
+    since_yield: usize,
+}
+
+impl<'a> Copier<'a> {
+    pub fn new(communicator: &'a Communicator) -> Self {
+        Self {
+            communicator,
+            since_yield: 0,
+        }
+    }
+
+    /// # Safety
+    /// Both are valid and of one length. Nothing else writes either, or reads `to`.
+    pub async unsafe fn copy(&mut self, from: &Span, to: &Span) -> Result<()> {
+        // Each copy on a device is a wait, which costs more than a long copy does.
+        let step = from
+            .device()
+            .or(to.device())
+            .map_or(COPY_BYTES, |_| from.len());
+        for bytes in chunks(0..from.len(), step) {
+            if self.since_yield >= COPY_BYTES {
+                self.since_yield = 0;
+                self.communicator.yield_now().await;
+            }
+            let [from, to] =
+                [from, to].map(|it| it.part(bytes.start, bytes.len()).expect("both are as long"));
+            // SAFETY: passed on to the caller.
+            unsafe { copy(&from, &to) }?;
+            self.since_yield += bytes.len();
+        }
+        Ok(())
+    }
+}

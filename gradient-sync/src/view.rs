@@ -1,0 +1,135 @@
+//! Some bytes of a tensor, borrowed, whether they are the host's or a device's. Every call blocks.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use tensor_transport::communicator::{Span, copy, span_of};
+use tensor_transport::{Element, ErrorKind, Location, Tensor};
+use zerocopy::IntoBytes;
+
+use crate::Result;
+use crate::collective::chunks;
+
+#[derive(Clone)]
+pub(crate) struct View<'a> {
+    span: Span,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+pub(crate) struct ViewMut<'a>(View<'a>);
+
+impl<'a> View<'a> {
+    pub fn of(tensor: &'a Tensor, bytes: Range<usize>) -> Result<Self> {
+        if tensor.location() == Location::Host {
+            tensor.as_bytes()?;
+        }
+        let (span, borrow) = (span_of(tensor), PhantomData);
+        Ok(Self { span, borrow }.part(bytes))
+    }
+
+    pub fn on_host(bytes: &'a [u8]) -> Self {
+        Self {
+            span: Span::foreign(bytes.as_ptr(), bytes.len()),
+            borrow: PhantomData,
+        }
+    }
+
+    pub fn part(&self, bytes: Range<usize>) -> Self {
+        let span = self.span.part(bytes.start, bytes.len());
+        Self {
+            span: span.expect("the bytes lie in the view"),
+            borrow: PhantomData,
+        }
+    }
+
+    /// Its parts in order, of `len` bytes each but for the last.
+    pub fn blocks(&self, len: usize) -> impl Iterator<Item = Self> {
+        chunks(0..self.len(), len).map(|block| self.part(block))
+    }
+
+    pub fn to_vec<E: Element>(&self) -> Result<Vec<E>> {
+        let mut copy = vec![E::new_zeroed(); self.len() / size_of::<E>()];
+        ViewMut::on_host(copy.as_mut_bytes()).copy_from(self)?;
+        Ok(copy)
+    }
+
+    pub fn len(&self) -> usize {
+        self.span.len()
+    }
+
+    pub fn as_ptr(&self) -> *const u8 {
+        self.span.as_ptr()
+    }
+
+    /// The bytes themselves if they are the host's, and otherwise a copy in `room`.
+    pub fn read<'b>(&'b self, room: &'b mut Vec<u8>) -> Result<&'b [u8]> {
+        if self.span.device().is_some() {
+            room.resize(self.len(), 0);
+            ViewMut::on_host(room).copy_from(self)?;
+            return Ok(room);
+        }
+        Ok(match self.len() {
+            0 => &[],
+            // SAFETY: they are the host's, and borrowed.
+            len => unsafe { std::slice::from_raw_parts(self.as_ptr(), len) },
+        })
+    }
+}
+
+impl<'a> ViewMut<'a> {
+    pub fn of(tensor: &'a mut Tensor, bytes: Range<usize>) -> Result<Self> {
+        match tensor.is_writable() {
+            true => View::of(tensor, bytes).map(Self),
+            false => Err(tensor_transport::Error::from(ErrorKind::ReadOnly).into()),
+        }
+    }
+
+    pub fn all_of(tensor: &'a mut Tensor) -> Result<Self> {
+        let len = tensor.byte_len();
+        Self::of(tensor, 0..len)
+    }
+
+    pub fn on_host(bytes: &'a mut [u8]) -> Self {
+        Self(View {
+            span: Span::foreign(bytes.as_mut_ptr(), bytes.len()),
+            borrow: PhantomData,
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.span.as_ptr()
+    }
+
+    pub fn copy_from(&mut self, source: &View<'_>) -> Result<()> {
+        assert_eq!(self.len(), source.len());
+        // SAFETY: the borrows keep both valid, and apart.
+        Ok(unsafe { copy(&source.span, &self.0.span) }?)
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.copy_from(&View::on_host(bytes))
+    }
+
+    pub fn zero(&mut self) -> Result<()> {
+        static ZEROS: [u8; 64 << 10] = [0; _];
+        let len = self.0.len();
+        if self.0.span.device().is_none() {
+            // SAFETY: they are the host's, and borrowed exclusively.
+            unsafe { self.as_ptr().write_bytes(0, len) };
+            return Ok(());
+        }
+        // The device doubles what is zero already, which is far faster than sending it more.
+        let mut done = len.min(ZEROS.len());
+        Self(self.0.part(0..done)).write(&ZEROS[..done])?;
+        while done < len {
+            let more = done.min(len - done);
+            Self(self.0.part(done..done + more)).copy_from(&self.0.part(0..more))?;
+            done += more;
+        }
+        Ok(())
+    }
+}
