@@ -16,6 +16,7 @@ mod one_sided;
 mod operation;
 mod peer;
 mod tensor;
+mod waker;
 
 pub use cm_endpoint::{
     Config, Error as ConnectionError, Incarnation, Link, LinkChoice, Piece, RdmaConfig, Secret,

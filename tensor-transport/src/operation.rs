@@ -297,9 +297,7 @@ impl<T> Future for Operation<T> {
         if let Ok(mut engine) = driver.lock()
             && !collected.take(&mut engine, &mut this.parts, &mut this.done)
         {
-            if !context.waker().will_wake(&driver.idle_waker) {
-                engine.wake_when_done(this.parts[this.done], context.waker());
-            }
+            engine.wake_when_done(this.parts[this.done], context.waker());
             return Poll::Pending;
         }
         Poll::Ready(this.result(collected.endings()))

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use slab::Slab;
+use tensor_transport::communicator::Hurry;
 
 use super::supervise;
 use super::tensors::Tensors;
@@ -31,7 +32,7 @@ pub(super) struct Ticket {
     reason = "a box would cost each call an allocation"
 )]
 enum Slot {
-    Awaited(Option<Waker>),
+    Awaited(Option<(Waker, Hurry)>),
     Abandoned,
     Ended(Result<Tensors, Failure>),
 }
@@ -160,7 +161,7 @@ impl Queue {
 
     /// Has `waker` woken when the call ends, or returns false if it has.
     pub fn wake_at_end(&self, ticket: &Ticket, waker: &Waker) -> bool {
-        let mut waker = Some(waker.clone());
+        let mut waker = Some((waker.clone(), self.task.hurry()));
         let mut calls = self.shared.calls.lock();
         let (false, Slot::Awaited(stored)) =
             (self.has_ended(ticket), &mut calls.slots[ticket.slot])
@@ -169,7 +170,6 @@ impl Queue {
         };
         std::mem::swap(stored, &mut waker);
         drop(calls);
-        self.task.hurry();
         true
     }
 
@@ -198,6 +198,7 @@ impl Drop for Queue {
 async fn serve(communicator: Arc<Communicator>, mut executor: Executor, shared: Arc<Shared>) {
     let _last_resort = LastResort(&shared, &communicator);
     loop {
+        // Whoever adds a call or lets one go resumes the task.
         let next = || shared.calls.lock().next();
         let Waiting {
             ticket,
@@ -237,7 +238,7 @@ impl Shared {
         let has_more = !calls.waiting.is_empty();
         self.ended.fetch_add(1, Release);
         drop(calls);
-        if let Slot::Awaited(Some(waker)) = unwanted {
+        if let Slot::Awaited(Some((waker, _))) = unwanted {
             communicator.wake_later(waker);
         }
         has_more
@@ -251,13 +252,11 @@ impl Drop for LastResort<'_> {
     fn drop(&mut self) {
         let mut calls = self.0.calls.lock();
         self.0.ended.store(u64::MAX, Release);
-        for (_, slot) in &mut calls.slots {
-            if let Slot::Awaited(waker) = slot {
-                waker
-                    .take()
-                    .into_iter()
-                    .for_each(|waker| self.1.wake_later(waker));
-            }
-        }
+        let awaited = Vec::from_iter(calls.slots.iter_mut().filter_map(|(_, slot)| match slot {
+            Slot::Awaited(waker) => waker.take(),
+            _ => None,
+        }));
+        drop(calls);
+        (awaited.into_iter()).for_each(|(waker, _)| self.1.wake_later(waker));
     }
 }

@@ -1,7 +1,6 @@
 //! The tensors of a call, wherever they are.
 
 use smallvec::SmallVec;
-use tensor_transport::communicator::fences_passed;
 use tensor_transport::{DType, Tensor};
 
 use crate::collective::{Executor, Extent, Operand, Plan};
@@ -58,7 +57,7 @@ impl Tensors {
     ) -> Result<()> {
         let Self { input, output } = self;
         for tensor in input.iter().chain(&*output) {
-            fences_passed(tensor).await?;
+            communicator.fences_passed(tensor).await?;
         }
         // A framework's input may be a view of its output, and an earlier call may have written it.
         let mut copy = None;

@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
+use std::time::Duration;
 
 use parking_lot::MutexGuard;
-use tensor_transport::communicator::Watchdog;
+
 use tensor_transport::{Element, ErrorKind, interrupt};
 use zerocopy::IntoBytes;
 
@@ -178,7 +179,8 @@ impl<'a> Turn<'a> {
 
     /// After a call has failed: whether no peer can write its tensors any more.
     pub fn await_release(&self) -> bool {
-        self.communicator.await_release()
+        let released = self.communicator.block_on(self.communicator.released());
+        released.unwrap_or(false)
     }
 
     /// Ends the group for every rank, because of an error that only this one may know of.
@@ -187,35 +189,32 @@ impl<'a> Turn<'a> {
     }
 }
 
-/// The work comes pinned, because each layer that took it by value would copy its kilobytes.
 fn run<T>(
-    communicator: &Communicator,
-    call: Call,
-    mut work: Pin<&mut impl Future<Output = Result<T>>>,
-) -> Result<T> {
-    let sorted = poll_fn(|context| work.as_mut().poll(context).map(sort));
-    let verdict = communicator.run(call.name(), &call, sorted)?;
-    verdict.inspect_err(|error| communicator.seal(&error.to_string()))
-}
-
-/// What [`run`] is to a thread, this is to a task.
-pub(crate) async fn supervise<T>(
     communicator: &Communicator,
     call: Call,
     work: Pin<&mut impl Future<Output = Result<T>>>,
 ) -> Result<T> {
-    supervise_until(communicator, call, communicator.deadline(), work).await
+    communicator.block_on(supervise(communicator, call, work))?
+}
+
+/// The work comes pinned, because each layer that took it by value would copy its kilobytes.
+pub(crate) fn supervise<T>(
+    communicator: &Communicator,
+    call: Call,
+    work: Pin<&mut impl Future<Output = Result<T>>>,
+) -> impl Future<Output = Result<T>> {
+    supervise_until(communicator, call, Some(communicator.timeout()), work)
 }
 
 pub(crate) async fn supervise_until<T>(
     communicator: &Communicator,
     call: Call,
-    watchdog: Option<Watchdog>,
+    timeout: Option<Duration>,
     mut work: Pin<&mut impl Future<Output = Result<T>>>,
 ) -> Result<T> {
     let sorted = poll_fn(|context| work.as_mut().poll(context).map(sort));
     let verdict = communicator
-        .supervise(call.name(), &call, watchdog, sorted)
+        .supervise(call.name(), &call, timeout, sorted)
         .await?;
     verdict.inspect_err(|error| communicator.seal(&error.to_string()))
 }

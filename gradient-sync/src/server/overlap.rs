@@ -15,7 +15,6 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use parking_lot::Mutex;
-use tensor_transport::communicator::fences_passed;
 
 use super::bits::Bits;
 use super::layout::Layout;
@@ -126,7 +125,7 @@ impl Overlap {
 
     /// Waits for the last round, takes every load back, and says which have been summed.
     pub fn finish(&self, loads: &mut [Option<Load>], is_summed: &mut [bool]) -> Result<()> {
-        self.task.wait(self.communicator.deadline(), || {
+        self.task.wait(Some(self.communicator.timeout()), || {
             self.board.lock().verdict.is_some()
         })?;
         let mut board = self.board.lock();
@@ -150,7 +149,7 @@ impl Overlap {
         if !has_all() {
             self.communicator.seal("the step was given up");
             self.task.resume();
-            if let Err(error) = self.task.wait(self.communicator.deadline(), has_all) {
+            if let Err(error) = self.task.wait(Some(self.communicator.timeout()), has_all) {
                 tracing::warn!(%error, "a bucket of gradients never came back");
             }
         }
@@ -200,6 +199,7 @@ impl Rounds {
             let has_work = board.is_stepping || board.unsummed().any(|is_left| is_left);
             has_work && board.verdict.is_none()
         };
+        // Whoever changes the board resumes the task.
         poll_fn(|_| {
             if has_reason() {
                 Poll::Ready(())
@@ -250,7 +250,7 @@ impl Rounds {
             let mut load = load.ok_or(Error::StepFailed)?;
             let (shards, spec) = (&self.shards[bucket], samples.spec(&self.settings));
             let summing = async {
-                let fences = async { Ok(fences_passed(&load.gradients).await?) };
+                let fences = async { Ok(communicator.fences_passed(&load.gradients).await?) };
                 supervise(communicator, call, pin!(fences)).await?;
                 let sum = sum_to_owners(communicator, executor, call, &mut load, shards, spec);
                 supervise(communicator, call, pin!(sum)).await

@@ -1,53 +1,53 @@
 //! How a failure ends a communicator.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Communicator;
-use crate::engine::{Engine, Subject};
+use crate::engine::Engine;
 use crate::{Error, ErrorKind};
 
-/// How long a member that has only seen an effect of a failure waits to hear of its cause.
+/// How long a rank that has only seen an effect of a failure waits to hear of its cause.
 const AWAIT_CAUSE: Duration = Duration::from_millis(500);
-/// How long a call that has failed waits for the members to stop writing its tensors.
-pub(super) const AWAIT_RELEASE: Duration = Duration::from_secs(1);
-
-/// Until when to wait for a better cause than `error`.
-pub(super) fn cause_is_due(error: &Error) -> Option<Instant> {
-    let is_effect = matches!(
-        error.kind(),
-        ErrorKind::LeaseEnded | ErrorKind::Connection(cm_endpoint::Error::Unreachable { .. })
-    );
-    is_effect.then(|| Instant::now() + AWAIT_CAUSE)
-}
+/// How long a call that has failed waits for the other ranks to stop writing its tensors.
+const AWAIT_RELEASE: Duration = Duration::from_secs(1);
 
 impl Communicator {
     pub(super) fn error(&self, rank: usize, kind: ErrorKind) -> Error {
         Error::from(kind).with(Some(self.members[rank]), None)
     }
 
+    /// Why no call can succeed any more.
     #[inline]
-    pub(super) fn poison_in(&self, engine: &Engine) -> Option<Error> {
-        let (culprit, reason) = engine.poison_of(self.id)?;
-        Some(Error::from(ErrorKind::Poisoned(reason)).blaming(culprit))
+    pub(super) fn poison(&self) -> Option<Error> {
+        if self.node.pool().is_inherited() {
+            return Some(mr_registry::Error::Forked.into());
+        }
+        let poison = self.status.poison()?;
+        Some(Error::from(ErrorKind::Poisoned(poison.reason.clone())).blaming(poison.culprit))
     }
 
-    /// Like [`fail`](Self::fail), for a thread that may first wait to hear of the cause.
-    pub(super) fn await_cause_and_fail(&self, operation: &'static str, error: Error) -> Error {
-        if let until @ Some(_) = cause_is_due(&error) {
-            let cause =
-                |engine: &mut Engine| self.poison_in(engine).ok_or(Subject::Communicator(self.id));
-            self.node.driver().wait(until, cause);
+    /// Like [`fail`](Self::fail), but if `error` is only an effect, it first waits for the cause.
+    pub(super) async fn await_cause_and_fail(
+        &self,
+        operation: &'static str,
+        error: Error,
+    ) -> Error {
+        if matches!(
+            error.kind(),
+            ErrorKind::LeaseEnded | ErrorKind::Connection(cm_endpoint::Error::Unreachable { .. })
+        ) {
+            (self.wait_at_most(AWAIT_CAUSE, |_| self.status.is_poisoned())).await;
         }
         self.fail(operation, error)
     }
 
     /// Poisons the communicator, and returns the error that best names the cause.
-    pub(super) fn fail(&self, operation: &'static str, error: Error) -> Error {
+    fn fail(&self, operation: &'static str, error: Error) -> Error {
         self.status.leave();
         let Ok(mut engine) = self.node.driver().lock() else {
             return error.during(operation);
         };
-        let error = self.poison_in(&engine).unwrap_or_else(|| {
+        let error = self.poison().unwrap_or_else(|| {
             let culprit = (self.members.iter()).position(|&member| Some(member) == error.peer());
             engine.with_ranks(error).blaming(culprit)
         });
@@ -70,8 +70,7 @@ impl Communicator {
 
     /// Whether this member knows that the communicator is poisoned.
     pub fn has_failed(&self) -> bool {
-        let engine = self.node.driver().lock();
-        engine.map_or(true, |engine| engine.poison_of(self.id).is_some())
+        self.poison().is_some()
     }
 
     /// Poisons the communicator for this member only: for a failure that all learn of by themselves.
@@ -82,17 +81,11 @@ impl Communicator {
         }
     }
 
-    pub(super) fn is_released_in(&self, engine: &Engine) -> bool {
-        !engine.is_still_written(self.id, self.status.calls())
-    }
-
-    /// For a call that has failed and dropped its loans: waits briefly for the members to let go of
-    /// what they may write, and says whether they have. Its tensors are then safe to use.
-    pub fn await_release(&self) -> bool {
-        let released = |engine: &mut Engine| {
-            (self.is_released_in(engine).then_some(())).ok_or(Subject::Communicator(self.id))
-        };
-        let until = Instant::now() + AWAIT_RELEASE;
-        self.node.driver().wait(Some(until), released).is_some()
+    /// For a call that has failed and dropped what it had exposed: waits briefly for the other
+    /// ranks to let go of what they may write, and says whether they have. Its tensors are then
+    /// safe to use.
+    pub async fn released(&self) -> bool {
+        let is_released = |engine: &Engine| !engine.is_still_written(self.id, self.status.calls());
+        self.wait_at_most(AWAIT_RELEASE, is_released).await
     }
 }

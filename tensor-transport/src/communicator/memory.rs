@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use cm_endpoint::Span;
 
-use super::{DeviceId, NEED};
-use crate::driver::Need;
+use super::{Communicator, DeviceId};
 use crate::tensor::{LOOK_INTERVAL, anywhere};
 use crate::{Error, Result, Tensor};
 
-/// Describes the tensor's memory. Work on a device may still be using it: see [`fences_passed`].
+/// Describes the tensor's memory. Work on a device may still be using it: see
+/// [`Communicator::fences_passed`].
 pub fn span_of(tensor: &Tensor) -> Span {
     tensor.storage.span()
 }
@@ -40,18 +40,19 @@ pub fn device_error(
     .into()
 }
 
-/// Waits for the work that the tensor comes [after](Tensor::after). It makes progress only under
-/// [`Communicator::supervise`](super::Communicator::supervise).
-///
-/// # Errors
-/// If the device fails.
-pub async fn fences_passed(tensor: &Tensor) -> Result<()> {
-    poll_fn(|_| {
-        if tensor.storage.fences.are_passed()? {
-            return Poll::Ready(Ok(()));
-        }
-        NEED.set(Need::News(Some(Instant::now() + LOOK_INTERVAL)));
-        Poll::Pending
-    })
-    .await
+impl Communicator {
+    /// Waits for the work that the tensor comes [after](Tensor::after).
+    ///
+    /// # Errors
+    /// If the device fails.
+    pub async fn fences_passed(&self, tensor: &Tensor) -> Result<()> {
+        poll_fn(|context| {
+            if tensor.storage.fences.are_passed()? {
+                return Poll::Ready(Ok(()));
+            }
+            self.wake_at(Instant::now() + LOOK_INTERVAL, context.waker());
+            Poll::Pending
+        })
+        .await
+    }
 }

@@ -1,44 +1,38 @@
 //! Communicators: tagged messages and remote memory access among a fixed list of ranks.
 //!
 //! This is the layer that collectives are written on. A collective is an `async` block over a
-//! [`Communicator`], given to [`Communicator::run`] or put in a [`Task`]. Programs that only move
-//! tensors need none of it.
+//! [`Communicator`], which [`Communicator::supervise`] runs to its end. A thread can
+//! [block on](Communicator::block_on) that, or leave it to a [`Task`]. All the futures here are
+//! ordinary ones, so any other executor will do too. Programs that only move tensors need none of it.
 
 mod failure;
 mod memory;
 mod rma;
+mod supervise;
 mod task;
 mod watchdog;
 
-use std::cell::Cell;
-use std::fmt::Display;
+use std::fmt;
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 pub use cm_endpoint::{Lease, Mapping, Span};
 pub use mr_registry::DeviceId;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
-pub use self::memory::{copy, device_error, fences_passed, span_of};
+pub use self::memory::{copy, device_error, span_of};
 pub use self::rma::{Access, Exposed, KeepAlive, Transfer, Window};
-pub use self::task::Task;
-pub use self::watchdog::Watchdog;
-use crate::driver::{Need, Wakers};
-use crate::engine::{Engine, FlushMarks, Id, Status, Subject, earliest};
-use crate::{ErrorKind, Node, Peer, Result, interrupt, limits};
-
-thread_local! {
-    /// What the work that this thread has just polled is pending for. The poller takes it.
-    static NEED: Cell<Need> = const { Cell::new(Need::Nothing) };
-}
+pub use self::task::{Hurry, Task};
+use crate::engine::{Engine, Id, Status};
+use crate::waker::{NodeWaker, WakeState};
+use crate::{ErrorKind, Node, Peer, Result, limits};
 
 /// One member's end of a communicator. Dropping it tells the others that this member has left.
-#[derive(Debug)]
 pub struct Communicator {
     node: Node,
     id: u64,
@@ -47,9 +41,10 @@ pub struct Communicator {
     status: Arc<Status>,
     unnumbered_calls: OnceLock<u64>,
     timeout_nanos: AtomicU64,
-    /// Whether a thread is blocked on the communicator, and so has time to spin.
-    is_blocking: AtomicBool,
-    wakers: Mutex<Wakers>,
+    /// Kept so that a blocking call allocates nothing.
+    blocking_waker: Mutex<NodeWaker>,
+    /// To be woken after a task's poll.
+    wakers: Mutex<SmallVec<[Waker; 2]>>,
 }
 
 /// The most that it gives is centuries.
@@ -82,7 +77,7 @@ impl Node {
             status,
             unnumbered_calls: OnceLock::new(),
             timeout_nanos: nanos_in(self.timeout()).into(),
-            is_blocking: AtomicBool::new(false),
+            blocking_waker: Mutex::new(self.driver().waker(id, None)),
             wakers: Mutex::default(),
         })
     }
@@ -115,7 +110,13 @@ impl Communicator {
         self.members[rank]
     }
 
-    /// The timeout of the calls that start from now on, in place of the node's.
+    /// How long a call may go with no rank advancing. At first it is the node's.
+    #[inline]
+    pub fn timeout(&self) -> Duration {
+        Duration::from_nanos(self.timeout_nanos.load(Relaxed))
+    }
+
+    /// Sets the [timeout](Self::timeout) of the calls that start from now on.
     #[inline]
     pub fn set_timeout(&self, timeout: Duration) {
         self.timeout_nanos.store(nanos_in(timeout), Relaxed);
@@ -127,98 +128,6 @@ impl Communicator {
         if let Ok(mut engine) = self.node.driver().lock() {
             engine.leave_communicator(self.id);
         }
-    }
-
-    /// Runs `work` on this thread, and returns once what it posted has been handed to the links.
-    /// `call` describes it, with its arguments.
-    ///
-    /// # Errors
-    /// If `work` fails, no member advances for the node's timeout, or it cannot finish because
-    /// another member has failed. The communicator is then poisoned for all members, and later calls
-    /// fail at once.
-    pub fn run<T>(
-        &self,
-        operation: &'static str,
-        call: &dyn Display,
-        work: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        self.status.enter();
-        self.is_blocking.store(true, Relaxed);
-        // A failure is made known while `work` still has its loans, so that peers hear the cause
-        // before they see them revoked.
-        let mut work = pin!(work);
-        let outcome = self.run_to_end(call, work.as_mut());
-        self.status.leave();
-        outcome.map_err(|error| self.await_cause_and_fail(operation, error))
-    }
-
-    fn run_to_end<T>(
-        &self,
-        call: &dyn Display,
-        mut work: Pin<&mut impl Future<Output = Result<T>>>,
-    ) -> Result<T> {
-        let driver = self.node.driver();
-        let mut engine = driver.lock()?;
-        if self.size() == 1 {
-            // It never waits, so each call would otherwise wake the background thread.
-            driver.pass(&mut engine, Instant::now());
-        }
-        let (mut events, poison) = (self.status.events(), self.poison_in(&engine));
-        drop(engine);
-        poison.map_or(Ok(()), Err)?;
-        // Looking at the clock waits until the first messages are on their way.
-        let mut watchdog = None;
-        let mut context = Context::from_waker(&driver.idle_waker);
-        let value = loop {
-            if let Poll::Ready(result) = work.as_mut().poll(&mut context) {
-                break result?;
-            }
-            if NEED.replace(Need::Nothing) == Need::Now {
-                driver.pass(&mut driver.lock()?, Instant::now());
-                interrupt::poll()?;
-                continue;
-            }
-            let watchdog = watchdog.get_or_insert_with(|| self.deadline());
-            events = self.wait(watchdog, call, |engine| match self.status.events() {
-                latest if latest != events => Ok(Ok(latest)),
-                _ => self
-                    .poison_in(engine)
-                    .map(Err)
-                    .ok_or(Subject::Communicator(self.id)),
-            })??;
-        };
-        let mut marks = driver.lock()?.flush_marks(&self.members);
-        if !marks.is_empty() {
-            let watchdog = watchdog.get_or_insert_with(|| self.deadline());
-            self.wait(watchdog, call, |engine| {
-                (self.is_flushed(engine, &mut marks).then_some(())).ok_or(Subject::Anything)
-            })?;
-        }
-        Ok(value)
-    }
-
-    /// Drives the node until `check` gives a value, or the watchdog gives up.
-    fn wait<T>(
-        &self,
-        watchdog: &mut Option<Watchdog>,
-        call: &dyn Display,
-        mut check: impl FnMut(&mut Engine) -> Result<T, Subject>,
-    ) -> Result<T> {
-        let driver = self.node.driver();
-        loop {
-            let until = earliest([watchdog.as_ref().map(Watchdog::due), interrupt::poll()?]);
-            if let Some(value) = driver.wait(until, &mut check) {
-                return Ok(value);
-            }
-            drop(driver.lock()?);
-            (watchdog.iter_mut()).try_for_each(|watchdog| watchdog.check(self, call))?;
-        }
-    }
-
-    fn is_flushed(&self, engine: &mut Engine, marks: &mut FlushMarks) -> bool {
-        let behind = engine.unflushed(marks);
-        let rank = behind.and_then(|peer| self.members.iter().position(|&it| it == peer));
-        rank.inspect(|&rank| self.status.wait_for(rank)).is_none()
     }
 
     /// Says that this member is getting on with work of its own, for which the others may be
@@ -245,19 +154,23 @@ impl Communicator {
         }
     }
 
-    /// Lets the thread make a pass over the connections. Await it between the pieces of a long
-    /// computation, since peers may be waiting for this process to serve its leases.
-    pub async fn yield_now(&self) {
-        self.progress();
-        let mut has_paused = false;
-        poll_fn(|_| {
-            if std::mem::replace(&mut has_paused, true) {
-                return Poll::Ready(());
-            }
-            NEED.set(Need::Now);
-            Poll::Pending
-        })
-        .await;
+    /// Gives what `attempt` gives. If that is nothing, `waker` is woken at the next event.
+    #[inline]
+    fn poll_with<T>(
+        &self,
+        waker: Option<&Waker>,
+        rank: usize,
+        attempt: impl FnOnce(&mut Engine, Peer) -> Result<Option<T>, ErrorKind>,
+    ) -> Poll<Result<T>> {
+        self.status.wait_for(rank);
+        let mut engine = self.node.driver().lock()?;
+        let attempted = attempt(&mut engine, self.members[rank]);
+        if let Some(value) = attempted.map_err(|kind| self.error(rank, kind))? {
+            self.progress();
+            return Poll::Ready(Ok(value));
+        }
+        waker.inspect(|waker| engine.wake_on_event(self.id, waker, None));
+        Poll::Pending
     }
 
     /// Waits until `attempt` gives a value.
@@ -266,16 +179,7 @@ impl Communicator {
         rank: usize,
         mut attempt: impl FnMut(&mut Engine, Peer) -> Result<Option<T>, ErrorKind>,
     ) -> Result<T> {
-        let member = self.members[rank];
-        poll_fn(|_| {
-            self.status.wait_for(rank);
-            let result = attempt(&mut *self.node.driver().lock()?, member);
-            result
-                .map_err(|kind| self.error(rank, kind))?
-                .inspect(|_| self.progress())
-                .map_or(Poll::Pending, |value| Poll::Ready(Ok(value)))
-        })
-        .await
+        poll_fn(|context| self.poll_with(Some(context.waker()), rank, &mut attempt)).await
     }
 
     /// Waits for the connection to a member, and then calls `action` once.
@@ -305,7 +209,9 @@ impl Communicator {
                 let limit = Self::limit_within(engine.message_limit(self.members[to]));
                 limits::check("a message's length in bytes", len, limit)?;
             }
-            engine.post_letter(via, self.id, tag, [head, payload]);
+            if !engine.post_letter(via, self.id, tag, [head, payload]) {
+                self.status.note_needs_flush();
+            }
             Ok(())
         })
         .await?
@@ -323,15 +229,61 @@ impl Communicator {
     }
 
     /// Gives `read` the next message that the member posted on this tag, at no particular alignment.
-    /// The node is locked meanwhile, so `read` must be short, and must not call it.
+    /// The node is locked meanwhile, so `read` must be short, and must not call it or wake a task.
     ///
     /// # Errors
     /// If there is none, and the member is gone.
     pub async fn recv<T>(&self, from: usize, tag: u64, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        let mut may_spin = self.is_blocking.load(Relaxed);
-        let mut read = Some(read);
-        self.until(from, |engine, member| {
-            let looks = match std::mem::take(&mut may_spin) {
+        let (mut read, mut is_first_poll) = (Some(read), true);
+        poll_fn(|context| {
+            let spins =
+                std::mem::take(&mut is_first_poll) && WakeState::is_blocking(context.waker());
+            self.poll_message(Some(context.waker()), (from, tag), spins, &mut read)
+        })
+        .await
+    }
+
+    /// One poll of [`recv`](Self::recv), for a future that waits for several things at once.
+    ///
+    /// # Errors
+    /// As `recv`.
+    pub fn poll_recv<T>(
+        &self,
+        context: &mut Context<'_>,
+        from: usize,
+        tag: u64,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Poll<Result<T>> {
+        self.poll_message(Some(context.waker()), (from, tag), false, &mut Some(read))
+    }
+
+    /// Like [`recv`](Self::recv), but gives `None` at once if no message is waiting. Nothing is
+    /// woken when one comes.
+    ///
+    /// # Errors
+    /// As `recv`.
+    pub fn try_recv<T>(
+        &self,
+        from: usize,
+        tag: u64,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<Option<T>> {
+        match self.poll_message(None, (from, tag), false, &mut Some(read)) {
+            Poll::Ready(result) => result.map(Some),
+            Poll::Pending => Ok(None),
+        }
+    }
+
+    #[inline]
+    fn poll_message<T>(
+        &self,
+        waker: Option<&Waker>,
+        (from, tag): (usize, u64),
+        spins: bool,
+        read: &mut Option<impl FnOnce(&[u8]) -> T>,
+    ) -> Poll<Result<T>> {
+        self.poll_with(waker, from, |engine, member| {
+            let looks = match spins {
                 true => self.node.driver().looks_at_one_connection(engine),
                 false => 0,
             };
@@ -340,26 +292,12 @@ impl Communicator {
             engine.take_letter((self.id, member, tag), looks, &mut read)?;
             Ok(value)
         })
-        .await
     }
+}
 
-    /// Like [`recv`](Self::recv), but gives `None` at once if no message is waiting.
-    ///
-    /// # Errors
-    /// As `recv`.
-    pub fn try_recv<T>(
-        &self,
-        from: usize,
-        tag: u64,
-        read: impl Fn(&[u8]) -> T,
-    ) -> Result<Option<T>> {
-        self.status.wait_for(from);
-        let (mut value, source) = (None, (self.id, self.members[from], tag));
-        let taken =
-            (self.node.driver().lock()?).take_letter(source, 0, &mut |it| value = Some(read(it)));
-        taken
-            .map(|_| value.inspect(|_| self.progress()))
-            .map_err(|kind| self.error(from, kind))
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank, self.size())
     }
 }
 

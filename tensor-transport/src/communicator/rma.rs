@@ -145,6 +145,7 @@ impl Communicator {
                 None => (span, may_register) = (self.register(to, span, writable).await?, false),
             }
         };
+        self.status.note_needs_flush();
         Ok(Exposed {
             released: Awaited {
                 status: self.status.clone(),
@@ -283,6 +284,7 @@ impl Drop for Window {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.node.driver().lock() {
             engine.close_window(self.window, self.succeeded);
+            self.status.note_needs_flush();
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Timing a collective out, and saying who is late.
 
 use std::fmt::{Display, Write};
-use std::sync::atomic::Ordering::Relaxed;
+
 use std::time::{Duration, Instant};
 
 use super::Communicator;
@@ -17,8 +17,14 @@ const DIALLING_PART: u32 = 4;
 const SHOWN: usize = 16;
 
 /// The timeout of one wait on a communicator. It counts time in which no member advances.
-#[derive(Debug)]
-pub struct Watchdog {
+pub(super) struct Watchdog {
+    timeout: Option<Duration>,
+    may_warn: bool,
+    /// It starts with the first check, so a call that never waits reads no clock.
+    running: Option<Running>,
+}
+
+struct Running {
     timer: IdleTimer,
     began: Instant,
     /// The counts of this member's progress and of the others' at the last tick.
@@ -26,27 +32,9 @@ pub struct Watchdog {
     others: Option<u64>,
     /// A member that has not answered since the older of these is silent.
     checkpoints: [Instant; 2],
-    may_warn: bool,
 }
 
 impl Communicator {
-    /// The communicator's timeout, for a wait that starts now.
-    pub fn deadline(&self) -> Option<Watchdog> {
-        self.watchdog(Duration::from_nanos(self.timeout_nanos.load(Relaxed)))
-    }
-
-    pub(super) fn watchdog(&self, timeout: Duration) -> Option<Watchdog> {
-        let began = Instant::now();
-        Some(Watchdog {
-            timer: IdleTimer::start(timeout, began)?,
-            began,
-            own: self.status.progress(),
-            others: None,
-            checkpoints: [began; 2],
-            may_warn: true,
-        })
-    }
-
     /// Such as "collective 7 of the group, barrier, is waiting for rank 2, which has not called it".
     fn describe_wait(
         &self,
@@ -93,37 +81,67 @@ fn list(ranks: impl Iterator<Item = usize>) -> String {
 }
 
 impl Watchdog {
-    pub(super) fn quiet(self) -> Self {
+    #[inline]
+    pub fn new(timeout: Option<Duration>) -> Self {
+        Self {
+            timeout,
+            may_warn: true,
+            running: None,
+        }
+    }
+
+    pub fn quiet(self) -> Self {
         Self {
             may_warn: false,
             ..self
         }
     }
 
-    /// When to call [`check`](Self::check).
-    pub(super) fn due(&self) -> Instant {
-        self.timer.due()
-    }
-
-    pub(super) fn check(
+    /// Fails if the time is up. Otherwise it returns when to check again.
+    pub fn check(
         &mut self,
         communicator: &Communicator,
         call: &dyn Display,
-    ) -> Result<(), Error> {
+    ) -> Result<Option<Instant>, Error> {
+        let Some(timeout) = self.timeout else {
+            return Ok(None);
+        };
         let now = Instant::now();
-        if now < self.due() {
-            return Ok(());
+        match &mut self.running {
+            Some(running) if now < running.timer.due() => {}
+            Some(running) => running.tick(communicator, call, now, &mut self.may_warn)?,
+            None => {
+                self.running = IdleTimer::start(timeout, now).map(|timer| Running {
+                    timer,
+                    began: now,
+                    own: communicator.status.progress(),
+                    others: None,
+                    checkpoints: [now; 2],
+                })
+            }
         }
+        Ok(self.running.as_ref().map(|running| running.timer.due()))
+    }
+}
+
+impl Running {
+    fn tick(
+        &mut self,
+        communicator: &Communicator,
+        call: &dyn Display,
+        now: Instant,
+        may_warn: &mut bool,
+    ) -> Result<(), Error> {
         let mut engine = communicator.node.driver().lock()?;
         let own = engine.own_progress(communicator.id);
         let has_advanced = std::mem::replace(&mut self.own, own) != own || {
             let others = engine.call_roll(communicator.id, self.began, self.timer.interval(), now);
             self.others.replace(others).is_some_and(|it| it != others)
         };
-        let was_due = self.due();
+        let was_due = self.timer.due();
         self.timer.tick(now, has_advanced);
         // After a stop, the others need time to answer again.
-        let was_stopped = self.due() - was_due > self.timer.interval();
+        let was_stopped = self.timer.due() - was_due > self.timer.interval();
         if !was_stopped && now - self.checkpoints[1] > self.timer.timeout() / DIALLING_PART {
             self.checkpoints = [self.checkpoints[1], now];
         }
@@ -131,7 +149,7 @@ impl Watchdog {
         if self.timer.has_idled_for(DIALLING_PART) {
             engine.dial_silent_member(communicator.id, since);
         }
-        let warns = self.may_warn && self.timer.has_idled_for(WARNING_PART);
+        let warns = *may_warn && self.timer.has_idled_for(WARNING_PART);
         if !(warns || self.timer.has_expired()) {
             return Ok(());
         }
@@ -146,7 +164,7 @@ impl Watchdog {
         );
         drop(engine);
         if !self.timer.has_expired() {
-            self.may_warn = false;
+            *may_warn = false;
             tracing::warn!(
                 "after {:.1?} with no progress, {wait}",
                 timeout / WARNING_PART

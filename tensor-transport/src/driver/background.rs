@@ -42,17 +42,17 @@ pub(super) fn run(shared: &Shared) {
             if engine.state.stopping {
                 return;
             }
-            let mut turn = None;
+            let mut task = None;
             rest = if wanted && shared.waiters.load(Relaxed) == 0 {
                 if needs_service {
                     engine.service(now);
                 }
                 let worked = engine.look_at_fences() | engine.progress(now);
-                turn = engine.next_turn(now);
-                if worked || needs_service || turn.is_some() {
+                task = engine.signals.tasks.pop_front();
+                if worked || needs_service || task.is_some() {
                     last_work = now;
                 }
-                match (now - last_work > STAY_AWAKE).then(|| engine.arm_all(now)) {
+                match (now - last_work > STAY_AWAKE).then(|| engine.arm(now)) {
                     Some(until) if until.is_none_or(|until| until > now) => Rest::Watch(until),
                     _ => Rest::Busy,
                 }
@@ -65,8 +65,8 @@ pub(super) fn run(shared: &Shared) {
             let dials = std::mem::take(&mut engine.signals.dials);
             drop(engine);
             dials.into_iter().for_each(|dial| setups.dial(dial));
-            if let Some(turn) = turn {
-                drop(shared.take_turn(turn));
+            if let Some(task) = task {
+                drop(shared.run_task(task));
                 last_work = Instant::now();
             }
         }

@@ -82,9 +82,9 @@ impl Followers {
 
 impl Locked<'_> {
     /// Whether a thread that has waited `since` should drive if no other does, rather than leave
-    /// that to the background thread.
+    /// that to the background thread, which a closed node may not have.
     pub(super) fn is_urgent(&self, since: Instant, now: Instant) -> bool {
-        now.saturating_duration_since(since) < RECENT || self.is_transferring()
+        now.saturating_duration_since(since) < RECENT || self.is_transferring() || self.is_closed()
     }
 
     /// Sleeps until `subject` has news, this thread is needed to drive, or `until` comes.

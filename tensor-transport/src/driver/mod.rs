@@ -14,7 +14,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
-use std::task::{Wake, Waker};
+
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -25,8 +25,7 @@ use parking_lot::{Mutex, MutexGuard};
 use self::bell::Bell;
 use self::followers::Followers;
 use self::jobs::Jobs;
-use self::tasks::Tasks;
-pub(crate) use self::tasks::{Advance, Need, Wakers};
+
 use crate::engine::{Chores, Engine, Subject, Watch};
 use crate::{Error, Peer, Result};
 
@@ -45,8 +44,7 @@ pub(crate) struct Shared {
     pub own: Peer,
     pub pool: Pool,
     pub last_refusal: Mutex<Option<Error>>,
-    /// For futures that a waiting thread polls itself, and that so need no waking.
-    pub idle_waker: Waker,
+
     /// When work that was left over last gave up waiting.
     gave_up_at: Mutex<Option<Instant>>,
     this: Weak<Self>,
@@ -76,7 +74,7 @@ struct State {
     followers: Followers,
     /// Counts the waits that have begun. The newest drives, and the others follow.
     tickets: u64,
-    tasks: Tasks,
+
     jobs: Jobs,
     background: Rest,
     stopping: bool,
@@ -93,12 +91,6 @@ enum Rest {
     Watch(Option<Instant>),
     /// A waiter sleeps on the connections, so it need not.
     Parked,
-}
-
-struct Idle;
-
-impl Wake for Idle {
-    fn wake(self: Arc<Self>) {}
 }
 
 /// The locked engine. Unlocking it wakes whoever needs to know what was done.
@@ -263,7 +255,7 @@ impl Driver {
             listener,
             listening: AtomicBool::new(true),
             last_refusal: Mutex::new(None),
-            idle_waker: Arc::new(Idle).into(),
+
             endpoint,
             state: Mutex::new(State {
                 engine: Engine::new(own, pool.clone(), watch.clone(), Instant::now()),
@@ -271,7 +263,7 @@ impl Driver {
                 spare_bells: Vec::new(),
                 followers: Followers::default(),
                 tickets: 0,
-                tasks: Tasks::default(),
+
                 jobs: Jobs::default(),
                 background: Rest::Busy,
                 stopping: false,

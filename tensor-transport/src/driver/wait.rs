@@ -36,13 +36,6 @@ impl Locked<'_> {
         self.state.tickets += 1;
         self.state.tickets
     }
-
-    /// Prepares the connections for sleep, and says when the engine or a task next needs a thread.
-    pub(super) fn arm_all(&mut self, now: Instant) -> Option<Instant> {
-        let engine = self.arm(now);
-        let due = self.has_due_task(now).then_some(now);
-        earliest([engine, due, self.state.tasks.deadline()])
-    }
 }
 
 impl Shared {
@@ -66,15 +59,15 @@ impl Shared {
         loop {
             let yields = self.lacks_cores(&engine, 0) || now > last_work.max(last_yield) + SPIN;
             let mut worked = self.pass(&mut engine, now);
-            if !(worked || yields || engine.has_due_task(now)) {
+            if !(worked || yields || !engine.signals.tasks.is_empty()) {
                 worked = engine.spin(LOOKS);
                 engine.stirred |= worked;
             }
-            if let Some(turn) = engine.next_turn(now) {
+            if let Some(task) = engine.signals.tasks.pop_front() {
                 drop(engine);
-                (engine, worked, now) = (self.take_turn(turn), true, Instant::now());
+                (engine, worked, now) = (self.run_task(task), true, Instant::now());
             }
-            let asleep = (!worked && now - last_work > STAY_AWAKE).then(|| engine.arm_all(now));
+            let asleep = (!worked && now - last_work > STAY_AWAKE).then(|| engine.arm(now));
             let is_alone = self.waiters.load(Relaxed) == 1;
             match check(&mut engine) {
                 Err(next) if until.is_none_or(|until| now < until) => {

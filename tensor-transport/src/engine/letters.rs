@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
 
 use cm_endpoint::{Incarnation, Lease, Rights, Span};
 
 use super::loans::{Keep, Terms};
 use super::message::{Message, printable};
-use super::roll_call::Roll;
-use super::{Engine, FlushMarks, Id, Kind, Map, Op, Pass, Payload, Status, Subject};
+use super::roll_call::{Poison, Roll};
+use super::{Engine, FlushMarks, Id, Kind, Map, Op, Pass, Payload, Signals, Status, earliest};
 use crate::{Error, ErrorKind, Peer};
 
 /// How many ended communicators are remembered, so that a member who is late hears of the end at once,
@@ -24,7 +26,9 @@ pub(super) struct Mailbox {
     pub status: Arc<Status>,
     pub roll: Roll,
     inboxes: Map<Incarnation, Inbox>,
-    poison: Option<Poison>,
+    /// Each is woken at the next event, or at its time.
+    waiters: Vec<(Waker, Option<Instant>)>,
+    unflushed: FlushMarks,
     /// Whether any inbox has an end. Until then, a letter that leaves need not look.
     has_lost_member: bool,
     /// Nobody here will take another letter.
@@ -46,13 +50,13 @@ struct Delivered {
     payload: Payload,
 }
 
-struct Poison {
-    culprit: Option<usize>,
-    reason: Arc<str>,
-    spreads: bool,
-}
-
 impl Mailbox {
+    pub fn wake(&mut self, signals: &mut Signals) {
+        self.waiters
+            .drain(..)
+            .for_each(|(waker, _)| signals.wake(waker));
+    }
+
     /// One that has not been opened may yet be, so it must keep its letters.
     fn is_disused(&self) -> bool {
         let is_blank = || self.inboxes.values().all(|inbox| inbox.letters.is_empty());
@@ -71,7 +75,7 @@ impl Mailbox {
 
     /// What a member that connects now has missed.
     fn news(&self, communicator: u64) -> Option<Message<'_>> {
-        match &self.poison {
+        match self.status.poison() {
             Some(Poison {
                 culprit,
                 reason,
@@ -147,6 +151,7 @@ impl Engine {
             && let Some(oldest) = self.ended_communicators.pop_front()
             && self.mailboxes.get(&oldest).is_some_and(Mailbox::is_disused)
         {
+            self.communicator_changed(oldest);
             self.mailboxes.remove(&oldest);
         }
     }
@@ -172,8 +177,8 @@ impl Engine {
         spreads: bool,
     ) {
         let mailbox = self.mailboxes.entry(communicator).or_default();
-        if mailbox.poison.is_none() {
-            mailbox.poison = Some(Poison {
+        if !mailbox.status.is_poisoned() {
+            mailbox.status.poison.get_or_init(|| Poison {
                 culprit,
                 reason: printable(reason).into(),
                 spreads,
@@ -189,13 +194,6 @@ impl Engine {
             self.list_if_disused(communicator);
             self.communicator_changed(communicator);
         }
-    }
-
-    /// The rank at fault, and what happened.
-    #[inline]
-    pub fn poison_of(&self, communicator: u64) -> Option<(Option<usize>, Arc<str>)> {
-        let poison = self.mailboxes.get(&communicator)?.poison.as_ref()?;
-        Some((poison.culprit, poison.reason.clone()))
     }
 
     fn tell_members(&mut self, communicator: u64) {
@@ -252,7 +250,7 @@ impl Engine {
         payload: Payload,
     ) {
         let mailbox = self.mailboxes.entry(communicator).or_default();
-        let is_wanted = !(mailbox.shut || mailbox.poison.is_some() && lease.is_some());
+        let is_wanted = !(mailbox.shut || mailbox.status.is_poisoned() && lease.is_some());
         match is_wanted.then(|| mailbox.inboxes.entry(from.incarnation).or_default()) {
             Some(inbox) if inbox.gone.is_none() => inbox.letters.push_back(Delivered {
                 via,
@@ -262,8 +260,7 @@ impl Engine {
             }),
             _ => self.links.release(Some(via), lease, false),
         }
-        mailbox.status.note_event();
-        self.signals.announce(Subject::Communicator(communicator));
+        mailbox.wake(&mut self.signals);
     }
 
     /// The link to a member, or `None` while it is being made.
@@ -294,9 +291,11 @@ impl Engine {
         Some(self.links.connection(via)?.message_limit())
     }
 
-    pub fn post_letter(&mut self, via: Id, communicator: u64, tag: u64, parts: [&[u8]; 2]) {
+    /// Returns whether the link has taken it.
+    pub fn post_letter(&mut self, via: Id, communicator: u64, tag: u64, parts: [&[u8]; 2]) -> bool {
         self.links
             .send_parts(via, &plain_letter(communicator, tag), parts);
+        self.links.connection(via).is_none_or(|it| it.is_flushed())
     }
 
     /// Starts an operation that lends `span`, and ends when the member releases it.
@@ -396,7 +395,10 @@ impl Engine {
             }
             std::hint::spin_loop();
         }
-        Ok(is_caught)
+        match is_caught {
+            true => Ok(true),
+            false => self.take_letter((communicator, member, tag), 0, read),
+        }
     }
 
     /// Opens a window on the member's next lease.
@@ -426,24 +428,72 @@ impl Engine {
         )))
     }
 
-    /// Stands for all that has been sent to the members so far, and that the links have yet to take.
-    pub fn flush_marks(&self, members: &[Peer]) -> FlushMarks {
-        (self.links).flush_marks(|peer| members.iter().any(|member| member.incarnation == peer))
+    /// Has `waker` woken at the communicator's next event, or at `due`.
+    pub fn wake_on_event(&mut self, communicator: u64, waker: &Waker, due: Option<Instant>) {
+        let waiters = &mut self.mailboxes.entry(communicator).or_default().waiters;
+        match waiters.iter_mut().find(|(it, _)| it.will_wake(waker)) {
+            Some((_, time)) => *time = earliest([*time, due]),
+            None => waiters.push((self.signals.keep(waker), due)),
+        }
+        self.next_wake = earliest([self.next_wake, due]);
     }
 
-    /// Forgets the marks that have been reached, and gives a peer whose has not.
-    pub fn unflushed(&mut self, marks: &mut FlushMarks) -> Option<Peer> {
-        marks.retain(|&mut (via, mark)| {
-            (self.links.connection(via)).is_some_and(|it| !it.is_flushed_to(mark))
+    /// Wakes the futures whose time has come, and says whether it was time to look.
+    pub(super) fn wake_due(&mut self, now: Instant) -> bool {
+        if self.next_wake.take_if(|at| *at <= now).is_none() {
+            return false;
+        }
+        for mailbox in self.mailboxes.values_mut() {
+            match mailbox.waiters.iter().filter_map(|&(_, due)| due).min() {
+                Some(due) if due <= now => mailbox.wake(&mut self.signals),
+                due => self.next_wake = earliest([self.next_wake, due]),
+            }
+        }
+        true
+    }
+
+    /// Makes it an event when the links have taken all that has been sent to the members so far.
+    pub fn begin_flush(&mut self, communicator: u64) {
+        if let Some(Mailbox {
+            members, unflushed, ..
+        }) = self.mailboxes.get_mut(&communicator)
+        {
+            *unflushed =
+                (self.links).flush_marks(|peer| members.iter().any(|it| it.incarnation == peer));
+            self.flushing
+                .extend((!unflushed.is_empty()).then_some(communicator));
+        }
+    }
+
+    pub fn unflushed_rank(&self, communicator: u64) -> Option<usize> {
+        let mailbox = self.mailboxes.get(&communicator)?;
+        let peer = mailbox
+            .unflushed
+            .iter()
+            .find_map(|&(via, _)| self.links.peer(via))?;
+        mailbox.members.iter().position(|&it| it == peer)
+    }
+
+    /// Says whether any flush has ended.
+    pub(super) fn finish_flushes(&mut self) -> bool {
+        let count = self.flushing.len();
+        self.flushing.retain(|communicator| {
+            self.mailboxes.get_mut(communicator).is_some_and(|mailbox| {
+                mailbox.unflushed.retain(|&mut (via, mark)| {
+                    (self.links.connection(via)).is_some_and(|it| !it.is_flushed_to(mark))
+                });
+                if mailbox.unflushed.is_empty() {
+                    mailbox.wake(&mut self.signals);
+                }
+                !mailbox.unflushed.is_empty()
+            })
         });
-        self.links.peer(marks.first()?.0)
+        self.flushing.len() < count
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Instant;
-
     use mr_registry::Pool;
 
     use super::*;

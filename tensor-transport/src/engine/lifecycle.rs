@@ -265,10 +265,9 @@ impl Engine {
         }
         op.span = tracing::Span::none();
         if let Some(waker) = op.waker.take() {
-            self.signals.awaited -= 1;
-            self.signals.chores.push(Chore::Wake(waker));
+            self.signals.wake(waker);
         }
-        let (window, detached, communicator) = (op.window, op.detached, op.communicator);
+        let (window, detached) = (op.window, op.detached);
         if op.waited {
             self.signals.announce(Subject::Op(id));
         }
@@ -278,10 +277,7 @@ impl Engine {
         if detached {
             self.discard(id);
         }
-        match communicator {
-            Some(communicator) => self.communicator_changed(communicator),
-            None => self.signals.epoch += 1,
-        }
+        self.signals.epoch += 1;
     }
 
     fn discard(&mut self, id: Id) {
@@ -389,9 +385,8 @@ impl Engine {
         if op.waker.as_ref().is_some_and(|old| old.will_wake(waker)) {
             return;
         }
-        match op.waker.replace(waker.clone()) {
-            Some(old) => self.signals.chores.push(Chore::DropWaker(old)),
-            None => self.signals.awaited += 1,
+        if let Some(old) = op.waker.replace(self.signals.keep(waker)) {
+            self.signals.forget(old);
         }
     }
 

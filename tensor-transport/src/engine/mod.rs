@@ -46,9 +46,10 @@ pub(crate) use self::exports::{Edition, Entry};
 use self::gate::Gate;
 use self::letters::Mailbox;
 use self::lines::Lines;
+use self::links::FlushMarks;
 pub use self::links::LinkReport;
 use self::links::Links;
-pub(crate) use self::links::{FlushMarks, Watch};
+pub(crate) use self::links::Watch;
 use self::loans::Loan;
 use self::message::Message;
 pub(crate) use self::message::Target;
@@ -116,6 +117,8 @@ pub(crate) struct Engine {
     unsent_rolls: LinkedHashSet<u64>,
     /// The members of the first communicator, which is that of the whole job.
     job: std::sync::Arc<[Peer]>,
+    next_wake: Option<Instant>,
+    flushing: Vec<u64>,
     queues: Queues,
     aborts: Aborts,
 
@@ -177,24 +180,30 @@ impl Engine {
             ended_communicators: LinkedHashSet::new(),
             unsent_rolls: LinkedHashSet::new(),
             job: Default::default(),
+            next_wake: None,
+            flushing: Vec::new(),
             queues: Queues::default(),
             aborts: Aborts::default(),
             outgoing: 0,
             unreported: None,
             events: Vec::new(),
             spares: Spares::default(),
-            signals: Signals::default(),
+            signals: Signals {
+                node: Some(own.incarnation),
+                ..Signals::default()
+            },
         }
     }
 
     /// Does a bounded piece of work on every connection, and says whether there was any.
     pub fn progress(&mut self, now: Instant) -> bool {
         (self.now, self.next_pass) = (now, now + PASS_INTERVAL);
+        let has_woken = self.wake_due(now);
         if self.needs_service(now) {
             self.service(now);
             return true;
         }
-        self.tend_gate() | self.drive_all(Pass::Progress)
+        has_woken | self.tend_gate() | self.drive_all(Pass::Progress)
     }
 
     pub fn needs_pass(&self, now: Instant) -> bool {
@@ -234,7 +243,7 @@ impl Engine {
     /// Prepares to sleep on the [`Watch`], and says until when. That is now if there is work.
     pub fn arm(&mut self, now: Instant) -> Option<Instant> {
         self.now = now;
-        if self.drive_all(Pass::Arm) || self.gate.has_work() {
+        if self.drive_all(Pass::Arm) || self.gate.has_work() || !self.signals.tasks.is_empty() {
             return Some(now);
         }
         let look_again = (!self.stragglers.is_empty()).then(|| now + 10 * SERVICE_INTERVAL);
@@ -244,6 +253,7 @@ impl Engine {
             self.deadlines.next(),
             look_again,
             look_at_gate,
+            self.next_wake,
             (!self.unsent_rolls.is_empty()).then_some(self.next_service),
         ])
     }
@@ -264,7 +274,7 @@ impl Engine {
             worked |= self.drive(via, pass);
             index += 1;
         }
-        worked
+        worked | (!self.flushing.is_empty() && self.finish_flushes())
     }
 
     fn drive(&mut self, via: Id, pass: Pass) -> bool {

@@ -254,6 +254,10 @@ impl Engine {
         self.changed();
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
     pub fn has_connections(&self) -> bool {
         !self.links.connected.is_empty()
     }

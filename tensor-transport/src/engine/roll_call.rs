@@ -5,7 +5,8 @@
 //! member whatever the program is doing. They show who is late, and whether anyone still advances.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -20,13 +21,23 @@ const RECORDS_PER_MESSAGE: usize = 256;
 /// increment to a race, since it only has to change.
 #[derive(Debug, Default)]
 pub(crate) struct Status {
-    /// Changes with everything that a call might be waiting for.
-    events: AtomicU64,
+    pub(super) poison: OnceLock<Poison>,
+    /// Whether something has been sent that a link may have yet to take.
+    needs_flush: AtomicBool,
     /// How many calls the member has entered.
     calls: AtomicU64,
     progress: AtomicU64,
     /// `OUTSIDE`, `WORKING`, or `WAITING` plus the rank that was last waited for.
     state: AtomicUsize,
+}
+
+/// Why a communicator has failed.
+#[derive(Debug)]
+pub(crate) struct Poison {
+    /// The rank at fault.
+    pub culprit: Option<usize>,
+    pub reason: Arc<str>,
+    pub(super) spreads: bool,
 }
 
 const OUTSIDE: usize = 0;
@@ -40,13 +51,23 @@ fn increment(count: &AtomicU64) {
 
 impl Status {
     #[inline]
-    pub fn events(&self) -> u64 {
-        self.events.load(Relaxed)
+    pub fn poison(&self) -> Option<&Poison> {
+        self.poison.get()
     }
 
     #[inline]
-    pub(super) fn note_event(&self) {
-        increment(&self.events);
+    pub fn is_poisoned(&self) -> bool {
+        self.poison().is_some()
+    }
+
+    #[inline]
+    pub fn note_needs_flush(&self) {
+        self.needs_flush.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub fn take_needs_flush(&self) -> bool {
+        self.needs_flush.load(Relaxed) && self.needs_flush.swap(false, Relaxed)
     }
 
     #[inline]

@@ -23,12 +23,15 @@ impl Executor {
             Hop::Combine(from) | Hop::Replace(from) => Some(from),
             Hop::Send(_) => None,
         });
-        let received = poll_fn(|_| -> Poll<Result<_>> {
+        let received = poll_fn(|context| -> Poll<Result<_>> {
             if is_ready() {
                 return Poll::Ready(Ok(None));
             }
             for (index, from) in senders.clone().enumerate() {
-                if communicator.try_recv(from, tag::WAKE, |_| ())?.is_some() {
+                if communicator
+                    .poll_recv(context, from, tag::WAKE, |_| ())?
+                    .is_ready()
+                {
                     return Poll::Ready(Ok(Some(index)));
                 }
             }

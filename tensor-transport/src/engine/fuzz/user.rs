@@ -19,6 +19,7 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct User {
     engine: Engine,
+    status: std::sync::Arc<crate::engine::Status>,
     peer: Peer,
     now: Instant,
     /// Each with whether its success means that its tensor has been filled.
@@ -42,9 +43,10 @@ impl User {
         let mut engine = Engine::new(own, pool, Watch::new().unwrap(), now);
         engine.accepted(connection, now);
         let peer = engine.peers()[0];
-        engine.open_communicator(0, [own, peer].into()).unwrap();
+        let status = engine.open_communicator(0, [own, peer].into()).unwrap();
         Self {
             engine,
+            status,
             peer,
             now,
             started: Vec::new(),
@@ -167,8 +169,8 @@ impl User {
                 _ => {}
             }
         }
-        if let Some((_, reason)) = engine.poison_of(0) {
-            assert_printable(reason);
+        if let Some(poison) = self.status.poison() {
+            assert_printable(&poison.reason);
         }
         engine.signals.chores.clear();
     }
