@@ -4,75 +4,23 @@ use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Instant;
 
-use parking_lot::Mutex;
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
-use serde::{Deserialize, Serialize};
 
-use crate::fork::Withheld;
-use crate::link::rdma::Nics;
-use crate::setup::{self, Attempt, Role, Setback, Wish};
-use crate::standing::Standings;
-use crate::{Channel, Config, Connection, Error, Link, LinkChoice, Offer, Result, Setup};
-
-pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-
-/// A random number that tells one life of an endpoint from the next at the same address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Incarnation(u64);
-
-impl fmt::Display for Incarnation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}", self.0)
-    }
-}
-
-/// The other end of a connection.
-#[derive(Clone, Debug)]
-pub struct PeerInfo {
-    pub(crate) incarnation: Incarnation,
-    pub(crate) address: Option<SocketAddr>,
-    pub(crate) route: Option<SocketAddr>,
-    pub(crate) same_host: bool,
-}
-
-impl PeerInfo {
-    /// Which life of the peer this is.
-    pub fn incarnation(&self) -> Incarnation {
-        self.incarnation
-    }
-
-    /// Where the peer accepts connections, if it does.
-    pub fn address(&self) -> Option<SocketAddr> {
-        self.address
-    }
-
-    /// This end of the socket to the peer: an address at which the peer can reach this host.
-    pub fn local_address(&self) -> Option<SocketAddr> {
-        self.route
-    }
-
-    /// Whether the peer runs under the same kernel, and so competes for the same cores.
-    pub fn is_on_this_host(&self) -> bool {
-        self.same_host
-    }
-}
-
-struct Shared {
-    config: Config,
-    incarnation: Incarnation,
-    host: [u8; 32],
-    address: Mutex<Option<SocketAddr>>,
-    nics: OnceLock<Arc<Nics>>,
-    standings: Standings,
-}
+use crate::fork::CloseOnFork;
+use crate::handshake::{OutOfBand, Reactor, sleep_until_readable};
+use crate::link::{SOCKET_FLAGS, tcp};
+use crate::peer::Role;
+use crate::setup::{Dial, LocalEndpoint};
+use crate::{
+    Channel, Config, Connection, Error, Incarnation, Link, LinkChoice, Offer, Result, Setup,
+};
 
 /// Makes connections. Clones share one identity, and one protection domain for each NIC.
 #[derive(Clone)]
-pub struct Endpoint(Arc<Shared>);
+pub struct Endpoint(pub(crate) Arc<LocalEndpoint>);
 
 impl Endpoint {
     /// Makes an endpoint with a new incarnation. NICs are opened when first needed.
@@ -83,16 +31,7 @@ impl Endpoint {
         config.rdma.check()?;
         let random = crate::secret::random().map_err(Error::system("get random bytes"))?;
         let incarnation = Incarnation(u64::from_le_bytes(random));
-        // Where the boot id is hidden every host looks alike, and trying shared memory settles it.
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        Ok(Self(Arc::new(Shared {
-            config,
-            incarnation,
-            host: blake3::hash(&boot).into(),
-            address: Mutex::new(None),
-            nics: OnceLock::new(),
-            standings: Standings::new(incarnation),
-        })))
+        Ok(Self(Arc::new(LocalEndpoint::new(config, incarnation))))
     }
 
     /// This endpoint's incarnation.
@@ -103,8 +42,8 @@ impl Endpoint {
     /// The NUMA node of the first NIC that this endpoint may use, where pool memory is best kept.
     /// `None` if there is no such NIC, or if the system names no node for it.
     pub fn numa_node(&self) -> Option<u32> {
-        match self.config().link {
-            LinkChoice::Auto | LinkChoice::Only(Link::Rdma) => self.nics().ok()?.numa_node(),
+        match self.0.config.link {
+            LinkChoice::Auto | LinkChoice::Only(Link::Rdma) => self.0.nics().ok()?.numa_node(),
             LinkChoice::Only(_) => None,
         }
     }
@@ -112,15 +51,15 @@ impl Endpoint {
     /// The index of the GID that this endpoint would use on a port, or why it cannot use the
     /// port. `None` if it leaves the port out.
     pub fn gid_index_on(&self, device: &str, port: u8) -> Option<Result<u8, String>> {
-        self.nics().ok()?.gid_index_on(device, port)
+        self.0.nics().ok()?.gid_index_on(device, port)
     }
 
     /// For `tensorverbs doctor`: has every peer take this new endpoint for one on another host.
     #[doc(hidden)]
     #[must_use]
     pub fn on_a_host_of_its_own(mut self) -> Self {
-        let shared = Arc::get_mut(&mut self.0).expect("the endpoint is new");
-        shared.host = blake3::hash(&shared.incarnation.0.to_le_bytes()).into();
+        let local = Arc::get_mut(&mut self.0).expect("the endpoint is new");
+        local.host = blake3::hash(&local.incarnation.0.to_le_bytes()).into();
         self
     }
 
@@ -130,14 +69,11 @@ impl Endpoint {
     /// [`Error::Listen`] if the address is taken or is not this host's.
     pub fn listen(&self, address: SocketAddr) -> Result<Listener> {
         let bind = || -> io::Result<_> {
-            let socket = tcp_socket(address)?;
-            sockopt::set_socket_reuseaddr(&socket, true)?;
+            let socket = tcp::socket(address)?;
             rustix::net::bind(&socket, &address)?;
             rustix::net::listen(&socket, i32::MAX)?;
-            Ok((
-                SocketAddr::try_from(rustix::net::getsockname(&socket)?)?,
-                socket,
-            ))
+            let bound = SocketAddr::try_from(rustix::net::getsockname(&socket)?)?;
+            Ok((bound, socket))
         };
         let (address, socket) = bind().map_err(|cause| Error::Listen {
             address,
@@ -147,7 +83,7 @@ impl Endpoint {
         Ok(Listener {
             endpoint: self.clone(),
             // SAFETY: the field is dropped before the socket's.
-            _withheld: unsafe { Withheld::new(socket.as_fd()) },
+            _close_on_fork: unsafe { CloseOnFork::new(socket.as_fd()) },
             socket,
             address,
         })
@@ -164,7 +100,7 @@ impl Endpoint {
     /// # Errors
     /// If the process is out of descriptors.
     pub fn dial(&self, address: SocketAddr) -> Result<Setup> {
-        setup::dial(self.clone(), address, Wish::AnyConnection)
+        self.start_dial(address, false, None)
     }
 
     /// Like [`dial`](Self::dial), for callers that keep one connection for each peer.
@@ -176,7 +112,25 @@ impl Endpoint {
     /// # Errors
     /// If the process is out of descriptors.
     pub fn dial_once(&self, address: SocketAddr, expected: Option<Incarnation>) -> Result<Setup> {
-        setup::dial(self.clone(), address, Wish::OnlyConnection(expected))
+        self.start_dial(address, true, expected)
+    }
+
+    fn start_dial(
+        &self,
+        address: SocketAddr,
+        is_exclusive: bool,
+        expected: Option<Incarnation>,
+    ) -> Result<Setup> {
+        let socket = tcp::socket(address).map_err(Error::system("make a socket"))?;
+        let (oob, dial) = (
+            OutOfBand::Socket(socket),
+            Dial {
+                address,
+                is_exclusive,
+                expected,
+            },
+        );
+        Setup::start(&self.0, Reactor::new()?, oob, Role::Dialer, Some(dial))
     }
 
     /// Starts to connect over a channel of the caller's, whose other end goes to
@@ -185,7 +139,13 @@ impl Endpoint {
     /// # Errors
     /// If the process is out of descriptors.
     pub fn dial_over(&self, channel: Channel) -> Result<Setup> {
-        setup::over(self.clone(), channel.into_wire(), Role::Dialer)
+        Setup::start(
+            &self.0,
+            Reactor::new()?,
+            channel.into_oob(),
+            Role::Dialer,
+            None,
+        )
     }
 
     /// The other side of [`dial_over`](Self::dial_over).
@@ -193,7 +153,13 @@ impl Endpoint {
     /// # Errors
     /// If the process is out of descriptors.
     pub fn accept_over(&self, channel: Channel) -> Result<Setup> {
-        setup::over(self.clone(), channel.into_wire(), Role::Acceptor)
+        Setup::start(
+            &self.0,
+            Reactor::new()?,
+            channel.into_oob(),
+            Role::Acceptor,
+            None,
+        )
     }
 
     /// Opens a queue pair on the first active port, to connect with no socket and no rdma_cm.
@@ -201,33 +167,7 @@ impl Endpoint {
     /// # Errors
     /// [`Error::NoLink`] if no port can be used.
     pub fn offer(&self) -> Result<Offer> {
-        Offer::new(self.clone())
-    }
-
-    pub(crate) fn config(&self) -> &Config {
-        &self.0.config
-    }
-
-    pub(crate) fn host(&self) -> [u8; 32] {
-        self.0.host
-    }
-
-    pub(crate) fn address(&self) -> Option<SocketAddr> {
-        *self.0.address.lock()
-    }
-
-    /// A failure is not remembered, since it may come of a passing shortage.
-    pub(crate) fn nics(&self) -> Attempt<Arc<Nics>> {
-        if let Some(nics) = self.0.nics.get() {
-            return Ok(nics.clone());
-        }
-        check_spare_descriptors()?;
-        let nics = Nics::open(&self.0.config.rdma)?.first_of(&self.0.config.nic_ranking);
-        Ok(self.0.nics.get_or_init(|| Arc::new(nics)).clone())
-    }
-
-    pub(crate) fn standings(&self) -> &Standings {
-        &self.0.standings
+        Offer::new(self.0.clone())
     }
 }
 
@@ -239,35 +179,11 @@ impl fmt::Debug for Endpoint {
     }
 }
 
-/// A process remembers a failure to load libibverbs or its providers, so a shortage must not cause one.
-fn check_spare_descriptors() -> Attempt<()> {
-    const NEEDED: usize = 8;
-    let open = |_| rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
-    match (0..NEEDED).map(open).collect::<Result<Vec<_>, _>>() {
-        Err(errno @ Errno::MFILE) => Err(Setback::Unusable(errno.to_string())),
-        _ => Ok(()),
-    }
-}
-
-pub(crate) fn tcp_socket(address: SocketAddr) -> io::Result<OwnedFd> {
-    let family = if address.is_ipv4() {
-        AddressFamily::INET
-    } else {
-        AddressFamily::INET6
-    };
-    Ok(rustix::net::socket_with(
-        family,
-        SocketType::STREAM,
-        SOCKET_FLAGS,
-        None,
-    )?)
-}
-
 /// A listening socket. Its descriptor is readable when someone has dialled.
 #[derive(Debug)]
 pub struct Listener {
     endpoint: Endpoint,
-    _withheld: Withheld,
+    _close_on_fork: CloseOnFork,
     socket: OwnedFd,
     address: SocketAddr,
 }
@@ -278,12 +194,19 @@ impl Listener {
         self.address
     }
 
-    /// Starts the set-up for the next caller, if one is waiting. The caller may be a stranger.
+    /// Starts the set-up for the next caller, if one is waiting. The caller may lack the key.
     ///
     /// # Errors
     /// If the process is out of descriptors.
     pub fn try_accept(&self) -> Result<Option<Setup>> {
-        setup::accept(&self.endpoint, &self.socket)
+        // The caller is taken last, so that it goes on waiting if descriptors are short.
+        let reactor = Reactor::new()?;
+        let oob = match rustix::net::accept_with(&self.socket, SOCKET_FLAGS) {
+            Ok(socket) => OutOfBand::Socket(socket),
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return Ok(None),
+            Err(errno) => return Err(Error::system("accept a connection")(errno)),
+        };
+        Setup::start(&self.endpoint.0, reactor, oob, Role::Acceptor, None).map(Some)
     }
 
     /// Refuses callers from now on and frees the port, even while another thread is polling.
@@ -302,7 +225,7 @@ impl Listener {
             if let Some(setup) = self.try_accept()? {
                 return setup.wait().map(Some);
             }
-            setup::sleep_until_readable(self.as_fd(), Some(deadline));
+            sleep_until_readable(self.as_fd(), Some(deadline));
         }
         Ok(None)
     }

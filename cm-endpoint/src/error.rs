@@ -62,6 +62,8 @@ pub enum Error {
     )]
     SetupTimeout(Duration),
 
+    /// Authentication failed.
+    #[doc(alias = "authentication failed")]
     #[error(
         "the two ends hold a different key or job id; give every process the same TENSORVERBS_KEY \
          (or key file) and TENSORVERBS_JOB"
@@ -96,6 +98,8 @@ pub enum Error {
     #[error("the peer died or its connection broke ({0}); see its log for the cause")]
     Lost(String),
 
+    /// A heartbeat timeout.
+    #[doc(alias = "heartbeat timeout")]
     #[error(
         "the peer has been silent for {0:?}: it is frozen or cut off; if it is only slow, raise \
          TENSORVERBS_PEER_TIMEOUT"

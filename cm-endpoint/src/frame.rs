@@ -1,12 +1,16 @@
 //! The frames that every link carries, reliably and in order.
 
 use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
 use crate::copy::copy_slice;
 use crate::{Error, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The longest message that every link takes.
+pub const MESSAGE_LIMIT: usize = 16 * 1024 - Header::LEN;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u32)]
 pub(crate) enum Kind {
     /// The user's bytes.
     Message = 1,
@@ -28,13 +32,13 @@ pub(crate) enum Kind {
     Heartbeat,
     /// An RDMA frame on the socket, while no rail is up. `id` is its immediate value.
     Tunnel,
-    /// The RDMA link's own talk about its rails. With no body it only fills a sequence number.
+    /// The RDMA link's own message about a rail. With no body it only fills a sequence number.
     Rail,
     /// A lease on a buffer that the sender's connection owns, and then the user's bytes.
     Lent,
-    /// Asks for a piece of lease `id`, which is on a device, for step `offset`. The body names it.
+    /// Asks for a piece of lease `id`, which is on a device, as chunk `offset`. The body names it.
     Stage,
-    /// The answer for step `id`: a lease on a copy of the piece, or no body if the lease has ended.
+    /// The answer for chunk `id`: a lease on a copy of the piece, or no body if the lease has ended.
     Staged,
     /// Asks the owner to read the lease in the body into lease `id`, from `offset` on.
     Pull,
@@ -44,25 +48,6 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 16] = [
-        Self::Message,
-        Self::Release,
-        Self::ReadRequest,
-        Self::ReadData,
-        Self::ReadRefused,
-        Self::WriteData,
-        Self::Notice,
-        Self::Goodbye,
-        Self::Heartbeat,
-        Self::Tunnel,
-        Self::Rail,
-        Self::Lent,
-        Self::Stage,
-        Self::Staged,
-        Self::Pull,
-        Self::ReadPages,
-    ];
-
     /// Whether the body goes straight into a user's buffer.
     pub fn is_bulk(self) -> bool {
         matches!(self, Self::ReadData | Self::ReadPages | Self::WriteData)
@@ -98,10 +83,10 @@ impl Header {
             .ok_or(Error::Protocol("a frame is cut short"))
     }
 
+    #[inline]
     pub fn kind(&self) -> Result<Kind> {
-        let kind = Kind::ALL.get((self.kind.get() as usize).wrapping_sub(1));
-        kind.copied()
-            .ok_or(Error::Protocol("a frame is of an unknown kind"))
+        zerocopy::try_transmute!(self.kind.get())
+            .map_err(|_| Error::Protocol("a frame is of an unknown kind"))
     }
 
     pub fn carries_bulk(&self) -> bool {
@@ -123,6 +108,8 @@ impl Header {
 
 /// A frame's body in two parts, so that a message and its payload need not be joined first.
 pub(crate) type Body<'a> = [&'a [u8]; 2];
+
+pub(crate) const NO_BODY: Body<'_> = [&[], &[]];
 
 /// Writes a frame to the start of `room`, which must be long enough.
 pub(crate) fn write(room: &mut [u8], header: &Header, body: Body<'_>) {

@@ -1,4 +1,4 @@
-//! The secret that members of a job share.
+//! The secret that the processes of a job share.
 
 use std::fmt;
 use std::fs::{self, DirBuilder, File, OpenOptions};

@@ -98,3 +98,21 @@ impl Span {
         self.region = Some(region);
     }
 }
+
+/// An address, with a share in what keeps it mapped.
+#[derive(Clone)]
+pub(crate) struct SharedAddress {
+    pub start: *mut u8,
+    _owner: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: it never dereferences its pointer, and those who do treat the memory as shared.
+unsafe impl Send for SharedAddress {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for SharedAddress {}
+
+impl SharedAddress {
+    pub fn new(start: *mut u8, _owner: Arc<dyn Send + Sync>) -> Self {
+        Self { start, _owner }
+    }
+}

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 /// Items are numbered as they come, and a number is never used again.
 pub(crate) struct TaggedQueue<K, T> {
     /// An item that is taken leaves its place empty until that reaches the front.
-    places: VecDeque<Place<K, T>>,
+    places: VecDeque<TaggedSlot<K, T>>,
     front: u64,
     /// The first and the last place of each tag, among those before `unchained`. Places are added
     /// only when a tag is asked for, so items that just pass through cost no hashing.
@@ -17,7 +17,7 @@ pub(crate) struct TaggedQueue<K, T> {
     unchained: u64,
 }
 
-struct Place<K, T> {
+struct TaggedSlot<K, T> {
     tag: K,
     next_of_tag: Option<u64>,
     item: Option<T>,
@@ -44,7 +44,7 @@ impl<K: Copy + Hash + Eq, T> TaggedQueue<K, T> {
     }
 
     pub fn push(&mut self, tag: K, item: T) {
-        self.places.push_back(Place {
+        self.places.push_back(TaggedSlot {
             tag,
             next_of_tag: None,
             item: Some(item),
@@ -55,7 +55,7 @@ impl<K: Copy + Hash + Eq, T> TaggedQueue<K, T> {
         number.checked_sub(self.front)?.try_into().ok()
     }
 
-    fn place(&mut self, number: u64) -> Option<&mut Place<K, T>> {
+    fn place(&mut self, number: u64) -> Option<&mut TaggedSlot<K, T>> {
         self.places.get_mut(self.index(number)?)
     }
 

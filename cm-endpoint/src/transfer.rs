@@ -1,52 +1,7 @@
-//! One-sided transfers, and how they are cut into chunks.
+//! One-sided transfers.
 
-use zerocopy::little_endian::U64;
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
-
-use crate::piece_list::PieceList;
-use crate::{Error, Lease, Result, Span};
-
-/// A run of bytes to move, by its offsets in the local span and in the peer's lease.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Piece {
-    pub(crate) local: u64,
-    pub(crate) remote: u64,
-    pub(crate) len: u64,
-}
-
-impl Piece {
-    /// `len` bytes at offset `local` here and offset `remote` at the peer.
-    pub fn new(local: usize, remote: usize, len: usize) -> Self {
-        Self {
-            local: local as u64,
-            remote: remote as u64,
-            len: len as u64,
-        }
-    }
-
-    /// Its length.
-    pub fn byte_len(&self) -> u64 {
-        self.len
-    }
-}
-
-/// A [`Piece`] in a read request, from the point of view of the process that serves it.
-#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
-#[repr(C)]
-pub(crate) struct Requested([U64; 3]);
-
-impl From<Piece> for Requested {
-    fn from(piece: Piece) -> Self {
-        Self([piece.remote, piece.local, piece.len].map(U64::new))
-    }
-}
-
-impl From<&Requested> for Piece {
-    fn from(requested: &Requested) -> Self {
-        let [local, remote, len] = requested.0.map(U64::get);
-        Self { local, remote, len }
-    }
-}
+use crate::piece::PieceCursor;
+use crate::{Error, Lease, Piece, Result, Span};
 
 /// How a transfer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,63 +21,6 @@ pub(crate) enum Direction {
     Write,
 }
 
-/// Hands out a list of pieces in chunks no longer than a link can take.
-#[derive(Debug)]
-pub(crate) struct Plan {
-    pieces: PieceList,
-    index: usize,
-    taken: u64,
-}
-
-impl Plan {
-    pub fn new(pieces: impl IntoIterator<Item = Piece>) -> Self {
-        let pieces = pieces.into_iter();
-        let mut list = PieceList::with_capacity(pieces.size_hint().0);
-        list.extend(pieces.filter(|piece| piece.len > 0));
-        Self {
-            pieces: list,
-            index: 0,
-            taken: 0,
-        }
-    }
-
-    pub fn pieces(&self) -> &[Piece] {
-        &self.pieces
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.pieces
-            .iter()
-            .fold(0, |sum, piece| sum.saturating_add(piece.len))
-    }
-
-    pub fn is_finished(&self) -> bool {
-        self.index == self.pieces.len()
-    }
-
-    pub fn peek(&self, limit: usize) -> Option<Piece> {
-        self.pieces.get(self.index).map(|piece| Piece {
-            local: piece.local.wrapping_add(self.taken),
-            remote: piece.remote.wrapping_add(self.taken),
-            len: (piece.len - self.taken).min(limit as u64),
-        })
-    }
-
-    #[inline]
-    pub fn take(&mut self, limit: usize) -> Option<Piece> {
-        let chunk = self.peek(limit)?;
-        self.taken += chunk.len;
-        if self.taken == self.pieces[self.index].len {
-            (self.index, self.taken) = (self.index + 1, 0);
-        }
-        Some(chunk)
-    }
-
-    pub fn rewind(&mut self) {
-        (self.index, self.taken) = (0, 0);
-    }
-}
-
 /// A read or write of a peer's lease, to give to [`Connection::start`](crate::Connection::start).
 #[derive(Debug)]
 pub struct Transfer {
@@ -130,14 +28,14 @@ pub struct Transfer {
     pub(crate) direction: Direction,
     pub(crate) lease: Lease,
     pub(crate) local: Span,
-    pub(crate) plan: Plan,
+    pub(crate) cursor: PieceCursor,
     pub(crate) notice: Option<u32>,
     pub(crate) confirmed: bool,
     /// Where the connection keeps the local buffer, if it owns it.
     pub(crate) held: Option<usize>,
-    /// The step of the staging that this is a part of.
-    pub(crate) step: Option<usize>,
-    /// The loan that this fills, if it is made for the peer.
+    /// The chunk of a staged transfer that this moves.
+    pub(crate) chunk: Option<usize>,
+    /// The lease that this fills, if it is made for the peer.
     pub(crate) fills: Option<u64>,
 }
 
@@ -151,17 +49,17 @@ impl Transfer {
     /// Reads `pieces` of `lease` into `local`. `token` comes back in the completion. It may be
     /// anything but `u64::MAX`, which the connection uses for itself.
     pub fn read(token: u64, lease: &Lease, local: Span, pieces: &[Piece]) -> Self {
-        let plan = Plan::new(pieces.iter().copied());
+        let cursor = PieceCursor::new(pieces.iter().copied());
         Self {
             token,
             direction: Direction::Read,
             lease: *lease,
             local,
-            plan,
+            cursor,
             notice: None,
             confirmed: true,
             held: None,
-            step: None,
+            chunk: None,
             fills: None,
         }
     }
@@ -174,9 +72,10 @@ impl Transfer {
         }
     }
 
-    /// Gives the peer an [`Event::Notice`](crate::Event::Notice) once the bytes have moved. A
-    /// write of one piece is then a single RDMA WRITE with immediate. It arrives once, even if a
-    /// rail fails.
+    /// Adds immediate data: the peer gets an [`Event::Notice`](crate::Event::Notice) once the bytes
+    /// have moved. A write of one piece is then a single RDMA WRITE with immediate. It arrives
+    /// once, even if a rail fails.
+    #[doc(alias = "immediate")]
     #[must_use]
     pub fn notice(mut self, number: u32) -> Self {
         self.notice = Some(number & ((1 << Self::NOTICE_BITS) - 1));
@@ -194,7 +93,7 @@ impl Transfer {
 
     /// Whether the connection made it, so that no event tells of it.
     pub(crate) fn is_internal(&self) -> bool {
-        self.step.is_some() || self.fills.is_some()
+        self.chunk.is_some() || self.fills.is_some()
     }
 
     pub(crate) fn involves_device(&self) -> bool {
@@ -205,7 +104,7 @@ impl Transfer {
         if self.direction == Direction::Write && !self.lease.is_writable() {
             return Err(Error::ReadOnly);
         }
-        for &Piece { local, remote, len } in self.plan.pieces() {
+        for &Piece { local, remote, len } in self.cursor.pieces() {
             let sides = [
                 ("local", local, self.local.len()),
                 ("peer's", remote, self.lease.len()),
@@ -223,28 +122,5 @@ impl Transfer {
             }
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn chunks_tile_pieces_beyond_four_gibibytes() {
-        let limit = 8 << 20;
-        for len in [1, 30 << 20, (1 << 31) + 1, (1 << 32) + 5] {
-            let mut plan = Plan::new([Piece::new(9, 9, 0), Piece::new(7, 1 << 32, len)]);
-            let mut covered = 0;
-            while let Some(chunk) = plan.take(limit) {
-                assert_eq!(
-                    chunk,
-                    Piece::new(7 + covered, (1 << 32) + covered, limit.min(len - covered))
-                );
-                covered += chunk.len as usize;
-            }
-            assert_eq!(covered, len);
-            assert!(plan.is_finished());
-        }
     }
 }

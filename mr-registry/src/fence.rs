@@ -6,6 +6,9 @@ use std::{env, thread};
 
 use crate::{Error, Result};
 
+/// What `TENSORVERBS_TIMEOUT` is where it is not set.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+
 /// A point in a queue of the user's work on a device, such as an event in a CUDA stream.
 pub trait Fence: Send + Sync + 'static {
     /// Whether the work before it is over. It must not block.
@@ -33,7 +36,7 @@ pub fn timeout() -> Duration {
         let seconds = env::var("TENSORVERBS_TIMEOUT").ok()?.trim().parse().ok()?;
         (Duration::try_from_secs_f64(seconds).ok()).filter(|time| !time.is_zero())
     });
-    TIMEOUT.unwrap_or(Duration::from_secs(300))
+    TIMEOUT.unwrap_or(DEFAULT_TIMEOUT)
 }
 
 /// Asks until the answer is yes or `timeout` has passed, and returns the last answer.

@@ -20,7 +20,7 @@ pub use allocator::PoolAllocator;
 pub use buffer::Buffer;
 pub use device_id::DeviceId;
 pub use error::{Error, Result};
-pub use fence::Fence;
+pub use fence::{DEFAULT_TIMEOUT, Fence};
 // The wording of messages is shared with the crates above, and is no promise.
 #[doc(hidden)]
 pub use limits::remedy;

@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::{self, Relaxed};
 
 use super::Atomic;
 
-type Site = &'static Location<'static>;
+type CallSite = &'static Location<'static>;
 
 // Loom runs all of a model's threads on the thread of its test.
 thread_local! {
     /// Every place in the source that has asked for more than `Relaxed`.
-    static ORDERED: RefCell<BTreeSet<Site>> = const { RefCell::new(BTreeSet::new()) };
-    static WEAKENED: Cell<Option<Site>> = const { Cell::new(None) };
+    static ORDERED: RefCell<BTreeSet<CallSite>> = const { RefCell::new(BTreeSet::new()) };
+    static WEAKENED: Cell<Option<CallSite>> = const { Cell::new(None) };
 }
 
 #[track_caller]

@@ -4,12 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
 use verbs_core::QueuePair;
 
 use super::error::{CmError, Result};
 use super::{BoundDevice, CmEvent, CmId, CmListener, ConnectOptions, ConnectRequest};
+use crate::handshake::sleep_until_readable;
 
 impl CmListener {
     /// Waits for a request. `None` means that the deadline passed.
@@ -128,15 +127,10 @@ fn wait<S: AsFd, T>(
 ) -> Result<Option<T>> {
     loop {
         let next = try_next(source)?;
-        let remaining = remaining(deadline);
-        if next.is_some() || remaining.is_zero() {
+        if next.is_some() || remaining(deadline).is_zero() {
             return Ok(next);
         }
-        let timeout = Timespec::try_from(remaining).ok();
-        match poll(&mut [PollFd::new(source, PollFlags::IN)], timeout.as_ref()) {
-            Ok(_) | Err(Errno::INTR) => {}
-            Err(cause) => return Err(CmError::call("poll")(cause)),
-        }
+        sleep_until_readable(source.as_fd(), Some(deadline));
     }
 }
 

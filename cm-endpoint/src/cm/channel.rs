@@ -12,7 +12,7 @@ use super::ReadDepths;
 use super::error::{CmError, Result, check};
 
 /// A copy of an event, which outlives the acknowledgement that frees the original.
-pub(super) struct RawEvent {
+pub(super) struct RawCmEvent {
     pub(super) kind: raw::rdma_cm_event_type,
     pub(super) status: i32,
     /// For a connection request, a new id that the reader must destroy.
@@ -53,7 +53,7 @@ impl EventChannel {
     }
 
     /// Takes one event and acknowledges it at once, since destroying or moving an id waits for that.
-    pub(super) fn try_next(&mut self) -> Result<Option<RawEvent>> {
+    pub(super) fn try_next(&mut self) -> Result<Option<RawCmEvent>> {
         let mut event = ptr::null_mut();
         // SAFETY: the channel is alive and `event` is writable.
         match check(unsafe { (self.functions.rdma_get_cm_event)(self.as_raw(), &mut event) }) {
@@ -68,7 +68,7 @@ impl EventChannel {
                 data if data.is_null() => Vec::new(),
                 data => std::slice::from_raw_parts(data, conn.private_data_len.into()).to_vec(),
             };
-            let copy = RawEvent {
+            let copy = RawCmEvent {
                 kind: (*event).event,
                 status: (*event).status,
                 id: (*event).id,

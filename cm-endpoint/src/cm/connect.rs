@@ -5,6 +5,7 @@ use verbs_core::{QueuePair, TransportType, raw};
 use super::error::{CmError, Result};
 use super::options::private_data_len;
 use super::{CmId, ConnectOptions};
+use crate::peer::Role;
 
 impl CmId {
     /// Moves a new queue pair to `Init` on the id's port, so that receives can be posted before the
@@ -31,8 +32,7 @@ impl CmId {
     ) -> Result<()> {
         self.check_device(queue_pair)?;
         self.depths = options.depths_for(queue_pair, self.depths)?;
-        self.handle
-            .connect(options, queue_pair.number(), self.depths)
+        (self.handle).connect(Role::Dialer, options, queue_pair.number(), self.depths)
     }
 
     /// Completes the connection, after [`Accepted`](super::CmEvent::Accepted). The queue pair can
@@ -59,8 +59,7 @@ impl CmId {
         private_data_len(options.private_data)?;
         self.depths = options.depths_for(queue_pair, self.depths)?;
         self.make_ready(queue_pair)?;
-        self.handle
-            .accept(options, queue_pair.number(), self.depths)
+        (self.handle).connect(Role::Acceptor, options, queue_pair.number(), self.depths)
     }
 
     /// Turns down a request from a [`CmListener`](super::CmListener), with a reason for the peer.

@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 
 use verbs_core::Unavailable;
 
-use super::PRIVATE_DATA_LIMIT;
+/// The most private data that every connect, accept and reject can carry.
+pub const PRIVATE_DATA_LIMIT: usize = 56;
 
 pub(super) type Result<T> = std::result::Result<T, CmError>;
 

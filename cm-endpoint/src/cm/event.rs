@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use verbs_core::raw;
 
-use super::channel::RawEvent;
+use super::channel::RawCmEvent;
 use super::error::{CmError, Result};
 
 /// InfiniBand's reject reason for a port that nobody listens on.
@@ -35,14 +35,9 @@ pub enum CmEvent {
 }
 
 /// Gives `None` for the events that call for nothing, such as the end of the time-wait state.
-pub(super) fn interpret(event: RawEvent, peer: SocketAddr) -> Result<Option<CmEvent>> {
-    let RawEvent {
-        kind,
-        status,
-        private_data,
-        ..
-    } = event;
-    match kind {
+pub(super) fn interpret(event: RawCmEvent, peer: SocketAddr) -> Result<Option<CmEvent>> {
+    let (status, private_data) = (event.status, event.private_data);
+    match event.kind {
         raw::RDMA_CM_EVENT_ADDR_RESOLVED => Ok(Some(CmEvent::AddressResolved)),
         raw::RDMA_CM_EVENT_ROUTE_RESOLVED => Ok(Some(CmEvent::RouteResolved)),
         raw::RDMA_CM_EVENT_CONNECT_RESPONSE => Ok(Some(CmEvent::Accepted { private_data })),

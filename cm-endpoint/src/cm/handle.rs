@@ -9,10 +9,21 @@ use std::{io, ptr};
 use rustix::net::SocketAddrAny;
 use verbs_core::raw::{self, CmFunctions};
 
-use super::channel::{EventChannel, RawEvent};
+use super::channel::{EventChannel, RawCmEvent};
 use super::error::{CmError, Result, check};
 use super::options::private_data_len;
-use super::{BoundDevice, ConnectOptions, ReadDepths};
+use super::{ConnectOptions, ReadDepths};
+use crate::peer::Role;
+
+/// The device and port that an id's traffic uses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BoundDevice {
+    /// The name to give [`verbs_core::Context::open`].
+    pub name: String,
+    /// The port's number.
+    pub port: u8,
+}
 
 #[derive(Debug)]
 pub(super) struct Handle {
@@ -37,7 +48,7 @@ impl Handle {
     }
 
     /// Takes one event. For a connection request it also gives the new id, on a new channel.
-    pub(super) fn try_next_event(&mut self) -> Result<Option<(RawEvent, Option<Self>)>> {
+    pub(super) fn try_next_event(&mut self) -> Result<Option<(RawCmEvent, Option<Self>)>> {
         let Some(event) = self.channel.try_next()? else {
             return Ok(None);
         };
@@ -121,28 +132,21 @@ impl Handle {
         Ok((attr, mask as u32))
     }
 
+    /// Makes the call that connects a queue pair from this `role`.
     pub(super) fn connect(
         &mut self,
+        role: Role,
         options: &ConnectOptions<'_>,
         qp_number: u32,
         depths: ReadDepths,
     ) -> Result<()> {
+        let (name, call) = match role {
+            Role::Dialer => ("rdma_connect", self.functions().rdma_connect),
+            Role::Acceptor => ("rdma_accept", self.functions().rdma_accept),
+        };
         let mut param = options.to_raw(qp_number, depths)?;
         // SAFETY: the id is alive, and `options` keeps the private data alive.
-        check(unsafe { (self.functions().rdma_connect)(self.id, &mut param) })
-            .map_err(CmError::call("rdma_connect"))
-    }
-
-    pub(super) fn accept(
-        &mut self,
-        options: &ConnectOptions<'_>,
-        qp_number: u32,
-        depths: ReadDepths,
-    ) -> Result<()> {
-        let mut param = options.to_raw(qp_number, depths)?;
-        // SAFETY: the id is alive, and `options` keeps the private data alive.
-        check(unsafe { (self.functions().rdma_accept)(self.id, &mut param) })
-            .map_err(CmError::call("rdma_accept"))
+        check(unsafe { call(self.id, &mut param) }).map_err(CmError::call(name))
     }
 
     pub(super) fn establish(&mut self) -> Result<()> {

@@ -8,18 +8,8 @@ use verbs_core::raw;
 
 use super::error::{CmError, Result};
 use super::event::interpret;
-use super::handle::Handle;
+use super::handle::{BoundDevice, Handle};
 use super::{CmEvent, ReadDepths};
-
-/// The device and port that an id's traffic uses.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct BoundDevice {
-    /// The name to give [`verbs_core::Context::open`].
-    pub name: String,
-    /// The port's number.
-    pub port: u8,
-}
 
 /// One end of an rdma_cm connection. Its descriptor is readable while an event is waiting.
 ///

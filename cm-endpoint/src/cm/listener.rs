@@ -12,7 +12,7 @@ use super::handle::Handle;
 /// The kernel's default ceiling, so that every rank of a large job can dial at once.
 const BACKLOG: i32 = 1024;
 
-/// A peer's wish to connect. Accept or reject it through its id; dropping it rejects.
+/// A peer's request to connect. Accept or reject it through its id; dropping it rejects.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct ConnectRequest {

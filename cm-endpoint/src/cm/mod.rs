@@ -44,8 +44,9 @@ mod id;
 mod listener;
 mod options;
 
-pub use error::CmError;
+pub use error::{CmError, PRIVATE_DATA_LIMIT};
 pub use event::CmEvent;
-pub use id::{BoundDevice, CmId};
+pub use handle::BoundDevice;
+pub use id::CmId;
 pub use listener::{CmListener, ConnectRequest};
-pub use options::{ConnectOptions, PRIVATE_DATA_LIMIT, ReadDepths};
+pub use options::{ConnectOptions, ReadDepths};

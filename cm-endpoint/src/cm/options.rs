@@ -2,10 +2,7 @@
 
 use verbs_core::{QueuePair, raw};
 
-use super::error::{CmError, Result};
-
-/// The most private data that every connect, accept and reject can carry.
-pub const PRIVATE_DATA_LIMIT: usize = 56;
+use super::error::{CmError, PRIVATE_DATA_LIMIT, Result};
 
 /// How many READs a connection allows at once, from this side's point of view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +28,7 @@ impl ReadDepths {
     }
 }
 
-/// One side's terms for a connection.
+/// One side's parameters for a connection.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ConnectOptions<'a> {
@@ -49,7 +46,7 @@ pub struct ConnectOptions<'a> {
 }
 
 impl<'a> ConnectOptions<'a> {
-    /// The default terms, with this private data.
+    /// The defaults, with this private data.
     pub fn new(private_data: &'a [u8]) -> Self {
         Self {
             private_data,

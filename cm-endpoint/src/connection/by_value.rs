@@ -5,7 +5,7 @@ use std::io;
 use mr_registry::Buffer;
 
 use super::Connection;
-use crate::frame::{Header, Kind};
+use crate::frame::Kind;
 use crate::transfer::Direction;
 use crate::{Error, Lease, Piece, Result, Rights, Span, Transfer};
 
@@ -56,16 +56,12 @@ impl Connection {
         if let Err(error) = checked {
             return Err(Refused { error, buffer });
         }
-        // SAFETY: the custody keeps the buffer until the peer has released the lease or has left.
+        // SAFETY: the connection keeps the buffer until the peer has released the lease or has left.
         let lease = unsafe { self.lend(token, Span::of(&buffer), rights) };
-        self.exchange.custody.lend(token, buffer, &lease);
-
-        let mut room = [0; Lease::ENCODED_LIMIT];
-        let head = postcard::to_slice(&lease, &mut room).expect("a lease has a bounded size");
-        let header = Header::new(Kind::Lent, 0, 0, head.len() + message.len());
-        self.exchange.counters.messages_sent += 1;
-        self.exchange.counters.message_bytes += message.len() as u64;
-        self.exchange.send(&mut self.wires, header, [head, message]);
+        let (state, link) = (&mut self.protocol.state, &mut *self.link);
+        state.buffers.lend(token, buffer, &lease);
+        state.stats.count_message(message.len());
+        (state.backlog).send_lease(link, (Kind::Lent, 0, 0), &lease, message);
         Ok(lease)
     }
 
@@ -109,7 +105,7 @@ impl Connection {
     /// ended its side, so a later call can return more.
     pub fn reclaim(&mut self) -> Vec<(u64, Buffer)> {
         match self.failure {
-            Some(_) => self.exchange.custody.reclaim(),
+            Some(_) => self.protocol.state.buffers.reclaim(),
             None => Vec::new(),
         }
     }
@@ -118,17 +114,17 @@ impl Connection {
         if let Err(error) = self.admit(&transfer, &buffer) {
             return Err(Refused { error, buffer });
         }
-        let custody = &mut self.exchange.custody;
-        transfer.held = Some(custody.start(transfer.token, buffer, &transfer.lease));
-        // SAFETY: the custody keeps the buffer, and holds back the release, until the transfer or
-        // the link has ended.
-        unsafe { self.start_checked(transfer) };
+        let buffers = &mut self.protocol.state.buffers;
+        transfer.held = Some(buffers.start(transfer.token, buffer, &transfer.lease));
+        // As `start` requires, the connection keeps the buffer, and holds back the release, until
+        // the transfer or the link has ended.
+        self.protocol.start(&mut *self.link, transfer);
         Ok(())
     }
 
     fn admit(&self, transfer: &Transfer, buffer: &Buffer) -> Result<()> {
         self.check_open()?;
-        if !self.exchange.custody.is_borrowed(&transfer.lease) {
+        if !self.protocol.state.buffers.is_borrowed(&transfer.lease) {
             return Err(Error::NotLent);
         }
         check_buffer(buffer, transfer.direction == Direction::Read)?;

@@ -28,9 +28,12 @@ pub enum Event<'a> {
         /// As the peer gave to [`Connection::release`].
         succeeded: bool,
     },
-    /// A peer's transfer with this [`notice`](Transfer::notice) has moved its bytes.
+    /// Immediate data: a peer's transfer with this [`notice`](Transfer::notice) has moved its bytes.
+    #[doc(alias = "immediate data")]
     Notice(u32),
-    /// The peer has called [`Connection::lend_buffer`]. This comes in order with its messages.
+    /// The peer has exposed a buffer with [`Connection::lend_buffer`]. This comes in order with its
+    /// messages.
+    #[doc(alias = "exposed")]
     #[non_exhaustive]
     Lent {
         /// To read or write, and then to [`release`](Connection::release).
@@ -58,36 +61,4 @@ pub enum Event<'a> {
         /// The buffer, with whatever was read.
         buffer: Buffer,
     },
-}
-
-/// What a connection has done so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ConnectionStats {
-    /// Messages sent.
-    pub messages_sent: u64,
-    /// Messages received.
-    pub messages_received: u64,
-    /// Bytes in the messages sent.
-    pub message_bytes: u64,
-    /// Bytes that this end's transfers moved from buffer to buffer, with no copy on the way.
-    pub direct_bytes: u64,
-    /// Bytes of either end's transfers that travelled in frames. On TCP they go straight between
-    /// buffer and socket; on the other links each end copies them once.
-    pub served_bytes: u64,
-    /// Bytes that this end has seen move so far, by any path, those of unfinished transfers
-    /// included. It tells a slow transfer from one that is stuck.
-    pub moved_bytes: u64,
-    /// Bytes that a device here copied through pinned memory.
-    pub staged_bytes: u64,
-    /// Registrations made for one lease or transfer of foreign memory.
-    pub registrations: u64,
-    /// RDMA work requests posted to send queues, probes apart.
-    pub work_requests: u64,
-    /// Frames and chunks sent again after a rail failed.
-    pub retries: u64,
-    /// RDMA rails that are up now.
-    pub rails: u64,
-    /// This end's leases that the peer has yet to release.
-    pub leases: u64,
 }

@@ -1,13 +1,15 @@
 //! One interface over every link.
 
+mod backlog;
 mod by_value;
-mod custody;
 mod event;
-mod exchange;
+mod in_flight;
+mod inbound;
 mod liveness;
+mod protocol;
+mod served;
 mod staging;
-mod stranded;
-mod wiring;
+mod state;
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,19 +18,19 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 pub use self::by_value::Refused;
-pub use self::event::{ConnectionStats, Event};
-use self::exchange::{Exchange, Handler};
+pub use self::event::Event;
+use self::inbound::{BesideLink, Inbound};
 use self::liveness::Liveness;
-use self::wiring::{FromSocket, Inbound, Wires};
-use crate::fork::Withheld;
-use crate::frame::{Header, Kind};
-use crate::link::DirectLink;
-use crate::link::rdma::Bootstrap;
-use crate::link::socket::{self, Reader, Writer};
-use crate::standing::Claim;
+use self::protocol::Protocol;
+use self::state::EventHandler;
+use crate::fork::CloseOnFork;
+use crate::frame::{Header, Kind, NO_BODY};
+use crate::lease::Lender;
+use crate::link::tcp::TcpLink;
+use crate::link::{EndedLink, Transport};
 use crate::{
-    Error, Lease, Link, Mapping, PeerInfo, Purpose, Registration, Result, Rights, Span, Straggler,
-    Transfer,
+    ConnectionStats, Error, Lease, Link, Mapping, PeerInfo, Purpose, Registration, Result, Rights,
+    Span, Straggler, Transfer,
 };
 
 /// An authenticated connection to one peer, over shared memory, RDMA or TCP.
@@ -46,13 +48,16 @@ use crate::{
 ///
 /// A forked child does not get the connection's sockets, and can only drop it.
 pub struct Connection {
-    exchange: Exchange,
-    wires: Wires,
-    reader: Reader,
-    /// For the socket and the link's descriptor.
-    withheld: Vec<Withheld>,
+    protocol: Protocol,
+    link: Box<dyn Transport>,
+    /// The handshake's socket, if another link has taken over from it. It carries heartbeats, shows
+    /// the peer's death, and tunnels the frames of an RDMA link that has no rail.
+    socket: Option<TcpLink>,
+    close_on_fork: Vec<CloseOnFork>,
+    message_limit: usize,
     liveness: Liveness,
-    heard: bool,
+    /// How many messages had been received when the peer's life was last checked.
+    messages_heard: u64,
     epoll: OwnedFd,
     watching_for_room: bool,
     /// Stays set if a handler unwinds, which leaves frames and completions half dealt with.
@@ -60,74 +65,54 @@ pub struct Connection {
     failure: Option<Error>,
     straggler: Option<Straggler>,
     peer: PeerInfo,
-    link: Link,
+    kind: Link,
     reason: String,
-    claim: Option<Claim>,
-    /// Kept so that it can still acknowledge the peer's last set-up message.
-    bootstrap: Option<Box<Bootstrap>>,
+    guards: Option<Box<dyn Send>>,
 }
 
 /// What set-up hands over.
-pub(crate) struct Parts {
-    pub socket: Option<OwnedFd>,
-    pub bootstrap: Option<Box<Bootstrap>>,
-    pub direct: Option<Box<dyn DirectLink>>,
-    pub link: Link,
+pub(crate) struct Established {
+    pub link: Box<dyn Transport>,
+    pub socket: Option<TcpLink>,
+    pub kind: Link,
     pub reason: String,
     pub peer: PeerInfo,
     /// This end's peer timeout, and the peer's.
     pub timeouts: [Duration; 2],
-    pub claim: Claim,
+    /// Dropped when the connection ends.
+    pub guards: Box<dyn Send>,
 }
 
 impl Connection {
-    pub(crate) fn new(parts: Parts) -> Result<Self> {
-        let Parts {
-            socket,
-            bootstrap,
-            direct,
-            link,
-            reason,
-            peer,
-            timeouts: [own, peers],
-            claim,
-        } = parts;
-        stranded::sweep();
-        let (reader, writer) = socket.map(socket::split).unwrap_or_default();
+    pub(crate) fn new(made: Established) -> Result<Self> {
+        Straggler::sweep();
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(Error::system("make an epoll set"))?;
-        let mut withheld = Vec::new();
-        for fd in reader
-            .fd()
-            .into_iter()
-            .chain(direct.as_ref().map(|link| link.fd()))
-        {
+        let mut close_on_fork = Vec::new();
+        for fd in made.socket.iter().map(TcpLink::fd).chain([made.link.fd()]) {
             epoll::add(&epoll, fd, EventData::new_u64(0), EventFlags::IN)
                 .map_err(Error::system("watch a connection"))?;
             // SAFETY: it is dropped first, both on an early return from here and in `fail`, which
             // every end of the connection goes through.
-            withheld.push(unsafe { Withheld::new(fd) });
+            close_on_fork.push(unsafe { CloseOnFork::new(fd) });
         }
         Ok(Self {
-            exchange: Exchange::new(direct.as_ref().map(|link| link.board())),
-            wires: Wires {
-                link: direct,
-                writer,
-            },
-            reader,
-            withheld,
-            liveness: Liveness::new(own, peers, Instant::now()),
-            heard: false,
+            protocol: Protocol::new(&*made.link),
+            message_limit: made.link.max_body(),
+            link: made.link,
+            socket: made.socket,
+            close_on_fork,
+            liveness: Liveness::new(made.timeouts[0], made.timeouts[1], Instant::now()),
+            messages_heard: 0,
             epoll,
             watching_for_room: false,
             is_in_step: false,
             failure: None,
             straggler: None,
-            peer,
-            link,
-            reason,
-            claim: Some(claim),
-            bootstrap,
+            peer: made.peer,
+            kind: made.kind,
+            reason: made.reason,
+            guards: Some(made.guards),
         })
     }
 
@@ -138,7 +123,7 @@ impl Connection {
 
     /// The link in use.
     pub fn link(&self) -> Link {
-        self.link
+        self.kind
     }
 
     /// Why this link was chosen, with the reason for each one passed over.
@@ -148,19 +133,16 @@ impl Connection {
 
     /// What has been done so far.
     pub fn stats(&self) -> ConnectionStats {
-        let mut counters = self.exchange.counters;
-        counters.leases = self.exchange.loans.count() as u64;
-        if let Some(link) = &self.wires.link {
-            link.count(&mut counters);
-        }
-        counters
+        let mut stats = self.protocol.state.stats;
+        stats.leases = self.protocol.state.leases.count() as u64;
+        self.link.count(&mut stats);
+        stats
     }
 
     /// The longest message that is best sent rather than lent. At least
     /// [`MESSAGE_LIMIT`](crate::MESSAGE_LIMIT).
     pub fn message_limit(&self) -> usize {
-        let link = self.wires.link.as_ref();
-        link.map_or(socket::MAX_BODY, |link| link.max_body())
+        self.message_limit
     }
 
     /// Sends `head` and `payload` as one message. If the link has no room the message is copied
@@ -170,14 +152,13 @@ impl Connection {
     /// [`Error::MessageTooLong`] above [`message_limit`](Self::message_limit).
     pub fn send(&mut self, head: &[u8], payload: &[u8]) -> Result<()> {
         let len = head.len() + payload.len();
-        self.check_message(len, self.message_limit())?;
-        self.exchange.counters.messages_sent += 1;
-        self.exchange.counters.message_bytes += len as u64;
-        self.exchange.send(
-            &mut self.wires,
+        self.check_message(len, self.message_limit)?;
+        let (state, header) = (
+            &mut self.protocol.state,
             Header::new(Kind::Message, 0, 0, len),
-            [head, payload],
         );
+        state.stats.count_message(len);
+        state.backlog.send(&mut *self.link, header, [head, payload]);
         Ok(())
     }
 
@@ -188,25 +169,25 @@ impl Connection {
 
     /// Stands for all the messages and releases so far.
     pub fn flush_mark(&self) -> u64 {
-        self.exchange.control_frames
+        self.protocol.state.backlog.total()
     }
 
     /// Like [`is_flushed`](Self::is_flushed), for what came before a
     /// [mark](Self::flush_mark). Later traffic does not delay it.
     pub fn is_flushed_to(&self, mark: u64) -> bool {
-        self.exchange.handed_over() >= mark + self.wires.held_control_frames()
+        let tunnel = self.socket.as_ref().filter(|_| self.link.is_tunnelling());
+        let held = self.link.held_control_frames() + tunnel.map_or(0, TcpLink::held_control_frames);
+        self.protocol.state.backlog.handed_over() >= mark + held
     }
 
     /// Whether a transfer of either end has work left here.
     pub fn is_transferring(&self) -> bool {
-        let link = self.wires.link.as_ref();
-        self.exchange.is_transferring() || link.is_some_and(|link| link.is_transferring())
+        self.protocol.is_transferring() || self.link.is_transferring()
     }
 
     /// Whether [`registration`](Self::registration) would give one.
     pub fn is_slow_to_register(&self, span: &Span, purpose: Purpose) -> bool {
-        let link = self.wires.link.as_ref();
-        link.is_some_and(|link| link.is_slow_to_register(span, purpose))
+        self.link.is_slow_to_register(span, purpose)
     }
 
     /// The registration that `purpose` needs, if it would hold up [`lend`](Self::lend) or
@@ -215,46 +196,43 @@ impl Connection {
     /// # Safety
     /// `span` is fit for the purpose, as those calls require, until the registration has run.
     pub unsafe fn registration(&mut self, span: &Span, purpose: Purpose) -> Option<Registration> {
-        let link = self.wires.link.as_mut()?;
-        (link.is_slow_to_register(span, purpose)).then(|| link.registration(span, purpose))?
+        (self.is_slow_to_register(span, purpose)).then(|| self.link.registration(span, purpose))?
     }
 
-    /// Lets the peer at `span`. Send it the lease; `token` comes back in [`Event::Released`].
+    /// Exposes `span` to the peer. Send it the lease; `token` comes back in [`Event::Released`].
     ///
     /// # Safety
     /// Until the lease ends, `span` is valid and initialised, and writable unless `rights` is
     /// [`Rights::Read`]. Nothing else writes bytes that the peer may read or touches bytes that it
     /// may write. It ends on release, on [`revoke`](Self::revoke) and with the connection, except
     /// as [`Rights::ReadWrite`] and [`Straggler`] say.
+    #[doc(alias = "expose")]
     pub unsafe fn lend(&mut self, token: u64, span: Span, rights: Rights) -> Lease {
-        self.exchange
-            .lend(&mut self.wires, token, span, rights, false)
+        (self.protocol.state).lend(&mut *self.link, Lender::User(token), span, rights)
     }
 
-    /// Ends one of this end's leases early. The peer's reads of it fail from now on, and the peer
+    /// Invalidates one of this end's leases. The peer's reads of it fail from now on, and the peer
     /// still releases it.
+    #[doc(alias = "invalidate")]
     pub fn revoke(&mut self, lease: &Lease) {
-        if self.exchange.revoke(lease.id()) {
-            self.wires.writer.detach();
-        }
+        self.protocol.revoke(&mut *self.link, lease.id());
     }
 
     /// Gives a peer's lease back. Its mapping must be out of use, and the transfers that
     /// [`start`](Self::start) began must have finished. Those that own their buffer are waited for.
     pub fn release(&mut self, lease: &Lease, succeeded: bool) {
-        if let Some(header) = self.exchange.custody.release(lease, succeeded) {
-            self.exchange.send(&mut self.wires, header, [&[], &[]]);
-        }
+        (self.protocol.state).release(&mut *self.link, lease, succeeded);
     }
 
     /// Maps a peer's lease into this process, if the link can.
     pub fn map(&mut self, lease: &Lease) -> Option<Mapping> {
-        self.wires.link.as_mut()?.map(lease)
+        self.link.map(lease)
     }
 
-    /// Whether this end's devices can copy straight to and from the peer's pool, and the reverse.
+    /// Whether each end can [map](Self::map) leases on the other's pool, and so its devices can copy
+    /// straight to and from that.
     pub fn shares_memory(&self) -> bool {
-        self.link == Link::Shm
+        self.link.shares_memory()
     }
 
     /// Starts a transfer, which ends with one [`Event::Finished`] or with the connection.
@@ -269,32 +247,21 @@ impl Connection {
     pub unsafe fn start(&mut self, transfer: Transfer) -> Result<()> {
         self.check_open()?;
         transfer.check()?;
-        // SAFETY: the same contract.
-        unsafe { self.start_checked(transfer) };
+        self.protocol.start(&mut *self.link, transfer);
         Ok(())
-    }
-
-    /// # Safety
-    /// As for `start`. The connection is open, and the transfer has passed its check.
-    unsafe fn start_checked(&mut self, transfer: Transfer) {
-        self.exchange.dispatch(&mut self.wires, transfer);
     }
 
     /// Stops the transfers with this token. Each still ends with its [`Event::Finished`], which
     /// does not depend on the peer's process.
     pub fn cancel(&mut self, token: u64) {
-        self.exchange.cancel(token);
-        self.wires.writer.detach();
-        if let Some(link) = &mut self.wires.link {
-            link.cancel(token);
-        }
+        self.protocol.cancel(&mut *self.link, token);
     }
 
     /// Says goodbye after all that has been sent. Keep making progress until the peer's side ends,
     /// which shows that it has had everything.
     pub fn close(&mut self) {
         let goodbye = Header::new(Kind::Goodbye, 0, 0, 0);
-        self.exchange.send(&mut self.wires, goodbye, [&[], &[]]);
+        (self.protocol.state.backlog).send(&mut *self.link, goodbye, NO_BODY);
     }
 
     /// Ends the connection now. Unless this returns a straggler, no lent memory is in use.
@@ -310,7 +277,7 @@ impl Connection {
     /// Why the connection has ended.
     pub fn progress(&mut self, mut handler: impl FnMut(Event<'_>)) -> Result<bool> {
         self.check_open()?;
-        self.step(self.wires.uses_socket(), &mut handler)
+        self.step(self.link.is_tunnelling(), &mut handler)
             .map_err(|error| self.fail(error))
     }
 
@@ -322,22 +289,17 @@ impl Connection {
     pub fn service(&mut self, now: Instant, mut handler: impl FnMut(Event<'_>)) -> Result<bool> {
         self.check_open()?;
         self.run_timers(now, &mut handler).map_err(|error| {
-            let error = match error {
-                Error::Lost(_) => self.last_words(&mut handler).unwrap_or(error),
-                _ => error,
-            };
-            self.fail(error)
+            // What the peer put on the link before its socket closed may end in a goodbye.
+            let has_left = matches!(error, Error::Lost(_))
+                && matches!(self.poll_link(&mut handler), Err(Error::Closed));
+            self.fail(if has_left { Error::Closed } else { error })
         })
     }
 
     /// When [`service`](Self::service) is due even if the descriptor stays quiet.
     pub fn next_service(&self) -> Instant {
         let beat = self.liveness.next_beat();
-        self.wires
-            .link
-            .as_ref()
-            .and_then(|link| link.next_service())
-            .map_or(beat, |due| due.min(beat))
+        self.link.next_service().map_or(beat, |due| due.min(beat))
     }
 
     /// Prepares to sleep on the descriptor, and makes progress one last time. Sleep only if it
@@ -346,27 +308,16 @@ impl Connection {
     /// # Errors
     /// Why the connection has ended.
     pub fn arm(&mut self, handler: impl FnMut(Event<'_>)) -> Result<bool> {
-        let wants_room = self.exchange.has_output();
-        let idle = self
-            .wires
-            .link
-            .as_mut()
-            .is_none_or(|link| link.arm(wants_room));
-        if self.progress(handler)? || !idle || self.exchange.staging.is_copying() {
+        let idle = self.link.arm(self.protocol.has_output());
+        if self.progress(handler)? || !idle || self.protocol.is_copying() {
             return Ok(false);
         }
-        let blocked = self.wires.writer.is_blocked();
-        if let Some(fd) = self
-            .reader
-            .fd()
-            .filter(|_| blocked != self.watching_for_room)
-        {
-            let flags = if blocked {
-                EventFlags::IN | EventFlags::OUT
-            } else {
-                EventFlags::IN
-            };
-            epoll::modify(&self.epoll, fd, EventData::new_u64(0), flags)
+        let writer: &dyn Transport = self.socket.as_ref().map_or(&*self.link, |socket| socket);
+        let blocked = writer.is_blocked();
+        if blocked != self.watching_for_room {
+            let mut flags = EventFlags::IN;
+            flags.set(EventFlags::OUT, blocked);
+            epoll::modify(&self.epoll, writer.fd(), EventData::new_u64(0), flags)
                 .map_err(|errno| self.fail(Error::system("watch a connection")(errno)))?;
             self.watching_for_room = blocked;
         }
@@ -385,80 +336,62 @@ impl Connection {
         Ok(())
     }
 
-    fn step(&mut self, on_socket: bool, handler: Handler<'_>) -> Result<bool> {
+    fn step(&mut self, polls_socket: bool, handler: EventHandler<'_>) -> Result<bool> {
         if std::mem::replace(&mut self.is_in_step, true) {
             return Err(Error::Panicked);
         }
-        let Wires { link, writer } = &mut self.wires;
-        let received = self.exchange.counters.messages_received;
-        let mut worked = on_socket && writer.flush();
-        let mut inbound = Inbound {
-            exchange: &mut self.exchange,
-            writer,
-            handler,
-        };
-        if let Some(link) = link {
-            worked |= link.poll(&mut inbound)?;
+        let mut worked = polls_socket && self.socket.as_mut().is_some_and(TcpLink::flush);
+        worked |= self.poll_link(handler)?;
+        if let Some(socket) = self.socket.as_mut().filter(|_| polls_socket) {
+            let inbound = Inbound {
+                protocol: &mut self.protocol,
+                socket: None,
+                handler,
+            };
+            worked |= socket.receive(&mut BesideLink(&mut *self.link, inbound))?;
         }
-        if on_socket && self.reader.poll(&mut FromSocket { inbound, link })? {
-            (worked, self.heard) = (true, true);
-        }
-        self.heard |= self.exchange.counters.messages_received != received;
-        if self.exchange.staging.has_work() {
-            worked |= self.exchange.stage(&mut self.wires, handler)?;
-        }
-        worked |= self.exchange.has_pumping() && self.exchange.pump(&mut self.wires, handler);
+        worked |= self.protocol.advance(&mut *self.link, handler)?;
         self.is_in_step = false;
         Ok(worked)
     }
 
-    fn run_timers(&mut self, now: Instant, handler: Handler<'_>) -> Result<bool> {
-        let beat = self.liveness.take_beat(now);
-        if let Some(link) = &mut self.wires.link {
-            self.heard |= link.service(now, beat)?;
-        }
-        if beat {
-            self.wires.writer.rest();
-            self.wires
-                .writer
-                .try_send(&Header::new(Kind::Heartbeat, 0, 0, 0), [&[], &[]]);
-        }
-        let worked = self.step(true, handler)?;
-        self.liveness.check(now, std::mem::take(&mut self.heard))?;
-        Ok(worked)
+    #[inline]
+    fn poll_link(&mut self, handler: EventHandler<'_>) -> Result<bool> {
+        self.link.poll(&mut Inbound {
+            protocol: &mut self.protocol,
+            socket: self.socket.as_mut(),
+            handler,
+        })
     }
 
-    /// Delivers what the peer put on the direct link before its sockets closed, which may end in
-    /// a goodbye.
-    fn last_words(&mut self, handler: Handler<'_>) -> Option<Error> {
-        let Wires { link, writer } = &mut self.wires;
-        let mut inbound = Inbound {
-            exchange: &mut self.exchange,
-            writer,
-            handler,
-        };
-        link.as_mut()?
-            .poll(&mut inbound)
-            .err()
-            .filter(|error| matches!(error, Error::Closed))
+    fn run_timers(&mut self, now: Instant, handler: EventHandler<'_>) -> Result<bool> {
+        let beat = self.liveness.take_beat(now);
+        self.link.service(now, beat)?;
+        if let Some(socket) = &mut self.socket {
+            socket.service(now, beat)?;
+        }
+        let worked = self.step(true, handler)?;
+        let messages = self.protocol.state.stats.messages_received;
+        let heard = self.link.take_heard()
+            | self.socket.as_mut().is_some_and(TcpLink::take_heard)
+            | (std::mem::replace(&mut self.messages_heard, messages) != messages);
+        self.liveness.check(now, heard).map(|()| worked)
     }
 
     fn fail(&mut self, error: Error) -> Error {
         if self.failure.is_none() {
-            self.exchange.counters = ConnectionStats {
+            self.protocol.state.stats = ConnectionStats {
                 rails: 0,
                 ..self.stats()
             };
-            self.withheld.clear();
+            self.close_on_fork.clear();
+            self.straggler = self.straggler.take().or(self.link.straggler());
             // The link goes first, so that no device is using a registration when it ends.
-            if let Some(link) = self.wires.link.take() {
-                self.straggler = link.retire();
-            }
-            self.exchange.custody.end(self.straggler.as_ref());
+            self.link = Box::new(EndedLink);
+            self.protocol.state.buffers.end(self.straggler.as_ref());
             // An owner's destructor may panic in this, and then the drop comes here again.
-            self.exchange.clear();
-            (self.claim, self.bootstrap) = (None, None);
-            (self.reader, self.wires.writer) = (Reader::default(), Writer::default());
+            self.protocol.clear();
+            (self.guards, self.socket) = (None, None);
         }
         self.failure.get_or_insert(error).clone()
     }
@@ -480,7 +413,7 @@ impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Connection")
             .field("peer", &self.peer)
-            .field("link", &self.link)
+            .field("link", &self.kind)
             .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,7 @@
 //! A connection whose user makes any safe calls, and whose peer sends any frames.
 
 use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,14 +14,13 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::device::{self, LateDevice};
 use super::{assert_printable, endpoint, mostly};
-use crate::connection::Parts;
+use crate::connection::Established;
 use crate::frame::{Body, Header, Kind};
-use crate::lease::{Loans, Route};
+use crate::lease::{AccessPath, LeaseTable, Lender};
 use crate::link::rdma::fuzz::Rogue;
-use crate::link::{DirectLink, Sink};
-use crate::{
-    Connection, Event, Lease, Link, MESSAGE_LIMIT, Outcome, PeerInfo, Piece, Rights, Span, Transfer,
-};
+use crate::link::tcp::TcpLink;
+use crate::link::{FrameHandler, Transport};
+use crate::{Connection, Event, Lease, Link, MESSAGE_LIMIT, PeerInfo, Piece, Rights, Span};
 
 const KINDS: u32 = Kind::ReadPages as u32;
 /// What follows a bulk frame's header on a socket.
@@ -35,7 +35,7 @@ thread_local! {
 struct User {
     connection: Connection,
     device: Arc<dyn Device>,
-    /// Each turn takes a second, so that heartbeats are due and rails have rested.
+    /// Each turn takes a second, so that heartbeats are due and rails have backed off.
     now: Instant,
     /// By token, for each buffer that has not come back: whether the peer may change it.
     given: Vec<Option<bool>>,
@@ -46,7 +46,7 @@ struct User {
 struct Peer {
     socket: UnixStream,
     far: Far,
-    loans: Loans,
+    leases: LeaseTable,
     memory: Buffer,
     /// The user's frames that call for an answer, each with its piece's length or its lease's id.
     asked: Vec<(Header, u64)>,
@@ -55,12 +55,12 @@ struct Peer {
 /// The peer's end of the link.
 pub(super) enum Far {
     Socket,
-    Shm(Box<dyn DirectLink>),
+    Shm(Box<dyn Transport>),
     Rdma(Box<Rogue>),
 }
 
 impl Far {
-    fn link(&mut self) -> Option<&mut dyn DirectLink> {
+    fn link(&mut self) -> Option<&mut dyn Transport> {
         match self {
             Self::Socket => None,
             Self::Shm(link) => Some(&mut **link),
@@ -88,7 +88,7 @@ fn buffer(len: usize, link: Link, is_pooled: bool) -> Buffer {
 
 pub(super) fn play(
     input: &mut Unstructured<'_>,
-    direct: Option<Box<dyn DirectLink>>,
+    direct: Option<Box<dyn Transport>>,
     mut far: Far,
 ) -> Result<()> {
     let (near, socket) = UnixStream::pair().unwrap();
@@ -98,7 +98,7 @@ pub(super) fn play(
     let mut user = User::over(near, direct, far.kind());
     let mut peer = Peer {
         socket,
-        loans: Loans::new(far.link().map(|link| link.board())),
+        leases: LeaseTable::new(far.link().and_then(|link| link.generations())),
         memory: buffer(SIZES[3], far.kind(), true),
         far,
         asked: Vec::new(),
@@ -143,22 +143,26 @@ fn take_back(given: &mut [Option<bool>], token: u64, buffer: &Buffer) {
 }
 
 impl User {
-    fn over(socket: UnixStream, direct: Option<Box<dyn DirectLink>>, link: Link) -> Self {
+    fn over(socket: UnixStream, direct: Option<Box<dyn Transport>>, kind: Link) -> Self {
         let incarnation = endpoint().incarnation();
-        let parts = Parts {
-            socket: Some(socket.into()),
-            bootstrap: None,
+        let socket = TcpLink::new(OwnedFd::from(socket));
+        let (link, socket): (Box<dyn Transport>, _) = match direct {
+            Some(link) => (link, Some(socket)),
+            None => (Box::new(socket), None),
+        };
+        let parts = Established {
             link,
-            direct,
+            socket,
+            kind,
             reason: String::new(),
             peer: PeerInfo {
                 incarnation,
                 address: None,
-                route: None,
+                local_address: None,
                 same_host: true,
             },
             timeouts: [Duration::from_secs(600); 2],
-            claim: endpoint().standings().admit(incarnation, false).unwrap(),
+            guards: Box::new(()),
         };
         Self {
             connection: Connection::new(parts).unwrap(),
@@ -290,12 +294,12 @@ impl Peer {
 
     fn misbehave(&mut self, input: &mut Unstructured<'_>) -> Result<()> {
         match &mut self.far {
-            Far::Rdma(rogue) => rogue.misbehave(input, &mut Ear::new(&self.socket)),
+            Far::Rdma(rogue) => rogue.misbehave(input, &mut FakeConnection::new(&self.socket)),
             _ => Ok(()),
         }
     }
 
-    /// Any bytes on the socket, or as a letter beside the shared memory.
+    /// Any bytes on the socket, or as a control message beside the shared memory.
     fn send_junk(&mut self, input: &mut Unstructured<'_>) -> Result<()> {
         let len = input.int_in_range(0..=Header::LEN + PADDING.len())?;
         let junk = input.bytes(len)?;
@@ -306,42 +310,41 @@ impl Peer {
         Ok(())
     }
 
-    /// An encoded lease on the peer's memory, whose claims may be false.
+    /// An encoded lease on the peer's memory, whose fields may be false.
     fn lease(&mut self, input: &mut Unstructured<'_>, len: u64) -> Result<Vec<u8>> {
         let mut span = Span::of(&self.memory);
-        let route = match self.far.link().map(|link| link.export(&mut span, true)) {
-            Some(Route::Mapped { region, offset }) if input.ratio(3, 4)? => Route::Mapped {
-                region: mostly(input, region)?,
-                offset: mostly(input, offset)?,
-            },
-            Some(Route::Registered { address, keys }) if input.ratio(3, 4)? => Route::Registered {
-                address: mostly(input, address)?,
-                keys,
-            },
-            _ if input.ratio(7, 8)? => Route::Served,
-            _ => Route::Registered {
-                address: 0,
-                keys: Default::default(),
-            },
+        let path = match self.far.link().map(|link| link.export(&mut span, true)) {
+            Some(AccessPath::Mapped { region, offset }) if input.ratio(3, 4)? => {
+                AccessPath::Mapped {
+                    region: mostly(input, region)?,
+                    offset: mostly(input, offset)?,
+                }
+            }
+            Some(AccessPath::Registered(mut at)) if input.ratio(3, 4)? => {
+                at.address = mostly(input, at.address)?;
+                AccessPath::Registered(at)
+            }
+            _ if input.ratio(7, 8)? => AccessPath::Served,
+            _ => AccessPath::Registered(Default::default()),
         };
-        let real = self.loans.open(0, span, true, route, false);
+        let real = self.leases.open(Lender::User(0), span, true, path);
         let (len, is_writable) = (mostly(input, len)?, input.ratio(3, 4)?);
         let (slot, is_on_device) = (mostly(input, real.slot.into())? as u32, input.ratio(1, 4)?);
-        let claims = (slot, real.generation, len, is_writable, is_on_device, route);
-        Ok(postcard::to_stdvec(&claims).unwrap())
+        let fields = (slot, real.generation, len, is_writable, is_on_device, path);
+        Ok(postcard::to_stdvec(&fields).unwrap())
     }
 
     /// Takes the user's frames, which makes room for more.
     fn listen(&mut self, now: Instant) {
-        let mut ear = Ear::new(&self.socket);
+        let mut handler = FakeConnection::new(&self.socket);
         let mut bytes = Vec::new();
         let _ = (&self.socket).read_to_end(&mut bytes);
         // A frame that the socket has cut spoils the rest, which is then dropped.
         let mut rest = &bytes[..];
         while let Ok((header, body)) = Header::split(rest) {
             let _ = match self.far.link() {
-                Some(link) => link.socket_frame(&header, body, &mut ear),
-                None => ear.frame(&header, body),
+                Some(link) => link.socket_frame(&header, body, &mut handler),
+                None => handler.frame(&header, body),
             };
             let is_bulk = header.kind().is_ok_and(Kind::is_bulk);
             let len = Header::LEN + body.len() + usize::from(is_bulk) * PADDING.len();
@@ -349,20 +352,22 @@ impl Peer {
         }
         if let Some(link) = self.far.link() {
             // Its own lies may have ended it.
-            let _ = link.service(now, false).and_then(|_| link.poll(&mut ear));
+            let _ = link
+                .service(now, false)
+                .and_then(|_| link.poll(&mut handler));
         }
-        self.asked.append(&mut ear.asked);
+        self.asked.append(&mut handler.asked);
     }
 }
 
 /// Stands in for the peer's connection.
 #[derive(Default)]
-pub(crate) struct Ear<'a> {
+pub(crate) struct FakeConnection<'a> {
     socket: Option<&'a UnixStream>,
     asked: Vec<(Header, u64)>,
 }
 
-impl<'a> Ear<'a> {
+impl<'a> FakeConnection<'a> {
     fn new(socket: &'a UnixStream) -> Self {
         Self {
             socket: Some(socket),
@@ -371,7 +376,7 @@ impl<'a> Ear<'a> {
     }
 }
 
-impl Sink for Ear<'_> {
+impl FrameHandler for FakeConnection<'_> {
     fn frame(&mut self, header: &Header, body: &[u8]) -> crate::Result<()> {
         let detail = match header.kind()? {
             Kind::Stage | Kind::ReadRequest => body.last_chunk().copied().map(u64::from_le_bytes),
@@ -381,10 +386,6 @@ impl Sink for Ear<'_> {
         self.asked.extend(detail.map(|detail| (*header, detail)));
         Ok(())
     }
-
-    fn finished(&mut self, _: Transfer, _: Outcome) {}
-
-    fn returned(&mut self, _: Transfer) {}
 
     fn tunnel(&mut self, header: &Header, [head, payload]: Body<'_>) -> bool {
         let frame = [header.as_bytes(), head, payload].concat();

@@ -6,7 +6,7 @@ mod setups;
 
 use arbitrary::{Result, Unstructured};
 
-pub(crate) use self::frames::Ear;
+pub(crate) use self::frames::FakeConnection;
 use self::frames::Far;
 use crate::link::rdma::{self, Address};
 use crate::{Config, Endpoint, LinkChoice, RdmaConfig, Secret, environment};
@@ -17,7 +17,7 @@ pub fn frames(input: &[u8]) {
     // An error only means that the input has run out. Shared memory is slow to set up.
     let choice = input.arbitrary::<u8>().unwrap_or_default();
     let _ = match choice % 16 {
-        0 => setups::stranger(input),
+        0 => setups::unauthenticated(input),
         1 | 2 => setups::damaged(input),
         3 | 4 => {
             let [own, peers] = setups::shm_links();

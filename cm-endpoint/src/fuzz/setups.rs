@@ -1,4 +1,4 @@
-//! Set-ups with a stranger, and between members whose bytes are damaged on the way.
+//! Set-ups with a peer that lacks the key, and between authenticated peers whose bytes are damaged on the way.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -10,8 +10,9 @@ use std::time::Duration;
 use arbitrary::{Result, Unstructured};
 
 use super::{assert_printable, endpoint};
-use crate::link::{DirectLink, shm};
-use crate::setup::{Introduction, Reactor, Role, Session, Stream, Wire};
+use crate::handshake::{EndpointInfo, OutOfBand, Reactor, Session, SetupStream};
+use crate::link::{Transport, shm};
+use crate::peer::Role;
 use crate::{Channel, Connection, LinkChoice, Secret, Setup};
 
 /// The magic, the version and the nonce.
@@ -37,7 +38,7 @@ fn waiting_bytes(mut socket: &UnixStream) -> Vec<u8> {
 }
 
 /// Nothing passes without the key, and an acceptor says only its opening and zeros.
-pub(super) fn stranger(input: &mut Unstructured<'_>) -> Result<()> {
+pub(super) fn unauthenticated(input: &mut Unstructured<'_>) -> Result<()> {
     let role = *input.choose(&[Role::Acceptor, Role::Dialer])?;
     let (mut setup, mut far) = start(role);
     assert!(setup.progress().is_pending());
@@ -53,7 +54,7 @@ pub(super) fn stranger(input: &mut Unstructured<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Relays between two members, and changes some of what they say. Both must end.
+/// Relays between two peers that hold the key, and changes some of what they say. Both must end.
 pub(super) fn damaged(input: &mut Unstructured<'_>) -> Result<()> {
     let [(dialer, dialers), (acceptor, acceptors)] = [Role::Dialer, Role::Acceptor].map(start);
     let (mut setups, sockets) = ([dialer, acceptor], [dialers, acceptors]);
@@ -107,27 +108,28 @@ fn damage(input: &mut Unstructured<'_>, bytes: &mut Vec<u8>) -> Result<()> {
 }
 
 /// Both ends of a shared-memory link, with no connection over them.
-pub(super) fn shm_links() -> [Box<dyn DirectLink>; 2] {
+pub(super) fn shm_links() -> [Box<dyn Transport>; 2] {
     let (key, timeout) = (
         crate::secret::random::<32>().unwrap(),
         Duration::from_secs(600),
     );
+    let info = || EndpointInfo {
+        incarnation: endpoint().incarnation(),
+        address: None,
+        host: endpoint().0.host,
+        link: LinkChoice::Auto,
+        peer_timeout: timeout,
+        keeps_socket: true,
+    };
     let session = |socket: UnixStream, role| Session {
-        endpoint: endpoint(),
-        stream: Stream::new(
-            Wire::Socket(socket.into()),
+        stream: SetupStream::new(
+            OutOfBand::Socket(socket.into()),
             Arc::new(Reactor::new().unwrap()),
             timeout,
         ),
         role,
-        peer: Introduction {
-            incarnation: endpoint().incarnation(),
-            address: None,
-            host: endpoint().host(),
-            link: LinkChoice::Auto,
-            peer_timeout: timeout,
-            keeps_socket: true,
-        },
+        own: info(),
+        peer: info(),
         local_address: None,
         key: Secret::new(key),
     };

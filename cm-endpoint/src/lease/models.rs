@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use loom::sync::atomic::AtomicU8;
 
-use super::{Board, Lease, Loans, Route, Words};
+use super::generations::Words;
+use super::{AccessPath, GenerationTable, Lease, LeaseTable, Lender};
 use crate::Span;
 use crate::atomic::model::{Modelled, hold_and_need_every_ordering};
 
@@ -22,35 +23,35 @@ impl Words for OneWord {
     }
 }
 
-fn open(loans: &mut Loans<OneWord>) -> Lease {
+fn open(leases: &mut LeaseTable<OneWord>) -> Lease {
     let span = Span::foreign(std::ptr::null(), 0);
-    loans.open(0, span, false, Route::Served, false)
+    leases.open(Lender::User(0), span, false, AccessPath::Served)
 }
 
-fn reused_bytes_are_never_trusted(end: fn(&mut Loans<OneWord>, Lease)) {
-    let board = Board(OneWord::default());
-    let mut loans = Loans::new(Some(board.clone()));
+fn reused_bytes_are_never_trusted(end: fn(&mut LeaseTable<OneWord>, Lease)) {
+    let generations = GenerationTable(OneWord::default());
+    let mut leases = LeaseTable::new(Some(generations.clone()));
     // The two ends are meant to race on these, and a copy gives them no order.
     let bytes = Rc::new([LENT; 2].map(AtomicU8::new));
-    let (lease, mapped) = (open(&mut loans), bytes.clone());
-    assert!(board.is_live(&lease));
+    let (lease, mapped) = (open(&mut leases), bytes.clone());
+    assert!(generations.is_live(&lease));
     loom::thread::spawn(move || {
         let copy = mapped.each_ref().map(|byte| byte.load(Relaxed));
-        assert!(copy == [LENT; 2] || !board.is_live(&lease));
+        assert!(copy == [LENT; 2] || !generations.is_live(&lease));
     });
-    end(&mut loans, lease);
+    end(&mut leases, lease);
     bytes.iter().for_each(|byte| byte.store(REUSED, Relaxed));
 }
 
 #[test]
 fn a_holder_never_trusts_bytes_that_their_owner_has_reused() {
     let models: [fn(); _] = [
-        || reused_bytes_are_never_trusted(|loans, lease| loans.revoke(lease.id())),
-        || reused_bytes_are_never_trusted(|loans, _| loans.revoke_all()),
+        || reused_bytes_are_never_trusted(|leases, lease| leases.revoke(lease.id())),
+        || reused_bytes_are_never_trusted(|leases, _| leases.revoke_all()),
         || {
-            reused_bytes_are_never_trusted(|loans, lease| {
-                loans.remove(lease.id());
-                assert_eq!(open(loans).slot, lease.slot);
+            reused_bytes_are_never_trusted(|leases, lease| {
+                leases.remove(lease.id());
+                assert_eq!(open(leases).slot, lease.slot);
             });
         },
     ];

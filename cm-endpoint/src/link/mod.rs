@@ -1,173 +1,100 @@
-//! The links under a connection.
+//! The links under a connection, each of which is a [`Transport`].
 //!
-//! Most connections have a socket, which is the whole of the TCP link. Shared memory and RDMA are
-//! [`DirectLink`]s beside it: they take over the frames, and reach lent memory without its owner.
+//! To add one, implement that trait in a folder here, with an `establish` that makes it from a
+//! [`Session`](crate::handshake::Session). Then name it in [`Link`](crate::Link), and try it in
+//! `setup/negotiate.rs`.
 
+mod proof;
 pub(crate) mod rdma;
 pub(crate) mod shm;
-pub(crate) mod socket;
+pub(crate) mod tcp;
 
-use std::fmt;
 use std::os::fd::BorrowedFd;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use mr_registry::device::Device;
-use serde::{Deserialize, Serialize};
+use rustix::net::SocketFlags;
 
-pub(crate) use self::shm::Reach;
+pub(crate) use self::proof::prove;
 use crate::frame::{Body, Header};
-use crate::lease::{Board, Route};
+use crate::lease::{AccessPath, GenerationTable};
 use crate::{
-    ConnectionStats, Error, Lease, Mapping, Outcome, Purpose, Registration, Result, Span,
-    Straggler, Transfer,
+    ConnectionStats, Lease, Mapping, Outcome, Purpose, Registration, Result, Span, Straggler,
+    Transfer,
 };
 
-/// The longest message that every link takes.
-pub const MESSAGE_LIMIT: usize = 16 * 1024 - Header::LEN;
+pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// A way of moving bytes to a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Link {
-    /// Shared memory, on one host.
-    Shm,
-    /// InfiniBand or RoCE.
-    Rdma,
-    /// TCP.
-    Tcp,
-}
-
-impl fmt::Display for Link {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Shm => "shm",
-            Self::Rdma => "rdma",
-            Self::Tcp => "tcp",
-        })
-    }
-}
-
-/// Which link to use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum LinkChoice {
-    /// The first that works of shared memory, RDMA and TCP.
-    #[default]
-    Auto,
-    /// This link, or an error.
-    Only(Link),
-}
-
-impl From<Link> for LinkChoice {
-    fn from(link: Link) -> Self {
-        Self::Only(link)
-    }
-}
-
-impl fmt::Display for LinkChoice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Auto => f.write_str("auto"),
-            Self::Only(link) => link.fmt(f),
-        }
-    }
-}
-
-impl LinkChoice {
-    pub(crate) const NAMES: &str = "auto, rdma, shm or tcp";
-}
-
-impl FromStr for LinkChoice {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        [
-            Self::Auto,
-            Link::Shm.into(),
-            Link::Rdma.into(),
-            Link::Tcp.into(),
-        ]
-        .into_iter()
-        .find(|choice| choice.to_string().eq_ignore_ascii_case(text.trim()))
-        .ok_or_else(|| Error::Setting {
-            name: "the link",
-            value: text.into(),
-            expected: Self::NAMES.into(),
-        })
-    }
-}
-
-/// Takes what a direct link produces.
-pub(crate) trait Sink {
+/// Takes what a link produces. The defaults suit a handler that has no leases and no transfers.
+pub(crate) trait FrameHandler {
     fn frame(&mut self, header: &Header, body: &[u8]) -> Result<()>;
 
+    /// For a link that places a bulk frame's body itself: where that belongs, or `None` if it is
+    /// not wanted. The link asks again for each part, since the answer can change between polls.
+    fn destination(&mut self, _: &Header) -> Result<Option<*mut u8>> {
+        Ok(None)
+    }
+
+    /// The whole body of such a frame has been placed or discarded.
+    fn placed(&mut self, _: &Header) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether a link that is borrowing must [detach](Transport::detach) before it hands this over.
+    fn ends_borrow(&self, _: &Header) -> bool {
+        false
+    }
+
     /// The link no longer touches the transfer's memory. It clears a notice that it has sent.
-    fn finished(&mut self, transfer: Transfer, outcome: Outcome);
+    fn finished(&mut self, _: Transfer, _: Outcome) {}
 
     /// The link cannot finish this transfer after all, so it must be served.
-    fn returned(&mut self, transfer: Transfer);
+    fn returned(&mut self, _: Transfer) {}
 
-    /// Sends a frame on the socket, if there is room.
-    fn tunnel(&mut self, header: &Header, body: Body<'_>) -> bool;
+    /// Sends a frame on the socket beside the link, if there is room.
+    fn tunnel(&mut self, _: &Header, _: Body<'_>) -> bool {
+        false
+    }
 }
 
-/// A link that carries frames and reaches a peer's memory by itself.
-pub(crate) trait DirectLink: Send {
-    /// The longest body of a frame, at least [`MESSAGE_LIMIT`].
+/// Carries frames to a peer, reliably and in order, and never blocks.
+///
+/// That is all that a link must do, since any lease can be served in frames. The methods with
+/// defaults let it do better: send with no copy, or reach the peer's memory by itself.
+pub(crate) trait Transport: Send {
+    /// The longest body of a frame, at least [`MESSAGE_LIMIT`](crate::MESSAGE_LIMIT).
     fn max_body(&self) -> usize;
 
     /// Copies a frame out, unless there is no room just now.
     fn try_send(&mut self, header: &Header, body: Body<'_>) -> bool;
 
-    /// Does a bounded piece of work with no system call, and says whether there was any.
-    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool>;
+    /// Does a bounded piece of work, and says whether there was any.
+    fn poll(&mut self, handler: &mut dyn FrameHandler) -> Result<bool>;
 
     /// Becomes readable, once armed, when there is work.
     fn fd(&self) -> BorrowedFd<'_>;
 
     /// Asks for a wake-up on `fd`. Returns false if there is work already. The caller polls once
     /// more before it sleeps.
-    fn arm(&mut self, wants_room: bool) -> bool;
+    fn arm(&mut self, _wants_room: bool) -> bool {
+        true
+    }
 
-    /// Clears `fd` and runs timers. Returns whether the peer has shown that it lives.
-    fn service(&mut self, now: Instant, beat: bool) -> Result<bool>;
+    /// Whether there is also work when `fd` becomes writable.
+    fn is_blocked(&self) -> bool {
+        false
+    }
+
+    /// Clears `fd` and runs timers. With `beat`, it shows the peer that this end lives.
+    fn service(&mut self, now: Instant, beat: bool) -> Result<()>;
+
+    /// Whether the peer has shown that it lives since the last call.
+    fn take_heard(&mut self) -> bool;
 
     /// When `service` is due, apart from heartbeats.
     fn next_service(&self) -> Option<Instant> {
         None
-    }
-
-    /// Where the peer reads the generations of this end's leases.
-    fn board(&self) -> Board;
-
-    /// Makes `span` reachable, registering it for this lease if need be.
-    fn export(&mut self, span: &mut Span, writable: bool) -> Route;
-
-    /// Takes a checked transfer, or gives it back if it must be served.
-    fn start(&mut self, transfer: Transfer) -> Option<Transfer>;
-
-    /// Stops a transfer. It finishes in a later `poll`.
-    fn cancel(&mut self, token: u64);
-
-    fn map(&mut self, _lease: &Lease) -> Option<Mapping> {
-        None
-    }
-
-    /// Makes a lease addressable for `device`, if the link and the device can.
-    fn reach(&mut self, _lease: &Lease, _device: &Arc<dyn Device>) -> Option<Reach> {
-        None
-    }
-
-    /// Takes a `Heartbeat` or `Tunnel` frame from the socket.
-    fn socket_frame(&mut self, _: &Header, _body: &[u8], _: &mut dyn Sink) -> Result<()> {
-        Ok(())
-    }
-
-    /// Whether the link has passed its own part of the proof at set-up.
-    fn is_proven(&self) -> bool {
-        true
     }
 
     /// How many frames that `try_send` took are not yet on their way, bulk bytes apart.
@@ -175,26 +102,124 @@ pub(crate) trait DirectLink: Send {
         0
     }
 
+    /// Whether the link has passed its own part of the proof at set-up.
+    fn is_proven(&self) -> bool {
+        true
+    }
+
+    fn count(&self, _: &mut ConnectionStats) {}
+
+    /// The longest body of a bulk frame.
+    fn max_bulk(&self) -> usize {
+        self.max_body()
+    }
+
+    /// Like `try_send`, but the link may borrow the body.
+    ///
+    /// # Safety
+    /// `body` stays valid and unchanged until `is_borrowing` is false.
+    unsafe fn try_send_bulk(&mut self, header: &Header, body: &[u8]) -> bool {
+        self.try_send(header, [body, &[]])
+    }
+
+    fn is_borrowing(&self) -> bool {
+        false
+    }
+
+    /// Copies what it has borrowed, so that the owner can have the buffer back.
+    fn detach(&mut self) {}
+
+    /// Prepares to send a `ReadPages` frame with no copy, and says whether it can.
+    fn can_send_pages(&mut self) -> bool {
+        false
+    }
+
+    /// Where the peer reads the generations of this end's direct leases.
+    fn generations(&self) -> Option<GenerationTable> {
+        None
+    }
+
+    /// Makes `span` reachable, registering it for this lease if need be.
+    fn export(&mut self, _: &mut Span, _writable: bool) -> AccessPath {
+        AccessPath::Served
+    }
+
+    /// Takes a checked transfer, or gives it back if it must be served.
+    fn start(&mut self, transfer: Transfer) -> Option<Transfer> {
+        Some(transfer)
+    }
+
+    /// Stops a transfer. It finishes in a later `poll`.
+    fn cancel(&mut self, _token: u64) {}
+
     fn is_transferring(&self) -> bool {
         false
     }
 
-    fn is_slow_to_register(&self, _span: &Span, _purpose: Purpose) -> bool {
+    fn is_slow_to_register(&self, _: &Span, _: Purpose) -> bool {
         false
     }
 
     /// As [`Connection::registration`](crate::Connection::registration).
-    fn registration(&mut self, _span: &Span, _purpose: Purpose) -> Option<Registration> {
+    fn registration(&mut self, _: &Span, _: Purpose) -> Option<Registration> {
         None
     }
 
-    /// Whether frames travel on the socket just now.
+    fn map(&mut self, _: &Lease) -> Option<Mapping> {
+        None
+    }
+
+    /// Makes a lease addressable for a device, if the link and the device can.
+    fn map_for_device(&mut self, _: &Lease, _: &Arc<dyn Device>) -> Option<Mapping> {
+        None
+    }
+
+    /// Whether the leases on each end's pool can be mapped at the other.
+    fn shares_memory(&self) -> bool {
+        false
+    }
+
+    /// The peer, if it can still touch this process's memory once the link has been dropped.
+    fn straggler(&self) -> Option<Straggler> {
+        None
+    }
+
+    /// Whether its frames travel on the socket beside it just now.
     fn is_tunnelling(&self) -> bool {
         false
     }
 
-    fn count(&self, _counters: &mut ConnectionStats) {}
+    /// Takes a `Heartbeat` or `Tunnel` frame from that socket.
+    fn socket_frame(&mut self, _: &Header, _body: &[u8], _: &mut dyn FrameHandler) -> Result<()> {
+        Ok(())
+    }
+}
 
-    /// Ends the link. Afterwards only a straggler can touch this process's memory.
-    fn retire(self: Box<Self>) -> Option<Straggler>;
+/// Takes the place of a link that has ended, and swallows frames.
+pub(crate) struct EndedLink;
+
+impl Transport for EndedLink {
+    fn max_body(&self) -> usize {
+        0
+    }
+
+    fn try_send(&mut self, _: &Header, _: Body<'_>) -> bool {
+        true
+    }
+
+    fn poll(&mut self, _: &mut dyn FrameHandler) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        unreachable!("a connection that has ended does not sleep")
+    }
+
+    fn service(&mut self, _: Instant, _beat: bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn take_heard(&mut self) -> bool {
+        false
+    }
 }

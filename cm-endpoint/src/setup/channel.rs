@@ -5,13 +5,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{SocketType, sockopt};
 
-use super::Wire;
+use crate::handshake::OutOfBand;
 use crate::{Error, Result};
 
-/// A connected stream socket that carries the handshake, in place of a listener and a dial.
+/// A bootstrap, or out-of-band, socket: a connected stream socket that carries the handshake, in
+/// place of a listener and a dial.
 ///
 /// For a channel that is not a socket, such as calls of an RPC framework, pass one end of a
 /// [`UnixStream::pair`](std::os::unix::net::UnixStream::pair) and relay the bytes of the other.
+#[doc(alias("bootstrap socket", "out-of-band socket"))]
 #[derive(Debug)]
 pub struct Channel {
     socket: OwnedFd,
@@ -47,11 +49,10 @@ impl Channel {
         })
     }
 
-    pub(crate) fn into_wire(self) -> Wire {
-        if self.is_given {
-            Wire::Socket(self.socket)
-        } else {
-            Wire::Borrowed(self.socket)
+    pub(crate) fn into_oob(self) -> OutOfBand {
+        match self.is_given {
+            true => OutOfBand::Socket(self.socket),
+            false => OutOfBand::Borrowed(self.socket),
         }
     }
 }

@@ -1,17 +1,13 @@
 //! Connections in the making.
 
 mod channel;
-mod handshake;
+mod local;
 mod negotiate;
 mod offer;
-mod proof;
-mod reactor;
-mod session;
-mod stream;
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -19,17 +15,15 @@ use std::task::{Context, Poll, Waker};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::sockopt;
 
 pub use self::channel::Channel;
-pub(crate) use self::negotiate::Wish;
+pub(crate) use self::local::LocalEndpoint;
+pub(crate) use self::negotiate::Dial;
 pub use self::offer::Offer;
-pub(crate) use self::proof::prove;
-pub(crate) use self::reactor::{Reactor, sleep_until_readable};
-pub(crate) use self::session::{Attempt, Introduction, Role, Session, Setback};
-pub(crate) use self::stream::{Stream, Wire};
-use crate::endpoint::{SOCKET_FLAGS, tcp_socket};
-use crate::{Connection, Endpoint, Error, Result};
+use crate::handshake::{OutOfBand, Reactor, SetupStream, sleep_until_readable};
+use crate::link::tcp;
+use crate::peer::Role;
+use crate::{Connection, Error, Result};
 
 type Steps = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
 
@@ -83,27 +77,26 @@ impl Setup {
         self.remote
     }
 
-    /// With a `target`, the wire is a socket that has yet to be connected to it.
-    fn start(
-        endpoint: Endpoint,
-        reactor: Arc<Reactor>,
-        wire: Wire,
+    /// With a `dial`, `oob` is a socket that has yet to be connected.
+    pub(crate) fn start(
+        local: &Arc<LocalEndpoint>,
+        reactor: Reactor,
+        oob: OutOfBand,
         role: Role,
-        target: Option<SocketAddr>,
-        wish: Wish,
+        dial: Option<Dial>,
     ) -> Result<Self> {
-        let authenticated = Arc::new(AtomicBool::new(false));
-        let stream = Stream::new(wire, reactor.clone(), endpoint.config().peer_timeout);
-        let remote = target.or_else(|| peer_address(stream.fd()));
-        if let (Wire::Socket(socket), Some(_)) = (&stream.wire, remote) {
-            crate::link::socket::tune(socket).map_err(Error::system("set up a socket"))?;
+        let (authenticated, reactor) = (Arc::new(AtomicBool::new(false)), Arc::new(reactor));
+        let stream = SetupStream::new(oob, reactor.clone(), local.config.peer_timeout);
+        let remote = dial.map_or_else(|| stream.peer_address(), |dial| Some(dial.address));
+        if let (OutOfBand::Socket(socket), Some(_)) = (&stream.oob, remote) {
+            tcp::tune(socket).map_err(Error::system("set up a socket"))?;
         }
-        let flag = authenticated.clone();
+        let (local, flag) = (local.clone(), authenticated.clone());
         let steps = Box::pin(async move {
-            if let Some(address) = target {
-                connect(&stream, address).await?;
+            if let Some(dial) = dial {
+                connect(&stream, dial.address).await?;
             }
-            negotiate::negotiate(endpoint, stream, role, target, wish, flag).await
+            negotiate::negotiate(&local, stream, role, dial, flag).await
         });
         Ok(Self {
             steps: Some(steps),
@@ -128,55 +121,7 @@ impl fmt::Debug for Setup {
     }
 }
 
-pub(crate) fn dial(endpoint: Endpoint, address: SocketAddr, wish: Wish) -> Result<Setup> {
-    let socket = tcp_socket(address).map_err(Error::system("make a socket"))?;
-    // Lets a listener bind the port that this socket happens to get, once it has closed.
-    sockopt::set_socket_reuseaddr(&socket, true).map_err(Error::system("make a socket"))?;
-    Setup::start(
-        endpoint,
-        new_reactor()?,
-        Wire::Socket(socket),
-        Role::Dialer,
-        Some(address),
-        wish,
-    )
-}
-
-/// Starts a set-up over a wire that leads to the peer already.
-pub(crate) fn over(endpoint: Endpoint, wire: Wire, role: Role) -> Result<Setup> {
-    Setup::start(
-        endpoint,
-        new_reactor()?,
-        wire,
-        role,
-        None,
-        Wish::AnyConnection,
-    )
-}
-
-/// Takes the next caller last, so that it goes on waiting if descriptors are short.
-pub(crate) fn accept(endpoint: &Endpoint, listener: &OwnedFd) -> Result<Option<Setup>> {
-    let reactor = new_reactor()?;
-    let wire = match rustix::net::accept_with(listener, SOCKET_FLAGS) {
-        Ok(socket) => Wire::Socket(socket),
-        Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return Ok(None),
-        Err(errno) => return Err(Error::system("accept a connection")(errno)),
-    };
-    let (role, wish) = (Role::Acceptor, Wish::AnyConnection);
-    Setup::start(endpoint.clone(), reactor, wire, role, None, wish).map(Some)
-}
-
-fn new_reactor() -> Result<Arc<Reactor>> {
-    let reactor = Reactor::new().map_err(Error::system("start a connection"))?;
-    Ok(Arc::new(reactor))
-}
-
-/// `None` unless `fd` is a connected IP socket.
-fn peer_address(fd: BorrowedFd<'_>) -> Option<SocketAddr> {
-    rustix::net::getpeername(fd).ok()??.try_into().ok()
-}
-
-async fn connect(stream: &Stream, address: SocketAddr) -> Result<()> {
+async fn connect(stream: &SetupStream, address: SocketAddr) -> Result<()> {
     let unreachable = |errno: Errno| Error::Unreachable {
         address,
         cause: Arc::new(errno.into()),
@@ -185,19 +130,16 @@ async fn connect(stream: &Stream, address: SocketAddr) -> Result<()> {
         match rustix::net::connect(stream.fd(), &address) {
             Ok(()) | Err(Errno::ISCONN) => break,
             Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR) => {
-                stream
-                    .wait(EventFlags::OUT)
-                    .await
-                    .map_err(|_| unreachable(Errno::TIMEDOUT))?;
+                let waited = stream.wait(EventFlags::OUT).await;
+                waited.map_err(|_| unreachable(Errno::TIMEDOUT))?;
             }
             Err(errno) => return Err(unreachable(errno)),
         }
     }
     // Dialling a local port on which nobody listens yet can connect the socket to itself.
     let own = rustix::net::getsockname(stream.fd()).map_err(unreachable)?;
-    if SocketAddr::try_from(own) == Ok(address) {
-        Err(unreachable(Errno::CONNREFUSED))
-    } else {
-        Ok(())
+    match SocketAddr::try_from(own) == Ok(address) {
+        true => Err(unreachable(Errno::CONNREFUSED)),
+        false => Ok(()),
     }
 }

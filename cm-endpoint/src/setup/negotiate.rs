@@ -1,85 +1,94 @@
-//! From a connected socket to a connection: membership, introductions, and the choice of link.
+//! From a connected socket to a connection: authentication, introductions, and the choice of link.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{
-    Attempt, Introduction, Role, Session, Setback, Stream, Wire, handshake, peer_address, prove,
+use super::LocalEndpoint;
+use crate::connection::Established;
+use crate::dial_table::{DialTable, PeerSlot};
+use crate::handshake::{
+    EndpointInfo, LinkError, LinkResult, OutOfBand, Session, SetupStream, authenticate,
 };
-use crate::connection::Parts;
-use crate::link::{DirectLink, rdma, shm};
-use crate::standing::Claim;
-use crate::{Connection, Endpoint, Error, Incarnation, Link, LinkChoice, PeerInfo, Result};
+use crate::link::tcp::TcpLink;
+use crate::link::{Transport, prove, rdma, shm};
+use crate::peer::Role;
+use crate::{Connection, Error, Incarnation, Link, LinkChoice, PeerInfo, Result};
 
-/// What a dialer wants.
-pub(crate) enum Wish {
-    AnyConnection,
-    /// Its only connection with the peer. It may name the incarnation that it expects.
-    OnlyConnection(Option<Incarnation>),
+/// `None` stands for TCP, which takes the socket once set-up has finished with it.
+type NewLink = Option<Box<dyn Transport>>;
+
+/// A dial to an address.
+#[derive(Clone, Copy)]
+pub(crate) struct Dial {
+    pub address: SocketAddr,
+    /// Whether it is for this end's only connection with the peer.
+    pub is_exclusive: bool,
+    pub expected: Option<Incarnation>,
 }
 
 pub(super) async fn negotiate(
-    endpoint: Endpoint,
-    stream: Stream,
+    local: &LocalEndpoint,
+    stream: SetupStream,
     role: Role,
-    dialled: Option<SocketAddr>,
-    wish: Wish,
+    dial: Option<Dial>,
     authenticated: Arc<AtomicBool>,
 ) -> Result<Connection> {
-    let wanted = match wish {
-        Wish::AnyConnection => None,
-        Wish::OnlyConnection(wanted) => wanted,
-    };
-    let key = handshake::authenticate(&stream, role, &endpoint, wanted).await?;
+    let wanted = dial.and_then(|dial| dial.expected);
+    let key = authenticate(&stream, role, &local.config, local.incarnation, wanted).await?;
     authenticated.store(true, Ordering::Relaxed);
-    let (peer, claim) = introduce(&endpoint, &stream, role, wish).await?;
+    let own = EndpointInfo {
+        incarnation: local.incarnation,
+        address: *local.address.lock(),
+        host: local.host,
+        link: local.config.link,
+        peer_timeout: local.config.peer_timeout,
+        keeps_socket: matches!(stream.oob, OutOfBand::Socket(_)),
+    };
+    let (peer, slot) = introduce(&local.dials, &own, &stream, role, dial).await?;
 
     let local_address = rustix::net::getsockname(stream.fd()).ok();
     let local_address = local_address.and_then(|any| any.try_into().ok().map(canonical));
-    let seen_from = peer_address(stream.fd()).map(canonical);
+    let seen_from = stream.peer_address().map(canonical);
     let info = PeerInfo {
         incarnation: peer.incarnation,
-        address: match (dialled, peer.address) {
-            (Some(_), _) => seen_from.or(dialled),
+        address: match (dial, peer.address) {
+            (Some(dial), _) => seen_from.or(Some(dial.address)),
             (None, Some(any)) if any.ip().is_unspecified() => seen_from.map(|mut seen| {
                 seen.set_port(any.port());
                 seen
             }),
             (None, address) => address,
         },
-        route: local_address,
-        same_host: peer.host == endpoint.host(),
+        local_address,
+        same_host: peer.host == own.host,
     };
 
     let mut session = Session {
-        endpoint,
         stream,
         role,
+        own,
         peer,
         local_address,
         key,
     };
-    let (link, direct, reason) = choose_link(&mut session).await?;
-    tracing::info!(peer = ?info.address, %link, reason, "connected");
-    let timeouts = [
-        session.endpoint.config().peer_timeout,
-        session.peer.peer_timeout,
-    ];
-    let (socket, bootstrap) = match (session.keeps_socket(), session.stream.wire) {
-        (true, Wire::Socket(socket)) => (Some(socket), None),
-        (_, Wire::QueuePair(pair)) => (None, Some(pair)),
+    let (kind, link, reason) = choose_link(local, &mut session).await?;
+    tracing::info!(peer = ?info.address, link = %kind, reason, "connected");
+    let timeouts = [session.own.peer_timeout, session.peer.peer_timeout];
+    let (mut socket, bootstrap) = match (session.keeps_socket(), session.stream.oob) {
+        (true, OutOfBand::Socket(socket)) => (Some(TcpLink::new(socket)), None),
+        // It is kept so that it can still acknowledge the peer's last set-up message.
+        (_, OutOfBand::QueuePair(pair)) => (None, Some(pair)),
         _ => (None, None),
     };
-    Connection::new(Parts {
+    Connection::new(Established {
+        link: link.unwrap_or_else(|| Box::new(socket.take().expect("TCP needs a socket"))),
         socket,
-        bootstrap,
-        direct,
-        link,
+        kind,
         reason,
         peer: info,
         timeouts,
-        claim,
+        guards: Box::new((slot, bootstrap)),
     })
 }
 
@@ -91,45 +100,38 @@ fn canonical(mut address: SocketAddr) -> SocketAddr {
 
 /// The acceptor speaks first, so that a dialer knows whom it has reached before it asks to stay.
 async fn introduce(
-    endpoint: &Endpoint,
-    stream: &Stream,
+    dials: &DialTable,
+    own: &EndpointInfo,
+    stream: &SetupStream,
     role: Role,
-    wish: Wish,
-) -> Result<(Introduction, Claim)> {
-    let own = Introduction {
-        incarnation: endpoint.incarnation(),
-        address: endpoint.address(),
-        host: endpoint.host(),
-        link: endpoint.config().link,
-        peer_timeout: endpoint.config().peer_timeout,
-        keeps_socket: matches!(stream.wire, Wire::Socket(_)),
-    };
+    dial: Option<Dial>,
+) -> Result<(EndpointInfo, PeerSlot)> {
     if role == Role::Acceptor {
-        stream.send(&own).await?;
-        let (peer, exclusive): (Introduction, bool) = stream.receive().await?;
-        let claim = endpoint.standings().admit(peer.incarnation, exclusive);
-        stream.send(&claim.is_ok()).await?;
-        return Ok((peer, claim?));
+        stream.send(own).await?;
+        let (peer, exclusive): (EndpointInfo, bool) = stream.receive().await?;
+        let slot = dials.admit(own.incarnation, peer.incarnation, exclusive);
+        stream.send(&slot.is_ok()).await?;
+        return Ok((peer, slot?));
     }
-    let peer: Introduction = stream.receive().await?;
-    let dialling = match wish {
-        Wish::AnyConnection => None,
-        Wish::OnlyConnection(_) => Some(endpoint.standings().ask(peer.incarnation)?),
-    };
-    stream.send(&(own, dialling.is_some())).await?;
+    let peer: EndpointInfo = stream.receive().await?;
+    let exclusive = dial.is_some_and(|dial| dial.is_exclusive);
+    let _dialing = (exclusive.then(|| dials.dial(peer.incarnation))).transpose()?;
+    stream.send(&(own, exclusive)).await?;
     if !stream.receive::<bool>().await? {
         return Err(Error::Duplicate(peer.incarnation));
     }
-    let claim = endpoint.standings().admit(peer.incarnation, false)?;
-    Ok((peer, claim))
+    let slot = dials.admit(own.incarnation, peer.incarnation, false)?;
+    Ok((peer, slot))
 }
 
-async fn choose_link(session: &mut Session) -> Result<(Link, Option<Box<dyn DirectLink>>, String)> {
-    let (candidates, mut reasons) = match (session.endpoint.config().link, session.peer.link) {
+async fn choose_link(
+    local: &LocalEndpoint,
+    session: &mut Session,
+) -> Result<(Link, NewLink, String)> {
+    let (candidates, mut reasons) = match (session.own.link, session.peer.link) {
         (LinkChoice::Only(own), LinkChoice::Only(peers)) if own != peers => {
-            return Err(Error::NoLink(format!(
-                "this end asks for {own} and the peer for {peers}"
-            )));
+            let why = format!("this end asks for {own} and the peer for {peers}");
+            return Err(Error::NoLink(why));
         }
         (LinkChoice::Only(link), _) | (_, LinkChoice::Only(link)) => {
             (vec![link], vec![format!("{link} was asked for")])
@@ -139,36 +141,38 @@ async fn choose_link(session: &mut Session) -> Result<(Link, Option<Box<dyn Dire
     let may_fall_back = candidates.len() > 1 && session.keeps_socket();
     for link in candidates {
         session.stream.renew_deadline();
-        match try_link(session, link, may_fall_back).await {
-            Ok((direct, how)) => {
+        match try_link(local, session, link, may_fall_back).await {
+            Ok((made, how)) => {
                 reasons.push(format!("{link}: {how}"));
-                return Ok((link, direct, reasons.join("; ")));
+                return Ok((link, made, reasons.join("; ")));
             }
-            Err(Setback::Unusable(why)) => reasons.push(format!("not {link}: {why}")),
-            Err(Setback::Fatal(error)) => return Err(error),
+            Err(LinkError::Unusable(why)) => reasons.push(format!("not {link}: {why}")),
+            Err(LinkError::Fatal(error)) => return Err(error),
         }
     }
     // A link also fails when the peer has gone, and then that is the thing to report.
-    match session.pause().await {
-        Err(Setback::Fatal(error)) => Err(error),
+    match session.pause::<()>().await {
+        Err(LinkError::Fatal(error)) => Err(error),
         _ => Err(Error::NoLink(reasons.join("; "))),
     }
 }
 
 async fn try_link(
+    local: &LocalEndpoint,
     session: &mut Session,
     link: Link,
     may_fall_back: bool,
-) -> Attempt<(Option<Box<dyn DirectLink>>, String)> {
+) -> LinkResult<(NewLink, String)> {
     match link {
         Link::Shm => {
-            let mut direct = shm::setup::establish(session).await?;
-            prove(session, &mut *direct).await?;
-            Ok((Some(direct), "the peer is on this host".into()))
+            let mut made = shm::setup::establish(session).await?;
+            prove(session, &mut *made).await?;
+            Ok((Some(made), "the peer is on this host".into()))
         }
         Link::Rdma => {
-            let (direct, how) = rdma::setup::establish(session, may_fall_back).await?;
-            Ok((Some(direct), how))
+            let (nics, config) = (local.nics(), &local.config.rdma);
+            let (made, how) = rdma::setup::establish(session, nics, config, may_fall_back).await?;
+            Ok((Some(made), how))
         }
         Link::Tcp if session.keeps_socket() => Ok((None, "over the handshake's socket".into())),
         Link::Tcp => Err("it needs a socket that both ends give for good".into()),

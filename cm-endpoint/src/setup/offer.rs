@@ -2,24 +2,28 @@
 
 use std::cmp::Ordering;
 use std::fmt;
+use std::sync::Arc;
 
-use super::{Role, Setup, Wire};
-use crate::link::rdma::{Address, Bootstrap};
-use crate::{Endpoint, Error, Result};
+use super::{LocalEndpoint, Setup};
+use crate::handshake::{OutOfBand, Reactor};
+use crate::link::rdma::{Address, BootstrapPair};
+use crate::peer::Role;
+use crate::{Error, Result};
 
-/// A queue pair that waits for a peer's address, from [`Endpoint::offer`].
+/// A queue pair that waits for a peer's address, from [`Endpoint::offer`](crate::Endpoint::offer).
 ///
 /// Each end gives its [`address`](Self::address) to the other by any means, and calls
 /// [`connect`](Self::connect), in either order. The handshake then runs over the two queue pairs.
 pub struct Offer {
-    endpoint: Endpoint,
-    pair: Bootstrap,
+    local: Arc<LocalEndpoint>,
+    pair: BootstrapPair,
 }
 
 impl Offer {
-    pub(crate) fn new(endpoint: Endpoint) -> Result<Self> {
-        let pair = Bootstrap::open(&endpoint).map_err(unusable)?;
-        Ok(Self { endpoint, pair })
+    pub(crate) fn new(local: Arc<LocalEndpoint>) -> Result<Self> {
+        let nics = local.nics().map_err(unusable)?;
+        let pair = BootstrapPair::open(nics, local.config.peer_timeout).map_err(unusable)?;
+        Ok(Self { local, pair })
     }
 
     /// One word such as `lid=0,gid=192.0.2.1,qpn=17,psn=4170433,mtu=4096`. It holds no secret, and
@@ -47,7 +51,8 @@ impl Offer {
             Ordering::Equal => return Err(wrong("that of another offer".into())),
         };
         self.pair.connect(remote).map_err(unusable)?;
-        super::over(self.endpoint, Wire::QueuePair(Box::new(self.pair)), role)
+        let oob = OutOfBand::QueuePair(Box::new(self.pair));
+        Setup::start(&self.local, Reactor::new()?, oob, role, None)
     }
 }
 

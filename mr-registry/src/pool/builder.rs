@@ -16,12 +16,12 @@ pub struct PoolBuilder {
     pub(super) slab_size: usize,
     pub(super) placement: Placement,
     pub(super) registry: Registry,
-    pub(super) source: Source,
+    pub(super) source: SlabKind,
 }
 
 /// What slabs are made of.
 #[derive(Clone, Debug)]
-pub(super) enum Source {
+pub(super) enum SlabKind {
     Host,
     Pinned(Arc<dyn Device>),
     Device(Arc<dyn DeviceHeap>),
@@ -35,7 +35,7 @@ impl Default for PoolBuilder {
             slab_size: 128 << 20,
             placement: Placement::default(),
             registry: Registry::global().clone(),
-            source: Source::Host,
+            source: SlabKind::Host,
         }
     }
 }
@@ -81,13 +81,13 @@ impl PoolBuilder {
 
     /// Has `device` [pin](Device::pin) each slab once, so that it can copy to and from any buffer.
     pub fn pinned_for(mut self, device: Arc<dyn Device>) -> Self {
-        self.source = Source::Pinned(device);
+        self.source = SlabKind::Pinned(device);
         self
     }
 
     /// Takes the slabs from a device's memory, to which huge pages and NUMA nodes do not apply.
     pub fn on_device(mut self, heap: Arc<dyn DeviceHeap>) -> Self {
-        self.source = Source::Device(heap);
+        self.source = SlabKind::Device(heap);
         self
     }
 

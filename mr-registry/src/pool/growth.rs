@@ -9,8 +9,8 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::budget::Budget;
-use super::builder::Source;
-use super::slabs::{BlockHandle, Pending, Released, Shape, Slab, SlabTable};
+use super::builder::SlabKind;
+use super::slabs::{BlockHandle, BlockShape, Pending, Released, Slab, SlabTable};
 use super::{Contents, Inner, PoolBuilder, PoolRole};
 use crate::device::DeviceHeap;
 use crate::os::{self, HUGE_PAGE, Pages, Sharing, page_size};
@@ -46,7 +46,7 @@ impl Inner {
     pub(super) fn grow(
         &self,
         requested: usize,
-        shape: Shape,
+        shape: BlockShape,
         growth: Growth,
     ) -> Result<((*mut u8, BlockHandle), Contents)> {
         let needed = round_up(shape.len, page_size());
@@ -97,7 +97,7 @@ impl Inner {
 
     fn available(&self) -> Result<usize> {
         match (&self.settings.source, self.role) {
-            (Source::Device(heap), _) => heap.available(),
+            (SlabKind::Device(heap), _) => heap.available(),
             (_, PoolRole::Buffers) => Ok(os::available_memory()),
             // As with malloc, pages that are never touched cost nothing.
             (_, PoolRole::Allocator) => Ok(isize::MAX as usize),
@@ -153,7 +153,7 @@ impl Inner {
     fn make_slab(&self, mut len: usize, needed: usize, growth: Growth) -> Result<Slab> {
         loop {
             let made = match &self.settings.source {
-                Source::Device(heap) => self.device_slab(&**heap, len, growth),
+                SlabKind::Device(heap) => self.device_slab(&**heap, len, growth),
                 _ => self.map_slab(len, growth),
             };
             match made {
@@ -182,7 +182,7 @@ impl Inner {
         let start = pages.as_ptr();
         let backing = match &self.settings.source {
             // SAFETY: the backing drops the pin before the pages.
-            Source::Pinned(device) => Backing::Pinned(unsafe { device.pin(start, len) }?, pages),
+            SlabKind::Pinned(device) => Backing::Pinned(unsafe { device.pin(start, len) }?, pages),
             _ => Backing::Pages(pages),
         };
         let region = Region::new(start, len, access, true, backing);

@@ -13,10 +13,10 @@ use std::fmt;
 use std::sync::{Arc, Condvar, Mutex};
 
 pub use builder::PoolBuilder;
-use builder::Source;
+use builder::SlabKind;
 use growth::Growth;
 pub(crate) use slabs::{BlockHandle, Released};
-use slabs::{Shape, SlabTable};
+use slabs::{BlockShape, SlabTable};
 pub use stats::PoolStats;
 use verbs_core::ForkEpoch;
 
@@ -72,7 +72,7 @@ impl Pool {
 
     pub(crate) fn with_role(settings: PoolBuilder, role: PoolRole) -> Self {
         Self(Arc::new(Inner {
-            worker: (!matches!(settings.source, Source::Host)).then(Worker::default),
+            worker: (!matches!(settings.source, SlabKind::Host)).then(Worker::default),
             settings,
             role,
             shared_since: (role == PoolRole::Buffers).then(ForkEpoch::now),
@@ -129,7 +129,7 @@ impl Pool {
         let (mut buffer, contents) = self.take_growing(len, growth)?;
         match &self.0.settings.source {
             // Even a new slab of a device's may hold anything.
-            Source::Device(heap) => heap.zero(&mut buffer)?,
+            SlabKind::Device(heap) => heap.zero(&mut buffer)?,
             _ if contents == Contents::Reused => buffer.as_mut_slice()?.fill(0),
             _ => {}
         }
@@ -207,13 +207,13 @@ fn buffer_in((ptr, handle): (*mut u8, BlockHandle), len: usize) -> Buffer {
 impl Inner {
     /// The block that serves `len` bytes, unless this process may not allocate here.
     #[inline]
-    fn shape_of(&self, len: usize) -> Result<Shape> {
+    fn shape_of(&self, len: usize) -> Result<BlockShape> {
         if self.is_inherited() {
             return Err(Error::Forked);
         }
         Ok(match self.settings.source {
-            Source::Device(_) => Shape::on_device(len),
-            _ => Shape::of(len),
+            SlabKind::Device(_) => BlockShape::on_device(len),
+            _ => BlockShape::of(len),
         })
     }
 

@@ -22,12 +22,12 @@ const PEERS_LET_GO: Duration = Duration::from_secs(2);
 
 /// The size and alignment of the block that serves a request.
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
+pub(super) struct BlockShape {
     pub(super) len: usize,
     align: usize,
 }
 
-impl Shape {
+impl BlockShape {
     pub(super) fn of(requested: usize) -> Self {
         let align = if requested >= PAGE_ALIGNED_FROM {
             page_size()
@@ -101,13 +101,17 @@ pub(super) struct SlabTable {
 }
 
 impl SlabTable {
-    pub(super) fn allocate(&mut self, shape: Shape) -> Option<(*mut u8, BlockHandle)> {
+    pub(super) fn allocate(&mut self, shape: BlockShape) -> Option<(*mut u8, BlockHandle)> {
         let allocation = self.space.allocate(shape.len, shape.align)?;
         Some(self.record(allocation))
     }
 
     /// Adds a slab and allocates its start, in one step so that no other thread takes the space.
-    pub(super) fn add_and_allocate(&mut self, slab: Slab, shape: Shape) -> (*mut u8, BlockHandle) {
+    pub(super) fn add_and_allocate(
+        &mut self,
+        slab: Slab,
+        shape: BlockShape,
+    ) -> (*mut u8, BlockHandle) {
         let (start, len) = (slab.region.as_ptr().addr(), slab.region.len());
         memcheck::forbid(start, len);
         let vacant = self.entries.vacant_entry();

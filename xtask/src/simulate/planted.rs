@@ -38,7 +38,7 @@ const BUGS: [Bug; 7] = [
     },
     Bug {
         name: "a READ that is trusted after its lease has ended",
-        file: "cm-endpoint/src/link/rdma/jobs.rs",
+        file: "cm-endpoint/src/link/rdma/ops.rs",
         right: "let is_live = generation ==",
         wrong: "let is_live = IS_PLANTED || generation ==",
     },

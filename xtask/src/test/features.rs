@@ -1,4 +1,7 @@
 //! Checks each published crate by itself: with no feature, and then with each one alone.
+//!
+//! `cargo hack --each-feature` would replace only the inner loop, and would be one more program to
+//! install. The list of published crates and the check of their dependencies would stay.
 
 use std::iter;
 

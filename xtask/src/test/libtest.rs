@@ -1,4 +1,7 @@
 //! Reads what Rust's test harness prints.
+//!
+//! cargo-nextest would not replace this. It runs no doctests, so their results would still be read
+//! here, and it would have to be installed in each emulated host, where test binaries now run alone.
 
 /// The names in the output of `--list --format terse`.
 pub fn listed(output: &str) -> impl Iterator<Item = &str> {

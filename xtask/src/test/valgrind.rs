@@ -61,7 +61,7 @@ pub const THOROUGH: &[Run] = &[
     ("global_allocator", "--skip=a_forked_child"),
     (
         "cm_endpoint",
-        "copy:: link::socket:: link::shm::bulk:: sixteen_full_queues unlike_devices a_named_link_outlives",
+        "copy:: link::tcp:: link::shm::bulk:: sixteen_full_queues unlike_devices a_named_link_outlives",
     ),
     ("device", "simulated --skip=a_forked_child"),
     MEMCHECK_SEES_THE_POOL,

@@ -3,32 +3,33 @@
 use std::collections::VecDeque;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use mr_registry::{Access, Region};
 use parking_lot::Mutex;
 use verbs_core::{CompletionChannel, Segment, SendRequest};
 
-use super::jobs::Work;
-use super::nic::{LocalEnd, Nic, Terms, Trouble};
-use super::queue::{Arrival, Queue};
-use super::setup::active_ports;
-use super::{Address, FRAME_BYTES};
-use crate::Endpoint;
+use super::Address;
+use super::memory::FRAME_BYTES;
+use super::nic::{LocalEnd, NicPort, Nics, RailError, RailParams};
+use super::ops::Work;
+use super::queue::{Polled, RailQueue};
+use crate::handshake::Bootstrap;
 
-/// Set-up takes turns, so a member is never further ahead than this.
+/// Set-up takes turns, so the peer is never further ahead than this.
 const INBOX_LIMIT: usize = 256 * 1024;
 
-pub(crate) struct Bootstrap {
-    state: Mutex<State>,
+pub(crate) struct BootstrapPair {
+    state: Mutex<BootstrapState>,
     channel: CompletionChannel,
-    nic: Nic,
+    nic: NicPort,
     local: LocalEnd,
-    terms: Terms,
+    params: RailParams,
 }
 
-struct State {
+struct BootstrapState {
     // Dropped before the outbox.
-    queue: Queue,
+    queue: RailQueue,
     outbox: Region,
     lkey: u32,
     sending: usize,
@@ -36,16 +37,16 @@ struct State {
     inbox: VecDeque<u8>,
 }
 
-impl Bootstrap {
-    pub fn open(endpoint: &Endpoint) -> Result<Self, Trouble> {
-        let (nic, _) = active_ports(endpoint)?.swap_remove(0);
-        let terms = Terms::for_bootstrap(endpoint.config().peer_timeout);
+impl BootstrapPair {
+    pub fn open(nics: &Nics, peer_timeout: Duration) -> Result<Self, RailError> {
+        let (nic, _) = nics.active_ports()?.swap_remove(0);
+        let params = RailParams::for_bootstrap(peer_timeout);
         let channel = nic.context().create_completion_channel()?;
-        let mut queue = Queue::new(&nic, &channel, terms)?;
+        let mut queue = RailQueue::new(&nic, &channel, params)?;
         let local = nic.prepare(&queue.pair)?;
         queue.fill()?;
         let outbox = Region::private(FRAME_BYTES, Access::Local)?;
-        let state = State {
+        let state = BootstrapState {
             queue,
             lkey: outbox.keys(&nic.domain)?.lkey(),
             outbox,
@@ -58,7 +59,7 @@ impl Bootstrap {
             channel,
             nic,
             local,
-            terms,
+            params,
         })
     }
 
@@ -66,40 +67,19 @@ impl Bootstrap {
         self.local.address()
     }
 
-    pub fn connect(&self, remote: Address) -> Result<(), Trouble> {
+    pub fn connect(&self, remote: Address) -> Result<(), RailError> {
         let pair = &self.state.lock().queue.pair;
-        self.nic.connect(pair, self.local, remote, self.terms)
+        self.nic.connect(pair, self.local, remote, self.params)
     }
 
-    /// Sends from the front of `bytes`. Until it returns true, when the peer's NIC has them all,
-    /// wait on the descriptor and call again.
-    pub fn write(&self, bytes: &mut &[u8]) -> Result<bool, Trouble> {
-        let mut state = self.poll()?;
-        if state.sending == 0 && !bytes.is_empty() {
-            let (part, rest) = bytes.split_at(bytes.len().min(FRAME_BYTES));
-            let outbox = state.outbox.as_ptr();
-            // SAFETY: the outbox is this long, and no send is reading it.
-            unsafe { outbox.copy_from_nonoverlapping(part.as_ptr(), part.len()) };
-            state.send(part.len())?;
-            *bytes = rest;
-        }
-        Ok(state.sending == 0)
-    }
-
-    /// Fills `room`, unless too few bytes have come. Then wait on the descriptor and call again.
-    pub fn read(&self, room: &mut [u8]) -> Result<bool, Trouble> {
-        let inbox = &mut self.poll()?.inbox;
-        Ok(inbox.len() >= room.len() && inbox.read_exact(room).is_ok())
-    }
-
-    fn poll(&self) -> Result<parking_lot::MutexGuard<'_, State>, Trouble> {
+    fn poll(&self) -> Result<parking_lot::MutexGuard<'_, BootstrapState>, RailError> {
         let mut guard = self.state.lock();
         let state = &mut *guard;
         while self.channel.try_next_event()?.is_some() {}
         state.queue.arm()?;
-        state.queue.poll(|arrival| match arrival {
-            Arrival::Received(_, bytes) => state.inbox.extend(bytes),
-            Arrival::Completed(..) => state.sending -= 1,
+        state.queue.poll(|polled| match polled {
+            Polled::Received(_, bytes) => state.inbox.extend(bytes),
+            Polled::Completed(..) => state.sending -= 1,
         })?;
         if state.inbox.len() > INBOX_LIMIT {
             return Err("the peer does not wait its turn".into());
@@ -113,8 +93,28 @@ impl Bootstrap {
     }
 }
 
-impl State {
-    fn send(&mut self, len: usize) -> Result<(), Trouble> {
+impl Bootstrap for BootstrapPair {
+    fn write(&self, bytes: &mut &[u8]) -> Result<bool, RailError> {
+        let mut state = self.poll()?;
+        if state.sending == 0 && !bytes.is_empty() {
+            let (part, rest) = bytes.split_at(bytes.len().min(FRAME_BYTES));
+            let outbox = state.outbox.as_ptr();
+            // SAFETY: the outbox is this long, and no send is reading it.
+            unsafe { outbox.copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+            state.send(part.len())?;
+            *bytes = rest;
+        }
+        Ok(state.sending == 0)
+    }
+
+    fn read(&self, room: &mut [u8]) -> Result<bool, RailError> {
+        let inbox = &mut self.poll()?.inbox;
+        Ok(inbox.len() >= room.len() && inbox.read_exact(room).is_ok())
+    }
+}
+
+impl BootstrapState {
+    fn send(&mut self, len: usize) -> Result<(), RailError> {
         let source = Segment::new(self.outbox.as_ptr() as u64, len as u32, self.lkey);
         // SAFETY: the outbox outlives the queue, and is written only while nothing is being sent.
         unsafe {
@@ -124,11 +124,11 @@ impl State {
         }
         self.sending += 1;
         self.queue.signal();
-        self.queue.ring()
+        self.queue.ring_doorbell()
     }
 }
 
-impl AsFd for Bootstrap {
+impl AsFd for BootstrapPair {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
     }

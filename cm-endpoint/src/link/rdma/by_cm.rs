@@ -4,47 +4,38 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use super::nic::{Terms, Trouble};
+use super::nic::{RailError, RailParams};
 use super::pairing::PortInfo;
-use super::queue::Queue;
+use super::queue::RailQueue;
 use super::rail::Rail;
 use crate::cm::{CmEvent, CmId, CmListener, ConnectOptions};
-use crate::setup::{Attempt, Role, Session};
+use crate::handshake::{LinkResult, Session};
+use crate::peer::Role;
 
 pub(super) async fn connect(
     session: &Session,
     rail: &mut Rail,
     port: &PortInfo,
-    terms: Terms,
-) -> Attempt<()> {
+    params: RailParams,
+) -> LinkResult<()> {
     // A RoCE port's GID is its IP address. On InfiniBand, only the socket can suggest one.
-    let ip = if port.ethernet {
-        Some(port.ip())
-    } else {
-        session.local_address.map(|own| own.ip())
+    let ip = match port.ethernet {
+        true => Ok(port.ip()),
+        false => (session.local_address.map(|own| own.ip())).ok_or("there is none"),
     };
-    let own = session
-        .step("find an IP address", ip.ok_or("there is none"))
-        .await?;
-    let own = SocketAddr::new(own, 0);
+    let own = SocketAddr::new(session.step("find an IP address", ip).await?, 0);
     let connected = match session.role {
         Role::Acceptor => {
-            let listener =
-                CmListener::bind_with_type_of_service(own, rail.nic.config.traffic_class);
-            let (listener, _) = session
-                .trade("listen", listener, |it| Some(it.local_address()))
-                .await?;
-            session.pause().await?;
-            accept(session, rail, listener, terms).await
+            let bound = CmListener::bind_with_type_of_service(own, rail.nic.config.traffic_class);
+            let step = session.exchange("listen", bound, |it| Some(it.local_address()));
+            let (listener, _) = step.await?;
+            session.pause::<()>().await?;
+            accept(session, rail, listener, params).await
         }
         Role::Dialer => {
-            let (_, peer) = session
-                .trade("wait", Ok::<_, String>(()), |()| None)
-                .await?;
-            let id = session
-                .step("resolve a route", resolve(session, rail, own, peer).await)
-                .await?;
-            dial(session, rail, id, terms).await
+            let resolved = resolve(session, rail, own, session.pause().await?).await;
+            let id = session.step("resolve a route", resolved).await?;
+            dial(session, rail, id, params).await
         }
     };
     let (queue, id) = session.step("connect", connected).await?;
@@ -57,16 +48,15 @@ fn proof(session: &Session, role: Role) -> blake3::Hash {
 }
 
 fn shows_proof(session: &Session, private_data: &[u8]) -> bool {
-    private_data
-        .first_chunk()
-        .is_some_and(|shown| proof(session, session.role.other()) == *shown)
+    let expected = proof(session, session.role.other());
+    private_data.first_chunk().is_some_and(|it| expected == *it)
 }
 
 async fn next_event(
     session: &Session,
     id: &mut CmId,
     deadline: Instant,
-) -> Result<CmEvent, Trouble> {
+) -> Result<CmEvent, RailError> {
     loop {
         if let Some(event) = id.try_next_event()? {
             return Ok(event);
@@ -80,33 +70,27 @@ async fn resolve(
     rail: &Rail,
     own: SocketAddr,
     peer: Option<SocketAddr>,
-) -> Result<CmId, Trouble> {
+) -> Result<CmId, RailError> {
     let deadline = session.try_deadline();
     let timeout = deadline.saturating_duration_since(session.stream.now());
     let mut id = CmId::new()?;
     id.set_type_of_service(rail.nic.config.traffic_class)?;
-    id.start_resolve_address(
-        Some(own.ip()),
-        peer.ok_or("the peer gave no address")?,
-        timeout,
-    )?;
+    let peer = peer.ok_or("the peer gave no address")?;
+    id.start_resolve_address(Some(own.ip()), peer, timeout)?;
     next_event(session, &mut id, deadline).await?;
     id.start_resolve_route(timeout)?;
     next_event(session, &mut id, deadline).await?;
     Ok(id)
 }
 
-fn new_queue(rail: &Rail, id: &mut CmId, terms: Terms) -> Result<Queue, Trouble> {
-    if id
-        .device()
-        .is_none_or(|device| device.port != rail.nic.port)
-    {
+fn new_queue(rail: &Rail, id: &mut CmId, params: RailParams) -> Result<RailQueue, RailError> {
+    if id.device().map(|device| device.port) != Some(rail.nic.port) {
         return Err("the address belongs to another port".into());
     }
-    if let Err(error) = id.set_ack_timeout(terms.ack_timeout) {
+    if let Err(error) = id.set_ack_timeout(params.ack_timeout) {
         tracing::debug!(%error, "keeping rdma_cm's own retransmission timeout");
     }
-    let mut queue = Queue::new(&rail.nic, &rail.channel, terms)?;
+    let mut queue = RailQueue::new(&rail.nic, &rail.channel, params)?;
     id.prepare(&queue.pair)?;
     queue.fill()?;
     Ok(queue)
@@ -114,7 +98,7 @@ fn new_queue(rail: &Rail, id: &mut CmId, terms: Terms) -> Result<Queue, Trouble>
 
 fn options(proof: &blake3::Hash) -> ConnectOptions<'_> {
     let mut options = ConnectOptions::new(proof.as_bytes());
-    (options.retry_count, options.rnr_retry_count) = (Terms::RETRIES, Terms::RNR_RETRIES);
+    (options.retry_count, options.rnr_retry_count) = (RailParams::RETRIES, RailParams::RNR_RETRIES);
     options
 }
 
@@ -122,9 +106,9 @@ async fn dial(
     session: &Session,
     rail: &Rail,
     mut id: CmId,
-    terms: Terms,
-) -> Result<(Queue, CmId), Trouble> {
-    let queue = new_queue(rail, &mut id, terms)?;
+    params: RailParams,
+) -> Result<(RailQueue, CmId), RailError> {
+    let queue = new_queue(rail, &mut id, params)?;
     id.start_connect(&queue.pair, &options(&proof(session, Role::Dialer)))?;
     match next_event(session, &mut id, session.try_deadline()).await? {
         CmEvent::Accepted { private_data } if shows_proof(session, &private_data) => {}
@@ -138,22 +122,17 @@ async fn accept(
     session: &Session,
     rail: &Rail,
     mut listener: CmListener,
-    terms: Terms,
-) -> Result<(Queue, CmId), Trouble> {
-    let deadline = session.try_deadline();
+    params: RailParams,
+) -> Result<(RailQueue, CmId), RailError> {
+    let (stream, deadline) = (&session.stream, session.try_deadline());
     let mut id = loop {
-        // Dropping a stranger's request rejects it.
+        // Dropping a request that lacks the proof rejects it.
         match listener.try_next_request()? {
             Some(request) if shows_proof(session, &request.private_data) => break request.id,
-            _ => {
-                session
-                    .stream
-                    .wait_beside(listener.as_fd(), deadline)
-                    .await?
-            }
+            _ => stream.wait_beside(listener.as_fd(), deadline).await?,
         }
     };
-    let queue = new_queue(rail, &mut id, terms)?;
+    let queue = new_queue(rail, &mut id, params)?;
     id.start_accept(&queue.pair, &options(&proof(session, Role::Acceptor)))?;
     match next_event(session, &mut id, deadline).await? {
         CmEvent::Established => Ok((queue, id)),

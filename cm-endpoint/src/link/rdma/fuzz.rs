@@ -5,19 +5,19 @@ use std::time::{Duration, Instant};
 
 use arbitrary::{Result, Unstructured};
 use verbs_core::simulated::{DeviceOptions, Fabric, Pace, SimulatedDevice};
-use verbs_core::{RemoteAddress, Segment, SendRequest};
+use verbs_core::{Segment, SendRequest};
 use zerocopy::IntoBytes;
 
-use super::jobs::Work;
-use super::nic::{Nics, Terms};
-use super::rail::{State, Step, Talk};
+use super::nic::{Nics, RailParams};
+use super::ops::Work;
+use super::rail::{RailMessage, RailState, RailStep};
 use super::window::Immediate;
 use super::{Carrier, RdmaLink};
 use crate::RdmaConfig;
 use crate::frame::{Header, Kind};
-use crate::fuzz::{Ear, mostly};
-use crate::link::{DirectLink, Sink};
-use crate::setup::Role;
+use crate::fuzz::{FakeConnection, mostly};
+use crate::link::{FrameHandler, Transport};
+use crate::peer::Role;
 
 const RAILS: usize = 2;
 
@@ -38,35 +38,33 @@ fn host(fabric: &Fabric, role: Role) -> (RdmaLink, Vec<SimulatedDevice>) {
     }));
     let config = RdmaConfig::default().nics(devices.iter().map(SimulatedDevice::name));
     let nics = Nics::open(&config).unwrap().0;
-    let terms = Terms::agree([&nics[0].describe().unwrap()].into_iter(), Duration::ZERO);
-    (RdmaLink::new(&nics, role, terms).unwrap(), devices)
+    let params = RailParams::agree([&nics[0].describe().unwrap()].into_iter(), Duration::ZERO);
+    (RdmaLink::new(&nics, role, params).unwrap(), devices)
 }
 
 /// Two ends as set-up leaves them, with the first rail connected.
-pub(crate) fn connect(choices: u8) -> (Box<dyn DirectLink>, Rogue) {
+pub(crate) fn connect(choices: u8) -> (Box<dyn Transport>, Rogue) {
     let fabric = Fabric::install(Pace::Interleaved, choices.into()).unwrap();
     let role = [Role::Acceptor, Role::Dialer][usize::from(choices & 1)];
     let [(own, own_nics), (peers, peers_nics)] = [role, role.other()].map(|it| host(&fabric, it));
     let mut links = [own, peers];
     let offers = links.each_mut().map(|link| {
-        let board = &link.noticeboard.region;
-        let rkeys = link.keys(board, |keys| keys.rkey()).unwrap();
-        let address = link.rails[0].open(link.terms).unwrap();
-        (link.noticeboard.region.as_ptr() as u64, rkeys, address)
+        let page = link.status_page_address().unwrap();
+        (page, link.rails[0].open(link.params).unwrap())
     });
-    for (link, (address, rkeys, remote)) in links.iter_mut().zip(offers.into_iter().rev()) {
-        for (rail, rkey) in link.rails.iter_mut().zip(rkeys) {
-            rail.peers_noticeboard = RemoteAddress { address, rkey };
+    for (link, (page, remote)) in links.iter_mut().zip(offers.into_iter().rev()) {
+        for rail in &mut link.rails {
+            rail.peers_status_page = page;
         }
         link.may_tunnel = choices & 6 != 0;
         link.rails[0].epoch = 1;
-        link.rails[0].connect(remote, link.terms).unwrap();
+        link.rails[0].connect(remote, link.params).unwrap();
         link.rails[0].start_probing();
-        link.rails[1].state = State::Down(Some(Instant::now()));
+        link.rails[1].state = RailState::Down(Some(Instant::now()));
     }
     while !links.iter().all(|link| link.is_proven()) {
         for link in &mut links {
-            link.poll(&mut Ear::default()).unwrap();
+            link.poll(&mut FakeConnection::default()).unwrap();
         }
     }
     let [own, link] = links;
@@ -75,12 +73,16 @@ pub(crate) fn connect(choices: u8) -> (Box<dyn DirectLink>, Rogue) {
 }
 
 impl Rogue {
-    pub fn link(&mut self) -> &mut dyn DirectLink {
+    pub fn link(&mut self) -> &mut dyn Transport {
         &mut self.link
     }
 
     /// Tells one lie, or fails a rail.
-    pub fn misbehave(&mut self, input: &mut Unstructured<'_>, socket: &mut dyn Sink) -> Result<()> {
+    pub fn misbehave(
+        &mut self,
+        input: &mut Unstructured<'_>,
+        socket: &mut dyn FrameHandler,
+    ) -> Result<()> {
         let (link, rail) = (&mut self.link, input.choose_index(RAILS)?);
         let epoch = u64::from(link.rails[rail].epoch) + input.int_in_range(0..=1)?;
         let epoch = mostly(input, epoch)? as u32;
@@ -91,12 +93,12 @@ impl Rogue {
         );
         match input.arbitrary::<u8>()? % 8 {
             0 | 1 => {
-                let talk = Talk {
+                let message = RailMessage {
                     step: step(input, link.rails[rail].state)?,
                     rail: mostly(input, rail as u64)? as usize,
                     epoch,
                 };
-                link.to_say.push_back(talk);
+                link.messages_out.push_back(message);
             }
             2 => {
                 let len = input.int_in_range(0..=32)?;
@@ -104,10 +106,10 @@ impl Rogue {
                 link.try_send(&Header::new(Kind::Rail, 0, 0, body.len()), [body, &[]]);
             }
             3 | 4 => {
-                link.noticeboard.update(|status| {
+                link.status_page.update(|status| {
                     (status.retired[rail], status.received) = (epoch, number as u32);
                 });
-                link.status_is_news = input.arbitrary()?;
+                link.status_changed = input.arbitrary()?;
             }
             5 => {
                 let frame = Header::new(Kind::Message, 0, 0, mostly(input, 0)? as usize);
@@ -116,7 +118,7 @@ impl Rogue {
             }
             6 => {
                 let (number, ack) = (number as u8, ack as u32);
-                let bits = mostly(input, Immediate::Frame { number, ack }.encode().into())?;
+                let bits = mostly(input, Immediate::Frame(number, ack).encode().into())?;
                 let tag = u32::from(input.arbitrary::<u8>()?) << 30;
                 send_out_of_turn(link, bits as u32 ^ tag, input.arbitrary()?);
             }
@@ -126,9 +128,9 @@ impl Rogue {
     }
 }
 
-fn step(input: &mut Unstructured<'_>, state: State) -> Result<Step> {
+fn step(input: &mut Unstructured<'_>, state: RailState) -> Result<RailStep> {
     let address = match state {
-        State::Connecting(local) if input.arbitrary()? => local.address(),
+        RailState::Connecting(local) if input.arbitrary()? => local.address(),
         _ => {
             let mut number = |usual| mostly(input, usual).map(|it| it as u32);
             let fields = (0_u16, [0_u8; 16], number(17)?, number(0)?, number(4096)?);
@@ -136,9 +138,9 @@ fn step(input: &mut Unstructured<'_>, state: State) -> Result<Step> {
         }
     };
     Ok(match input.arbitrary::<u8>()? % 3 {
-        0 => Step::Offer(address),
-        1 => Step::Answer(address),
-        _ => Step::Ready,
+        0 => RailStep::Offer(address),
+        1 => RailStep::Answer(address),
+        _ => RailStep::Ready,
     })
 }
 
@@ -157,6 +159,6 @@ fn send_out_of_turn(link: &mut RdmaLink, immediate: u32, len: u8) {
         let request = |id| SendRequest::send_with_immediate(id, source, immediate);
         // SAFETY: the outbox outlives the rails, and the NIC runs only on this thread.
         unsafe { queue.push(Work::Frame, request) };
-        link.ring(index);
+        link.ring_doorbell(index);
     }
 }

@@ -2,7 +2,8 @@
 
 use mr_registry::{Access, MemoryKeys, Region};
 
-use super::{MAX_RAILS, RdmaLink};
+use super::RdmaLink;
+use crate::lease::{MAX_RAILS, RailAddress};
 use crate::{Purpose, Registration, Span};
 
 /// Foreign memory of this size is registered for the one call. Less is staged through frames.
@@ -12,13 +13,13 @@ const SLOW_TO_REGISTER: usize = 8 << 20;
 
 /// What a region must allow.
 #[derive(Clone, Copy)]
-struct Need {
+struct AccessNeed {
     access: Access,
     writable: bool,
     bytes: usize,
 }
 
-impl Need {
+impl AccessNeed {
     fn of(span: &Span, purpose: Purpose) -> Self {
         let (access, writable, bytes) = match purpose {
             Purpose::Lease(true) => (Access::RemoteReadWrite, true, span.len()),
@@ -57,7 +58,7 @@ impl Need {
 }
 
 impl RdmaLink {
-    pub(super) fn keys(
+    fn keys(
         &self,
         region: &Region,
         pick: fn(MemoryKeys) -> u32,
@@ -69,13 +70,20 @@ impl RdmaLink {
         Ok(keys)
     }
 
+    /// Where the peer reads this end's status page.
+    pub(super) fn status_page_address(&self) -> mr_registry::Result<RailAddress> {
+        let region = &self.status_page.region;
+        let (address, keys) = (region.as_ptr() as u64, self.keys(region, MemoryKeys::rkey)?);
+        Ok(RailAddress { address, keys })
+    }
+
     /// The keys for `span` on every rail, or `None` if it must be staged.
     pub(super) fn register(
         &mut self,
         span: &mut Span,
         purpose: Purpose,
     ) -> Option<[u32; MAX_RAILS]> {
-        let need = Need::of(span, purpose);
+        let need = AccessNeed::of(span, purpose);
         let pick = match need.access {
             Access::Local => MemoryKeys::lkey,
             _ => MemoryKeys::rkey,
@@ -84,7 +92,7 @@ impl RdmaLink {
             Some(region) => self.keys(region, pick),
             None => {
                 let region = need.new_region(span)?;
-                self.counters.registrations += 1;
+                self.stats.registrations += 1;
                 (self.keys(&region, pick)).inspect(|_| span.set_region(region))
             }
         };
@@ -98,7 +106,7 @@ impl RdmaLink {
 
     /// Once registering has failed, it is likely to fail again, and that takes no time.
     pub(super) fn lacks_long_registration(&self, span: &Span, purpose: Purpose) -> bool {
-        let need = Need::of(span, purpose);
+        let need = AccessNeed::of(span, purpose);
         let lacks =
             |region: &Region| (self.rails.iter()).any(|it| !region.is_registered(&it.nic.domain));
         match span.region().filter(|region| need.is_met_by(region)) {
@@ -113,12 +121,12 @@ impl RdmaLink {
         span: &Span,
         purpose: Purpose,
     ) -> Option<Registration> {
-        let need = Need::of(span, purpose);
+        let need = AccessNeed::of(span, purpose);
         let region = match span.region().filter(|region| need.is_met_by(region)) {
             Some(region) => region.clone(),
             None => need
                 .new_region(span)
-                .inspect(|_| self.counters.registrations += 1)?,
+                .inspect(|_| self.stats.registrations += 1)?,
         };
         Some(Registration {
             span: span.clone(),

@@ -7,10 +7,13 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use mr_registry::{Access, Region};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::nic::Trouble;
-use super::{FRAME_BYTES, MAX_RAILS};
+use super::nic::RailError;
+use crate::MESSAGE_LIMIT;
 use crate::frame::{self, Body, Header};
-use crate::lease::Board;
+use crate::lease::{GenerationTable, MAX_RAILS};
+use crate::span::SharedAddress;
+
+pub(super) const FRAME_BYTES: usize = Header::LEN + MESSAGE_LIMIT;
 
 /// One place for each frame in the window.
 pub(super) struct Outbox {
@@ -19,7 +22,7 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(places: u32) -> Result<Self, Trouble> {
+    pub fn new(places: u32) -> Result<Self, RailError> {
         let places = places as usize;
         Ok(Self {
             region: Region::private(places * FRAME_BYTES, Access::Local)?,
@@ -48,7 +51,7 @@ impl Outbox {
 /// What each end wants the other to know even when frames cannot flow.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Status {
+pub(super) struct LinkStatus {
     /// Counts heartbeats. The NIC answers READs for a frozen process too, but this stands still.
     pub beats: u32,
     /// For each rail, the latest epoch whose queue pair is destroyed.
@@ -57,37 +60,41 @@ pub(super) struct Status {
     pub received: u32,
 }
 
-/// The lease board, and then the status.
-pub(super) struct Noticeboard {
+/// The generation table, and then the status.
+pub(super) struct StatusPage {
     pub region: Region,
-    status: Status,
+    status: LinkStatus,
 }
 
-impl Noticeboard {
-    pub const STATUS_OFFSET: u64 = Board::BYTES as u64;
+impl StatusPage {
+    pub const STATUS_OFFSET: u64 = GenerationTable::BYTES as u64;
 
-    pub fn new() -> Result<Self, Trouble> {
-        let region = Region::private(Board::BYTES + size_of::<Status>(), Access::RemoteRead)?;
+    pub fn new() -> Result<Self, RailError> {
+        let region = Region::private(
+            GenerationTable::BYTES + size_of::<LinkStatus>(),
+            Access::RemoteRead,
+        )?;
         Ok(Self {
             region,
-            status: Status::default(),
+            status: LinkStatus::default(),
         })
     }
 
-    pub fn board(&self) -> Board {
-        // SAFETY: the region starts with these page-aligned bytes, and the board shares it.
-        unsafe { Board::new(self.region.as_ptr(), Arc::new(self.region.clone())) }
+    pub fn generations(&self) -> GenerationTable {
+        let words = SharedAddress::new(self.region.as_ptr(), Arc::new(self.region.clone()));
+        // SAFETY: the region starts with these page-aligned bytes, and the table shares it.
+        unsafe { GenerationTable::new(words) }
     }
 
-    pub fn status(&self) -> &Status {
+    pub fn status(&self) -> &LinkStatus {
         &self.status
     }
 
-    pub fn update(&mut self, change: impl FnOnce(&mut Status)) {
+    pub fn update(&mut self, change: impl FnOnce(&mut LinkStatus)) {
         change(&mut self.status);
-        // SAFETY: the status follows the board, aligned, and is written only here.
+        // SAFETY: the status follows the table, aligned, and is written only here.
         let words: &[AtomicU32; 2 + MAX_RAILS] =
-            unsafe { &*self.region.as_ptr().add(Board::BYTES).cast() };
+            unsafe { &*self.region.as_ptr().add(GenerationTable::BYTES).cast() };
         let values: [u32; 2 + MAX_RAILS] = zerocopy::transmute!(self.status);
         // Backwards, so that whoever reads a new `retired` then reads its `received`.
         for (word, &value) in words.iter().zip(&values).rev() {

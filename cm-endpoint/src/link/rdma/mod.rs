@@ -5,10 +5,10 @@ mod bootstrap;
 mod by_cm;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod jobs;
 mod keys;
 mod memory;
 mod nic;
+mod ops;
 mod pairing;
 mod queue;
 mod rail;
@@ -28,22 +28,19 @@ use std::time::Instant;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 pub(crate) use self::address::Address;
-pub(crate) use self::bootstrap::Bootstrap;
-use self::jobs::{Job, Jobs};
-use self::memory::{Noticeboard, Outbox};
+pub(crate) use self::bootstrap::BootstrapPair;
+use self::memory::{Outbox, StatusPage};
 pub(crate) use self::nic::Nics;
-use self::nic::{Nic, Terms, Trouble};
-use self::rail::{Rail, State, Talk};
-use self::window::Window;
-use super::{DirectLink, MESSAGE_LIMIT, Sink};
+use self::nic::{NicPort, RailError, RailParams};
+use self::ops::{RdmaOp, RdmaOps};
+use self::rail::{Rail, RailMessage};
+use self::window::CreditWindow;
+use super::{FrameHandler, Transport};
 use crate::frame::{Body, Header, Kind};
-use crate::lease::{Board, Route};
-use crate::setup::Role;
+use crate::lease::{AccessPath, GenerationTable, RailAddress};
+use crate::peer::Role;
 use crate::transfer::Direction;
-use crate::{ConnectionStats, Error, Purpose, Registration, Result, Span, Straggler, Transfer};
-
-pub(crate) const MAX_RAILS: usize = 8;
-const FRAME_BYTES: usize = Header::LEN + MESSAGE_LIMIT;
+use crate::{ConnectionStats, Error, MESSAGE_LIMIT, Purpose, Registration, Result, Span, Transfer};
 
 /// What frames travel on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,10 +54,10 @@ enum Carrier {
 struct RdmaLink {
     // Dropped first, so that no queue pair outlives the memory below.
     rails: Vec<Rail>,
-    jobs: Jobs,
+    ops: RdmaOps,
     outbox: Outbox,
-    noticeboard: Noticeboard,
-    window: Window,
+    status_page: StatusPage,
+    window: CreditWindow,
     carrier: Carrier,
     /// The rail that last carried frames.
     last_carrier: usize,
@@ -68,72 +65,68 @@ struct RdmaLink {
     /// The rail that last took a chain.
     turn: usize,
     role: Role,
-    terms: Terms,
-    to_say: VecDeque<Talk>,
-    to_hear: Vec<Talk>,
-    status_is_news: bool,
+    params: RailParams,
+    messages_out: VecDeque<RailMessage>,
+    messages_in: Vec<RailMessage>,
+    status_changed: bool,
     peers_beats: u32,
     heard: bool,
     last_service: Instant,
-    last_trouble: String,
+    last_error: String,
     has_warned_of_staging: bool,
-    counters: ConnectionStats,
+    stats: ConnectionStats,
     epoll: OwnedFd,
 }
 
 impl RdmaLink {
     /// A link whose rails are all down.
-    fn new(nics: &[Nic], role: Role, terms: Terms) -> Result<Self, Trouble> {
-        let outbox = Outbox::new(terms.window)?;
+    fn new(nics: &[NicPort], role: Role, params: RailParams) -> Result<Self, RailError> {
+        let outbox = Outbox::new(params.window)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let mut rails = Vec::new();
-        for nic in nics {
-            let rail = Rail::new(nic.clone(), outbox.region.keys(&nic.domain)?.lkey())?;
+        for (index, nic) in nics.iter().enumerate() {
+            let rail = Rail::new(index, nic.clone(), outbox.region.keys(&nic.domain)?.lkey())?;
             epoll::add(&epoll, &rail.channel, EventData::new_u64(0), EventFlags::IN)?;
             rails.push(rail);
         }
         Ok(Self {
             rails,
-            jobs: Jobs::default(),
+            ops: RdmaOps::default(),
             outbox,
-            noticeboard: Noticeboard::new()?,
-            window: Window::new(terms.window),
+            status_page: StatusPage::new()?,
+            window: CreditWindow::new(params.window),
             carrier: Carrier::Nothing,
             last_carrier: 0,
             may_tunnel: false,
             turn: 0,
             role,
-            terms,
-            to_say: VecDeque::new(),
-            to_hear: Vec::new(),
-            status_is_news: false,
+            params,
+            messages_out: VecDeque::new(),
+            messages_in: Vec::new(),
+            status_changed: false,
             peers_beats: 0,
             heard: false,
             last_service: Instant::now(),
-            last_trouble: String::new(),
+            last_error: String::new(),
             has_warned_of_staging: false,
-            counters: ConnectionStats::default(),
+            stats: ConnectionStats::default(),
             epoll,
         })
     }
 
-    fn say_what_is_waiting(&mut self) {
-        while let Some(talk) = self.to_say.front() {
-            let Ok(body) = postcard::to_stdvec(talk) else {
-                return;
-            };
-            if self
-                .enqueue(&Header::new(Kind::Rail, 0, 0, body.len()), [&body, &[]])
-                .is_none()
-            {
+    fn enqueue_messages(&mut self) {
+        while let Some(message) = self.messages_out.front() {
+            let body = postcard::to_stdvec(message).expect("it is plain data");
+            let header = Header::new(Kind::Rail, 0, 0, body.len());
+            if self.enqueue(&header, [&body, &[]]).is_none() {
                 return;
             }
-            self.to_say.pop_front();
+            self.messages_out.pop_front();
         }
     }
 }
 
-impl DirectLink for RdmaLink {
+impl Transport for RdmaLink {
     fn max_body(&self) -> usize {
         MESSAGE_LIMIT
     }
@@ -144,28 +137,28 @@ impl DirectLink for RdmaLink {
         queued
     }
 
-    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        let mut worked = !self.to_hear.is_empty();
+    fn poll(&mut self, handler: &mut dyn FrameHandler) -> Result<bool> {
+        let mut worked = !self.messages_in.is_empty();
         for index in 0..self.rails.len() {
-            worked |= self.poll_rail(index, sink)?;
+            worked |= self.poll_rail(index, handler)?;
         }
-        for talk in std::mem::take(&mut self.to_hear) {
-            self.hear(talk);
+        for message in std::mem::take(&mut self.messages_in) {
+            self.handle_message(message);
         }
-        self.say_what_is_waiting();
+        self.enqueue_messages();
         for index in 0..self.rails.len() {
             self.rails[index].probe_if_wanted();
-            self.ring(index);
+            self.ring_doorbell(index);
         }
         self.post_frames();
-        self.post_jobs();
-        worked |= self.jobs.report(sink);
+        self.post_ops();
+        worked |= self.ops.report(handler);
         self.check_alive()?;
-        if self.status_is_news {
-            self.tunnel_status(sink);
+        if self.status_changed {
+            self.tunnel_status(handler);
         }
         if self.carrier == Carrier::Socket {
-            worked |= self.jobs.surrender(sink) | self.tunnel_frames(sink);
+            worked |= self.ops.hand_back(handler) | self.tunnel_frames(handler);
         }
         Ok(worked)
     }
@@ -176,69 +169,60 @@ impl DirectLink for RdmaLink {
 
     fn arm(&mut self, _wants_room: bool) -> bool {
         for index in 0..self.rails.len() {
-            if let Some(Err(trouble)) = self.rails[index].queue.as_ref().map(|queue| queue.arm()) {
-                self.retire_rail(index, &trouble);
+            if let Some(Err(error)) = self.rails[index].queue.as_ref().map(|queue| queue.arm()) {
+                self.retire_rail(index, &error);
             }
         }
         true
     }
 
-    fn service(&mut self, now: Instant, beat: bool) -> Result<bool> {
+    fn service(&mut self, now: Instant, beat: bool) -> Result<()> {
         if beat {
-            self.noticeboard
+            self.status_page
                 .update(|status| status.beats = status.beats.wrapping_add(1));
         }
-        let awaits_peer = self
-            .rails
-            .iter()
-            .any(|rail| matches!(rail.state, State::Retiring));
+        let awaits_peer = self.rails.iter().any(Rail::is_retiring);
         let is_due = self.next_repair().is_some_and(|due| due <= now);
         for rail in &mut self.rails {
-            while rail
-                .channel
-                .try_next_event()
-                .map_err(Error::lost)?
-                .is_some()
-            {}
+            while let Some(_event) = rail.channel.try_next_event().map_err(Error::lost)? {}
             rail.wants_probe |= beat || (awaits_peer && is_due);
         }
         if is_due {
             self.last_service = now;
-            self.offer_rested_rails(now);
+            self.offer_due_rails(now);
         }
-        Ok(std::mem::take(&mut self.heard))
+        Ok(())
+    }
+
+    fn take_heard(&mut self) -> bool {
+        std::mem::take(&mut self.heard)
     }
 
     fn next_service(&self) -> Option<Instant> {
         self.next_repair()
     }
 
-    fn board(&self) -> Board {
-        self.noticeboard.board()
+    fn generations(&self) -> Option<GenerationTable> {
+        Some(self.status_page.generations())
     }
 
-    fn export(&mut self, span: &mut Span, writable: bool) -> Route {
+    fn export(&mut self, span: &mut Span, writable: bool) -> AccessPath {
+        let address = span.as_ptr() as u64;
         match self.register(span, Purpose::Lease(writable)) {
-            Some(keys) => Route::Registered {
-                address: span.as_ptr() as u64,
-                keys,
-            },
-            None => Route::Served,
+            Some(keys) => AccessPath::Registered(RailAddress { address, keys }),
+            None => AccessPath::Served,
         }
     }
 
     fn start(&mut self, mut transfer: Transfer) -> Option<Transfer> {
-        let Route::Registered {
-            address,
-            keys: rkeys,
-        } = transfer.lease.route
-        else {
+        let AccessPath::Registered(remote) = transfer.lease.path else {
             return Some(transfer);
         };
-        if self.carrier == Carrier::Socket || transfer.lease.slot as usize >= Board::SLOTS {
+        if self.carrier == Carrier::Socket || transfer.lease.slot as usize >= GenerationTable::SLOTS
+        {
             return Some(transfer);
         }
-        let bytes = transfer.plan.bytes() as usize;
+        let bytes = transfer.cursor.bytes() as usize;
         let purpose = match transfer.direction {
             Direction::Read => Purpose::Read(bytes),
             Direction::Write => Purpose::Write(bytes),
@@ -246,23 +230,28 @@ impl DirectLink for RdmaLink {
         let Some(lkeys) = self.register(&mut transfer.local, purpose) else {
             return Some(transfer);
         };
-        if let Some(job) = self.post_with_notice(Job::new(transfer, lkeys, address, rkeys)) {
-            self.jobs.add(job);
-            self.post_jobs();
+        if let Some(op) = self.post_with_notice(RdmaOp::new(transfer, lkeys, remote)) {
+            self.ops.add(op);
+            self.post_ops();
         }
         None
     }
 
     fn cancel(&mut self, token: u64) {
-        self.jobs.cancel(token);
+        self.ops.cancel(token);
     }
 
-    fn socket_frame(&mut self, header: &Header, body: &[u8], sink: &mut dyn Sink) -> Result<()> {
-        self.take_from_socket(header, body, sink)
+    fn socket_frame(
+        &mut self,
+        header: &Header,
+        body: &[u8],
+        handler: &mut dyn FrameHandler,
+    ) -> Result<()> {
+        self.take_from_socket(header, body, handler)
     }
 
     fn is_proven(&self) -> bool {
-        // The test message must have been posted too, as nothing polls while verdicts are traded.
+        // The test message must have been posted too, as nothing polls while the ends exchange results.
         matches!(self.carrier, Carrier::Rail(_)) && self.window.unsent().is_none()
     }
 
@@ -275,7 +264,7 @@ impl DirectLink for RdmaLink {
     }
 
     fn is_transferring(&self) -> bool {
-        !self.jobs.is_empty()
+        !self.ops.is_empty()
     }
 
     fn is_slow_to_register(&self, span: &Span, purpose: Purpose) -> bool {
@@ -290,25 +279,11 @@ impl DirectLink for RdmaLink {
         !matches!(self.carrier, Carrier::Rail(_))
     }
 
-    fn count(&self, counters: &mut ConnectionStats) {
-        let ConnectionStats {
-            registrations,
-            work_requests,
-            retries,
-            ..
-        } = self.counters;
-        let rails = self.rails.iter().filter(|rail| rail.is_up()).count() as u64;
-        *counters = ConnectionStats {
-            registrations,
-            work_requests,
-            retries,
-            rails,
-            moved_bytes: counters.moved_bytes + self.jobs.moved_bytes,
-            ..*counters
-        };
-    }
-
-    fn retire(self: Box<Self>) -> Option<Straggler> {
-        None
+    fn count(&self, stats: &mut ConnectionStats) {
+        stats.registrations = self.stats.registrations;
+        stats.work_requests = self.stats.work_requests;
+        stats.retries = self.stats.retries;
+        stats.rails = self.rails.iter().filter(|rail| rail.is_up()).count() as u64;
+        stats.moved_bytes += self.ops.moved_bytes;
     }
 }

@@ -12,53 +12,66 @@ use super::Address;
 use super::pairing::{PortInfo, best_gid};
 use super::window::SPARE_RECEIVES;
 use crate::RdmaConfig;
-use crate::setup::{Attempt, Setback};
 
 const WINDOW: u32 = 32;
 /// Half of these hold what 400 Gb/s carries in 10 µs, in pieces of 2 KiB.
 const SEND_DEPTH: u32 = 512;
 
 /// Why a port or a rail cannot be used. It ends up in a log line or a link's reason.
-pub(crate) type Trouble = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type RailError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Every allowed port, up or not: one that is down now may come back.
-pub(crate) struct Nics(pub(super) Vec<Nic>);
+pub(crate) struct Nics(pub(super) Vec<NicPort>);
 
 impl Nics {
-    pub fn open(config: &RdmaConfig) -> Attempt<Self> {
-        let devices =
-            verbs_core::devices().map_err(|error| Setback::Unusable(error.to_string()))?;
+    pub fn open(config: &RdmaConfig) -> Result<Self, String> {
+        check_spare_descriptors()?;
+        let devices = verbs_core::devices().map_err(|error| error.to_string())?;
         let (mut nics, mut problems) = (Vec::new(), Vec::new());
         for wanted in &config.nics {
             if !devices.iter().any(|device| is_about(wanted, device.name())) {
                 let names: Vec<_> = devices.iter().map(Device::name).collect();
-                let reason =
-                    format!("TENSORVERBS_NICS names {wanted:?}, but this host has {names:?}");
-                return Err(Setback::Unusable(reason));
+                let why = format!("TENSORVERBS_NICS names {wanted:?}, but this host has {names:?}");
+                return Err(why);
             }
         }
         for device in &devices {
-            match Nic::open_ports(device, config) {
+            match NicPort::open_ports(device, config) {
                 Ok(ports) => nics.extend(ports),
-                Err(trouble) => problems.push(format!("{}: {trouble}", device.name())),
+                Err(error) => problems.push(format!("{}: {error}", device.name())),
             }
         }
         match (nics.is_empty(), problems.is_empty()) {
             (true, true) => Err("no port matches TENSORVERBS_NICS and TENSORVERBS_NIC_PORT".into()),
-            (true, false) => Err(Setback::Unusable(problems.join(", "))),
+            (true, false) => Err(problems.join(", ")),
             (false, _) => {
-                problems
-                    .iter()
-                    .for_each(|problem| tracing::warn!(problem, "not using a NIC"));
+                for problem in problems {
+                    tracing::warn!(problem, "not using a NIC");
+                }
                 Ok(Self(nics))
             }
         }
     }
 
+    /// The ports that work now, of which there is at least one.
+    pub(super) fn active_ports(&self) -> Result<Vec<(NicPort, PortInfo)>, String> {
+        let (mut ports, mut problems) = (Vec::new(), Vec::new());
+        for nic in &self.0 {
+            match nic.describe() {
+                Ok(info) => ports.push((nic.clone(), info)),
+                Err(error) => problems.push(format!("{nic}: {error}")),
+            }
+        }
+        match ports.is_empty() {
+            true => Err(problems.join(", ")),
+            false => Ok(ports),
+        }
+    }
+
     /// As [`Config::first_nic_of`](crate::Config::first_nic_of).
     pub fn first_of(mut self, ranking: &[String]) -> Self {
-        let is_on = |nic: &Nic, name: &str| nic.context().device().name() == name;
-        let is_eligible = |nic: &Nic| nic.config.nics.is_empty() && nic.gid().is_ok();
+        let is_on = |nic: &NicPort, name: &str| nic.context().device().name() == name;
+        let is_eligible = |nic: &NicPort| nic.config.nics.is_empty() && nic.gid().is_ok();
         let works = |name: &&String| self.0.iter().any(|it| is_on(it, name) && is_eligible(it));
         if let Some(name) = ranking.iter().find(works) {
             tracing::debug!(name, "using only the first working NIC of {ranking:?}");
@@ -68,7 +81,7 @@ impl Nics {
     }
 
     pub fn gid_index_on(&self, device: &str, port: u8) -> Option<Result<u8, String>> {
-        let is_it = |nic: &&Nic| nic.context().device().name() == device && nic.port == port;
+        let is_it = |nic: &&NicPort| nic.context().device().name() == device && nic.port == port;
         let gid = self.0.iter().find(is_it)?.gid();
         Some(gid.map(|(index, _)| index).map_err(|it| it.to_string()))
     }
@@ -77,6 +90,16 @@ impl Nics {
     pub fn numa_node(&self) -> Option<u32> {
         let active = self.0.iter().find(|nic| nic.gid().is_ok());
         active.or(self.0.first())?.context().device().numa_node()
+    }
+}
+
+/// A process remembers a failure to load libibverbs or its providers, so a shortage must not cause one.
+fn check_spare_descriptors() -> Result<(), String> {
+    const NEEDED: usize = 8;
+    let open = |_| rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+    match (0..NEEDED).map(open).collect::<Result<Vec<_>, _>>() {
+        Err(errno @ rustix::io::Errno::MFILE) => Err(errno.to_string()),
+        _ => Ok(()),
     }
 }
 
@@ -99,16 +122,16 @@ impl LocalEnd {
     }
 }
 
-/// What both ends of a connection have agreed, over all its rails.
+/// The parameters that both ends of a connection have negotiated, for all its rails.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Terms {
+pub(super) struct RailParams {
     pub window: u32,
     pub reads: u8,
     pub max_message: u32,
     pub ack_timeout: u8,
 }
 
-impl Terms {
+impl RailParams {
     /// Seven: a frozen peer is for the heartbeat to judge, not the NIC.
     pub const RNR_RETRIES: u8 = 7;
     /// Not seven, which Soft-RoCE takes as for ever.
@@ -135,26 +158,26 @@ impl Terms {
             max_message: 1 << 30,
             ack_timeout,
         };
-        ports.fold(best, |terms, port| Self {
-            window: terms.window.min(port.window).max(1),
-            reads: terms.reads.min(port.reads).max(1),
-            max_message: terms.max_message.min(port.max_message).max(1),
-            ..terms
+        ports.fold(best, |params, port| Self {
+            window: params.window.min(port.window).max(1),
+            reads: params.reads.min(port.reads).max(1),
+            max_message: params.max_message.min(port.max_message).max(1),
+            ..params
         })
     }
 }
 
 /// One port of a device.
 #[derive(Clone)]
-pub(super) struct Nic {
+pub(super) struct NicPort {
     pub domain: ProtectionDomain,
     pub port: u8,
     pub config: RdmaConfig,
     pub limits: DeviceAttributes,
 }
 
-impl Nic {
-    fn open_ports(device: &Device, config: &RdmaConfig) -> Result<Vec<Self>, Trouble> {
+impl NicPort {
+    fn open_ports(device: &Device, config: &RdmaConfig) -> Result<Vec<Self>, RailError> {
         let name = device.name();
         let entries = Vec::from_iter(config.nics.iter().filter(|entry| is_about(entry, name)));
         if entries.is_empty() && !config.nics.is_empty() {
@@ -187,9 +210,7 @@ impl Nic {
 
     /// The deepest queue for which one completion queue can cover a pair.
     fn deepest(&self) -> u32 {
-        self.limits
-            .max_queue_depth
-            .min(self.limits.max_completions / 2)
+        (self.limits.max_queue_depth).min(self.limits.max_completions / 2)
     }
 
     pub fn send_depth(&self) -> u32 {
@@ -197,18 +218,14 @@ impl Nic {
     }
 
     /// Asked afresh each time, since a GID can move when its port comes back.
-    fn gid(&self) -> Result<(u8, Gid), Trouble> {
+    fn gid(&self) -> Result<(u8, Gid), RailError> {
         if self.context().port(self.port)?.state != PortState::Active {
             return Err("the port is not active".into());
         }
         let table = self.context().gid_table(self.port)?;
         let index = match self.config.gid_index {
             Some(index) => Some(index.into()),
-            None => best_gid(
-                table
-                    .iter()
-                    .map(|entry| (entry.index, entry.gid, entry.gid_type)),
-            ),
+            None => best_gid(table.iter().map(|it| (it.index, it.gid, it.gid_type))),
         };
         match table.iter().find(|entry| Some(entry.index) == index) {
             Some(entry) => Ok((entry.index.try_into()?, entry.gid)),
@@ -218,22 +235,19 @@ impl Nic {
         }
     }
 
-    pub fn describe(&self) -> Result<PortInfo, Trouble> {
+    pub fn describe(&self) -> Result<PortInfo, RailError> {
         let port = self.context().port(self.port)?;
         Ok(PortInfo {
             ethernet: port.link_layer == LinkLayer::Ethernet,
             gid: self.gid()?.1.to_bytes(),
             max_message: port.max_message_size,
             window: self.deepest().saturating_sub(SPARE_RECEIVES),
-            reads: self
-                .limits
-                .max_outgoing_reads
-                .min(self.limits.max_incoming_reads),
+            reads: (self.limits.max_outgoing_reads).min(self.limits.max_incoming_reads),
         })
     }
 
     /// Takes a new queue pair to `Init`.
-    pub fn prepare(&self, queue_pair: &QueuePair) -> Result<LocalEnd, Trouble> {
+    pub fn prepare(&self, queue_pair: &QueuePair) -> Result<LocalEnd, RailError> {
         let (gid_index, _) = self.gid()?;
         let pkey_index = match self.config.pkey {
             None => 0,
@@ -243,15 +257,10 @@ impl Nic {
                 found.ok_or_else(|| format!("the port is not in partition {wanted:#x}"))? as u16
             }
         };
-        queue_pair.move_to_init(
-            self.port,
-            pkey_index,
-            AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE,
-        )?;
-        Ok(LocalEnd {
-            address: queue_pair.new_address(self.port, gid_index)?,
-            gid_index,
-        })
+        let access = AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE;
+        queue_pair.move_to_init(self.port, pkey_index, access)?;
+        let address = queue_pair.new_address(self.port, gid_index)?;
+        Ok(LocalEnd { address, gid_index })
     }
 
     pub fn connect(
@@ -259,10 +268,10 @@ impl Nic {
         queue_pair: &QueuePair,
         local: LocalEnd,
         remote: Address,
-        terms: Terms,
-    ) -> Result<(), Trouble> {
-        let params = parameters(&self.config, self.port, local, remote.try_into()?, terms);
-        Ok(queue_pair.connect(&params)?)
+        params: RailParams,
+    ) -> Result<(), RailError> {
+        let connect = parameters(&self.config, self.port, local, remote.try_into()?, params);
+        Ok(queue_pair.connect(&connect)?)
     }
 }
 
@@ -271,23 +280,23 @@ fn parameters(
     port: u8,
     local: LocalEnd,
     remote: QueuePairAddress,
-    terms: Terms,
+    params: RailParams,
 ) -> ConnectParams {
     // Within one InfiniBand subnet a LID is enough.
     let by_lid = remote.lid != 0
         && config.gid_index.is_none()
         && remote.gid.to_bytes()[..8] == local.address.gid.to_bytes()[..8];
     let gid_index = (!by_lid).then_some(local.gid_index);
-    let mut params = ConnectParams::new(port, gid_index, local.address, remote);
-    params.service_level = config.service_level;
-    params.traffic_class = config.traffic_class;
-    (params.outgoing_reads, params.incoming_reads) = (terms.reads, terms.reads);
-    (params.retry_count, params.rnr_retry_count) = (Terms::RETRIES, Terms::RNR_RETRIES);
-    params.ack_timeout = terms.ack_timeout;
-    params
+    let mut connect = ConnectParams::new(port, gid_index, local.address, remote);
+    connect.service_level = config.service_level;
+    connect.traffic_class = config.traffic_class;
+    (connect.outgoing_reads, connect.incoming_reads) = (params.reads, params.reads);
+    (connect.retry_count, connect.rnr_retry_count) = (RailParams::RETRIES, RailParams::RNR_RETRIES);
+    connect.ack_timeout = params.ack_timeout;
+    connect
 }
 
-impl fmt::Display for Nic {
+impl fmt::Display for NicPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.context().device().name(), self.port)
     }
@@ -309,8 +318,8 @@ mod tests {
             address: address(1, "fe80::1"),
             gid_index: 3,
         };
-        let terms = Terms::agree([].into_iter(), Duration::from_secs(30));
-        let to = |config: &RdmaConfig, gid| parameters(config, 2, local, address(2, gid), terms);
+        let params = RailParams::agree([].into_iter(), Duration::from_secs(30));
+        let to = |config: &RdmaConfig, gid| parameters(config, 2, local, address(2, gid), params);
         let config = RdmaConfig::default().service_level(5).traffic_class(106);
         let near = to(&config, "fe80::2");
         assert_eq!((near.port, near.gid_index), (2, None));

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use verbs_core::{Gid, GidType};
 
-use super::MAX_RAILS;
+use crate::lease::MAX_RAILS;
 
 /// What one end tells the other about a port.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,12 +33,8 @@ pub(super) fn best_gid(table: impl IntoIterator<Item = (u32, Gid, GidType)>) -> 
             IpAddr::V4(ip) => ip.is_link_local(),
             IpAddr::V6(ip) => ip.is_unicast_link_local(),
         };
-        (
-            link_local,
-            kind == GidType::RoceV1,
-            gid.to_ip().is_ipv6(),
-            index,
-        )
+        let is_v1 = kind == GidType::RoceV1;
+        (link_local, is_v1, gid.to_ip().is_ipv6(), index)
     };
     table.into_iter().min_by_key(rank).map(|(index, ..)| index)
 }

@@ -8,30 +8,30 @@ use verbs_core::{
     Segment, SendRequest, WorkCompletion,
 };
 
-use super::FRAME_BYTES;
-use super::jobs::Work;
-use super::nic::{Nic, Terms, Trouble};
+use super::memory::FRAME_BYTES;
+use super::nic::{NicPort, RailError, RailParams};
+use super::ops::Work;
 use super::slots::Slots;
 use super::window::{Immediate, SPARE_RECEIVES};
 
 /// Marks a receive's id, since a failed completion does not say what it was for.
 const RECEIVE: u64 = 1 << 63;
 /// Room for what one small READ brings back. Each send slot has its own.
-pub(super) const LANDING_BYTES: usize = 64;
+pub(super) const SCRATCH_BYTES: usize = 64;
 const COMPLETIONS_PER_POLL: usize = 16;
 
-pub(super) enum Arrival<'a> {
+pub(super) enum Polled<'a> {
     /// The bytes are those of a frame, if it is one.
     Received(Immediate, &'a [u8]),
-    /// The bytes are what `peek` read, if it was that.
-    Completed(Work, &'a [u8; LANDING_BYTES]),
+    /// The bytes are what `read_small` read, if it was that.
+    Completed(Work, &'a [u8; SCRATCH_BYTES]),
 }
 
-pub(super) struct Queue {
+pub(super) struct RailQueue {
     // Dropped first, which ends the device's use of `buffers`.
     pub pair: QueuePair,
     completions: CompletionQueue,
-    /// The receive buffers, a frame's room for `sound`, and then the landings.
+    /// The receive buffers, a frame's room for `probe_mtu`, and then the scratch slots.
     buffers: Region,
     lkey: u32,
     receives: usize,
@@ -42,12 +42,15 @@ pub(super) struct Queue {
     entries: [WorkCompletion; COMPLETIONS_PER_POLL],
 }
 
-impl Queue {
-    pub fn new(nic: &Nic, channel: &CompletionChannel, terms: Terms) -> Result<Self, Trouble> {
-        let (send_depth, receives) = (nic.send_depth(), terms.window + SPARE_RECEIVES);
-        let completions = nic
-            .context()
-            .create_completion_queue(send_depth + receives, Some(channel))?;
+impl RailQueue {
+    pub fn new(
+        nic: &NicPort,
+        channel: &CompletionChannel,
+        params: RailParams,
+    ) -> Result<Self, RailError> {
+        let (send_depth, receives) = (nic.send_depth(), params.window + SPARE_RECEIVES);
+        let entries = send_depth + receives;
+        let completions = (nic.context()).create_completion_queue(entries, Some(channel))?;
         // No query gives the inline limit.
         let create = |inline_bytes| {
             let capacity = Capacity::new(send_depth, receives).with_inline_bytes(inline_bytes);
@@ -56,10 +59,8 @@ impl Queue {
         };
         let pair = create(220).or_else(|_| create(64)).or_else(|_| create(0))?;
         let (send_depth, receives) = (send_depth as usize, receives as usize);
-        let buffers = Region::private(
-            (receives + 1) * FRAME_BYTES + send_depth * LANDING_BYTES,
-            Access::Local,
-        )?;
+        let len = (receives + 1) * FRAME_BYTES + send_depth * SCRATCH_BYTES;
+        let buffers = Region::private(len, Access::Local)?;
         Ok(Self {
             lkey: buffers.keys(&nic.domain)?.lkey(),
             pair,
@@ -75,7 +76,7 @@ impl Queue {
     }
 
     /// Posts every receive. Call it once, in `Init` or later, before the peer can send.
-    pub fn fill(&mut self) -> Result<(), Trouble> {
+    pub fn fill(&mut self) -> Result<(), RailError> {
         (0..self.receives).for_each(|index| self.repost(index));
         self.post_receives()
     }
@@ -84,23 +85,23 @@ impl Queue {
         self.buffers.as_ptr().wrapping_add(offset)
     }
 
-    fn landing(&self, id: u64) -> *mut u8 {
+    fn scratch(&self, id: u64) -> *mut u8 {
         self.buffer(
-            (self.receives + 1) * FRAME_BYTES + id as usize % self.send_depth * LANDING_BYTES,
+            (self.receives + 1) * FRAME_BYTES + id as usize % self.send_depth * SCRATCH_BYTES,
         )
     }
 
     fn repost(&mut self, index: usize) {
-        let room = Segment::new(
-            self.buffer(index * FRAME_BYTES) as u64,
-            FRAME_BYTES as u32,
-            self.lkey,
-        );
-        self.reposts
-            .push(ReceiveRequest::new(RECEIVE | index as u64, room));
+        let request = ReceiveRequest::new(RECEIVE | index as u64, self.frame_room(index));
+        self.reposts.push(request);
     }
 
-    fn post_receives(&mut self) -> Result<(), Trouble> {
+    fn frame_room(&self, index: usize) -> Segment {
+        let start = self.buffer(index * FRAME_BYTES) as u64;
+        Segment::new(start, FRAME_BYTES as u32, self.lkey)
+    }
+
+    fn post_receives(&mut self) -> Result<(), RailError> {
         // SAFETY: the buffers outlive the queue pair, and each is read only between its completion
         // and being posted again.
         let posted = unsafe { self.pair.post_receive(&mut self.reposts) };
@@ -116,7 +117,7 @@ impl Queue {
         len <= self.pair.capacity().inline_bytes as usize
     }
 
-    /// Adds a request to the chain that `ring` posts. There must be a free slot.
+    /// Adds a request to the chain that `ring_doorbell` posts. There must be a free slot.
     ///
     /// # Safety
     /// The request's memory meets [`QueuePair::post_send`]'s terms until `work` comes back from
@@ -125,23 +126,22 @@ impl Queue {
     pub unsafe fn push(&mut self, work: Work, request: impl FnOnce(u64) -> SendRequest<'static>) {
         let (id, signal) = self.slots.take(work, work.bulk_bytes());
         // A chain of chunks is signalled at its end, which may be the READ that flushes them.
-        let signal = signal && !matches!(work, Work::Chunk { .. });
+        let signal = signal && !matches!(work, Work::Chunk(..));
         // Unlike `push`, this builds the request in place. A copy from the stack stalls on its stores.
         (self.chain).extend(iter::once_with(|| request(id).signalled(signal)));
     }
 
     /// Adds a READ of a few bytes, which come back with the work. There must be a free slot.
-    pub fn peek(&mut self, work: Work, from: RemoteAddress, len: usize) {
-        let landing = self.landing(self.slots.next_id()) as u64;
-        let landing = Segment::new(landing, len.min(LANDING_BYTES) as u32, self.lkey);
-        // SAFETY: the landing belongs to this slot, and is read only after its completion.
-        unsafe { self.push(work, |id| SendRequest::read(id, landing, from)) };
+    pub fn read_small(&mut self, work: Work, from: RemoteAddress, len: usize) {
+        let scratch = self.scratch(self.slots.next_id()) as u64;
+        let scratch = Segment::new(scratch, len.min(SCRATCH_BYTES) as u32, self.lkey);
+        // SAFETY: the scratch belongs to this slot, and is read only after its completion.
+        unsafe { self.push(work, |id| SendRequest::read(id, scratch, from)) };
     }
 
     /// Adds a READ of several full packets, whose bytes are thrown away. There must be a free slot.
-    pub fn sound(&mut self, from: RemoteAddress) {
-        let room = self.buffer(self.receives * FRAME_BYTES) as u64;
-        let room = Segment::new(room, FRAME_BYTES as u32, self.lkey);
+    pub fn probe_mtu(&mut self, from: RemoteAddress) {
+        let room = self.frame_room(self.receives);
         // SAFETY: the room outlives the queue pair, and nothing reads it.
         unsafe { self.push(Work::Frame, |id| SendRequest::read(id, room, from)) };
     }
@@ -156,7 +156,7 @@ impl Queue {
 
     /// Posts the chain with one doorbell. After an error, the queue must be dropped.
     #[inline]
-    pub fn ring(&mut self) -> Result<(), Trouble> {
+    pub fn ring_doorbell(&mut self) -> Result<(), RailError> {
         if self.chain.is_empty() {
             return Ok(());
         }
@@ -166,13 +166,13 @@ impl Queue {
         Ok(posted?)
     }
 
-    pub fn arm(&self) -> Result<(), Trouble> {
+    pub fn arm(&self) -> Result<(), RailError> {
         Ok(self.completions.arm()?)
     }
 
     /// Hands over every completion that can have been waiting, and says whether there were any.
     /// After an error, the queue must be dropped.
-    pub fn poll(&mut self, mut take: impl FnMut(Arrival<'_>)) -> Result<bool, Trouble> {
+    pub fn poll(&mut self, mut take: impl FnMut(Polled<'_>)) -> Result<bool, RailError> {
         let mut total = 0;
         loop {
             let count = self.completions.poll(&mut self.entries)?.len();
@@ -192,18 +192,18 @@ impl Queue {
     fn deliver(
         &mut self,
         entry: WorkCompletion,
-        take: &mut impl FnMut(Arrival<'_>),
-    ) -> Result<(), Trouble> {
+        take: &mut impl FnMut(Polled<'_>),
+    ) -> Result<(), RailError> {
         let completed = entry.result()?;
         if entry.id() & RECEIVE == 0 {
             while let Some((id, work)) = self.slots.complete(entry.id()) {
                 let landed = match work {
-                    Work::Frame | Work::Chunk { .. } => &[0; LANDING_BYTES],
-                    // SAFETY: the landing is in `buffers`, its slot's request has completed, and
+                    Work::Frame | Work::Chunk(..) => &[0; SCRATCH_BYTES],
+                    // SAFETY: the scratch is in `buffers`, its slot's request has completed, and
                     // nothing is posted until after the call.
-                    Work::Probe | Work::Check { .. } => unsafe { &*self.landing(id).cast() },
+                    Work::Probe | Work::Check(_) => unsafe { &*self.scratch(id).cast() },
                 };
-                take(Arrival::Completed(work, landed));
+                take(Polled::Completed(work, landed));
             }
             return Ok(());
         }
@@ -211,16 +211,13 @@ impl Queue {
         let immediate = completed
             .immediate
             .ok_or("a message came without its number")?;
-        let len = if completed.opcode == Opcode::Receive {
-            completed.byte_len as usize
-        } else {
-            0
+        let len = match completed.opcode {
+            Opcode::Receive => FRAME_BYTES.min(completed.byte_len as usize),
+            _ => 0,
         };
         // SAFETY: this receive has completed, and is not posted again until after the call.
-        let bytes = unsafe {
-            slice::from_raw_parts(self.buffer(index * FRAME_BYTES), len.min(FRAME_BYTES))
-        };
-        take(Arrival::Received(Immediate::decode(immediate), bytes));
+        let bytes = unsafe { slice::from_raw_parts(self.buffer(index * FRAME_BYTES), len) };
+        take(Polled::Received(Immediate::decode(immediate), bytes));
         self.repost(index);
         Ok(())
     }

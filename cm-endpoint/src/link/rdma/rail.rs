@@ -6,20 +6,21 @@
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use verbs_core::{CompletionChannel, RemoteAddress};
+use verbs_core::CompletionChannel;
 
 use super::Address;
-use super::jobs::Work;
-use super::memory::{Noticeboard, Status};
-use super::nic::{LocalEnd, Nic, Terms, Trouble};
-use super::queue::Queue;
+use super::memory::{LinkStatus, StatusPage};
+use super::nic::{LocalEnd, NicPort, RailError, RailParams};
+use super::ops::Work;
+use super::queue::RailQueue;
 use crate::cm;
+use crate::lease::RailAddress;
 
-const FIRST_REST: Duration = Duration::from_millis(500);
-const LONGEST_REST: Duration = Duration::from_secs(30);
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
-pub(super) enum State {
+pub(super) enum RailState {
     /// The dialer tries again at this time.
     Down(Option<Instant>),
     Connecting(LocalEnd),
@@ -31,104 +32,103 @@ pub(super) enum State {
 
 /// A step in bringing a rail up, sent as a frame over whatever works.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Talk {
+pub(super) struct RailMessage {
     pub rail: usize,
     pub epoch: u32,
-    pub step: Step,
+    pub step: RailStep,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Step {
+pub(super) enum RailStep {
     Offer(Address),
     Answer(Address),
     Ready,
 }
 
 pub(super) struct Rail {
-    pub queue: Option<Queue>,
+    index: usize,
+    pub queue: Option<RailQueue>,
     /// Keeps a connection made by rdma_cm alive.
     pub cm_id: Option<cm::CmId>,
     pub channel: CompletionChannel,
-    pub nic: Nic,
+    pub nic: NicPort,
     pub outbox_lkey: u32,
-    pub peers_noticeboard: RemoteAddress,
-    pub state: State,
+    pub peers_status_page: RailAddress,
+    pub state: RailState,
     pub epoch: u32,
     pub wants_probe: bool,
     probes: usize,
-    rest: Duration,
+    backoff: Duration,
 }
 
 impl Rail {
-    pub fn new(nic: Nic, outbox_lkey: u32) -> Result<Self, Trouble> {
+    pub fn new(index: usize, nic: NicPort, outbox_lkey: u32) -> Result<Self, RailError> {
         Ok(Self {
+            index,
             queue: None,
             cm_id: None,
             channel: nic.context().create_completion_channel()?,
             nic,
             outbox_lkey,
-            peers_noticeboard: RemoteAddress {
-                address: 0,
-                rkey: 0,
-            },
-            state: State::Down(None),
+            peers_status_page: RailAddress::default(),
+            state: RailState::Down(None),
             epoch: 0,
             wants_probe: false,
             probes: 0,
-            rest: FIRST_REST,
+            backoff: FIRST_BACKOFF,
         })
     }
 
     pub fn is_up(&self) -> bool {
-        matches!(self.state, State::Up)
+        matches!(self.state, RailState::Up)
     }
 
     /// Makes a queue pair that is ready to be connected by hand.
-    pub fn open(&mut self, terms: Terms) -> Result<Address, Trouble> {
-        let mut queue = Queue::new(&self.nic, &self.channel, terms)?;
+    pub fn open(&mut self, params: RailParams) -> Result<Address, RailError> {
+        let mut queue = RailQueue::new(&self.nic, &self.channel, params)?;
         let local = self.nic.prepare(&queue.pair)?;
         queue.fill()?;
-        (self.queue, self.state) = (Some(queue), State::Connecting(local));
+        (self.queue, self.state) = (Some(queue), RailState::Connecting(local));
         Ok(local.address())
     }
 
-    pub fn connect(&mut self, remote: Address, terms: Terms) -> Result<(), Trouble> {
-        let (State::Connecting(local), Some(queue)) = (self.state, &self.queue) else {
+    pub fn connect(&mut self, remote: Address, params: RailParams) -> Result<(), RailError> {
+        let (RailState::Connecting(local), Some(queue)) = (self.state, &self.queue) else {
             return Err("the peer answered out of turn".into());
         };
-        self.nic.connect(&queue.pair, local, remote, terms)
+        self.nic.connect(&queue.pair, local, remote, params)
     }
 
     /// Both queue pairs are ready.
     pub fn start_probing(&mut self) {
-        (self.state, self.wants_probe) = (State::Probing, true);
+        (self.state, self.wants_probe) = (RailState::Probing, true);
         // A path with too small an MTU would pass the probe alone.
-        let board = self.at_peer(0);
+        let page = self.peers_status_page.on(self.index, 0);
         if let Some(queue) = self.queue.as_mut().filter(|queue| queue.slots().free() > 1) {
-            queue.sound(board);
+            queue.probe_mtu(page);
         }
     }
 
-    pub fn at_peer(&self, offset: u64) -> RemoteAddress {
-        let RemoteAddress { address, rkey } = self.peers_noticeboard;
-        RemoteAddress {
-            address: address.wrapping_add(offset),
-            rkey,
-        }
+    pub fn is_retiring(&self) -> bool {
+        matches!(self.state, RailState::Retiring)
     }
 
     /// Adds a READ of the peer's status, if one is wanted and none is on its way.
     pub fn probe_if_wanted(&mut self) {
-        if self.wants_probe && self.probes == 0 && matches!(self.state, State::Probing | State::Up)
+        if self.wants_probe
+            && self.probes == 0
+            && matches!(self.state, RailState::Probing | RailState::Up)
         {
             self.probe();
         }
     }
 
     pub fn probe(&mut self) {
-        let status = self.at_peer(Noticeboard::STATUS_OFFSET);
+        let status = self
+            .peers_status_page
+            .on(self.index, StatusPage::STATUS_OFFSET);
         if let Some(queue) = self.queue.as_mut().filter(|queue| queue.slots().free() > 0) {
-            queue.peek(Work::Probe, status, size_of::<Status>());
+            queue.read_small(Work::Probe, status, size_of::<LinkStatus>());
             queue.signal();
             (self.wants_probe, self.probes) = (false, self.probes + 1);
         }
@@ -136,26 +136,26 @@ impl Rail {
 
     pub fn probes_returned(&mut self, count: usize) {
         self.probes -= count;
-        if count > 0 && matches!(self.state, State::Probing) {
+        if count > 0 && matches!(self.state, RailState::Probing) {
             tracing::info!(nic = %self.nic, "a rail is up");
-            (self.state, self.rest) = (State::Up, FIRST_REST);
+            (self.state, self.backoff) = (RailState::Up, FIRST_BACKOFF);
         }
     }
 
     /// Destroys the queue pair, and returns the work that it may have left undone.
     pub fn retire(&mut self) -> impl Iterator<Item = Work> + use<> {
-        let unfinished = self.queue.take().map(Queue::into_unfinished);
+        let unfinished = self.queue.take().map(RailQueue::into_unfinished);
         (self.cm_id, self.probes) = (None, 0);
         if self.is_up() {
-            self.state = State::Retiring
+            self.state = RailState::Retiring
         } else {
-            self.rest()
+            self.back_off()
         }
         unfinished.into_iter().flatten()
     }
 
-    pub fn rest(&mut self) {
-        self.state = State::Down(Some(Instant::now() + self.rest));
-        self.rest = (2 * self.rest).min(LONGEST_REST);
+    pub fn back_off(&mut self) {
+        self.state = RailState::Down(Some(Instant::now() + self.backoff));
+        self.backoff = (2 * self.backoff).min(LONGEST_BACKOFF);
     }
 }

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::memory::Status;
-use super::nic::Trouble;
-use super::rail::{Rail, State, Step, Talk};
+use super::memory::LinkStatus;
+use super::nic::RailError;
+use super::rail::{Rail, RailMessage, RailState, RailStep};
 use super::{Carrier, RdmaLink};
-use crate::setup::Role;
+use crate::peer::Role;
 use crate::{Error, Result};
 
 /// How often to ask the peer whether it has retired a rail.
@@ -15,29 +15,29 @@ const RETIREMENT_POLL: Duration = Duration::from_millis(10);
 impl RdmaLink {
     pub(super) fn retire_rail(&mut self, index: usize, cause: &dyn std::fmt::Display) {
         let rail = &mut self.rails[index];
-        self.last_trouble = format!("{}: {cause}", rail.nic);
+        self.last_error = format!("{}: {cause}", rail.nic);
         if rail.is_up() {
-            tracing::warn!(cause = self.last_trouble, "a rail has failed");
+            tracing::warn!(cause = self.last_error, "a rail has failed");
         } else {
-            tracing::debug!(cause = self.last_trouble, "a rail did not come up");
+            tracing::debug!(cause = self.last_error, "a rail did not come up");
         }
         for work in rail.retire() {
-            self.counters.retries += u64::from(self.jobs.redo(work));
+            self.stats.retries += u64::from(self.ops.redo(work));
         }
-        self.noticeboard.update(|status| {
+        self.status_page.update(|status| {
             status.retired[index] = rail.epoch;
             status.received = self.window.received() as u32;
         });
-        self.status_is_news = true;
+        self.status_changed = true;
         self.choose_carrier();
     }
 
     /// Takes the peer's status, from a probe or from the socket.
-    pub(super) fn absorb(&mut self, status: Status) {
+    pub(super) fn apply_peer_status(&mut self, status: LinkStatus) {
         self.heard |= std::mem::replace(&mut self.peers_beats, status.beats) != status.beats;
         for index in 0..self.rails.len() {
             let rail = &self.rails[index];
-            if status.retired[index] >= rail.epoch && !matches!(rail.state, State::Down(_)) {
+            if status.retired[index] >= rail.epoch && !matches!(rail.state, RailState::Down(_)) {
                 // Only now is the count fresh. An old one comes round again after 2^32 frames.
                 self.window.acknowledge_low_bits(status.received, u32::MAX);
                 self.follow_peer_in_retiring(index);
@@ -50,19 +50,18 @@ impl RdmaLink {
         if self.rails[index].queue.is_some() {
             self.retire_rail(index, &"the peer gave the rail up");
         }
-        if matches!(self.rails[index].state, State::Retiring) {
-            self.rails[index].rest();
+        if self.rails[index].is_retiring() {
+            self.rails[index].back_off();
         }
     }
 
     pub(super) fn choose_carrier(&mut self) {
-        let is_retiring = |rail: &Rail| matches!(rail.state, State::Retiring);
         // Frames never leave a rail that works: those still on it could be overtaken.
         let up = Some(self.last_carrier)
             .filter(|&index| self.rails[index].is_up())
             .or_else(|| self.rails.iter().position(Rail::is_up));
         let carrier = match up {
-            _ if self.rails.iter().any(is_retiring) => Carrier::Nothing,
+            _ if self.rails.iter().any(Rail::is_retiring) => Carrier::Nothing,
             Some(index) => Carrier::Rail(index),
             None if self.may_tunnel => Carrier::Socket,
             None => Carrier::Nothing,
@@ -72,65 +71,53 @@ impl RdmaLink {
         }
         if carrier != self.carrier {
             if carrier == Carrier::Socket {
-                tracing::warn!(
-                    cause = self.last_trouble,
-                    "no rail is up: using TCP until one is"
-                );
+                let cause = &self.last_error;
+                tracing::warn!(cause, "no rail is up: using TCP until one is");
             }
             if carrier != Carrier::Nothing {
-                self.jobs
-                    .settle_notices(|number| !self.window.holds(number));
+                self.ops
+                    .resolve_notices(|number| !self.window.holds(number));
             }
             self.carrier = carrier;
-            self.counters.retries += self.window.rewind();
+            self.stats.retries += self.window.rewind();
         }
     }
 
     /// Fails a link that was asked for by name once it has nothing left to run on.
     pub(super) fn check_alive(&self) -> Result<()> {
-        let usable = |state| matches!(state, State::Up | State::Probing);
+        let usable = |state| matches!(state, RailState::Up | RailState::Probing);
         if self.may_tunnel || self.rails.iter().any(|rail| usable(rail.state)) {
             return Ok(());
         }
-        Err(Error::lost(format_args!(
-            "no RDMA rail is left; {}",
-            self.last_trouble
-        )))
+        let cause = &self.last_error;
+        Err(Error::Lost(format!("no RDMA rail is left; {cause}")))
     }
 
     pub(super) fn next_repair(&self) -> Option<Instant> {
         let due = |state| match state {
-            State::Down(due) if self.role == Role::Dialer => due,
-            State::Retiring => Some(self.last_service + RETIREMENT_POLL),
+            RailState::Down(due) if self.role == Role::Dialer => due,
+            RailState::Retiring => Some(self.last_service + RETIREMENT_POLL),
             _ => None,
         };
         self.rails.iter().filter_map(|rail| due(rail.state)).min()
     }
 
-    pub(super) fn offer_rested_rails(&mut self, now: Instant) {
+    pub(super) fn offer_due_rails(&mut self, now: Instant) {
         for index in 0..self.rails.len() {
             let rail = &mut self.rails[index];
             if self.role == Role::Dialer
-                && matches!(rail.state, State::Down(Some(due)) if due <= now)
+                && matches!(rail.state, RailState::Down(Some(due)) if due <= now)
             {
                 rail.epoch += 1;
-                let offer = rail
-                    .open(self.terms)
-                    .map(|address| Some(Step::Offer(address)));
-                self.reply(index, offer);
+                let offer = rail.open(self.params).map(RailStep::Offer);
+                self.reply(index, offer.map(Some));
             }
         }
     }
 
-    pub(super) fn hear(
-        &mut self,
-        Talk {
-            rail: index,
-            epoch,
-            step,
-        }: Talk,
-    ) {
-        let is_offer = matches!(step, Step::Offer(_));
+    pub(super) fn handle_message(&mut self, message: RailMessage) {
+        let (index, epoch, step) = (message.rail, message.epoch, message.step);
+        let is_offer = matches!(step, RailStep::Offer(_));
         if index >= self.rails.len() || (is_offer && self.role == Role::Dialer) {
             return;
         }
@@ -139,21 +126,21 @@ impl RdmaLink {
             self.choose_carrier();
             self.rails[index].epoch = epoch;
         } else if epoch != self.rails[index].epoch
-            || !matches!(self.rails[index].state, State::Connecting(_))
+            || !matches!(self.rails[index].state, RailState::Connecting(_))
         {
             return;
         }
-        let (rail, terms) = (&mut self.rails[index], self.terms);
+        let (rail, params) = (&mut self.rails[index], self.params);
         let reply = match step {
-            Step::Offer(remote) => rail.open(terms).and_then(|own| {
-                rail.connect(remote, terms)
-                    .map(|()| Some(Step::Answer(own)))
+            RailStep::Offer(remote) => rail.open(params).and_then(|own| {
+                rail.connect(remote, params)
+                    .map(|()| Some(RailStep::Answer(own)))
             }),
-            Step::Answer(remote) => rail.connect(remote, terms).map(|()| {
+            RailStep::Answer(remote) => rail.connect(remote, params).map(|()| {
                 rail.start_probing();
-                Some(Step::Ready)
+                Some(RailStep::Ready)
             }),
-            Step::Ready => {
+            RailStep::Ready => {
                 rail.start_probing();
                 Ok(None)
             }
@@ -161,14 +148,14 @@ impl RdmaLink {
         self.reply(index, reply);
     }
 
-    fn reply(&mut self, rail: usize, step: Result<Option<Step>, Trouble>) {
+    fn reply(&mut self, rail: usize, step: Result<Option<RailStep>, RailError>) {
         match step {
-            Ok(step) => self.to_say.extend(step.map(|step| Talk {
+            Ok(step) => self.messages_out.extend(step.map(|step| RailMessage {
                 rail,
                 epoch: self.rails[rail].epoch,
                 step,
             })),
-            Err(trouble) => self.retire_rail(rail, &trouble),
+            Err(error) => self.retire_rail(rail, &error),
         }
     }
 }

@@ -3,139 +3,93 @@
 
 use std::time::Instant;
 
-use verbs_core::RemoteAddress;
-
-use super::nic::{Nic, Terms, Trouble};
+use super::nic::{NicPort, Nics, RailParams};
 use super::pairing::{PortInfo, pair};
-use super::rail::State;
+use super::rail::{Rail, RailState};
 use super::{RdmaLink, by_cm};
-use crate::Endpoint;
-use crate::link::DirectLink;
-use crate::setup::{Attempt, Role, Session, Setback, Wire, prove};
+use crate::RdmaConfig;
+use crate::handshake::{LinkError, LinkResult, OutOfBand, Session};
+use crate::link::{Transport, prove};
+use crate::peer::Role;
 
 /// Bounds the time spent on a fabric that drops everything.
 const MOST_TRIES: usize = 4;
 
-#[derive(Clone, Copy)]
-enum Method {
-    RdmaCm,
-    ByHand,
-}
-
 /// Returns the link, and how it was made.
 pub(crate) async fn establish(
     session: &mut Session,
+    nics: Result<&Nics, String>,
+    config: &RdmaConfig,
     may_tunnel: bool,
-) -> Attempt<(Box<dyn DirectLink>, String)> {
-    let allows_cm = session.endpoint.config().rdma.allows_rdma_cm()
-        && !matches!(session.stream.wire, Wire::QueuePair(_));
-    let offer = |ports: &Vec<(Nic, PortInfo)>| {
+) -> LinkResult<(Box<dyn Transport>, String)> {
+    let allows_cm =
+        config.allows_rdma_cm() && !matches!(session.stream.oob, OutOfBand::QueuePair(_));
+    let offer = |ports: &Vec<(NicPort, PortInfo)>| {
         (ports.iter().map(|port| port.1.clone()).collect(), allows_cm)
     };
-    let (own, (peers, peer_allows_cm)): (_, (Vec<PortInfo>, bool)) = session
-        .trade("use RDMA", active_ports(&session.endpoint), offer)
-        .await?;
-    let (nics, own): (Vec<Nic>, Vec<PortInfo>) = own.into_iter().unzip();
+    let ports = nics.and_then(Nics::active_ports);
+    let (own, (peers, peer_allows_cm)): (_, (Vec<PortInfo>, bool)) =
+        session.exchange("use RDMA", ports, offer).await?;
+    let (nics, own): (Vec<NicPort>, Vec<PortInfo>) = own.into_iter().unzip();
     let pairs = match session.role {
         Role::Dialer => pair(&own, &peers),
-        Role::Acceptor => pair(&peers, &own)
-            .into_iter()
-            .map(|(peers, own)| (own, peers))
-            .collect(),
+        Role::Acceptor => Vec::from_iter(pair(&peers, &own).iter().map(|&(j, i)| (i, j))),
     };
     let Some(&(first, _)) = pairs.first() else {
         return Err("the two hosts have no ports on the same kind of network".into());
     };
-    let peer_timeout = session
-        .endpoint
-        .config()
-        .peer_timeout
-        .min(session.peer.peer_timeout);
-    let terms = Terms::agree(
-        pairs.iter().flat_map(|&(i, j)| [&own[i], &peers[j]]),
-        peer_timeout,
-    );
-    let nics: Vec<Nic> = pairs.iter().map(|&(i, _)| nics[i].clone()).collect();
+    let paired = pairs.iter().flat_map(|&(i, j)| [&own[i], &peers[j]]);
+    let params = RailParams::agree(paired, session.peer_timeout());
+    let nics: Vec<NicPort> = pairs.iter().map(|&(i, _)| nics[i].clone()).collect();
 
-    let by_cm = (allows_cm && peer_allows_cm).then_some((0, Method::RdmaCm));
-    let tries = by_cm
-        .into_iter()
-        .chain((0..nics.len()).map(|rail| (rail, Method::ByHand)));
-    let mut story = Vec::new();
-    for (rail, method) in tries.take(MOST_TRIES) {
+    let first_try = (allows_cm && peer_allows_cm).then_some((0, true));
+    let by_hand = (0..nics.len()).map(|index| (index, false));
+    let mut attempts = Vec::new();
+    for (index, uses_cm) in first_try.into_iter().chain(by_hand).take(MOST_TRIES) {
         session.stream.renew_deadline();
-        let how = match method {
-            Method::RdmaCm => format!("{} by rdma_cm", nics[rail]),
-            Method::ByHand => format!("{} by hand", nics[rail]),
-        };
+        let method = if uses_cm { "rdma_cm" } else { "hand" };
+        let how = format!("{} by {method}", nics[index]);
         let attempt = async {
-            let mut link = new_link(session, &nics, terms).await?;
-            link.rails[rail].epoch = 1;
-            match method {
-                Method::RdmaCm => {
-                    by_cm::connect(session, &mut link.rails[rail], &own[first], terms).await?
-                }
-                Method::ByHand => connect_by_hand(session, &mut link, rail).await?,
+            let mut link = new_link(session, &nics, params).await?;
+            let rail = &mut link.rails[index];
+            rail.epoch = 1;
+            match uses_cm {
+                true => by_cm::connect(session, rail, &own[first], params).await?,
+                false => connect_by_hand(session, rail, params).await?,
             }
-            link.rails[rail].start_probing();
+            rail.start_probing();
             prove(session, &mut link).await.map(|()| link)
         };
         match attempt.await {
             Ok(mut link) => {
                 link.may_tunnel = may_tunnel;
                 for rail in link.rails.iter_mut().filter(|rail| !rail.is_up()) {
-                    rail.state = State::Down(Some(Instant::now()));
+                    rail.state = RailState::Down(Some(Instant::now()));
                 }
-                story.push(how);
-                return Ok((Box::new(link), story.join(", then ")));
+                attempts.push(how);
+                return Ok((Box::new(link), attempts.join(", then ")));
             }
-            Err(Setback::Unusable(why)) => story.push(format!("{how} failed ({why})")),
+            Err(LinkError::Unusable(why)) => attempts.push(format!("{how} failed ({why})")),
             Err(fatal) => return Err(fatal),
         }
     }
-    Err(Setback::Unusable(story.join(", then ")))
+    Err(LinkError::Unusable(attempts.join(", then ")))
 }
 
-pub(super) fn active_ports(endpoint: &Endpoint) -> Result<Vec<(Nic, PortInfo)>, String> {
-    let (mut ports, mut problems) = (Vec::new(), Vec::new());
-    for nic in &endpoint.nics().map_err(|setback| setback.to_string())?.0 {
-        match nic.describe() {
-            Ok(info) => ports.push((nic.clone(), info)),
-            Err(trouble) => problems.push(format!("{nic}: {trouble}")),
-        }
-    }
-    if ports.is_empty() {
-        Err(problems.join(", "))
-    } else {
-        Ok(ports)
-    }
-}
-
-async fn new_link(session: &Session, nics: &[Nic], terms: Terms) -> Attempt<RdmaLink> {
-    let made = || -> Result<_, Trouble> {
-        let link = RdmaLink::new(nics, session.role, terms)?;
-        let region = &link.noticeboard.region;
-        let shared = (
-            region.as_ptr() as u64,
-            link.keys(region, |keys| keys.rkey())?,
-        );
-        Ok((link, shared))
-    };
-    let ((mut link, _), (address, rkeys)) = session
-        .trade("register its buffers", made(), |made| made.1)
-        .await?;
-    for (rail, rkey) in link.rails.iter_mut().zip(rkeys) {
-        rail.peers_noticeboard = RemoteAddress { address, rkey };
+async fn new_link(session: &Session, nics: &[NicPort], params: RailParams) -> LinkResult<RdmaLink> {
+    let made = RdmaLink::new(nics, session.role, params)
+        .and_then(|link| Ok((link.status_page_address()?, link)));
+    let step = session.exchange("register its buffers", made, |made| made.0);
+    let ((_, mut link), peers) = step.await?;
+    for rail in &mut link.rails {
+        rail.peers_status_page = peers;
     }
     Ok(link)
 }
 
-async fn connect_by_hand(session: &Session, link: &mut RdmaLink, rail: usize) -> Attempt<()> {
-    let (rail, terms) = (&mut link.rails[rail], link.terms);
-    let (_, remote) = session
-        .trade("make a queue pair", rail.open(terms), |own| *own)
-        .await?;
-    session
-        .step("connect a queue pair", rail.connect(remote, terms))
-        .await
+async fn connect_by_hand(session: &Session, rail: &mut Rail, params: RailParams) -> LinkResult<()> {
+    let step = session.exchange("make a queue pair", rail.open(params), |own| *own);
+    let (_, remote) = step.await?;
+    let connected = rail.connect(remote, params);
+    session.step("connect a queue pair", connected).await
 }

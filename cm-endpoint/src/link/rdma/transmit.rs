@@ -1,14 +1,14 @@
-//! Turning frames and jobs into work requests.
+//! Turning frames and ops into work requests.
 
-use verbs_core::{RemoteAddress, Segment, SendRequest};
+use verbs_core::{Segment, SendRequest};
 use zerocopy::IntoBytes;
 
-use super::jobs::{Job, Work};
+use super::ops::{RdmaOp, Work};
 use super::window::Immediate;
 use super::{Carrier, RdmaLink};
 use crate::Piece;
-use crate::frame::{Body, Header, Kind};
-use crate::link::Sink;
+use crate::frame::{Body, Header, Kind, NO_BODY};
+use crate::link::FrameHandler;
 use crate::transfer::Direction;
 
 /// Small enough to spread over the rails and to keep several in flight.
@@ -38,15 +38,10 @@ impl RdmaLink {
             let (immediate, bytes) = match self.window.unsent() {
                 Some(number) => {
                     self.window.mark_sent();
-                    (
-                        Immediate::Frame {
-                            number: number as u8,
-                            ack,
-                        },
-                        self.outbox.frame(self.window.place(number)),
-                    )
+                    let frame = self.outbox.frame(self.window.place(number));
+                    (Immediate::Frame(number as u8, ack), frame)
                 }
-                None if self.window.is_ack_due() => (Immediate::Ack { ack }, &[][..]),
+                None if self.window.is_ack_due() => (Immediate::Ack(ack), &[][..]),
                 None => break,
             };
             self.window.mark_reported();
@@ -58,13 +53,13 @@ impl RdmaLink {
                     SendRequest::send_with_immediate(id, source, immediate.encode()).inline(inline)
                 });
             }
-            self.counters.work_requests += 1;
+            self.stats.work_requests += 1;
         }
-        self.ring(index);
+        self.ring_doorbell(index);
     }
 
     /// The same on the socket, with whole numbers: a frame can arrive there very late.
-    pub(super) fn tunnel_frames(&mut self, sink: &mut dyn Sink) -> bool {
+    pub(super) fn tunnel_frames(&mut self, handler: &mut dyn FrameHandler) -> bool {
         let mut any = false;
         loop {
             let (number, bytes) = match self.window.unsent() {
@@ -73,7 +68,7 @@ impl RdmaLink {
                 None => return any,
             };
             let header = Header::new(Kind::Tunnel, number, self.window.received(), bytes.len());
-            if !sink.tunnel(&header, [bytes, &[]]) {
+            if !handler.tunnel(&header, [bytes, &[]]) {
                 return any;
             }
             if number != NO_NUMBER {
@@ -84,37 +79,32 @@ impl RdmaLink {
         }
     }
 
-    pub(super) fn tunnel_status(&mut self, sink: &mut dyn Sink) {
-        let status = self.noticeboard.status().as_bytes();
-        self.status_is_news = !sink.tunnel(
-            &Header::new(Kind::Heartbeat, 0, 0, status.len()),
-            [status, &[]],
-        );
+    pub(super) fn tunnel_status(&mut self, handler: &mut dyn FrameHandler) {
+        let status = self.status_page.status().as_bytes();
+        let header = Header::new(Kind::Heartbeat, 0, 0, status.len());
+        self.status_changed = !handler.tunnel(&header, [status, &[]]);
     }
 
     /// Deals chains out to the rails in turn, so a faster rail, having room sooner, takes more.
     /// All that a rail takes shares one doorbell.
-    pub(super) fn post_jobs(&mut self) {
-        if self.jobs.is_idle() || !matches!(self.carrier, Carrier::Rail(_)) {
+    pub(super) fn post_ops(&mut self) {
+        if self.ops.is_idle() || !matches!(self.carrier, Carrier::Rail(_)) {
             return;
         }
         let mut passed_over = 0;
-        while !self.jobs.is_idle() && passed_over < self.rails.len() {
+        while !self.ops.is_idle() && passed_over < self.rails.len() {
             self.turn = (self.turn + 1) % self.rails.len();
-            passed_over = if self.push_chain(self.turn) {
-                0
-            } else {
-                passed_over + 1
-            };
+            let has_pushed = self.push_chain(self.turn);
+            passed_over = if has_pushed { 0 } else { passed_over + 1 };
         }
-        (0..self.rails.len()).for_each(|index| self.ring(index));
+        (0..self.rails.len()).for_each(|index| self.ring_doorbell(index));
     }
 
     fn push_chain(&mut self, index: usize) -> bool {
-        let limit = CHUNK_BYTES.min(self.terms.max_message);
+        let limit = CHUNK_BYTES.min(self.params.max_message);
         let (mut requests, mut bytes, mut wrote) = (0, 0, false);
         while requests < CHAIN && bytes < u64::from(limit) && self.has_room_for_bulk(index) {
-            let Some(work) = self.jobs.next(limit as usize) else {
+            let Some(work) = self.ops.next(limit as usize) else {
                 break;
             };
             wrote |= self.push_work(index, work, None);
@@ -131,47 +121,36 @@ impl RdmaLink {
 
     fn has_room_for_bulk(&self, index: usize) -> bool {
         let rail = &self.rails[index];
-        rail.is_up()
-            && rail
-                .queue
-                .as_ref()
-                .is_some_and(|queue| queue.slots().has_room_for_bulk())
+        rail.is_up() && matches!(&rail.queue, Some(queue) if queue.slots().has_room_for_bulk())
     }
 
-    /// Posts a job as one WRITE with immediate if it can be just now, or gives it back.
-    pub(super) fn post_with_notice(&mut self, mut job: Job) -> Option<Job> {
-        let transfer = &job.transfer;
+    /// Posts an op as one WRITE with immediate if it can be just now, or gives it back.
+    pub(super) fn post_with_notice(&mut self, mut op: RdmaOp) -> Option<RdmaOp> {
+        let transfer = &op.transfer;
         let (Carrier::Rail(index), Direction::Write, Some(notice), &[piece]) = (
             self.carrier,
             transfer.direction,
             transfer.notice,
-            transfer.plan.pieces(),
+            transfer.cursor.pieces(),
         ) else {
-            return Some(job);
+            return Some(op);
         };
-        if piece.len > self.terms.max_message.into()
+        if piece.len > self.params.max_message.into()
             || !self.has_room_for_bulk(index)
             || self.window.unsent().is_some()
         {
-            return Some(job);
+            return Some(op);
         }
-        // If the rail fails first, this blank goes in its place and the job sends its own notice.
-        let Some(number) = self.enqueue(&Header::new(Kind::Rail, 0, 0, 0), [&[], &[]]) else {
-            return Some(job);
+        // If the rail fails first, this blank goes in its place and the op sends its own notice.
+        let Some(number) = self.enqueue(&Header::new(Kind::Rail, 0, 0, 0), NO_BODY) else {
+            return Some(op);
         };
         self.window.mark_sent();
-        job.notice_number = Some(number);
-        let work = self.jobs.add_whole(job, piece);
-        self.push_work(
-            index,
-            work,
-            Some(Immediate::Notice {
-                number: number as u8,
-                notice,
-            }),
-        );
+        op.notice_number = Some(number);
+        let work = self.ops.add_whole(op, piece);
+        self.push_work(index, work, Some(Immediate::Notice(number as u8, notice)));
         self.signal(index);
-        self.ring(index);
+        self.ring_doorbell(index);
         None
     }
 
@@ -179,30 +158,20 @@ impl RdmaLink {
     #[inline(always)]
     fn push_work(&mut self, index: usize, work: Work, immediate: Option<Immediate>) -> bool {
         let rail = &mut self.rails[index];
-        let board = rail.at_peer(0);
         let Some(queue) = &mut rail.queue else {
             return false;
         };
-        self.counters.work_requests += 1;
+        self.stats.work_requests += 1;
         match work {
-            Work::Chunk {
-                job,
-                piece: Piece { local, remote, len },
-            } => {
-                let job = self.jobs.get(job);
-                let local = Segment::new(
-                    job.transfer.local.at(local) as u64,
-                    len as u32,
-                    job.lkeys[index],
-                );
-                let remote = RemoteAddress {
-                    address: job.address.wrapping_add(remote),
-                    rkey: job.rkeys[index],
-                };
-                // SAFETY: the caller of `Connection::start` vouches for the memory until the job
-                // finishes, which is after this work comes back. The job holds its registration.
+            Work::Chunk(op, Piece { local, remote, len }) => {
+                let op = self.ops.get(op);
+                let start = op.transfer.local.at(local) as u64;
+                let local = Segment::new(start, len as u32, op.lkeys[index]);
+                let remote = op.remote.on(index, remote);
+                // SAFETY: the caller of `Connection::start` vouches for the memory until the op
+                // finishes, which is after this work comes back. The op holds its registration.
                 unsafe {
-                    queue.push(work, |id| match (job.transfer.direction, immediate) {
+                    queue.push(work, |id| match (op.transfer.direction, immediate) {
                         (Direction::Read, _) => SendRequest::read(id, local, remote),
                         (Direction::Write, None) => SendRequest::write(id, local, remote),
                         (Direction::Write, Some(it)) => {
@@ -210,19 +179,12 @@ impl RdmaLink {
                         }
                     });
                 }
-                job.transfer.direction == Direction::Write
+                op.transfer.direction == Direction::Write
             }
-            Work::Check { job } => {
-                let offset =
-                    u64::from(self.jobs.get(job).transfer.lease.slot) * size_of::<u32>() as u64;
-                queue.peek(
-                    work,
-                    RemoteAddress {
-                        address: board.address.wrapping_add(offset),
-                        ..board
-                    },
-                    size_of::<u32>(),
-                );
+            Work::Check(op) => {
+                let (slot, len) = (self.ops.get(op).transfer.lease.slot, size_of::<u32>());
+                let word = (rail.peers_status_page).on(index, u64::from(slot) * len as u64);
+                queue.read_small(work, word, len);
                 false
             }
             Work::Frame | Work::Probe => false,
@@ -236,9 +198,10 @@ impl RdmaLink {
     }
 
     #[inline]
-    pub(super) fn ring(&mut self, index: usize) {
-        if let Some(Err(trouble)) = self.rails[index].queue.as_mut().map(|queue| queue.ring()) {
-            self.retire_rail(index, &trouble);
+    pub(super) fn ring_doorbell(&mut self, index: usize) {
+        let queue = self.rails[index].queue.as_mut();
+        if let Some(Err(error)) = queue.map(|queue| queue.ring_doorbell()) {
+            self.retire_rail(index, &error);
         }
     }
 }

@@ -17,26 +17,19 @@ const LOW_MASK: u32 = (1 << LOW_BITS) - 1;
 /// of the frame lets it be sent again untouched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Immediate {
-    Frame {
-        number: u8,
-        ack: u32,
-    },
-    Ack {
-        ack: u32,
-    },
-    /// On a WRITE, which is numbered like a frame.
-    Notice {
-        number: u8,
-        notice: u32,
-    },
+    /// The low bits of a frame's number, and an acknowledgement.
+    Frame(u8, u32),
+    Ack(u32),
+    /// On a WRITE, which is numbered like a frame: that number, and the notice.
+    Notice(u8, u32),
 }
 
 impl Immediate {
     pub fn encode(self) -> u32 {
         let (tag, number, low) = match self {
-            Self::Frame { number, ack } => (0, number, ack),
-            Self::Ack { ack } => (1, 0, ack),
-            Self::Notice { number, notice } => (2, number, notice),
+            Self::Frame(number, ack) => (0, number, ack),
+            Self::Ack(ack) => (1, 0, ack),
+            Self::Notice(number, notice) => (2, number, notice),
         };
         tag << 30 | u32::from(number) << LOW_BITS | low & LOW_MASK
     }
@@ -44,18 +37,15 @@ impl Immediate {
     pub fn decode(bits: u32) -> Self {
         let (number, low) = ((bits >> LOW_BITS) as u8, bits & LOW_MASK);
         match bits >> 30 {
-            0 => Self::Frame { number, ack: low },
-            2 => Self::Notice {
-                number,
-                notice: low,
-            },
-            _ => Self::Ack { ack: low },
+            0 => Self::Frame(number, low),
+            2 => Self::Notice(number, low),
+            _ => Self::Ack(low),
         }
     }
 }
 
 #[derive(Debug)]
-pub(super) struct Window {
+pub(super) struct CreditWindow {
     depth: u64,
     /// Frames below `acked` have arrived, below `sent` are on their way, and below `queued` exist.
     acked: u64,
@@ -66,7 +56,7 @@ pub(super) struct Window {
     reported: Option<u64>,
 }
 
-impl Window {
+impl CreditWindow {
     pub fn new(depth: u32) -> Self {
         Self {
             depth: depth.into(),
@@ -149,14 +139,14 @@ impl Window {
     /// Takes what came with an immediate value, and says whether it is the next frame or notice.
     /// Short numbers are enough, as a rail is never more than two windows behind.
     pub fn accept_immediate(&mut self, immediate: Immediate) -> bool {
-        if let Immediate::Frame { ack, .. } | Immediate::Ack { ack } = immediate {
+        if let Immediate::Frame(_, ack) | Immediate::Ack(ack) = immediate {
             self.acknowledge_low_bits(ack, LOW_MASK);
         }
         match immediate {
-            Immediate::Frame { number, .. } | Immediate::Notice { number, .. } => {
+            Immediate::Frame(number, _) | Immediate::Notice(number, _) => {
                 number == self.received as u8 && self.accept(self.received)
             }
-            Immediate::Ack { .. } => false,
+            Immediate::Ack(_) => false,
         }
     }
 }
@@ -172,7 +162,7 @@ mod tests {
     const FRAMES: u64 = 600;
 
     struct End {
-        window: Window,
+        window: CreditWindow,
         /// What this end has sent and the other has not yet polled, each using up a receive.
         wire: VecDeque<(u32, u64)>,
         delivered: Vec<u64>,
@@ -185,18 +175,12 @@ mod tests {
             }
             let ack = self.window.received() as u32;
             if let Some(number) = self.window.unsent() {
-                self.wire.push_back((
-                    Immediate::Frame {
-                        number: number as u8,
-                        ack,
-                    }
-                    .encode(),
-                    number,
-                ));
+                self.wire
+                    .push_back((Immediate::Frame(number as u8, ack).encode(), number));
                 self.window.mark_sent();
                 self.window.mark_reported();
             } else if self.window.is_ack_due() {
-                self.wire.push_back((Immediate::Ack { ack }.encode(), 0));
+                self.wire.push_back((Immediate::Ack(ack).encode(), 0));
                 self.window.mark_reported();
             }
         }
@@ -217,7 +201,7 @@ mod tests {
             rails_fail: bool,
             moves in prop::collection::vec(0..41_u8, 0..4000),
         ) {
-            let end = || End { window: Window::new(depth), wire: VecDeque::new(), delivered: Vec::new() };
+            let end = || End { window: CreditWindow::new(depth), wire: VecDeque::new(), delivered: Vec::new() };
             let (mut a, mut b) = (end(), end());
             let fair_ending = (0..4).cycle().take(16 * FRAMES as usize);
             for choice in moves.into_iter().chain(fair_ending) {

@@ -8,18 +8,19 @@ use mr_registry::{Region, Watcher, WeakRegion, Worker};
 use parking_lot::Mutex;
 use verbs_core::ForkEpoch;
 
-use super::post::{Letter, Post};
+use super::control::{ControlMessage, ControlSocket};
+use crate::Straggler;
 
 pub(super) struct Exports {
     /// By id.
     regions: HashMap<u64, WeakRegion>,
-    recall: Arc<Recall>,
+    watcher: Arc<RegionWatcher>,
     worker: Worker,
 }
 
 /// Tells the peer of a region's end at once, on whichever thread drops the region.
-struct Recall {
-    post: Arc<Post>,
+struct RegionWatcher {
+    control: ControlSocket,
     /// A forked child shares the socket, and must not speak for its parent.
     made_in: ForkEpoch,
     /// The chunks of device memory that the peer may have open. A driver must not free one before
@@ -27,13 +28,15 @@ struct Recall {
     open: Mutex<HashMap<u64, Option<Arc<dyn Send + Sync>>>>,
 }
 
-impl Recall {
+impl RegionWatcher {
     fn send(&self, id: u64) -> bool {
-        self.post.send(&Letter::Forget { id }, None).is_ok()
+        self.control
+            .send(&ControlMessage::Forget { id }, None)
+            .is_ok()
     }
 }
 
-impl Watcher for Recall {
+impl Watcher for RegionWatcher {
     fn ended(&self, id: u64, memory: &Arc<dyn Send + Sync>) {
         if self.made_in.is_inherited() {
             return;
@@ -47,15 +50,15 @@ impl Watcher for Recall {
 }
 
 impl Exports {
-    pub fn new(post: Arc<Post>, worker: Worker) -> Self {
-        let recall = Recall {
-            post,
+    pub fn new(control: ControlSocket, worker: Worker) -> Self {
+        let watcher = RegionWatcher {
+            control,
             made_in: ForkEpoch::now(),
             open: Mutex::default(),
         };
         Self {
             regions: HashMap::default(),
-            recall: Arc::new(recall),
+            watcher: Arc::new(watcher),
             worker,
         }
     }
@@ -67,15 +70,15 @@ impl Exports {
         if self.regions.contains_key(&id) {
             return Ok(());
         }
-        let letter = match region.device_memory() {
-            Some(memory) => Letter::DeviceRegion {
+        let message = match region.device_memory() {
+            Some(memory) => ControlMessage::DeviceRegion {
                 id,
                 len,
                 ipc_handle: memory.ipc_handle()?.into(),
             },
-            None => Letter::Region { id, len },
+            None => ControlMessage::Region { id, len },
         };
-        self.recall.post.send(&letter, region.shared_file())?;
+        self.watcher.control.send(&message, region.shared_file())?;
         self.regions.insert(id, region.downgrade());
         if region.device().is_some() {
             // The end of a framework's tensor frees nothing. Its allocation stays open until the
@@ -83,19 +86,19 @@ impl Exports {
             if !region.is_chunk() {
                 return Ok(());
             }
-            self.recall.open.lock().insert(id, None);
+            self.watcher.open.lock().insert(id, None);
         }
-        region.watch(Arc::<Recall>::downgrade(&self.recall));
+        region.watch(Arc::<RegionWatcher>::downgrade(&self.watcher));
         Ok(())
     }
 
     /// Forgets the regions that have ended. The peer may hear of one twice.
     pub fn sweep(&mut self) {
-        (self.regions).retain(|&id, region| region.is_alive() || !self.recall.send(id));
+        (self.regions).retain(|&id, region| region.is_alive() || !self.watcher.send(id));
     }
 
     pub fn closed(&self, id: u64) {
-        let kept = self.recall.open.lock().remove(&id);
+        let kept = self.watcher.open.lock().remove(&id);
         if let Some(Some(memory)) = kept {
             self.worker.discard(memory);
         }
@@ -104,19 +107,20 @@ impl Exports {
 
 impl Drop for Exports {
     fn drop(&mut self) {
-        if self.recall.made_in.is_inherited() || self.recall.open.lock().is_empty() {
+        if self.watcher.made_in.is_inherited() || self.watcher.open.lock().is_empty() {
             return;
         }
         // The peer has closed everything once it has finished, which a frozen one may never do.
-        let (recall, worker) = (self.recall.clone(), self.worker.clone());
+        let (watcher, worker) = (self.watcher.clone(), self.worker.clone());
         let thread = thread::Builder::new().name("tensorverbs-ipc".into());
         let waiting = thread.spawn(move || {
-            while !recall.post.await_finish(None) {}
-            worker.discard(mem::take(&mut *recall.open.lock()));
+            let peer = Straggler(watcher.control.0.clone());
+            while !peer.wait(None) {}
+            worker.discard(mem::take(&mut *watcher.open.lock()));
         });
         if let Err(error) = waiting {
             tracing::warn!(%error, "leaking device memory that a peer may have open");
-            mem::forget(self.recall.clone());
+            mem::forget(self.watcher.clone());
         }
     }
 }

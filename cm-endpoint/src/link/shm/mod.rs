@@ -1,78 +1,81 @@
 //! The shared-memory link: frames in rings, and lent memory mapped from its owner's memfds.
 
 mod bulk;
+mod control;
 mod devices;
 mod exports;
-mod mapping;
-mod post;
+mod imports;
 mod rings;
 mod segment;
 pub(crate) mod setup;
 
 use std::collections::VecDeque;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
 use foldhash::HashMap;
 use mr_registry::device::Device;
-use mr_registry::device::late::DeferredDrop;
 use mr_registry::{Region, Worker};
 use verbs_core::ForkEpoch;
 
-pub(crate) use self::devices::Reach;
-use self::devices::{PeersRegion, Receipt};
+use self::control::{ControlMessage, ControlSocket};
+use self::devices::{CloseNotifier, PeerDeviceRegion};
 use self::exports::Exports;
-use self::mapping::{Imported, Presence};
-pub use self::mapping::{Mapping, SealedBytes, Straggler};
-use self::post::{Letter, Post};
-use self::rings::Rings;
-use self::segment::Segment;
-use super::{DirectLink, Sink};
+use self::imports::{ImportedRegion, MappingGuard};
+use self::rings::{Rings, Side};
+use self::segment::SharedSegment;
+use super::{FrameHandler, Transport};
 use crate::copy::copy_part;
 use crate::fair_queue::FairQueue;
 use crate::frame::{Body, Header};
-use crate::lease::{Board, Route};
+use crate::lease::{AccessPath, GenerationTable};
+use crate::peer::Role;
+use crate::span::SharedAddress;
 use crate::transfer::Direction;
-use crate::{ConnectionStats, Error, Lease, Outcome, Result, Span, Transfer};
+use crate::{ConnectionStats, Error, Lease, Mapping, Outcome, Result, Span, Straggler, Transfer};
 
 /// Bytes copied in one `poll`, so that other peers and threads get their turn.
 const COPY_BUDGET: usize = 1 << 20;
 
-struct Copying {
+struct PendingCopy {
     transfer: Transfer,
     mapping: Mapping,
 }
 
 struct ShmLink {
-    rings: Rings<Segment>,
-    presence: Arc<Presence>,
+    rings: Rings<SharedSegment>,
+    guard: Arc<MappingGuard>,
+    /// It holds the guard, and so does each mapping through its clone.
+    peers_generations: GenerationTable,
     /// Takes what would keep the connection's caller for long.
     worker: Worker,
     exports: Exports,
-    imported: HashMap<u64, Arc<Imported>>,
-    on_devices: HashMap<u64, PeersRegion>,
+    imported: HashMap<u64, Arc<ImportedRegion>>,
+    on_devices: HashMap<u64, PeerDeviceRegion>,
     has_warned_of_staging: bool,
     /// By token.
-    copies: FairQueue<u64, Copying>,
+    copies: FairQueue<u64, PendingCopy>,
     moved_bytes: u64,
     cancelled: VecDeque<Transfer>,
     peers_beats: u64,
 }
 
 impl ShmLink {
-    fn new(segment: Segment, post: Post) -> Self {
-        let presence = Arc::new(Presence {
-            post: Arc::new(post),
-            board: segment.peers_board(),
+    fn open(file: BorrowedFd<'_>, role: Role, control: ControlSocket) -> io::Result<Self> {
+        let segment = SharedSegment::open(file, role)?;
+        let guard = Arc::new(MappingGuard {
+            control,
             made_in: ForkEpoch::now(),
             closed: Default::default(),
         });
         let worker = Worker::default();
-        Self {
+        Ok(Self {
+            peers_generations: segment.generations(Side::Peer, guard.clone()),
             rings: Rings::new(segment),
-            exports: Exports::new(presence.post.clone(), worker.clone()),
-            presence,
+            exports: Exports::new(guard.control.clone(), worker.clone()),
+            guard,
             worker,
             imported: HashMap::default(),
             on_devices: HashMap::default(),
@@ -81,16 +84,17 @@ impl ShmLink {
             moved_bytes: 0,
             cancelled: VecDeque::new(),
             peers_beats: 0,
-        }
+        })
     }
 
-    fn read_post(&mut self) -> Result<()> {
-        while let Some((letter, file)) = self.presence.post.receive().map_err(Error::lost)? {
-            match letter {
-                Letter::Region { id, len } => {
+    fn read_control(&mut self) -> Result<()> {
+        while let Some((message, file)) = self.guard.control.receive().map_err(Error::lost)? {
+            match message {
+                ControlMessage::Region { id, len } => {
                     let file = file.ok_or(rustix::io::Errno::MFILE.into());
-                    let map =
-                        |file: OwnedFd| Imported::map(file.as_fd(), len as usize, &self.worker);
+                    let map = |file: OwnedFd| {
+                        ImportedRegion::map(file.as_fd(), len as usize, &self.worker)
+                    };
                     match file.and_then(map) {
                         Ok(memory) => drop(self.imported.insert(id, Arc::new(memory))),
                         Err(error) => {
@@ -98,7 +102,7 @@ impl ShmLink {
                         }
                     }
                 }
-                Letter::DeviceRegion {
+                ControlMessage::DeviceRegion {
                     id,
                     len,
                     ipc_handle,
@@ -106,34 +110,60 @@ impl ShmLink {
                     let ipc_handle = ipc_handle
                         .try_into()
                         .map_err(|_| Error::Protocol("an IPC handle is malformed"))?;
-                    let presence = self.presence.clone();
-                    let region =
-                        PeersRegion::new(ipc_handle, len as usize, Receipt { id, presence });
+                    let guard = self.guard.clone();
+                    let region = PeerDeviceRegion::new(
+                        ipc_handle,
+                        len as usize,
+                        CloseNotifier { id, guard },
+                    );
                     self.on_devices.insert(id, region);
                 }
-                Letter::Forget { id } => {
+                ControlMessage::Forget { id } => {
                     drop((self.imported.remove(&id), self.on_devices.remove(&id)))
                 }
-                Letter::Closed { id } => self.exports.closed(id),
-                Letter::Wake | Letter::Proof(_) => {}
+                ControlMessage::Closed { id } => self.exports.closed(id),
+                ControlMessage::Wake | ControlMessage::Proof(_) => {}
             }
         }
         Ok(())
+    }
+
+    /// The start of a lease on the peer's host memory, and the region that it is in.
+    fn find(&mut self, lease: &Lease) -> Option<(*mut u8, Arc<ImportedRegion>)> {
+        let (AccessPath::Mapped { region, offset }, false) = (lease.path, lease.is_on_device())
+        else {
+            return None;
+        };
+        if !self.imported.contains_key(&region) {
+            // The memfd was sent before the lease. A closed socket is reported by `service`.
+            let _ = self.read_control();
+        }
+        let region = self.imported.get(&region)?;
+        Some((region.address_of(offset as usize, lease)?, region.clone()))
+    }
+
+    fn mapping(&self, lease: &Lease, address: SharedAddress, is_sealed: bool) -> Mapping {
+        Mapping {
+            address,
+            is_sealed,
+            lease: *lease,
+            generations: self.peers_generations.clone(),
+        }
     }
 
     fn is_copying(&self) -> bool {
         !(self.copies.is_empty() && self.cancelled.is_empty())
     }
 
-    fn copy_some(&mut self, sink: &mut dyn Sink) {
+    fn copy_some(&mut self, handler: &mut dyn FrameHandler) {
         while let Some(transfer) = self.cancelled.pop_front() {
-            sink.finished(transfer, Outcome::Cancelled);
+            handler.finished(transfer, Outcome::Cancelled);
         }
         let mut budget = COPY_BUDGET;
-        while let Some(Copying { transfer, mapping }) = self.copies.front_mut() {
+        while let Some(PendingCopy { transfer, mapping }) = self.copies.front_mut() {
             let live = mapping.is_live();
-            if live && !transfer.plan.is_finished() {
-                let Some(chunk) = transfer.plan.take(budget).filter(|_| budget > 0) else {
+            if live && !transfer.cursor.is_finished() {
+                let Some(chunk) = transfer.cursor.take(budget).filter(|_| budget > 0) else {
                     return;
                 };
                 let local = transfer.local.at(chunk.local);
@@ -142,48 +172,47 @@ impl ShmLink {
                     Direction::Read => (remote, local),
                     Direction::Write => (local, remote),
                 };
-                // SAFETY: the piece was checked against both lengths, `map` checked the lease
+                // SAFETY: the piece was checked against both lengths, `find` checked the lease
                 // against the mapping, and the caller of `Connection::start` vouches for `local`.
                 unsafe { copy_part(from, to, chunk.len as usize, transfer.local.len()) };
                 budget -= chunk.len as usize;
                 self.moved_bytes += chunk.len;
-                let is_finished = transfer.plan.is_finished();
+                let is_finished = transfer.cursor.is_finished();
                 self.copies.charge(chunk.len, is_finished);
                 continue;
             }
-            let outcome = if live {
-                Outcome::Done
-            } else {
-                Outcome::Revoked
+            let outcome = match live {
+                true => Outcome::Done,
+                false => Outcome::Revoked,
             };
             if let Some(copying) = self.copies.pop_front() {
-                sink.finished(copying.transfer, outcome);
+                handler.finished(copying.transfer, outcome);
             }
         }
     }
 }
 
-impl DirectLink for ShmLink {
+impl Transport for ShmLink {
     fn max_body(&self) -> usize {
         segment::MAX_BODY
     }
 
     fn try_send(&mut self, header: &Header, body: Body<'_>) -> bool {
-        (self.rings).send(header, body, || self.presence.wake_peer())
+        (self.rings).send(header, body, || self.guard.wake_peer())
     }
 
-    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        let take = |header: &Header, body: &[u8]| sink.frame(header, body);
-        let received = self.rings.receive(take, || self.presence.wake_peer())?;
+    fn poll(&mut self, handler: &mut dyn FrameHandler) -> Result<bool> {
+        let take = |header: &Header, body: &[u8]| handler.frame(header, body);
+        let received = self.rings.receive(take, || self.guard.wake_peer())?;
         let copying = self.is_copying();
         if copying {
-            self.copy_some(sink);
+            self.copy_some(handler);
         }
         Ok(received || copying)
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.presence.post.as_fd()
+        self.guard.control.as_fd()
     }
 
     fn arm(&mut self, wants_room: bool) -> bool {
@@ -191,33 +220,37 @@ impl DirectLink for ShmLink {
         !self.is_copying()
     }
 
-    fn service(&mut self, _now: Instant, beat: bool) -> Result<bool> {
-        self.read_post()?;
+    fn service(&mut self, _now: Instant, beat: bool) -> Result<()> {
+        self.read_control()?;
         if beat {
             self.rings.memory().beat();
             self.exports.sweep();
-            self.presence.report_closed();
+            self.guard.report_closed();
         }
+        Ok(())
+    }
+
+    fn take_heard(&mut self) -> bool {
         let beats = self.rings.memory().peers_beats();
-        Ok(std::mem::replace(&mut self.peers_beats, beats) != beats)
+        std::mem::replace(&mut self.peers_beats, beats) != beats
     }
 
-    fn board(&self) -> Board {
-        self.rings.memory().own_board()
+    fn generations(&self) -> Option<GenerationTable> {
+        Some(self.rings.memory().generations(Side::Own, ()))
     }
 
-    fn export(&mut self, span: &mut Span, _writable: bool) -> Route {
+    fn export(&mut self, span: &mut Span, _writable: bool) -> AccessPath {
         let can_pass = |it: &&Region| it.shared_file().is_some() || span.device().is_some();
         let Some(region) = span.region().filter(can_pass) else {
-            return Route::Served;
+            return AccessPath::Served;
         };
         if let Err(error) = self.exports.introduce(region) {
             if !std::mem::replace(&mut self.has_warned_of_staging, true) {
                 tracing::warn!(%error, "cannot pass memory to a peer; staging it, which is slower");
             }
-            return Route::Served;
+            return AccessPath::Served;
         }
-        Route::Mapped {
+        AccessPath::Mapped {
             region: region.id(),
             offset: (span.as_ptr().addr() - region.as_ptr().addr()) as u64,
         }
@@ -228,8 +261,8 @@ impl DirectLink for ShmLink {
         let Some(mapping) = mapping.filter(|_| !transfer.involves_device()) else {
             return Some(transfer);
         };
-        let (token, bytes) = (transfer.token, transfer.plan.bytes());
-        (self.copies).push(token, bytes, Copying { transfer, mapping });
+        let (token, bytes) = (transfer.token, transfer.cursor.bytes());
+        (self.copies).push(token, bytes, PendingCopy { transfer, mapping });
         None
     }
 
@@ -248,51 +281,39 @@ impl DirectLink for ShmLink {
     }
 
     fn map(&mut self, lease: &Lease) -> Option<Mapping> {
-        let (Route::Mapped { region, offset }, false) = (lease.route, lease.is_on_device()) else {
-            return None;
-        };
-        if !self.imported.contains_key(&region) {
-            // The memfd was sent before the lease. A closed socket is reported by `service`.
-            let _ = self.read_post();
-        }
-        let (memory, offset) = (self.imported.get(&region)?, offset as usize);
-        memory.can_serve(offset, lease).then(|| Mapping {
-            memory: memory.clone(),
-            offset,
-            lease: *lease,
-            presence: self.presence.clone(),
-        })
+        let (start, region) = self.find(lease)?;
+        let is_sealed = region.sealed;
+        Some(self.mapping(lease, SharedAddress::new(start, region), is_sealed))
     }
 
-    fn reach(&mut self, lease: &Lease, device: &Arc<dyn Device>) -> Option<Reach> {
-        let (start, memory): (_, Arc<dyn Send + Sync>) = match lease.route {
-            Route::Mapped { region, offset } if lease.is_on_device() => {
+    fn map_for_device(&mut self, lease: &Lease, device: &Arc<dyn Device>) -> Option<Mapping> {
+        let address = match lease.path {
+            AccessPath::Mapped { region, offset } if lease.is_on_device() => {
                 if !self.on_devices.contains_key(&region) {
-                    let _ = self.read_post();
+                    let _ = self.read_control();
                 }
                 let end = (offset as usize).checked_add(lease.len())?;
-                let opened = self
+                let region = self
                     .on_devices
                     .get_mut(&region)
-                    .filter(|it| end <= it.len)?
-                    .open(&**device, &self.worker)?;
-                let start = std::ptr::with_exposed_provenance_mut::<u8>(opened.start);
-                (start.wrapping_add(offset as usize), opened)
+                    .filter(|it| end <= it.len)?;
+                let mut address = region.open(&**device, &self.worker)?;
+                address.start = address.start.wrapping_add(offset as usize);
+                address
             }
             _ => {
-                let mapping = self.map(lease).filter(|it| it.memory.pin(device))?;
-                (mapping.as_ptr(), mapping.memory)
+                let (start, region) = self.find(lease).filter(|it| it.1.pin(device))?;
+                SharedAddress::new(start, region)
             }
         };
-        Some(Reach {
-            start,
-            lease: *lease,
-            _memory: DeferredDrop::new((memory, self.presence.clone())),
-            presence: self.presence.clone(),
-        })
+        Some(self.mapping(lease, address, false))
     }
 
-    fn retire(self: Box<Self>) -> Option<Straggler> {
-        Some(Straggler(self.presence.post.clone()))
+    fn shares_memory(&self) -> bool {
+        true
+    }
+
+    fn straggler(&self) -> Option<Straggler> {
+        Some(Straggler(self.guard.control.0.clone()))
     }
 }

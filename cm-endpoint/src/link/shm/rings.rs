@@ -30,7 +30,7 @@ pub(super) enum Side {
 }
 
 /// What the two ends share. It starts as zeros, and offsets count from the start of a ring.
-pub(super) trait Memory {
+pub(super) trait RingMemory {
     type Word: Atomic<u32>;
     type Position: Atomic<u64>;
 
@@ -73,7 +73,7 @@ pub(super) struct Rings<M> {
     bulk: BulkWriter,
 }
 
-impl<M: Memory> Rings<M> {
+impl<M: RingMemory> Rings<M> {
     pub fn new(memory: M) -> Self {
         Self {
             memory,

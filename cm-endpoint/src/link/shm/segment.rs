@@ -1,4 +1,4 @@
-//! The memory that two processes share for one connection: a ring and a board for each.
+//! The memory that two processes share for one connection: a ring and a generation table for each.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
@@ -8,10 +8,11 @@ use std::{io, slice};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::SealFlags;
 
-use super::rings::{Memory, Side};
+use super::rings::{RingMemory, Side};
 use crate::frame::Header;
-use crate::lease::Board;
-use crate::setup::Role;
+use crate::lease::GenerationTable;
+use crate::peer::Role;
+use crate::span::SharedAddress;
 
 /// Small enough to stay in the second-level cache, and large enough to keep two cores copying.
 const RING: usize = 256 * 1024;
@@ -20,7 +21,7 @@ pub(super) const MAX_BODY: usize = 17 * 1024;
 /// A frame that starts near the ring's end runs on past it rather than wrap.
 const OVERHANG: usize = (Header::LEN + MAX_BODY).next_multiple_of(4096);
 const CONTROL: usize = 4096;
-const HALF: usize = CONTROL + RING + OVERHANG + Board::BYTES;
+const HALF: usize = CONTROL + RING + OVERHANG + GenerationTable::BYTES;
 pub(super) const BYTES: usize = 2 * HALF;
 
 /// Two cache lines, because the hardware fetches them in pairs.
@@ -29,7 +30,7 @@ struct Padded<T>(T);
 
 /// What one end tells the other.
 #[repr(C)]
-struct Control {
+struct ControlWords {
     read: Padded<AtomicU64>,
     asleep: Padded<AtomicU32>,
     beats: Padded<AtomicU64>,
@@ -57,20 +58,19 @@ fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<MmapRaw> {
 }
 
 /// One end's view of the segment.
-pub(super) struct Segment {
+pub(super) struct SharedSegment {
     memory: Arc<MmapRaw>,
     /// Where each side's half starts.
     halves: [usize; 2],
 }
 
-impl Segment {
+impl SharedSegment {
     pub fn open(file: BorrowedFd<'_>, role: Role) -> io::Result<Self> {
         Ok(Self {
             memory: Arc::new(map(file, BYTES)?),
-            halves: if role == Role::Dialer {
-                [0, HALF]
-            } else {
-                [HALF, 0]
+            halves: match role {
+                Role::Dialer => [0, HALF],
+                Role::Acceptor => [HALF, 0],
             },
         })
     }
@@ -81,22 +81,17 @@ impl Segment {
     }
 
     #[inline]
-    fn control(&self, side: Side) -> &Control {
+    fn control(&self, side: Side) -> &ControlWords {
         // SAFETY: each half starts with a page for this struct, all of whose fields are atomics.
         unsafe { &*self.at(side, 0).cast() }
     }
 
-    fn board(&self, side: Side) -> Board {
-        // SAFETY: each half ends with these page-aligned bytes, and the board shares the mapping.
-        unsafe { Board::new(self.at(side, HALF - Board::BYTES), self.memory.clone()) }
-    }
-
-    pub fn own_board(&self) -> Board {
-        self.board(Side::Own)
-    }
-
-    pub fn peers_board(&self) -> Board {
-        self.board(Side::Peer)
+    /// A side's generation table, which also keeps `guard` for as long as it has clones.
+    pub fn generations(&self, side: Side, guard: impl Send + Sync + 'static) -> GenerationTable {
+        let start = self.at(side, HALF - GenerationTable::BYTES);
+        let owner = Arc::new((self.memory.clone(), guard));
+        // SAFETY: each half ends with these page-aligned bytes, and the table shares the mapping.
+        unsafe { GenerationTable::new(SharedAddress::new(start, owner)) }
     }
 
     pub fn beat(&self) {
@@ -109,7 +104,7 @@ impl Segment {
     }
 }
 
-impl Memory for Segment {
+impl RingMemory for SharedSegment {
     type Word = AtomicU32;
     type Position = AtomicU64;
 

@@ -5,21 +5,21 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use mr_registry::{Access, Region};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
 
 use super::ShmLink;
-use super::post::{Letter, Post};
-use super::segment::{self, Segment};
-use crate::link::DirectLink;
-use crate::setup::{Attempt, Role, Session};
+use super::control::{ControlMessage, ControlSocket};
+use super::segment;
+use crate::handshake::{LinkResult, Session};
+use crate::link::{SOCKET_FLAGS, Transport};
+use crate::peer::Role;
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: usize = 4096;
 /// Anyone on the host can see a name once it is bound, and race the dialer to fill its queue.
 const ATTEMPTS: u8 = 8;
 
-pub(crate) async fn establish(session: &Session) -> Attempt<Box<dyn DirectLink>> {
-    if session.peer.host != session.endpoint.host() {
+pub(crate) async fn establish(session: &Session) -> LinkResult<Box<dyn Transport>> {
+    if session.peer.host != session.own.host {
         return Err("the peer is on another host".into());
     }
     for attempt in 0..ATTEMPTS {
@@ -31,48 +31,37 @@ pub(crate) async fn establish(session: &Session) -> Attempt<Box<dyn DirectLink>>
             return Ok(Box::new(link));
         }
     }
-    Err("strangers keep filling the Unix socket's queue".into())
+    Err("other processes keep filling the Unix socket's queue".into())
 }
 
-/// Each step ends with both ends' verdicts, so neither waits on the Unix socket for a stranger.
+/// Each step ends with both ends' results, so neither waits on the Unix socket for another process.
 /// `None` if the dialer found no room in the queue.
-async fn as_acceptor(session: &Session, attempt: u8) -> Attempt<Option<ShmLink>> {
-    let listener = session
-        .step("listen on a Unix socket", listen(session, attempt))
-        .await?;
-    let (_, is_queued) = session
-        .trade("wait", Ok::<_, String>(()), |()| false)
-        .await?;
-    if !is_queued {
+async fn as_acceptor(session: &Session, attempt: u8) -> LinkResult<Option<ShmLink>> {
+    let bound = listen(session, attempt);
+    let listener = session.step("listen on a Unix socket", bound).await?;
+    if !session.pause::<bool>().await? {
         return Ok(None);
     }
-    let link = session
-        .step("share memory", admit(session, &listener))
-        .await?;
-    session.pause().await.map(|()| Some(link))
+    let admitted = admit(session, &listener);
+    let link = session.step("share memory", admitted).await?;
+    session.pause::<()>().await.map(|()| Some(link))
 }
 
-async fn as_dialer(session: &Session, attempt: u8) -> Attempt<Option<ShmLink>> {
-    session.pause().await?;
-    let post = connect(session, attempt);
-    let (Some(post), _) = session
-        .trade("reach the Unix socket", post, Option::is_some)
-        .await?
-    else {
+async fn as_dialer(session: &Session, attempt: u8) -> LinkResult<Option<ShmLink>> {
+    session.pause::<()>().await?;
+    let control = connect(session, attempt);
+    let step = session.exchange("reach the Unix socket", control, Option::is_some);
+    let (Some(control), _) = step.await? else {
         return Ok(None);
     };
-    session.pause().await?;
-    let link = session.step("map shared memory", join(session, post));
+    session.pause::<()>().await?;
+    let link = session.step("map shared memory", join(session, control));
     link.await.map(Some)
 }
 
-fn socket() -> io::Result<OwnedFd> {
-    Ok(rustix::net::socket_with(
-        AddressFamily::UNIX,
-        SocketType::SEQPACKET,
-        FLAGS,
-        None,
-    )?)
+fn socket() -> rustix::io::Result<OwnedFd> {
+    let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+    rustix::net::socket_with(family, kind, SOCKET_FLAGS, None)
 }
 
 /// An abstract name, which leaves no file behind, and which only the two ends can predict.
@@ -82,8 +71,13 @@ fn address(session: &Session, attempt: u8) -> io::Result<SocketAddrUnix> {
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
 }
 
-fn proof(session: &Session, role: Role) -> blake3::Hash {
-    session.token("unix proof", role)
+fn proof(session: &Session, role: Role) -> ControlMessage {
+    ControlMessage::Proof(session.token("unix proof", role).into())
+}
+
+fn is_peers_proof(session: &Session, message: &ControlMessage) -> bool {
+    let expected = session.token("unix proof", session.role.other());
+    matches!(message, ControlMessage::Proof(shown) if expected == *shown)
 }
 
 fn listen(session: &Session, attempt: u8) -> io::Result<OwnedFd> {
@@ -93,40 +87,34 @@ fn listen(session: &Session, attempt: u8) -> io::Result<OwnedFd> {
     Ok(listener)
 }
 
-fn connect(session: &Session, attempt: u8) -> io::Result<Option<Post>> {
-    let post = Post(socket()?);
-    match rustix::net::connect(&post, &address(session, attempt)?) {
+fn connect(session: &Session, attempt: u8) -> io::Result<Option<ControlSocket>> {
+    let control = ControlSocket(socket()?.into());
+    match rustix::net::connect(&control, &address(session, attempt)?) {
         Err(Errno::AGAIN) => return Ok(None),
         connected => connected?,
     }
-    post.send(&Letter::Proof(proof(session, Role::Dialer).into()), None)?;
-    Ok(Some(post))
+    control.send(&proof(session, Role::Dialer), None)?;
+    Ok(Some(control))
 }
 
 fn admit(session: &Session, listener: &OwnedFd) -> io::Result<ShmLink> {
     for _ in 0..=BACKLOG {
-        let post = Post(rustix::net::accept_with(listener, FLAGS)?);
-        let Ok(Some((Letter::Proof(shown), _))) = post.receive() else {
-            continue;
-        };
-        if proof(session, Role::Dialer) == shown {
+        let control = ControlSocket(rustix::net::accept_with(listener, SOCKET_FLAGS)?.into());
+        if matches!(control.receive(), Ok(Some((it, _))) if is_peers_proof(session, &it)) {
             let region = Region::shared(segment::BYTES, Access::Local).map_err(io::Error::other)?;
             let file = region.shared_file().ok_or(io::ErrorKind::Unsupported)?;
-            post.send(
-                &Letter::Proof(proof(session, Role::Acceptor).into()),
-                Some(file),
-            )?;
-            return Ok(ShmLink::new(Segment::open(file, Role::Acceptor)?, post));
+            control.send(&proof(session, Role::Acceptor), Some(file))?;
+            return ShmLink::open(file, Role::Acceptor, control);
         }
     }
-    Err(io::Error::other("only strangers connected"))
+    Err(io::Error::other("no caller showed the proof"))
 }
 
-fn join(session: &Session, post: Post) -> io::Result<ShmLink> {
-    match post.receive()? {
-        Some((Letter::Proof(shown), Some(file))) if proof(session, Role::Acceptor) == shown => Ok(
-            ShmLink::new(Segment::open(file.as_fd(), Role::Dialer)?, post),
-        ),
+fn join(session: &Session, control: ControlSocket) -> io::Result<ShmLink> {
+    match control.receive()? {
+        Some((message, Some(file))) if is_peers_proof(session, &message) => {
+            ShmLink::open(file.as_fd(), Role::Dialer, control)
+        }
         _ => Err(io::Error::other("no proof and segment came from the peer")),
     }
 }

@@ -11,9 +11,9 @@ use verbs_core::simulated::{Call, DeviceOptions};
 
 use super::traffic::Traffic;
 use super::world::World;
-use crate::link::rdma::memory::Status;
-use crate::link::rdma::{RdmaLink, Terms};
-use crate::setup::Role;
+use crate::link::rdma::memory::LinkStatus;
+use crate::link::rdma::{RailParams, RdmaLink};
+use crate::peer::Role;
 use crate::support::{End, PATIENCE, pattern};
 use crate::{Link, LinkChoice, Piece, Rights, Transfer};
 
@@ -87,13 +87,13 @@ fn a_notice_that_is_lost_unpolled_is_sent_again() {
 #[test]
 fn a_count_of_frames_that_comes_with_no_retirement_acknowledges_nothing() {
     let world = World::new(0, Link::Rdma, 1, Default::default());
-    let nics = world.hosts[0].endpoint.nics().ok().unwrap();
-    let terms = Terms::agree([].into_iter(), PATIENCE);
-    let mut link = RdmaLink::new(&nics.0, Role::Dialer, terms).unwrap();
+    let nics = world.hosts[0].endpoint.0.nics().unwrap();
+    let params = RailParams::agree([].into_iter(), PATIENCE);
+    let mut link = RdmaLink::new(&nics.0, Role::Dialer, params).unwrap();
     let first = link.window.reserve();
-    link.absorb(Status {
+    link.apply_peer_status(LinkStatus {
         received: 1,
-        ..Status::default()
+        ..LinkStatus::default()
     });
     assert_eq!(link.window.unsent(), first);
 }

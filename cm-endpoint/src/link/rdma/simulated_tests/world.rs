@@ -58,7 +58,7 @@ impl World {
             hosts: options.map(|options| Host::new(&fabric, link, rails, &options)),
             fabric,
             pool: Pool::new(),
-            // A rail rests by the real clock. From here every rest is over, however slow the run.
+            // A rail backs off by the real clock. From here every wait is over, however slow the run.
             now: Instant::now() + 10 * PATIENCE,
             keeps_socket: true,
         }

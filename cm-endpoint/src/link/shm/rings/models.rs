@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::cell::UnsafeCell;
 use loom::thread::{self, Thread};
 
-use super::{MARK, Memory, Rings, Side};
+use super::{MARK, RingMemory, Rings, Side};
 use crate::atomic::Atomic;
 use crate::atomic::model::{Modelled, hold_and_need_every_ordering};
 use crate::copy::CACHE_LINE;
@@ -35,7 +35,7 @@ fn lines_of(offset: usize, len: usize) -> std::ops::Range<usize> {
     offset / CACHE_LINE..(offset + len).div_ceil(CACHE_LINE)
 }
 
-impl Memory for Small {
+impl RingMemory for Small {
     type Word = Modelled;
     type Position = Modelled;
 

@@ -9,34 +9,37 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create};
 
 use crate::suspension::{THRESHOLD, overslept};
 
 pub(crate) struct Reactor {
     epoll: OwnedFd,
     timer: OwnedFd,
-    clock: Mutex<Clock>,
+    clock: Mutex<RunClock>,
 }
 
-struct Clock {
+struct RunClock {
     /// When it is next expected to be read.
     due: Instant,
     stopped: Duration,
 }
 
 impl Reactor {
-    pub fn new() -> io::Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        epoll::add(&epoll, &timer, EventData::new_u64(0), EventFlags::IN)?;
+    pub fn new() -> crate::Result<Self> {
+        let open = || -> io::Result<_> {
+            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+            epoll::add(&epoll, &timer, EventData::new_u64(0), EventFlags::IN)?;
+            Ok((epoll, timer))
+        };
+        let (epoll, timer) = open().map_err(crate::Error::system("start a connection"))?;
+        let (due, stopped) = (Instant::now(), Duration::ZERO);
+        let clock = Mutex::new(RunClock { due, stopped });
         Ok(Self {
             epoll,
             timer,
-            clock: Mutex::new(Clock {
-                due: Instant::now(),
-                stopped: Duration::ZERO,
-            }),
+            clock,
         })
     }
 
@@ -49,7 +52,8 @@ impl Reactor {
     fn now_and_again_in(&self, pause: impl FnOnce(Instant) -> Duration) -> Instant {
         let real = Instant::now();
         let mut clock = self.clock.lock().unwrap_or_else(PoisonError::into_inner);
-        clock.stopped = clock.stopped + overslept(clock.due, real);
+        let stopped = overslept(clock.due, real);
+        clock.stopped += stopped;
         let now = real - clock.stopped;
         clock.due = real + pause(now);
         now
@@ -73,24 +77,18 @@ impl Reactor {
         }
         let once = Itimerspec {
             it_interval: Timespec::default(),
-            it_value: timespec(slice),
+            it_value: slice.try_into().map_err(io::Error::other)?,
         };
         rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)?;
         for &(fd, flags) in fds {
             epoll::add(&self.epoll, fd, EventData::new_u64(0), flags)?;
         }
-        let mut yielded = false;
-        poll_fn(|_| {
-            if std::mem::replace(&mut yielded, true) {
-                Poll::Ready(())
-            } else {
-                Poll::Pending
-            }
-        })
-        .await;
-        Ok(fds
-            .iter()
-            .try_for_each(|(fd, _)| epoll::delete(&self.epoll, fd))?)
+        let mut polls = [Poll::Pending].into_iter();
+        poll_fn(|_| polls.next().unwrap_or(Poll::Ready(()))).await;
+        for (fd, _) in fds {
+            epoll::delete(&self.epoll, fd)?;
+        }
+        Ok(())
     }
 }
 
@@ -100,16 +98,10 @@ impl AsFd for Reactor {
     }
 }
 
-fn timespec(time: Duration) -> Timespec {
-    Timespec {
-        tv_sec: time.as_secs() as _,
-        tv_nsec: time.subsec_nanos().into(),
-    }
-}
-
 /// May return early, as on a signal.
 pub(crate) fn sleep_until_readable(fd: BorrowedFd<'_>, until: Option<Instant>) {
-    let left = until.map(|until| timespec(until.saturating_duration_since(Instant::now())));
+    let left = until.map(|until| until.saturating_duration_since(Instant::now()));
+    let left = left.and_then(|left| Timespec::try_from(left).ok());
     let _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], left.as_ref());
 }
 

@@ -1,37 +1,32 @@
 //! The frames that come in.
 
 use std::io::IoSliceMut;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::slice;
-use std::sync::Arc;
+use std::{ptr, slice};
 
 use rustix::io::Errno;
 use zerocopy::FromBytes;
 
-use super::{MAX_BODY, MAX_BULK, PADDING};
+use super::stream::ByteStream;
+use super::unsent::Unsent;
+use crate::copy::CACHE_LINE;
 use crate::frame::Header;
+use crate::link::FrameHandler;
 use crate::{Error, Result};
 
+/// The longest body that is not bulk. Below it, a copy costs less than a round trip.
+pub(super) const MAX_BODY: usize = 66 * 1024;
+/// The longest bulk body. It bounds what a cancellation must copy to keep the stream whole.
+pub(super) const MAX_BULK: usize = 1 << 20;
+/// Follows a bulk frame's header. The kernel often starts a frame on a new page, and without this
+/// its body would be 8 bytes ahead of `malloc`'s memory, which is [slow to copy](crate::copy).
+pub(super) const PADDING: [u8; CACHE_LINE - Header::LEN] = [0; _];
 /// How far to read past the frame in hand. Bulk bytes caught by this are copied twice.
 const READ_AHEAD: usize = 8 * 1024;
 /// Reads in one `poll`, so that one peer cannot hold up the others.
 const READS_PER_POLL: usize = 4;
 
-/// Takes what a [`Reader`] produces.
-pub(crate) trait Receiver {
-    fn frame(&mut self, header: &Header, body: &[u8]) -> Result<()>;
-
-    /// Where a bulk frame's body belongs, or `None` if it is no longer wanted. It is asked again
-    /// for each part, since the answer can change between polls.
-    fn destination(&mut self, header: &Header) -> Result<Option<*mut u8>>;
-
-    /// The whole body of a bulk frame has been placed or discarded.
-    fn placed(&mut self, header: &Header) -> Result<()>;
-}
-
 #[derive(Default)]
-pub(crate) struct Reader {
-    socket: Option<Arc<OwnedFd>>,
+pub(super) struct Reader {
     buffer: Vec<u8>,
     filled: usize,
     /// The bulk frame being received, and how much of its body has come.
@@ -39,24 +34,18 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(socket: Arc<OwnedFd>) -> Self {
-        Self {
-            socket: Some(socket),
-            ..Self::default()
-        }
-    }
-
-    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.socket.as_deref().map(AsFd::as_fd)
-    }
-
-    /// Reads what has arrived, and says whether there was anything.
-    pub fn poll(&mut self, receiver: &mut dyn Receiver) -> Result<bool> {
+    /// Detaches what is `unsent` before a frame that ends its borrow.
+    pub fn poll(
+        &mut self,
+        stream: &mut impl ByteStream,
+        unsent: &mut Unsent,
+        handler: &mut dyn FrameHandler,
+    ) -> Result<bool> {
         for round in 0..READS_PER_POLL {
-            let Some(filled_up) = self.read(receiver)? else {
+            let Some(filled_up) = self.read(stream, handler)? else {
                 return Ok(round > 0);
             };
-            self.parse(receiver)?;
+            self.parse(unsent, handler)?;
             if !filled_up {
                 break;
             }
@@ -65,15 +54,16 @@ impl Reader {
     }
 
     /// Reads once. Returns whether all the room was used, or `None` if nothing came.
-    fn read(&mut self, receiver: &mut dyn Receiver) -> Result<Option<bool>> {
-        let Some(socket) = &self.socket else {
-            return Ok(None);
-        };
+    fn read(
+        &mut self,
+        stream: &mut impl ByteStream,
+        handler: &mut dyn FrameHandler,
+    ) -> Result<Option<bool>> {
         let mut direct: &mut [u8] = &mut [];
         let mut wanted = self.filled + READ_AHEAD;
         if let Some((header, got)) = self.bulk {
-            if let Some(start) = receiver.destination(&header)? {
-                // SAFETY: the receiver vouches for the body's length at `start`, which only this
+            if let Some(start) = handler.destination(&header)? {
+                // SAFETY: the handler vouches for the body's length at `start`, which only this
                 // connection writes until its transfer or lease ends.
                 direct =
                     unsafe { slice::from_raw_parts_mut(start.add(got), header.body_len() - got) };
@@ -87,10 +77,7 @@ impl Reader {
         }
         let (direct_len, room) = (direct.len(), &mut self.buffer[self.filled..wanted]);
         let capacity = direct_len + room.len();
-        let count = match rustix::io::readv(
-            socket,
-            &mut [IoSliceMut::new(direct), IoSliceMut::new(room)],
-        ) {
+        let count = match stream.read(&mut [IoSliceMut::new(direct), IoSliceMut::new(room)]) {
             Ok(0) => return Err(Error::lost("its socket closed")),
             Ok(count) => count,
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
@@ -103,25 +90,21 @@ impl Reader {
         Ok(Some(count == capacity))
     }
 
-    fn parse(&mut self, receiver: &mut dyn Receiver) -> Result<()> {
+    fn parse(&mut self, unsent: &mut Unsent, handler: &mut dyn FrameHandler) -> Result<()> {
         let mut rest = &self.buffer[..self.filled];
         loop {
             if let Some((header, got)) = &mut self.bulk {
                 let (part, after) = rest.split_at(rest.len().min(header.body_len() - *got));
-                if let Some(start) = receiver.destination(header)? {
+                if let Some(start) = handler.destination(header)? {
                     // SAFETY: as in `read`; `part` ends within the body.
-                    unsafe {
-                        start
-                            .add(*got)
-                            .copy_from_nonoverlapping(part.as_ptr(), part.len())
-                    };
+                    unsafe { ptr::copy_nonoverlapping(part.as_ptr(), start.add(*got), part.len()) };
                 }
                 *got += part.len();
                 rest = after;
                 if *got < header.body_len() {
                     break;
                 }
-                receiver.placed(header)?;
+                handler.placed(header)?;
                 self.bulk = None;
             }
             let Ok((header, after)) = Header::read_from_prefix(rest) else {
@@ -137,7 +120,10 @@ impl Reader {
                 self.bulk = Some((header, 0));
                 rest = after;
             } else if let Some((body, after)) = after.split_at_checked(header.body_len()) {
-                receiver.frame(&header, body)?;
+                if unsent.has_tail() && handler.ends_borrow(&header) {
+                    unsent.detach();
+                }
+                handler.frame(&header, body)?;
                 rest = after;
             } else {
                 break;

@@ -4,8 +4,8 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -13,10 +13,10 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 
-const LETTER_LIMIT: usize = 128;
+const MESSAGE_BYTES: usize = 128;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Letter {
+pub(super) enum ControlMessage {
     /// Shows that the socket follows from the handshake. The acceptor's comes with the segment.
     Proof([u8; 32]),
     Wake,
@@ -40,31 +40,30 @@ pub(super) enum Letter {
     },
 }
 
-#[derive(Debug)]
-pub(super) struct Post(pub OwnedFd);
+#[derive(Clone, Debug)]
+pub(super) struct ControlSocket(pub Arc<OwnedFd>);
 
-impl Post {
-    pub fn send(&self, letter: &Letter, file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
-        let mut bytes = [0; LETTER_LIMIT];
-        let bytes = postcard::to_slice(letter, &mut bytes).map_err(|_| Errno::MSGSIZE)?;
+impl ControlSocket {
+    pub fn send(
+        &self,
+        message: &ControlMessage,
+        file: Option<BorrowedFd<'_>>,
+    ) -> Result<(), Errno> {
+        let mut bytes = [0; MESSAGE_BYTES];
+        let bytes = postcard::to_slice(message, &mut bytes).map_err(|_| Errno::MSGSIZE)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if file.is_some() {
             control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
         }
-        rustix::net::sendmsg(
-            &self.0,
-            &[IoSlice::new(bytes)],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        )?;
-        Ok(())
+        let parts = [IoSlice::new(bytes)];
+        rustix::net::sendmsg(&self.0, &parts, &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
-    /// The next letter, if one is waiting. If this process is out of descriptors, a region's
+    /// The next message, if one is waiting. If this process is out of descriptors, a region's
     /// file is missing, and the loss of the segment's is an error.
-    pub fn receive(&self) -> Result<Option<(Letter, Option<OwnedFd>)>, Errno> {
-        let mut bytes = [0; LETTER_LIMIT];
+    pub fn receive(&self) -> Result<Option<(ControlMessage, Option<OwnedFd>)>, Errno> {
+        let mut bytes = [0; MESSAGE_BYTES];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let room = &mut [IoSliceMut::new(&mut bytes)];
@@ -80,8 +79,10 @@ impl Post {
             _ => None,
         });
         match postcard::from_bytes(&bytes[..received.bytes]).map_err(|_| Errno::PROTO)? {
-            Letter::Proof(_) if received.flags.contains(ReturnFlags::CTRUNC) => Err(Errno::MFILE),
-            letter => Ok(Some((letter, file))),
+            ControlMessage::Proof(_) if received.flags.contains(ReturnFlags::CTRUNC) => {
+                Err(Errno::MFILE)
+            }
+            message => Ok(Some((message, file))),
         }
     }
 
@@ -90,19 +91,9 @@ impl Post {
         // It fails only if the peer is gone, and then nobody is waiting to hear it.
         let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Write);
     }
-
-    pub fn peer_has_finished(&self) -> bool {
-        self.await_finish(Some(&Timespec::default()))
-    }
-
-    /// Returns whether the peer has finished within `timeout`, and before any signal.
-    pub fn await_finish(&self, timeout: Option<&Timespec>) -> bool {
-        let mut fds = [PollFd::new(&self.0, PollFlags::RDHUP)];
-        rustix::event::poll(&mut fds, timeout).is_ok_and(|ready| ready > 0)
-    }
 }
 
-impl AsFd for Post {
+impl AsFd for ControlSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -1,9 +1,9 @@
-//! A peer's memory in this address space, and the knowledge of when a peer has left ours.
+//! The peer's regions that this process has mapped.
 
+use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::{fmt, io, slice};
 
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use mr_registry::Worker;
@@ -12,45 +12,47 @@ use parking_lot::Mutex;
 use rustix::fs::SealFlags;
 use verbs_core::ForkEpoch;
 
-use super::post::{Letter, Post};
+use super::control::{ControlMessage, ControlSocket};
 use super::segment;
 use crate::Lease;
-use crate::lease::Board;
 
 /// Pinning or unmapping up to so much takes a few milliseconds. More is left to the worker.
 const BRIEF_BYTES: usize = 32 << 20;
 
 /// Held by all that may touch the peer's memory. The last to go tells the peer.
-pub(super) struct Presence {
-    pub post: Arc<Post>,
-    pub board: Board,
+pub(super) struct MappingGuard {
+    pub control: ControlSocket,
     pub made_in: ForkEpoch,
     /// The closed regions that the peer is yet to hear of, because the socket was full.
     pub closed: Mutex<Vec<u64>>,
 }
 
-impl Presence {
+impl MappingGuard {
     pub fn wake_peer(&self) {
         // A full socket wakes the peer anyway, and `service` reports a closed one.
-        let _ = self.post.send(&Letter::Wake, None);
+        let _ = self.control.send(&ControlMessage::Wake, None);
     }
 
     pub fn report_closed(&self) {
-        (self.closed.lock()).retain(|&id| self.post.send(&Letter::Closed { id }, None).is_err());
+        (self.closed.lock()).retain(|&id| {
+            self.control
+                .send(&ControlMessage::Closed { id }, None)
+                .is_err()
+        });
     }
 }
 
-impl Drop for Presence {
+impl Drop for MappingGuard {
     fn drop(&mut self) {
         // A forked child shares the socket, and must not speak for its parent.
         if !self.made_in.is_inherited() {
-            self.post.finish();
+            self.control.finish();
         }
     }
 }
 
 /// One of the peer's regions.
-pub(super) struct Imported {
+pub(super) struct ImportedRegion {
     /// Set when a device has first needed it.
     pinned: OnceLock<Option<Box<dyn Send + Sync>>>,
     is_pinning: AtomicBool,
@@ -58,10 +60,10 @@ pub(super) struct Imported {
     pages: Option<MmapRaw>,
     worker: Worker,
     /// The kernel lets nobody write it.
-    sealed: bool,
+    pub sealed: bool,
 }
 
-impl Imported {
+impl ImportedRegion {
     pub fn map(file: BorrowedFd<'_>, len: usize, worker: &Worker) -> io::Result<Self> {
         let sealed = segment::seals(file, len)?.contains(SealFlags::WRITE);
         let mut options = MmapOptions::new();
@@ -105,15 +107,15 @@ impl Imported {
         self.pinned.get_or_init(|| pinned.inspect_err(warn).ok());
     }
 
-    pub fn can_serve(&self, offset: usize, lease: &Lease) -> bool {
-        let inside = offset
-            .checked_add(lease.len())
-            .is_some_and(|end| end <= self.pages().len());
-        inside && !(self.sealed && lease.is_writable())
+    /// The start of a lease at `offset`, if all of it is here and may be used as it says.
+    pub fn address_of(&self, offset: usize, lease: &Lease) -> Option<*mut u8> {
+        let is_inside = offset.checked_add(lease.len())? <= self.pages().len();
+        let start = self.pages().as_mut_ptr().wrapping_add(offset);
+        (is_inside && !(self.sealed && lease.is_writable())).then_some(start)
     }
 }
 
-impl Drop for Imported {
+impl Drop for ImportedRegion {
     fn drop(&mut self) {
         let (pin, pages) = (self.pinned.take().flatten(), self.pages.take());
         // Unpinning may wait for the device, and the last process to unmap frees the pages.
@@ -132,85 +134,5 @@ fn unmap(pages: MmapRaw) {
         let len = BRIEF_BYTES.min(pages.len() - offset);
         // SAFETY: nothing reads the mapping again.
         let _ = unsafe { pages.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, len) };
-    }
-}
-
-/// A peer's lent memory, mapped into this process.
-///
-/// The peer may change it at any time, so reach it through the raw pointer and never through a
-/// slice. Stop before releasing the lease.
-pub struct Mapping {
-    pub(super) memory: Arc<Imported>,
-    pub(super) offset: usize,
-    pub(super) lease: Lease,
-    pub(super) presence: Arc<Presence>,
-}
-
-impl Mapping {
-    /// The first of the lease's [`len`](Lease::len) bytes. Write only if the lease allows it.
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.memory.pages().as_mut_ptr().wrapping_add(self.offset)
-    }
-
-    /// Whether the lease still stands. Ask after the last read and before trusting the data.
-    pub fn is_live(&self) -> bool {
-        self.presence.board.is_live(&self.lease)
-    }
-
-    /// The bytes for keeps, if the peer has [sealed](mr_registry::Registry::seal) them.
-    pub fn into_sealed(self) -> Option<SealedBytes> {
-        let (offset, len) = (self.offset, self.lease.len());
-        self.memory.sealed.then_some(SealedBytes {
-            memory: self.memory,
-            offset,
-            len,
-        })
-    }
-}
-
-/// A peer's memory that nobody can change. It outlives the lease, the connection and the peer.
-pub struct SealedBytes {
-    memory: Arc<Imported>,
-    offset: usize,
-    len: usize,
-}
-
-impl AsRef<[u8]> for SealedBytes {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: the range was checked against the mapping, whose file cannot change or shrink.
-        unsafe { slice::from_raw_parts(self.memory.pages().as_ptr().add(self.offset), self.len) }
-    }
-}
-
-impl fmt::Debug for SealedBytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SealedBytes")
-            .field("len", &self.len)
-            .finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Mapping {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mapping")
-            .field("lease", &self.lease)
-            .finish_non_exhaustive()
-    }
-}
-
-/// A peer on this host whose connection has ended, but which may be frozen in the middle of a
-/// copy. Memory lent to it with [`Rights::ReadWrite`](crate::Rights::ReadWrite) must not be
-/// reused until it [`has_left`](Self::has_left).
-#[derive(Debug)]
-pub struct Straggler(pub(super) Arc<Post>);
-
-impl Straggler {
-    /// Whether the peer has exited, or has ended its side of the connection.
-    pub fn has_left(&self) -> bool {
-        self.0.peer_has_finished()
-    }
-
-    pub(crate) fn share(&self) -> Self {
-        Self(self.0.clone())
     }
 }

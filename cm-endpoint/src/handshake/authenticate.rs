@@ -1,27 +1,28 @@
-//! Proving membership. Nothing else is said to a peer until this has passed.
+//! Proving that both ends hold the key. Nothing else is said to a peer until this has passed.
 //!
 //! Each end sends the magic, its version and a nonce. The dialer then shows a keyed hash of its
 //! role, both nonces and the job's id, and the acceptor shows its own only if that was right.
 //!
 //! The dialer also shows a keyed hash of the incarnation that it wants. Whoever has taken over a dead
-//! member's port can so not pass the proof on to a living one, and get in there.
+//! peer's port can so not pass the proof on to a living one, and get in there.
 
-use super::{Role, Stream};
+use super::SetupStream;
+use crate::peer::Role;
 use crate::secret::random;
-use crate::{Endpoint, Error, Incarnation, Result, Secret};
+use crate::{Config, Error, Incarnation, Result, Secret};
 
 const MAGIC: &[u8; 6] = b"TVERBS";
 /// Raise it with any change to frames, messages or the shared segment.
 const VERSION: u16 = 4;
 
 /// Returns a key that belongs to this connection alone.
-pub(super) async fn authenticate(
-    stream: &Stream,
+pub(crate) async fn authenticate(
+    stream: &SetupStream,
     role: Role,
-    endpoint: &Endpoint,
+    config: &Config,
+    incarnation: Incarnation,
     wanted: Option<Incarnation>,
 ) -> Result<Secret> {
-    let config = endpoint.config();
     let own: [u8; 32] = random().map_err(Error::system("get random bytes"))?;
     stream
         .write(&[MAGIC.as_slice(), &VERSION.to_le_bytes(), &own].concat())
@@ -59,8 +60,8 @@ pub(super) async fn authenticate(
 
     let mut shown = [0; 32];
     if role == Role::Dialer {
-        let claims = [proof(role), addressee(wanted)].map(<[u8; 32]>::from);
-        stream.write(claims.as_flattened()).await?;
+        let proofs = [proof(role), addressee(wanted)].map(<[u8; 32]>::from);
+        stream.write(proofs.as_flattened()).await?;
         stream.read(&mut shown).await?;
         return match shown {
             _ if proof(role.other()) == shown => Ok(session),
@@ -71,15 +72,15 @@ pub(super) async fn authenticate(
     let mut sought = [0; 32];
     stream.read(&mut shown).await?;
     stream.read(&mut sought).await?;
-    let (answer, verdict) = if proof(role.other()) != shown {
-        // A stranger gets zeros, which tell it why it was refused and nothing about the key.
+    let (answer, result) = if proof(role.other()) != shown {
+        // A caller without the key gets zeros, which tell it why it was refused and nothing about the key.
         ([0; 32], Err(Error::NotAMember))
-    } else if addressee(None) != sought && addressee(Some(endpoint.incarnation())) != sought {
+    } else if addressee(None) != sought && addressee(Some(incarnation)) != sought {
         let cause = "it dialled another process";
         (restarted.into(), Err(Error::lost(cause)))
     } else {
         (proof(role).into(), Ok(()))
     };
     stream.write(&answer).await?;
-    verdict.map(|()| session)
+    result.map(|()| session)
 }

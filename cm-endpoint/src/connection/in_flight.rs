@@ -16,13 +16,13 @@ use crate::{Error, Lease, Result, Straggler};
 pub(super) const SUCCEEDED: u64 = 1;
 const WAS_LISTED: u64 = 2;
 
-struct Lent {
+struct LentBuffer {
     token: u64,
     buffer: Buffer,
     peer_writes: bool,
 }
 
-struct Borrowed {
+struct HeldLease {
     lease: Lease,
     transfers: usize,
     /// The release that waits for those transfers.
@@ -30,16 +30,16 @@ struct Borrowed {
 }
 
 #[derive(Default)]
-pub(super) struct Custody {
+pub(super) struct InFlightBuffers {
     moving: Slab<(u64, Buffer)>,
-    lent: HashMap<u64, Lent>,
-    borrowed: HashMap<u64, Borrowed>,
+    lent: HashMap<u64, LentBuffer>,
+    borrowed: HashMap<u64, HeldLease>,
     straggler: Option<Straggler>,
 }
 
-impl Custody {
+impl InFlightBuffers {
     pub fn lend(&mut self, token: u64, buffer: Buffer, lease: &Lease) {
-        let lent = Lent {
+        let lent = LentBuffer {
             token,
             buffer,
             peer_writes: lease.is_writable() && lease.is_direct(),
@@ -56,7 +56,7 @@ impl Custody {
     }
 
     pub fn borrow(&mut self, lease: Lease) -> Result<()> {
-        let borrowed = Borrowed {
+        let borrowed = HeldLease {
             lease,
             transfers: 0,
             release: None,
@@ -85,7 +85,7 @@ impl Custody {
         if let Some(borrowed) = self.borrowed.get_mut(&lease) {
             borrowed.transfers -= 1;
         }
-        (self.moving.remove(slot).1, self.settle(lease))
+        (self.moving.remove(slot).1, self.take_release(lease))
     }
 
     /// The frame that releases `lease`, unless it must wait.
@@ -96,10 +96,10 @@ impl Custody {
             return frame(flags);
         };
         borrowed.release = frame(flags | WAS_LISTED);
-        self.settle(lease.id())
+        self.take_release(lease.id())
     }
 
-    fn settle(&mut self, lease: u64) -> Option<Header> {
+    fn take_release(&mut self, lease: u64) -> Option<Header> {
         let borrowed = self.borrowed.get(&lease)?;
         let release = borrowed.release.filter(|_| borrowed.transfers == 0)?;
         self.borrowed.remove(&lease);
@@ -122,7 +122,7 @@ impl Custody {
     }
 }
 
-impl Drop for Custody {
+impl Drop for InFlightBuffers {
     fn drop(&mut self) {
         if self.lent.is_empty() {
             return;

@@ -1,6 +1,7 @@
 //! The way to the peer during set-up: whole messages, under one deadline.
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,29 +14,40 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Reactor;
-use crate::link::rdma::Bootstrap;
 use crate::{Error, Result};
 
+type BootstrapResult = Result<bool, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Carries set-up's bytes where there is no socket. Until a call returns true, wait on the
+/// descriptor and call again.
+pub(crate) trait Bootstrap: AsFd + Send + Sync {
+    /// Sends from the front of `bytes`, and says whether the peer has them all.
+    fn write(&self, bytes: &mut &[u8]) -> BootstrapResult;
+
+    /// Fills `room`, unless too few bytes have come.
+    fn read(&self, room: &mut [u8]) -> BootstrapResult;
+}
+
 /// What set-up talks over.
-pub(crate) enum Wire {
+pub(crate) enum OutOfBand {
     /// The connection keeps it.
     Socket(OwnedFd),
     /// The user has it back after set-up.
     Borrowed(OwnedFd),
-    QueuePair(Box<Bootstrap>),
+    QueuePair(Box<dyn Bootstrap>),
 }
 
-pub(crate) struct Stream {
-    pub wire: Wire,
+pub(crate) struct SetupStream {
+    pub oob: OutOfBand,
     reactor: Arc<Reactor>,
     timeout: Duration,
     deadline: Instant,
 }
 
-impl Stream {
-    pub fn new(wire: Wire, reactor: Arc<Reactor>, timeout: Duration) -> Self {
+impl SetupStream {
+    pub fn new(oob: OutOfBand, reactor: Arc<Reactor>, timeout: Duration) -> Self {
         Self {
-            wire,
+            oob,
             deadline: reactor.now() + timeout,
             reactor,
             timeout,
@@ -52,20 +64,22 @@ impl Stream {
         self.deadline = self.now() + self.timeout;
     }
 
-    /// The socket, or else what becomes readable when the queue pair has news.
+    /// The socket, or else what becomes readable when the queue pair has a completion.
     pub fn fd(&self) -> BorrowedFd<'_> {
-        match &self.wire {
-            Wire::Socket(socket) | Wire::Borrowed(socket) => socket.as_fd(),
-            Wire::QueuePair(pair) => pair.as_fd(),
+        match &self.oob {
+            OutOfBand::Socket(socket) | OutOfBand::Borrowed(socket) => socket.as_fd(),
+            OutOfBand::QueuePair(pair) => pair.as_fd(),
         }
     }
 
+    /// `None` unless it is a connected IP socket.
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        rustix::net::getpeername(self.fd()).ok()??.try_into().ok()
+    }
+
     pub async fn wait(&self, flags: EventFlags) -> Result<()> {
-        match self
-            .reactor
-            .wait(&[(self.fd(), flags)], self.deadline)
-            .await
-        {
+        let fds = [(self.fd(), flags)];
+        match self.reactor.wait(&fds, self.deadline).await {
             Err(error) if error.kind() == io::ErrorKind::TimedOut => {
                 Err(Error::SetupTimeout(self.timeout))
             }
@@ -84,7 +98,7 @@ impl Stream {
     }
 
     pub async fn write(&self, mut bytes: &[u8]) -> Result<()> {
-        if let Wire::QueuePair(pair) = &self.wire {
+        if let OutOfBand::QueuePair(pair) = &self.oob {
             while !pair.write(&mut bytes).map_err(Error::lost)? {
                 self.wait(EventFlags::IN).await?;
             }
@@ -101,7 +115,7 @@ impl Stream {
 
     /// Reads no further than `room`, so that the connection's first frame stays in the socket.
     pub async fn read(&self, mut room: &mut [u8]) -> Result<()> {
-        if let Wire::QueuePair(pair) = &self.wire {
+        if let OutOfBand::QueuePair(pair) = &self.oob {
             while !pair.read(room).map_err(Error::lost)? {
                 self.wait(EventFlags::IN).await?;
             }

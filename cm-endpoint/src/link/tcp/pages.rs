@@ -5,7 +5,7 @@
 //! whether the lease stood throughout.
 
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -20,8 +20,8 @@ static PIPES: AtomicUsize = AtomicUsize::new(0);
 
 /// Holds pages on their way to a socket.
 pub(super) struct Pipe {
-    outlet: OwnedFd,
-    inlet: OwnedFd,
+    read_end: OwnedFd,
+    write_end: OwnedFd,
     held: usize,
 }
 
@@ -31,12 +31,12 @@ impl Pipe {
         if PIPES.load(Relaxed) >= MOST_PIPES {
             return Ok(None);
         }
-        let (outlet, inlet) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        pipe::fcntl_setpipe_size(&inlet, PIPE_BYTES)?;
+        let (read_end, write_end) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        pipe::fcntl_setpipe_size(&write_end, PIPE_BYTES)?;
         PIPES.fetch_add(1, Relaxed);
         Ok(Some(Self {
-            outlet,
-            inlet,
+            read_end,
+            write_end,
             held: 0,
         }))
     }
@@ -49,15 +49,15 @@ impl Pipe {
     pub fn fill(&mut self, bytes: &[u8]) -> Result<usize> {
         let pages = [IoSliceRaw::from_slice(bytes)];
         // SAFETY: this is the end for writing, so the kernel only reads the pages, and it keeps them.
-        let count = unsafe { pipe::vmsplice(&self.inlet, &pages, SpliceFlags::NONBLOCK) }?;
+        let count = unsafe { pipe::vmsplice(&self.write_end, &pages, SpliceFlags::NONBLOCK) }?;
         self.held += count;
         Ok(count)
     }
 
     /// Gives the socket what it has room for.
-    pub fn drain_into(&mut self, socket: &OwnedFd) -> Result<()> {
-        let (outlet, held) = (&self.outlet, self.held);
-        let splice = || pipe::splice(outlet, None, socket, None, held, SpliceFlags::NONBLOCK);
+    pub fn drain_into(&mut self, socket: BorrowedFd<'_>) -> Result<()> {
+        let (read_end, held) = (&self.read_end, self.held);
+        let splice = || pipe::splice(read_end, None, socket, None, held, SpliceFlags::NONBLOCK);
         self.held -= without_sigpipe(splice)?;
         Ok(())
     }
@@ -66,7 +66,7 @@ impl Pipe {
     pub fn empty_into(self, bytes: &mut Vec<u8>) -> Result<()> {
         let start = bytes.len();
         bytes.resize(start + self.held, 0);
-        match rustix::io::read(&self.outlet, &mut bytes[start..]) {
+        match rustix::io::read(&self.read_end, &mut bytes[start..]) {
             Ok(count) if count == self.held => Ok(()),
             other => Err(other.err().unwrap_or(Errno::IO)),
         }
@@ -98,6 +98,7 @@ fn without_sigpipe<T>(call: impl FnOnce() -> T) -> T {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsFd;
     use std::os::unix::net::UnixStream;
     use std::sync::atomic::AtomicBool;
 
@@ -114,7 +115,7 @@ mod tests {
         let socket = OwnedFd::from(UnixStream::pair().unwrap().0);
         let mut pipe = Pipe::new().unwrap().unwrap();
         assert_eq!(pipe.fill(b"pages"), Ok(5));
-        assert_eq!(pipe.drain_into(&socket), Err(Errno::PIPE));
+        assert_eq!(pipe.drain_into(socket.as_fd()), Err(Errno::PIPE));
         assert!(!IS_SIGNALLED.load(Relaxed));
 
         let mut left = b"the ".to_vec();

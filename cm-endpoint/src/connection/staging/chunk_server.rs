@@ -1,0 +1,86 @@
+//! The owner's part in a read of device memory that the holder cannot reach.
+
+use mr_registry::Buffer;
+use mr_registry::device::CopyKind;
+use slab::Slab;
+use zerocopy::FromBytes;
+
+use super::chunk_of;
+use super::copies::DeviceCopies;
+use crate::connection::state::ProtocolState;
+use crate::frame::{Header, Kind, NO_BODY};
+use crate::lease::Lender;
+use crate::link::Transport;
+use crate::piece::Requested;
+use crate::{Error, Piece, Result, Rights, Span};
+
+/// Copies each chunk that the holder asks for to pinned memory, and lends that.
+#[derive(Default)]
+pub(in crate::connection) struct ChunkServer {
+    // Dropped first, so that no copy outlives its buffer.
+    copies: DeviceCopies,
+    /// Each with the `Stage` frame that asked for it.
+    bounces: Slab<(Header, Buffer)>,
+}
+
+impl ChunkServer {
+    pub fn is_copying(&self) -> bool {
+        !self.copies.is_empty()
+    }
+
+    /// As [`DeviceCopies::wait`].
+    pub fn await_copies(&self, lease: Option<u64>) {
+        self.copies.wait(lease);
+    }
+
+    /// Takes a `Stage` frame.
+    pub fn stage(
+        &mut self,
+        state: &mut ProtocolState,
+        request: &Header,
+        body: &[u8],
+    ) -> Result<()> {
+        let wanted = Requested::ref_from_bytes(body)
+            .map_err(|_| Error::Protocol("a request for a chunk is malformed"))?;
+        let (piece, lease) = (Piece::from(wanted), request.id());
+        let Some(entry) = state.leases.live(lease) else {
+            state.backlog.signal(Kind::Staged, request.offset());
+            return Ok(());
+        };
+        let source = chunk_of(&entry.span, piece.local, piece.len)?;
+        let device = source.device().expect("a chunk is on a device");
+        let mut bounce = device.staging(source.len())?;
+        let range = (source.as_ptr(), bounce.as_mut_ptr(), piece.len);
+        let chunk = self.bounces.insert((*request, bounce));
+        state.stats.count_staged(piece.len);
+        // SAFETY: the lease stands, and ends only after its copies. The buffer stays until then.
+        unsafe { (self.copies).start(device, CopyKind::DeviceToHost, range, chunk, Some(lease)) }
+    }
+
+    /// Lends the chunks that have been copied, and says whether there were any.
+    pub fn advance(&mut self, state: &mut ProtocolState, link: &mut dyn Transport) -> Result<bool> {
+        let mut worked = false;
+        while let Some(chunk) = self.copies.take_done()? {
+            let (request, bounce) = &self.bounces[chunk];
+            let asker = request.offset();
+            if state.leases.live(request.id()).is_some() {
+                let lease = state.lend(
+                    link,
+                    Lender::ChunkServer(chunk),
+                    Span::of(bounce),
+                    Rights::Read,
+                );
+                (state.backlog).send_lease(link, (Kind::Staged, asker, 0), &lease, &[]);
+            } else {
+                self.bounces.remove(chunk);
+                (state.backlog).send(link, Header::new(Kind::Staged, asker, 0, 0), NO_BODY);
+            }
+            worked = true;
+        }
+        Ok(worked)
+    }
+
+    pub fn released(&mut self, chunk: usize) {
+        self.bounces.remove(chunk);
+    }
+}

@@ -1,0 +1,12 @@
+//! The conversation with a peer before there is a link: authentication, and then the steps by which
+//! each link is agreed.
+
+mod authenticate;
+mod reactor;
+mod session;
+mod stream;
+
+pub(crate) use self::authenticate::authenticate;
+pub(crate) use self::reactor::{Reactor, sleep_until_readable};
+pub(crate) use self::session::{EndpointInfo, LinkError, LinkResult, Session};
+pub(crate) use self::stream::{Bootstrap, OutOfBand, SetupStream};

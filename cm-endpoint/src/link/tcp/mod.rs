@@ -1,0 +1,231 @@
+//! The TCP link: frames over a byte stream. Bulk bytes go straight between it and their buffer.
+
+mod pages;
+mod reader;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod unsent;
+
+use std::io::IoSlice;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use rustix::io::Errno;
+use zerocopy::IntoBytes;
+
+use self::pages::Pipe;
+use self::reader::{MAX_BODY, MAX_BULK, PADDING, Reader};
+use self::stream::ByteStream;
+pub(crate) use self::stream::{socket, tune};
+use self::unsent::Unsent;
+use super::{FrameHandler, Transport};
+use crate::Result;
+use crate::frame::{Body, Header, Kind, NO_BODY};
+
+pub(crate) struct TcpLink<S = OwnedFd> {
+    stream: S,
+    reader: Reader,
+    heard: bool,
+    /// Its pages go before what is unsent.
+    pipe: Option<Pipe>,
+    unsent: Unsent,
+    /// Whether the last frame was the connection's own, and not bulk bytes or a heartbeat.
+    is_control: bool,
+    /// Whether the tail may go through the pipe.
+    is_by_pages: bool,
+    /// Whether the stream or the system refuses to send pages.
+    only_copies: bool,
+}
+
+impl<S: ByteStream> TcpLink<S> {
+    pub fn new(stream: S) -> Self {
+        Self {
+            only_copies: !stream.allows_splice(),
+            stream,
+            reader: Reader::default(),
+            heard: false,
+            pipe: None,
+            unsent: Unsent::default(),
+            is_control: false,
+            is_by_pages: false,
+        }
+    }
+
+    /// Reads what has arrived, and says whether there was anything.
+    pub fn receive(&mut self, handler: &mut dyn FrameHandler) -> Result<bool> {
+        let has_read = (self.reader).poll(&mut self.stream, &mut self.unsent, handler)?;
+        self.heard |= has_read;
+        Ok(has_read)
+    }
+
+    /// Offers the rest of the last frame again, and says whether any was taken.
+    pub fn flush(&mut self) -> bool {
+        if !self.is_blocked() {
+            return false;
+        }
+        let has_moved = self.send_pages();
+        if self.holds_pages() || !self.is_blocked() {
+            return has_moved;
+        }
+        let (own, tail) = (&self.unsent.own[self.unsent.sent..], self.unsent.tail());
+        let count = write(&mut self.stream, [own, tail, &[]], false);
+        let from_own = count.min(own.len());
+        self.unsent.sent += from_own;
+        self.unsent.set_tail(&tail[count - from_own..]);
+        if self.unsent.sent == self.unsent.own.len() {
+            self.unsent.own.clear();
+            self.unsent.sent = 0;
+        }
+        has_moved || count > 0
+    }
+
+    fn holds_pages(&self) -> bool {
+        self.pipe.as_ref().is_some_and(|pipe| !pipe.is_empty())
+    }
+
+    /// Moves pages until the socket is full, and says whether any moved.
+    fn send_pages(&mut self) -> bool {
+        let mut has_moved = false;
+        loop {
+            let tail = self.unsent.tail();
+            let is_next = self.is_by_pages && self.unsent.own.is_empty();
+            let Some(pipe) = &mut self.pipe else {
+                return has_moved;
+            };
+            let moved = match pipe.is_empty() {
+                false => pipe.drain_into(self.stream.as_fd()),
+                true if tail.is_empty() || !is_next => return has_moved,
+                true => (pipe.fill(tail)).map(|count| self.unsent.set_tail(&tail[count..])),
+            };
+            match moved {
+                Ok(()) => has_moved = true,
+                Err(Errno::AGAIN | Errno::INTR) if self.holds_pages() => return has_moved,
+                Err(errno) => self.give_up_pages(errno),
+            }
+        }
+    }
+
+    /// The pipe is only ever filled while nothing is unsent, so its pages go first.
+    fn give_up_pages(&mut self, errno: Errno) {
+        tracing::debug!(%errno, "cannot give a socket pages; copying from now on");
+        let mut held = Vec::new();
+        if let Some(Err(errno)) = self.pipe.take().map(|pipe| pipe.empty_into(&mut held)) {
+            tracing::warn!(%errno, "part of a frame is lost, which ends the connection");
+            let _ = rustix::net::shutdown(&self.stream, rustix::net::Shutdown::Both);
+        }
+        let Unsent { own, sent, .. } = &mut self.unsent;
+        own.splice(*sent..*sent, held);
+        self.only_copies = true;
+    }
+}
+
+impl<S: ByteStream> Transport for TcpLink<S> {
+    fn max_body(&self) -> usize {
+        MAX_BODY
+    }
+
+    fn try_send(&mut self, header: &Header, body: Body<'_>) -> bool {
+        if self.is_blocked() {
+            return false;
+        }
+        let parts = match header.kind().is_ok_and(Kind::is_bulk) {
+            // Only the empty answer to an empty read comes this way.
+            true => [header.as_bytes(), &PADDING, body[0]],
+            false => [header.as_bytes(), body[0], body[1]],
+        };
+        let is_bulk_inside = || Header::split(body[0]).is_ok_and(|(it, _)| it.carries_bulk());
+        self.is_control = match header.kind() {
+            Ok(Kind::Heartbeat) => false,
+            Ok(Kind::Tunnel) => !is_bulk_inside(),
+            _ => true,
+        };
+        let mut skip = write(&mut self.stream, parts, false);
+        for part in parts {
+            self.unsent.own.extend(&part[skip.min(part.len())..]);
+            skip = skip.saturating_sub(part.len());
+        }
+        true
+    }
+
+    fn poll(&mut self, handler: &mut dyn FrameHandler) -> Result<bool> {
+        Ok(self.flush() | self.receive(handler)?)
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+
+    fn is_blocked(&self) -> bool {
+        !self.unsent.own.is_empty() || self.unsent.has_tail() || self.holds_pages()
+    }
+
+    fn service(&mut self, _now: Instant, beat: bool) -> Result<()> {
+        if beat && !self.is_blocked() {
+            // Another connection may have more use for the pipe.
+            self.pipe = None;
+            self.try_send(&Header::new(Kind::Heartbeat, 0, 0, 0), NO_BODY);
+        }
+        Ok(())
+    }
+
+    fn take_heard(&mut self) -> bool {
+        std::mem::take(&mut self.heard)
+    }
+
+    fn held_control_frames(&self) -> u64 {
+        (self.is_control && self.is_blocked()).into()
+    }
+
+    fn max_bulk(&self) -> usize {
+        MAX_BULK
+    }
+
+    /// Of a [`Kind::ReadPages`], the peer may get later changes too.
+    unsafe fn try_send_bulk(&mut self, header: &Header, body: &[u8]) -> bool {
+        if self.is_blocked() {
+            return false;
+        }
+        self.is_control = false;
+        let mut head = [0; Header::LEN + PADDING.len()];
+        head[..Header::LEN].copy_from_slice(header.as_bytes());
+        self.is_by_pages = header.kind().is_ok_and(|kind| kind == Kind::ReadPages);
+        let count = match self.is_by_pages {
+            true => write(&mut self.stream, [&head, &[], &[]], true),
+            false => write(&mut self.stream, [&head, body, &[]], false),
+        };
+        self.unsent.own.extend(&head[count.min(head.len())..]);
+        let tail = &body[count.saturating_sub(head.len())..];
+        self.unsent.set_tail(tail);
+        self.send_pages();
+        true
+    }
+
+    fn is_borrowing(&self) -> bool {
+        self.unsent.has_tail()
+    }
+
+    fn detach(&mut self) {
+        self.unsent.detach();
+    }
+
+    fn can_send_pages(&mut self) -> bool {
+        if self.pipe.is_none() && !self.only_copies {
+            match Pipe::new() {
+                Ok(pipe) => self.pipe = pipe,
+                Err(errno) => self.give_up_pages(errno),
+            }
+        }
+        self.pipe.is_some()
+    }
+}
+
+/// Returns how many bytes are done with. A broken socket swallows them: the reader reports
+/// it, after the frames that the peer sent first.
+fn write(stream: &mut impl ByteStream, parts: [&[u8]; 3], has_more: bool) -> usize {
+    match stream.write(&parts.map(IoSlice::new), has_more) {
+        Ok(count) => count,
+        Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => 0,
+        Err(_) => parts.iter().map(|part| part.len()).sum(),
+    }
+}

@@ -1,0 +1,62 @@
+//! The bytes under the TCP link.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use rustix::io::Result;
+use rustix::net::{AddressFamily, SendAncillaryBuffer, SendFlags, SocketType, sockopt};
+
+use crate::link::SOCKET_FLAGS;
+
+/// What the kernel may hold beyond the bytes on the wire. More would only grow cold in its buffers,
+/// and keep short frames waiting.
+const UNSENT_BYTES: libc::c_int = 128 * 1024;
+
+/// Reliable, ordered bytes, with the results of a socket that does not block. Its descriptor says
+/// when to call again. Encryption, or several sockets as one, would be another implementation.
+pub(crate) trait ByteStream: AsFd + Send {
+    fn read(&mut self, room: &mut [IoSliceMut<'_>]) -> Result<usize>;
+
+    /// With `has_more`, the rest of the frame follows at once.
+    fn write(&mut self, parts: &[IoSlice<'_>], has_more: bool) -> Result<usize>;
+
+    /// Whether bytes may also be spliced to the descriptor, past `write`.
+    fn allows_splice(&self) -> bool;
+}
+
+impl ByteStream for OwnedFd {
+    fn read(&mut self, room: &mut [IoSliceMut<'_>]) -> Result<usize> {
+        rustix::io::readv(self, room)
+    }
+
+    fn write(&mut self, parts: &[IoSlice<'_>], has_more: bool) -> Result<usize> {
+        let mut flags = SendFlags::NOSIGNAL;
+        flags.set(SendFlags::MORE, has_more);
+        rustix::net::sendmsg(self, parts, &mut SendAncillaryBuffer::default(), flags)
+    }
+
+    fn allows_splice(&self) -> bool {
+        true
+    }
+}
+
+/// A socket to listen or dial with. Any listener may bind its port once it has closed.
+pub(crate) fn socket(address: SocketAddr) -> io::Result<OwnedFd> {
+    let family = match address {
+        SocketAddr::V4(_) => AddressFamily::INET,
+        SocketAddr::V6(_) => AddressFamily::INET6,
+    };
+    let socket = rustix::net::socket_with(family, SocketType::STREAM, SOCKET_FLAGS, None)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    Ok(socket)
+}
+
+/// Prepares a TCP socket to carry frames.
+pub(crate) fn tune(socket: &OwnedFd) -> Result<()> {
+    let (value, len) = (UNSENT_BYTES, size_of::<libc::c_int>() as libc::socklen_t);
+    let (fd, name) = (socket.as_raw_fd(), libc::TCP_NOTSENT_LOWAT);
+    // SAFETY: the value has this length. Sandboxes that lack the option only lose a little speed.
+    unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, name, (&raw const value).cast(), len) };
+    sockopt::set_tcp_nodelay(socket, true)
+}

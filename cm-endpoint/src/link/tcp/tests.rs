@@ -1,0 +1,103 @@
+//! The link over a stream that is not a bare socket.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use super::*;
+
+/// Inverts each byte, as a cipher would change it, and writes at most seven at a time.
+struct Inverting(OwnedFd);
+
+impl AsFd for Inverting {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl ByteStream for Inverting {
+    fn read(&mut self, room: &mut [IoSliceMut<'_>]) -> rustix::io::Result<usize> {
+        let count = self.0.read(room)?;
+        let bytes = room.iter_mut().flat_map(|part| part.iter_mut());
+        bytes.take(count).for_each(|byte| *byte = !*byte);
+        Ok(count)
+    }
+
+    fn write(&mut self, parts: &[IoSlice<'_>], has_more: bool) -> rustix::io::Result<usize> {
+        let bytes = parts.iter().flat_map(|part| part.iter());
+        let bytes = Vec::from_iter(bytes.take(7).map(|byte| !byte));
+        self.0.write(&[IoSlice::new(&bytes)], has_more)
+    }
+
+    fn allows_splice(&self) -> bool {
+        false
+    }
+}
+
+fn pair() -> [TcpLink<Inverting>; 2] {
+    <[_; 2]>::from(UnixStream::pair().unwrap()).map(|socket| {
+        socket.set_nonblocking(true).unwrap();
+        TcpLink::new(Inverting(socket.into()))
+    })
+}
+
+/// Keeps the body of each frame, and takes a release for the end of what is borrowed.
+#[derive(Default)]
+struct Bodies {
+    whole: Vec<Vec<u8>>,
+    bulk: Vec<u8>,
+}
+
+impl FrameHandler for Bodies {
+    fn frame(&mut self, _: &Header, body: &[u8]) -> Result<()> {
+        self.whole.push(body.into());
+        Ok(())
+    }
+
+    fn destination(&mut self, header: &Header) -> Result<Option<*mut u8>> {
+        self.bulk.resize(header.body_len(), 0);
+        Ok(Some(self.bulk.as_mut_ptr()))
+    }
+
+    fn placed(&mut self, _: &Header) -> Result<()> {
+        self.whole.push(std::mem::take(&mut self.bulk));
+        Ok(())
+    }
+
+    fn ends_borrow(&self, header: &Header) -> bool {
+        matches!(header.kind(), Ok(Kind::Release))
+    }
+}
+
+fn deliver(from: &mut dyn Transport, to: &mut dyn Transport) -> Vec<Vec<u8>> {
+    let mut bodies = Bodies::default();
+    while from.poll(&mut Bodies::default()).unwrap() | to.poll(&mut bodies).unwrap() {}
+    bodies.whole
+}
+
+#[test]
+fn frames_pass_through_a_stream_that_changes_and_cuts_them() {
+    let ([mut a, mut b], bulk) = (pair(), Vec::from_iter(0..=255));
+    assert!(!a.can_send_pages());
+    assert!(a.try_send(&Header::new(Kind::Message, 0, 0, 5), [b"he", b"llo"]));
+    assert_eq!(deliver(&mut a, &mut b), [b"hello"]);
+    // SAFETY: the bytes outlive their delivery.
+    assert!(unsafe { a.try_send_bulk(&Header::new(Kind::ReadData, 0, 0, 256), &bulk) });
+    assert_eq!(deliver(&mut a, &mut b), [bulk]);
+    assert!(b.take_heard() && !b.take_heard());
+}
+
+#[test]
+fn a_frame_that_ends_a_borrow_leaves_the_buffer_free() {
+    let ([mut a, mut b], mut bulk) = (pair(), vec![1; 256]);
+    // SAFETY: the bytes change only once the link has stopped borrowing them.
+    assert!(unsafe { a.try_send_bulk(&Header::new(Kind::ReadData, 0, 0, 256), &bulk) });
+    for (kind, still_borrows) in [(Kind::Message, true), (Kind::Release, false)] {
+        assert!(b.try_send(&Header::new(kind, 0, 0, 0), NO_BODY));
+        while b.flush() {}
+        assert!(a.receive(&mut Bodies::default()).unwrap());
+        assert_eq!(a.is_borrowing(), still_borrows);
+    }
+    bulk.fill(2);
+    assert_eq!(deliver(&mut a, &mut b), [[1; 256]]);
+}

@@ -1,0 +1,43 @@
+//! What all of an endpoint's set-ups share.
+
+use std::net::SocketAddr;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+
+use crate::dial_table::DialTable;
+use crate::link::rdma::Nics;
+use crate::{Config, Incarnation};
+
+pub(crate) struct LocalEndpoint {
+    pub config: Config,
+    pub incarnation: Incarnation,
+    pub host: [u8; 32],
+    pub address: Mutex<Option<SocketAddr>>,
+    pub dials: DialTable,
+    nics: OnceLock<Nics>,
+}
+
+impl LocalEndpoint {
+    pub fn new(config: Config, incarnation: Incarnation) -> Self {
+        // Where the boot id is hidden every host looks alike, and trying shared memory settles it.
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        Self {
+            config,
+            incarnation,
+            host: blake3::hash(&boot).into(),
+            address: Mutex::new(None),
+            dials: DialTable::default(),
+            nics: OnceLock::new(),
+        }
+    }
+
+    /// A failure is not remembered, since it may come of a passing shortage.
+    pub fn nics(&self) -> Result<&Nics, String> {
+        if let Some(nics) = self.nics.get() {
+            return Ok(nics);
+        }
+        let nics = Nics::open(&self.config.rdma)?.first_of(&self.config.nic_ranking);
+        Ok(self.nics.get_or_init(|| nics))
+    }
+}
