@@ -64,6 +64,7 @@ fn pool_memory_is_neither_copied_nor_registered(way: Way) {
     let local = Memory::blank(Kind::Pool, LEN);
     let lease = owner.lend(0, &lent, Rights::ReadWrite);
     assert_eq!(lease.is_direct(), way != Way::Tcp);
+    assert_eq!(holder.shares_memory(), holder.map(&lease).is_some());
     holder.read_all(0, &lease, &local);
     if lease.is_direct() {
         // The owner takes no part.
