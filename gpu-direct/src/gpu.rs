@@ -158,6 +158,15 @@ impl Gpu {
         })
     }
 
+    /// Waits for all the work that this process has given the GPU, in any stream and for however
+    /// long it takes. It is for freeing memory that unknown streams may use, as `cudaFree` does.
+    ///
+    /// # Errors
+    /// If the driver fails.
+    pub fn synchronize_all(&self) -> Result<()> {
+        self.0.context.synchronize()
+    }
+
     /// The GPU as a [`Device`], which is what [its regions](mr_registry::Region::device) give.
     pub fn as_device(&self) -> &Arc<dyn Device> {
         self.0.device.get_or_init(|| Arc::new(self.clone()))

@@ -10,9 +10,10 @@ use tensorverbs::{Key, Parts, ReduceOp, Request, Tensor};
 use crate::array::{Array, Arrays, Shape};
 use crate::blocking::{Seconds, blocking};
 use crate::error::{Error, Result};
+use crate::exit;
 use crate::node::{Node, Peer};
 use crate::operation::{Operation, nothing};
-use crate::point_to_point::{self, copy_in_pool};
+use crate::point_to_point;
 use crate::short;
 
 /// A fixed set of processes, which make the same collective calls in the same order.
@@ -22,7 +23,7 @@ use crate::short;
 /// left alone until that has ended. `timeout` is the seconds for which it may go without progress.
 #[pyclass(frozen, weakref, module = "tensorverbs")]
 pub struct Group {
-    pub group: tensorverbs::Group,
+    pub group: Arc<tensorverbs::Group>,
     node: Arc<tensorverbs::Node>,
 }
 
@@ -60,8 +61,8 @@ fn parts_of(counts: &Counts) -> Parts<'_> {
 }
 
 impl Group {
-    pub fn new(group: tensorverbs::Group, node: Arc<tensorverbs::Node>) -> Self {
-        let group = group.with_queueing();
+    pub fn new(py: Python<'_>, group: tensorverbs::Group, node: Arc<tensorverbs::Node>) -> Self {
+        let group = exit::watched(py, group.with_queueing());
         Self { group, node }
     }
 
@@ -111,10 +112,7 @@ impl Group {
         if is_written && !outputs.iter().all(|it| it.is_writable) {
             return Err(Error::argument("the array for the result is read-only"));
         }
-        let overlap = inputs
-            .iter()
-            .any(|input| outputs.iter().any(|it| it.overlaps(input)));
-        let mut inputs = inputs
+        let inputs = inputs
             .into_iter()
             .map(Array::into_input)
             .collect::<Result<List>>()?;
@@ -123,12 +121,9 @@ impl Group {
             .map(Array::into_tensor)
             .collect::<Result<List>>()?;
         let timed = timeout.map(|it| self.group.with_timeout(it.0));
-        let group = timed.as_ref().unwrap_or(&self.group);
+        let group = timed.as_ref().unwrap_or(&*self.group);
         // The tensors come back, since dropping their owners costs less with the GIL.
         let (_ended, started) = blocking(py, || -> Result<_> {
-            for input in inputs.iter_mut().filter(|_| overlap) {
-                *input = copy_in_pool(&self.node, input)?;
-            }
             Ok(match async_op {
                 true => (Vec::new(), Some(group.start_call(request, inputs, outputs))),
                 false => (group.call(request, inputs, outputs)?, None),
@@ -197,20 +192,20 @@ impl Group {
     }
 
     /// The same group, whose calls may go without progress for so many seconds.
-    fn with_timeout(&self, timeout: Seconds) -> Self {
-        Self::new(self.group.with_timeout(timeout.0), self.node.clone())
+    fn with_timeout(&self, py: Python<'_>, timeout: Seconds) -> Self {
+        Self::new(py, self.group.with_timeout(timeout.0), self.node.clone())
     }
 
     /// A new group of `ranks`, in that order. Only they call it, with the same list.
     fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>) -> Result<Self> {
         let group = blocking(py, || self.group.subgroup(&ranks))?;
-        Ok(Self::new(group, self.node.clone()))
+        Ok(Self::new(py, group, self.node.clone()))
     }
 
     /// A new group of the ranks that give the same `color`. Every rank calls it; `None` joins no group.
     fn split(&self, py: Python<'_>, color: Option<u32>) -> Result<Option<Self>> {
         let group = blocking(py, || self.group.split(color))?;
-        Ok(group.map(|group| Self::new(group, self.node.clone())))
+        Ok(group.map(|group| Self::new(py, group, self.node.clone())))
     }
 
     /// Ends the group on every rank. Its calls, sends and receives fail with `reason`.

@@ -97,7 +97,7 @@ pub fn join(
         builder = builder.timeout(timeout);
     }
     let group = blocking(py, || builder.join())?;
-    let node = node.unwrap_or_else(|| Arc::new(group.transport().clone()));
+    let node = node.unwrap_or_else(|| crate::exit::watched(py, group.transport().clone()));
     *NODE.lock() = (std::process::id(), Arc::downgrade(&node));
-    Ok(Group::new(group, node))
+    Ok(Group::new(py, group, node))
 }

@@ -9,6 +9,7 @@
 mod array;
 mod blocking;
 mod error;
+mod exit;
 mod group;
 mod join;
 mod log;
@@ -44,6 +45,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::blocking::heed_signals();
+        crate::exit::register(module)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

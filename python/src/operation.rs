@@ -196,9 +196,16 @@ impl Operation {
             };
             ending.expect("the result is made once, after the end")(py)
         });
-        (result.as_ref())
-            .map(|value| value.clone_ref(py))
-            .map_err(|error| error.clone_ref(py))
+        match result {
+            Ok(value) => Ok(value.clone_ref(py)),
+            // The traceback of one that was raised would hold the frames that hold this operation.
+            Err(error) => {
+                let copy = py
+                    .import("copy")?
+                    .call_method1("copy", (error.value(py),))?;
+                Err(PyErr::from_value(copy))
+            }
+        }
     }
 }
 

@@ -12,7 +12,7 @@ const LIMIT: usize = 64 << 10;
 
 /// Makes the call if `object` is one short, plain array, and says whether it was.
 pub fn all_reduce(group: &Group, object: &Bound<'_, PyAny>, op: ReduceOp) -> Result<bool> {
-    let Ok(mut array) = Array::of(object, Shape::Flat) else {
+    let Ok(mut array) = Array::of(object, Shape::Momentary) else {
         return Ok(false);
     };
     let call = match array.layout.dtype() {

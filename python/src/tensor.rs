@@ -29,6 +29,19 @@ pub fn gpu_of(tensor: &tensorverbs::Tensor) -> Result<Option<Gpu>> {
     }
 }
 
+/// Keeps a tensor for another library. The pool knows nothing of that library's streams, which may
+/// still be working on the memory when it lets go.
+struct Viewed(Arc<tensorverbs::Tensor>);
+
+impl Drop for Viewed {
+    fn drop(&mut self) {
+        let idle = gpu_of(&self.0).map(|gpu| gpu.iter().try_for_each(Gpu::synchronize_all));
+        if !matches!(idle, Ok(Ok(()))) {
+            std::mem::forget(self.0.clone());
+        }
+    }
+}
+
 #[pymethods]
 impl Tensor {
     /// The length of each dimension.
@@ -77,7 +90,7 @@ impl Tensor {
         let is_versioned = max_version.is_some_and(|(major, _)| major >= 1);
         dlpack::export(
             py,
-            (&self.0, Box::new(self.0.clone())),
+            (&self.0, Box::new(Viewed(self.0.clone()))),
             device.into(),
             is_versioned,
         )

@@ -128,6 +128,18 @@ def test_a_pool_tensor_is_on_the_device():
     run(body, 1)
 
 
+def test_a_pool_tensor_outlasts_the_work_of_the_library_that_viewed_it():
+    def body(_):
+        driver, node = Driver(), tensorverbs.Node()
+        capsule = node.copy_of(values(0, 1000), gpu=0).__dlpack__(stream=1)
+        source, (target, view) = Managed.from_address(capsule_pointer(capsule, NAME)).data, driver.pinned(1000)
+        driver.call("cuMemcpyDtoHAsync_v2", target, c_void_p(source), c_size_t(view.nbytes), DEFAULT_STREAM)
+        del capsule
+        assert_equal(view, values(0, 1000))
+
+    run(body, 1)
+
+
 def test_collectives(on_ranks):
     def body(group, count, put, read):
         rank, each = group.rank, [values(other, 2 * count) for other in range(2)]

@@ -149,6 +149,27 @@ def test_a_stuck_handler_holds_up_no_transfer_and_the_loss_is_reported():
     assert status == 0 and "events were dropped" in output
 
 
+def test_an_exit_that_drops_no_handle_still_finishes_what_nobody_waited_for():
+    rank = """
+        def idle():
+            time.sleep(1000)
+        threading.Thread(target=idle, daemon=True).start()
+        group, values = tensorverbs.join(), bytearray([1] * 1_000_000)
+        if group.rank == 0:
+            group.all_reduce(values, async_op=True)
+            group.send(b"last words", 1)
+        else:
+            time.sleep(0.2)
+            group.all_reduce(values)
+            group.recv(words := bytearray(10), 0).wait()
+            print(values[0], words.decode())
+    """
+    first, second = environments(2)
+    with started(script(rank), first) as sender, started(script(rank), second) as receiver:
+        assert receiver.communicate(timeout=LIMIT) == ("2 last words\n", "")
+        assert sender.wait(LIMIT) == 0
+
+
 def test_the_program_has_its_exit_statuses(tmp_path):
     assert finished([*PROGRAM, "--version"]) == (0, f"tensorverbs {tensorverbs.__version__}\n", "")
     status, _, errors = finished([*PROGRAM, "lunch"])

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import tensorverbs
@@ -27,6 +28,17 @@ def test_training(scenario):
 @pytest.mark.parametrize("size", [1, 3])
 def test_other_numbers_of_ranks_over_tcp(size):
     run(lambda _: matches_torch("cpu"), size, link="tcp")
+
+
+def test_training_goes_on_after_the_weights_were_sent_to_a_process():
+    def body(_):
+        pair = Pair(lr=0.01)
+        for _ in range(2):
+            pair.train(2)
+            ForkingPickler.dumps(pair.model.state_dict())
+        pair.train(2)
+
+    run(body)
 
 
 def test_buffers_are_those_of_rank_0():

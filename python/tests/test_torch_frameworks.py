@@ -62,6 +62,39 @@ def test_ddps_hooks_whose_callbacks_make_calls():
     job(body)
 
 
+@pytest.mark.parametrize("name", ["powerSGD_hook", "batched_powerSGD_hook"])
+def test_callbacks_make_their_calls_before_the_next_bucket(name):
+    def body(rank):
+        torch.manual_seed(0)
+        layers = torch.nn.Sequential(*[torch.nn.Linear(160, 160) for _ in range(8)])
+        model, sums = DistributedDataParallel(layers, bucket_cap_mb=0.09), []
+        model.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=4), getattr(powerSGD_hook, name))
+        for step in range(12):
+            model.zero_grad()
+            model(batch(step, rank)).square().mean().backward()
+            sums.append([it.grad.sum().item() for it in model.parameters()])
+        return sums
+
+    first, second = job(body)
+    assert first == second
+
+
+def test_a_hook_may_reduce_a_bucket_in_slices():
+    def hook(_, bucket):
+        whole = bucket.buffer().div_(2)
+        futures = [dist.all_reduce(half, async_op=True).get_future() for half in whole.chunk(2)]
+        done = torch.futures.Future(devices=[whole.device] if whole.is_cuda else [])
+        torch.futures.collect_all(futures).then(lambda _: done.set_result(whole))
+        return done
+
+    def body(rank):
+        model = DistributedDataParallel(network())
+        model.register_comm_hook(None, hook)
+        assert_same_weights(train(model, lambda step: batch(step, rank)), trained_alone(range(2)))
+
+    job(body)
+
+
 def test_ddp_with_sparse_gradients_and_zero():
     def body(rank):
         torch.manual_seed(0)

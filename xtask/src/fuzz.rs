@@ -17,7 +17,13 @@ use crate::cargo;
 use crate::packages::{self, Unavailable};
 use crate::process::{self, Output, Process};
 
-const TARGETS: [&str; 5] = ["frames", "messages", "collectives", "addresses", "manifests"];
+const TARGETS: [&str; 5] = [
+    "frames",
+    "messages",
+    "collectives",
+    "addresses",
+    "manifests",
+];
 /// Beyond its minutes, for a fuzzer to start and to report.
 const SLACK: Duration = Duration::from_secs(600);
 /// Inputs are short, so an allocation of this many MiB follows from a length that one has claimed.

@@ -176,6 +176,10 @@ entry_points! {
         synchronize(|state, device| Ok(state.stream(device, handle)?.busy_until))
     }
 
+    fn cuCtxSynchronize() {
+        current_when_idle().map(drop)
+    }
+
     fn cuEventCreate(out: Out<'_, usize>, flags: u32) {
         let (mut state, device) = current()?;
         require(flags < 8, Status::InvalidValue)?;

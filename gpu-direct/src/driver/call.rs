@@ -30,7 +30,11 @@ pub(crate) trait Declaration {
 }
 
 macro_rules! declarations {
-    () => {};
+    () => {
+        impl Declaration for unsafe fn() -> sys::CUresult {
+            type Real = unsafe extern "C" fn() -> u32;
+        }
+    };
     ($first:ident $($rest:ident)*) => {
         impl<$first, $($rest),*> Declaration for unsafe fn($first, $($rest),*) -> sys::CUresult {
             type Real = unsafe extern "C" fn($first, $($rest),*) -> u32;

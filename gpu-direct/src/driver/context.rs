@@ -44,6 +44,11 @@ impl Context {
         work()
     }
 
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: the call takes nothing.
+        self.run(|| unsafe { cuda!(cuCtxSynchronize()) })
+    }
+
     /// Lets this context address `other`'s memory, for good. Without that, the driver would take
     /// each copy between them through the host, unseen.
     pub fn reach(self, other: Self) -> Result<()> {

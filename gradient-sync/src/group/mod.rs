@@ -172,10 +172,16 @@ impl Group {
         self.0.communicator.abort("abort", reason);
     }
 
+    /// Waits for the started calls as dropping the last handle would: while any rank advances in
+    /// them, and otherwise for a second.
+    pub fn linger(&self) {
+        self.0.queue.get().into_iter().for_each(Queue::linger);
+    }
+
     /// Leaves the group now, as dropping its last handle would. Started calls first get the same
     /// time to finish.
     pub fn leave(&self) {
-        self.0.queue.get().into_iter().for_each(Queue::linger);
+        self.linger();
         self.0.communicator.leave();
     }
 

@@ -63,7 +63,7 @@ impl Tensors {
         let mut copy = None;
         if input
             .iter()
-            .any(|it| it.is_transient() && output.iter().any(|other| overlap(it, other)))
+            .any(|it| output.iter().any(|other| overlap(it, other)))
         {
             copy = Some(executor.copy_of(communicator, &mut operands(input)).await?);
         }

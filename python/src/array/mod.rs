@@ -36,15 +36,21 @@ struct OnDevice {
 
 pub type Arrays = SmallVec<[Array; 1]>;
 
-/// Whether an array's shape matters, which costs time to read.
+/// How much of an array a call needs, since each part costs time to read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
     Kept,
     Flat,
+    /// Flat, for a call that is over before the program could give the array other memory.
+    Momentary,
 }
 
 fn not_dense() -> Error {
     Error::layout("the array has gaps, or is not in row-major order; make a contiguous copy")
+}
+
+fn no_memory() -> Error {
+    Error::layout("the array has no memory of its own")
 }
 
 impl Array {
@@ -135,7 +141,7 @@ impl Array {
             self.start
         };
         if start.is_null() {
-            return Err(Error::layout("the array has no memory of its own"));
+            return Err(no_memory());
         }
         let device = self.device.filter(|_| len > 0);
         let gpu = device.as_ref().map(|it| Gpu::new(it.ordinal)).transpose()?;

@@ -6,7 +6,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 use tensorverbs::{DType, Layout};
 
-use super::{Array, OnDevice, Shape, not_dense};
+use super::{Array, OnDevice, Shape, no_memory, not_dense};
 use crate::error::{Error, Result};
 
 const NAMES: [(DType, &str); 19] = [
@@ -76,7 +76,8 @@ pub fn read(tensor: &Bound<'_, PyAny>, shape: Shape) -> Result<Option<Array>> {
         return Ok(None);
     };
     let class = tensor.get_type();
-    if !(class.is(&torch.tensor) || class.is_subclass(torch.tensor.bind(py))?) {
+    let is_plain = class.is(&torch.tensor);
+    if !(is_plain || class.is_subclass(torch.tensor.bind(py))?) {
         return Ok(None);
     }
     let holds = |method| tensor.call_method0(method)?.is_truthy();
@@ -103,7 +104,7 @@ pub fn read(tensor: &Bound<'_, PyAny>, shape: Shape) -> Result<Option<Array>> {
         ));
     }
     let layout = match shape {
-        Shape::Flat => Layout::new(dtype, [count])?,
+        Shape::Flat | Shape::Momentary => Layout::new(dtype, [count])?,
         Shape::Kept => Layout::new(
             dtype,
             tensor
@@ -111,13 +112,23 @@ pub fn read(tensor: &Bound<'_, PyAny>, shape: Shape) -> Result<Option<Array>> {
                 .extract::<Vec<usize>>()?,
         )?,
     };
+    // An assignment to `data`, as in `model.half()`, would free the memory under a tensor.
+    let owner = match shape {
+        Shape::Momentary if is_plain => tensor.clone(),
+        _ => tensor.call_method0(intern!(py, "untyped_storage"))?,
+    };
+    // A view of a wrapper, such as a functional collective's result, has an offset from nothing.
+    let base = || owner.call_method0(intern!(py, "data_ptr"))?.is_truthy();
+    if !is_plain && count > 0 && !base().unwrap_or(false) {
+        return Err(no_memory());
+    }
     let is_on_host = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?;
     Ok(Some(Array {
         start: std::ptr::with_exposed_provenance_mut(start.extract()?),
         layout,
         is_writable: true,
         device: (!is_on_host).then(|| device_of(tensor)).transpose()?,
-        owner: tensor.clone().unbind(),
+        owner: owner.unbind(),
     }))
 }
 

@@ -25,6 +25,7 @@ pub use self::version::Version;
 use crate::array::{Array, Shape};
 use crate::blocking::{Seconds, blocking};
 use crate::error::{Error, Result};
+use crate::exit;
 use crate::operation::{Operation, nothing};
 use crate::point_to_point::{self, copy_in_pool};
 use crate::tensor::Tensor;
@@ -99,7 +100,7 @@ impl Node {
         checksums: Option<bool>,
     ) -> Result<Self> {
         crate::log::start(py)?;
-        blocking(py, || -> Result<_> {
+        let node = blocking(py, || -> Result<_> {
             let mut builder = NodeBuilder::from_env()?;
             builder = match listen {
                 Listen::Whether(true) => builder,
@@ -118,8 +119,9 @@ impl Node {
             if let Some(checksums) = checksums {
                 builder = builder.checksums(checksums);
             }
-            Ok(Self(Arc::new(builder.build()?)))
-        })
+            Ok(builder.build()?)
+        })?;
+        Ok(Self(exit::watched(py, node)))
     }
 
     /// This node, as a handle to give to others or to send to.
@@ -133,8 +135,8 @@ impl Node {
     }
 
     /// The same node, whose operations all end within so many seconds, however they advance.
-    fn with_timeout(&self, timeout: Seconds) -> Self {
-        Self(Arc::new(self.0.with_timeout(timeout.0)))
+    fn with_timeout(&self, py: Python<'_>, timeout: Seconds) -> Self {
+        Self(exit::watched(py, self.0.with_timeout(timeout.0)))
     }
 
     /// So many bytes of a pool, which hold anything.

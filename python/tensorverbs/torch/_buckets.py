@@ -1,9 +1,7 @@
 """Torch's tensors in pool memory, which peers reach with no copy."""
 
-import os
-import weakref
-
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from .._native import Node
 
@@ -18,21 +16,20 @@ def allocate(node: Node, count: int, dtype: torch.dtype, device: torch.device) -
     if count == 0:
         return torch.empty(0, dtype=dtype, device=device)
     gpu = device.index if device.type == "cuda" else None
-    tensor = torch.from_dlpack(node._bytes(count * dtype.itemsize, gpu)).view(dtype)
-    if gpu is not None:
-        # The pool knows nothing of torch's streams, which may still be working on it.
-        weakref.finalize(tensor.untyped_storage(), _synchronize, gpu, os.getpid()).atexit = False
-    return tensor
+    return torch.from_dlpack(node._bytes(count * dtype.itemsize, gpu)).view(dtype)
 
 
-def _synchronize(gpu: int, process: int) -> None:
-    if os.getpid() == process:
-        torch.cuda.synchronize(gpu)
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory in a storage of its own. Sharing a tensor with a process moves only its storage."""
+    if tensor.numel() == 0:
+        return tensor
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return from_dlpack(to_dlpack(tensor.as_strided([span], [1]))).as_strided(tensor.shape, tensor.stride())
 
 
-def note_future(tensors: list[torch.Tensor]) -> None:
-    """DDP is what asks for a future inside a backward pass, and its buckets come again in every step."""
-    if _CAN_MOVE and len(tensors) == 1 and torch._C._current_graph_task_id() != -1:
+def mark_bucket(tensors: list[torch.Tensor]) -> None:
+    """For the tensors of a call by DDP's own reducer, whose buckets come again in every step."""
+    if _CAN_MOVE and len(tensors) == 1:
         tensor = tensors[0]
         if type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.is_sparse and tensor.nbytes >= _LEAST_BYTES:
             vars(tensor.untyped_storage()).setdefault(_MARK, True)

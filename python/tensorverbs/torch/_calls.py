@@ -3,6 +3,7 @@
 import atexit
 import collections
 import contextlib
+import math
 import os
 import weakref
 from collections.abc import Callable, Iterable
@@ -15,7 +16,7 @@ from torch._C import _distributed_c10d as c10d
 
 from .._autoload import NAME
 from .._errors import Error, LayoutError
-from .._native import Group
+from .._native import Group, Operation
 from . import _buckets
 from ._completers import Completers
 from ._dense import Buffer, StandIns, sum_sparse
@@ -90,6 +91,7 @@ class Calls:
         self._transfers: collections.deque[Transfer] = collections.deque()
         self._coalesced: list[Work] | None = None
         self._count = 0
+        self._latest: Operation[Any] | None = None
         _open.add(self)
 
     @property
@@ -107,17 +109,24 @@ class Calls:
         result: Tensors,
     ) -> Any:
         """The last of `buffers` is written. Only a call that blocks may return `None`."""
+        if self._completers.may_make_calls:
+            self._completers.await_calls()
         self._count += 1
         is_async, timeout = opts.asyncOp, opts.timeout
         arguments += (is_async, None if timeout == _UNSET else timeout.total_seconds())
         try:
             try:
-                operation = method(self._group or self.group, *buffers, *arguments)
+                operation = self._latest = method(self._group or self.group, *buffers, *arguments)
             except LayoutError:
                 return self._call_densely(method, buffers, arguments, result)
         except Error as error:
             raise failure(error) from error
         return self._started(Work(operation, result, self._completers)) if is_async else None
+
+    def _await_earlier(self) -> None:
+        """Comes before torch reads a tensor for a call, since an earlier call may still be writing it."""
+        if self._latest is not None:
+            self._latest.done(math.inf)
 
     def _started(self, work: Work) -> Work:
         if self._coalesced is not None:
@@ -137,9 +146,10 @@ class Calls:
     def _call_densely(
         self, method: Callable[..., Any], buffers: tuple[Buffer, ...], arguments: tuple[Any, ...], result: Tensors
     ) -> Work | None:
+        self._await_earlier()
         stand_ins = StandIns()
         dense = [stand_ins.of(buffer, False) for buffer in buffers[:-1]] + [stand_ins.of(buffers[-1], True)]
-        operation = method(self.group, *dense, *arguments)
+        operation = self._latest = method(self.group, *dense, *arguments)
         if operation is None:
             stand_ins.copy_back()
             return None
@@ -153,18 +163,22 @@ class Calls:
     def _op_in_place(self, tensors: Tensors, op: dist.ReduceOp) -> str:
         if name := _OPS.get(hash(op)):
             return name
+        self._await_earlier()
         for tensor in tensors:
             tensor.detach().copy_(_scaled(tensor, op))
         return "sum"
 
     def allreduce(self, tensors: Tensors, opts: Any = _ALLREDUCE) -> Any:
         first, op = tensors[0], _OPS.get(hash(opts.reduceOp)) or self._op_in_place(tensors, opts.reduceOp)
+        if self._completers.may_make_calls:
+            self._completers.await_calls()
         try:
             is_plain = not opts.asyncOp and opts.timeout == _UNSET and len(tensors) == 1
             if is_plain and (self._group or self.group)._all_reduce_short(first, op):
                 self._count += 1
                 return None
             if first.is_sparse:
+                self._await_earlier()
                 sum_sparse(self.group, first, op)
                 return Work(None, tensors, self._completers)
         except Error as error:
@@ -187,6 +201,7 @@ class Calls:
     def reduce(self, tensors: Tensors, opts: Any = _REDUCE) -> Any:
         terms = tensors
         if hash(opts.reduceOp) not in _OPS and opts.rootRank != self.group.rank:
+            self._await_earlier()
             terms = [tensor.detach().clone() for tensor in tensors]
         op = self._op_in_place(terms, opts.reduceOp)
         return self._call(Group.reduce, (_real(terms),), (opts.rootRank, op), opts, tensors)
@@ -221,7 +236,9 @@ class Calls:
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _REDUCE_SCATTER) -> Any:
         terms, op = list(inputs[0]), opts.reduceOp
-        terms, name = (terms, _OPS[hash(op)]) if hash(op) in _OPS else (_scaled(terms, op), "sum")
+        if not (name := _OPS.get(hash(op))):
+            self._await_earlier()
+            terms, name = _scaled(terms, op), "sum"
         return self._call(Group.reduce_scatter, (_real(terms), _real(outputs)), (name, None), opts, outputs)
 
     def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = _REDUCE_SCATTER) -> Any:
@@ -322,7 +339,7 @@ class Calls:
         self.shutdown()
 
     def shutdown(self) -> None:
-        group, self._group = self._group, None
+        group, self._group, self._latest = self._group, None, None
         _open.discard(self)
         if group is not None:
             try:

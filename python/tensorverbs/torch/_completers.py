@@ -16,19 +16,34 @@ class Completers:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._lanes: dict[Hashable, tuple[collections.deque[Callable[[], object]], threading.Thread]] = {}
+        self._lanes: dict[Hashable, tuple[collections.deque[tuple[Callable[[], object], bool]], threading.Thread]] = {}
         self._own = threading.local()
         self._is_closed = False
+        # The jobs for collectives that have not returned.
+        self._unfinished = 0
+        self.may_make_calls = False
+        """Whether those jobs may make calls that must come before another thread's next."""
+
+    def expect_calls(self) -> None:
+        self.may_make_calls = True
+
+    def await_calls(self) -> None:
+        """Gives a hook's callbacks the place that NCCL does, which runs them at once: before the next hook's call."""
+        if not hasattr(self._own, "lane"):
+            with self._changed:
+                self._changed.wait_for(lambda: not self._unfinished)
+                self.may_make_calls = False
 
     def submit(self, job: Callable[[], object], lane: Hashable = None) -> None:
-        lane = (lane, getattr(self._own, "lane", None))
+        is_counted, lane = lane is None, (lane, getattr(self._own, "lane", None))
         with self._changed:
             if not self._is_closed:
                 if lane not in self._lanes:
                     thread = threading.Thread(target=self._serve, args=(lane,), name="tensorverbs", daemon=True)
                     thread.start()
                     self._lanes[lane] = (collections.deque(), thread)
-                self._lanes[lane][0].append(job)
+                self._lanes[lane][0].append((job, is_counted))
+                self._unfinished += is_counted
                 self._changed.notify_all()
                 return
         job()
@@ -45,8 +60,13 @@ class Completers:
             if not jobs:
                 del self._lanes[lane]
                 return False
-            job = jobs.popleft()
-        job()
+            job, is_counted = jobs.popleft()
+        try:
+            job()
+        finally:
+            with self._changed:
+                self._unfinished -= is_counted
+                self._changed.notify_all()
         return True
 
     def close(self) -> None:

@@ -3,11 +3,10 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from .._errors import ArgumentError, Error
 from .._native import Group, Server
-from ._buckets import allocate
+from ._buckets import alias, allocate
 from ._gradients import Gradient, Owner
 
 MASTER = "master_weights"
@@ -57,10 +56,10 @@ class Slot:
         self.name, self.parameter, self.group = member
         self.key = member.describe()
         # Each gets a storage of its own, so that what saves one tensor does not save the whole buffer.
-        flat = [from_dlpack(to_dlpack(it[: self.parameter.numel()])) for it in (weights, gradients)]
+        flat = [alias(it[: self.parameter.numel()]) for it in (weights, gradients)]
         self.weights, values = (it.as_strided(self.parameter.shape, _strides(self.parameter)) for it in flat)
         self._flat = flat
-        self.parameter.data = self.weights.copy_(self.parameter.detach())
+        self.parameter.data = alias(self.weights.copy_(self.parameter.detach()))
         self.version = self.parameter._version
         self.gradient = Gradient(self.name, self.parameter, values, owner, self._send)
 
@@ -83,7 +82,7 @@ class Slot:
             )
         if now.data_ptr() == own.data_ptr() and now.stride() == own.stride():
             return bool(now._version != self.version)
-        now.data = own.copy_(now.detach().clone())
+        now.data = alias(own.copy_(now.detach().clone()))
         return True
 
     def state(self) -> dict[str, torch.Tensor]:
@@ -155,7 +154,7 @@ class Shards:
             slot.gradient.release()
 
     def close(self) -> None:
-        # The pool takes memory back at once, whatever a stream has yet to do with it.
+        # The pool takes the server's state back at once, whatever a stream has yet to do with it.
         self.synchronize()
         self._release()
         self.server.close()

@@ -1,6 +1,8 @@
 """A started call, as PyTorch wants it."""
 
+import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -11,7 +13,7 @@ import torch.distributed as dist
 
 from .._errors import Error
 from .._native import Operation, _count_interrupts, _interrupts
-from ._buckets import note_future
+from ._buckets import mark_bucket
 from ._completers import Completers
 from ._dynamo import never_compiled
 
@@ -21,6 +23,12 @@ def failure(error: Error) -> Exception:
     source = "a timeout in tensorverbs" if isinstance(error, TimeoutError) else "tensorverbs"
     converted: Exception = dist.DistBackendError(f"{source}: {error}")
     return converted
+
+
+def _is_called_by_autograd() -> bool:
+    """Whether C++ in a backward pass has called the caller, and no Python hook. A device's thread has no more frames."""
+    frame = sys._getframe(1).f_back
+    return frame is None or frame.f_code is torch.autograd.graph._engine_run_backward.__code__
 
 
 def _unwrap(future: torch.Future) -> Any:
@@ -77,7 +85,11 @@ class Work(dist.Work):
 
     def get_future(self) -> torch.Future:
         if self._future is None:
-            note_future(self._tensors)
+            if torch._C._current_graph_task_id() != -1:
+                if _is_called_by_autograd():
+                    mark_bucket(self._tensors)
+                else:
+                    self._completers.expect_calls()
             devices = list({tensor.device for tensor in self._tensors if tensor.is_cuda})
             outcome: torch.Future = torch.futures.Future(devices=devices)
             # `set_exception` crashes DDP up to torch 2.15, so an error travels as the value.
@@ -101,7 +113,10 @@ class Work(dist.Work):
             value = self.result()
         except Exception as error:  # noqa: BLE001  Otherwise the future would never end.
             value = error
-        outcome.set_result(value)
+        # Callbacks get the device that is current now, and a new thread's is the first.
+        device = next((tensor.device for tensor in self._tensors if tensor.is_cuda), None)
+        with torch.cuda.device(device) if device else contextlib.nullcontext():
+            outcome.set_result(value)
 
 
 @never_compiled

@@ -288,6 +288,13 @@ impl Driver {
         })
     }
 
+    pub fn finish_outgoing(&self) {
+        if let Ok(mut engine) = self.lock() {
+            engine.linger(self.linger(), Instant::now());
+        }
+        self.wait(None, |engine| engine.outgoing_ended());
+    }
+
     /// Fails what is pending, says goodbye, and ends the thread.
     pub fn stop(&self) {
         let now = Instant::now();
@@ -327,9 +334,7 @@ impl Drop for Driver {
         if self.pool.is_inherited() {
             std::mem::forget(self.thread.get_mut().take());
         } else {
-            let linger = self.linger();
-            self.lock_quietly().linger(linger, Instant::now());
-            self.wait(None, |engine| engine.outgoing_ended());
+            self.finish_outgoing();
             self.stop();
         }
     }

@@ -255,6 +255,12 @@ impl Node {
         }
     }
 
+    /// Gives the sends, writes and notices the time that dropping the last handle would: each fails
+    /// once it has gone a second without progress. It is for a process that will exit without that.
+    pub fn linger(&self) {
+        self.driver.finish_outgoing();
+    }
+
     /// Waits for every send, write and notice to end, fails all other operations, and says goodbye
     /// to the peers. It closes the node for all its clones.
     ///

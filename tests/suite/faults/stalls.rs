@@ -177,15 +177,14 @@ fn a_healthy_job_warns_of_nothing_and_logs_true_sizes(link: Link) {
     Job::new(link, 2).run(|group| {
         const LEN: usize = 5 << 20;
         log::record();
-        group
-            .all_reduce(&mut pattern(LEN, group.rank()), ReduceOp::Max)
-            .unwrap();
+        let (own, mut all) = (pattern(LEN, group.rank()), vec![0; 2 * LEN]);
+        (group.all_gather(&own, &mut all, tensorverbs::Parts::Even)).unwrap();
         let text = log::recorded();
         let sizes = text
             .split("done\n")
             .skip(1)
             .map(|it| it.lines().next().unwrap());
-        // It reads half, and writes or pulls half.
+        // It reads the other rank's part.
         assert_eq!(
             sizes.map(|it| it.parse::<usize>().unwrap()).sum::<usize>(),
             LEN

@@ -5,8 +5,7 @@ use anyhow::{Result, ensure};
 use crate::{cargo, process};
 
 /// The model of the schedules is in that crate's unit tests. It counts, so any profile will do.
-const MODEL: &str =
-    "test -p gradient-sync --lib -- --ignored --nocapture --quiet traffic::table";
+const MODEL: &str = "test -p gradient-sync --lib -- --ignored --nocapture --quiet traffic::table";
 
 pub fn main(mut args: lexopt::Parser) -> Result<()> {
     if let Some(argument) = args.next()? {

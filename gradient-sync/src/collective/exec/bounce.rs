@@ -125,7 +125,8 @@ impl Executor {
         for part in others {
             copy_slice(&copy.as_bytes()?[part.clone()], &mut values[part]);
         }
-        self.workspace.keep(Purpose::Output, Some(copy));
+        self.workspace
+            .keep(communicator.node(), Purpose::Output, Some(copy));
         Ok(())
     }
 

@@ -107,9 +107,15 @@ impl Workspace {
         Ok(communicator.allocate(pool, len).await?)
     }
 
-    pub fn keep(&mut self, purpose: Purpose, tensor: Option<Tensor>) {
+    pub fn keep(&mut self, node: &Node, purpose: Purpose, tensor: Option<Tensor>) {
+        // In a shortage, which may end, the pool makes slabs that no peer can map.
+        let is_private = |tensor: &Tensor| {
+            let region = node.pool().registry().find(tensor.as_ptr(), 1);
+            region.is_some_and(|it| it.device().is_none() && it.shared_file().is_none())
+        };
         let is_bounded = matches!(purpose, Purpose::Scratch | Purpose::Fetched);
-        let tensor = tensor.filter(|it| is_bounded || it.byte_len() <= LONGEST_KEPT);
+        let tensor =
+            tensor.filter(|it| (is_bounded || it.byte_len() <= LONGEST_KEPT) && !is_private(it));
         (self.tensors).extend(tensor.map(|it| ((it.location(), purpose), it)));
     }
 }

@@ -212,7 +212,8 @@ impl Executor {
         let (job, spec, kernel) = ((shards, source, destination), Some(spec), &mut ReduceOnly);
         let arithmetic = Arithmetic { spec, kernel };
         (self.run_job(communicator, call, algorithm, job, operands, arithmetic)).await?;
-        self.workspace.keep(Purpose::Result, elsewhere);
+        self.workspace
+            .keep(communicator.node(), Purpose::Result, elsewhere);
         Ok(())
     }
 

@@ -79,8 +79,10 @@ impl Executor {
         if let Some(target) = target.as_ref().filter(|_| usage.is_written) {
             copy_list(communicator, outputs, target, true).await?;
         }
-        self.workspace.keep(Purpose::Input, source);
-        self.workspace.keep(Purpose::Output, target);
+        self.workspace
+            .keep(communicator.node(), Purpose::Input, source);
+        self.workspace
+            .keep(communicator.node(), Purpose::Output, target);
         Ok(())
     }
 

@@ -184,8 +184,16 @@ impl<'a> Run<'a> {
         for exposed in self.tables.exposed.values_mut() {
             exposed.await?;
         }
-        self.workspace.keep(Purpose::Scratch, self.scratch.take());
-        self.workspace.keep(Purpose::Fetched, self.fetched.take());
+        self.workspace.keep(
+            self.communicator.node(),
+            Purpose::Scratch,
+            self.scratch.take(),
+        );
+        self.workspace.keep(
+            self.communicator.node(),
+            Purpose::Fetched,
+            self.fetched.take(),
+        );
         Ok(())
     }
 
