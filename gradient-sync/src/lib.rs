@@ -3,6 +3,7 @@
 
 mod checkpoint;
 mod collective;
+mod device_slice;
 mod disk;
 mod error;
 mod failure;
@@ -18,7 +19,6 @@ mod server;
 #[cfg(test)]
 mod tests;
 mod tree;
-mod view;
 
 pub use collective::{Call, Parts};
 pub use error::{Error, Result};

@@ -9,11 +9,11 @@ use std::path::Path;
 use tensor_transport::{DType, Layout};
 
 use crate::collective::bytes_of;
+use crate::device_slice::DeviceSlice;
 use crate::disk::{BLOCK, Progress, Result, Sink, cannot};
 use crate::model::{Header, TensorFile};
-use crate::view::View;
 
-/// One sync of a whole shard could outlast the patience of the ranks that wait for it.
+/// One sync of a whole shard could outlast the timeout of the ranks that wait for it.
 const SYNCED_AT_ONCE: usize = 64 << 20;
 
 /// Which of a tensor's values a shard holds.
@@ -37,7 +37,7 @@ impl Values<'_> {
 /// Writes flat tensors to a new file, syncs it, and returns the checksum of its header.
 pub(crate) fn write_shard(
     path: &Path,
-    tensors: &HashMap<String, (DType, View<'_>)>,
+    tensors: &HashMap<String, (DType, DeviceSlice<'_>)>,
     progress: Progress<'_>,
 ) -> Result<u32> {
     let header = header(tensors, progress).map_err(cannot("write", path))?;
@@ -68,7 +68,10 @@ pub(crate) fn write_shard(
     Ok(crc32fast::hash(header.json().as_bytes()))
 }
 
-fn header(tensors: &HashMap<String, (DType, View<'_>)>, progress: Progress<'_>) -> Result<Header> {
+fn header(
+    tensors: &HashMap<String, (DType, DeviceSlice<'_>)>,
+    progress: Progress<'_>,
+) -> Result<Header> {
     let (mut layouts, mut checksums) = (Vec::new(), BTreeMap::new());
     for (name, (dtype, bytes)) in tensors {
         let layout = Layout::new(*dtype, [bytes.len() / dtype.size()]);
@@ -86,7 +89,7 @@ fn header(tensors: &HashMap<String, (DType, View<'_>)>, progress: Progress<'_>) 
 }
 
 fn for_blocks(
-    bytes: &View<'_>,
+    bytes: &DeviceSlice<'_>,
     progress: Progress<'_>,
     mut visit: impl FnMut(&[u8]) -> io::Result<()>,
 ) -> io::Result<()> {
@@ -146,7 +149,7 @@ mod tests {
         let (folder, bytes) = (tempfile::tempdir().unwrap(), vec![7; 5 * BLOCK]);
         let (path, calls) = (folder.path().join("shard"), Cell::new(0));
         let progress = || calls.set(calls.get() + 1);
-        let tensors = [("w".into(), (DType::U8, View::on_host(&bytes)))].into();
+        let tensors = [("w".into(), (DType::U8, DeviceSlice::on_host(&bytes)))].into();
         let checksum = write_shard(&path, &tensors, &progress).unwrap();
         // Once for the checksum, once to write, and before the sync.
         assert_eq!(calls.take(), 11);

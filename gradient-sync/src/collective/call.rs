@@ -22,7 +22,7 @@ pub struct Call {
 
 /// The numbers are those on the wire.
 #[derive(Clone, Copy)]
-pub(crate) enum Kind {
+pub(crate) enum CallKind {
     Barrier = 1,
     Broadcast,
     AllReduce,
@@ -54,7 +54,7 @@ const NAMES: [&str; 11] = [
 #[derive(Clone, Copy)]
 pub(crate) enum ServerCall {
     Build = 32,
-    Step,
+    Action,
     SumEarly,
     SumGradients,
     HandOutWeights,
@@ -74,9 +74,9 @@ const SERVER_NAMES: [&str; 7] = [
 ];
 
 impl Call {
-    pub(crate) const BARRIER: Self = Self::plain(Kind::Barrier as u8);
-    pub(crate) const JOIN: Self = Self::plain(Kind::Join as u8);
-    pub(crate) const SPLIT: Self = Self::plain(Kind::Split as u8);
+    pub(crate) const BARRIER: Self = Self::plain(CallKind::Barrier as u8);
+    pub(crate) const JOIN: Self = Self::plain(CallKind::Join as u8);
+    pub(crate) const SPLIT: Self = Self::plain(CallKind::Split as u8);
 
     const fn plain(operation: u8) -> Self {
         Self {
@@ -88,7 +88,7 @@ impl Call {
         }
     }
 
-    pub(crate) fn new(kind: Kind, dtype: DType, count: usize) -> Self {
+    pub(crate) fn new(kind: CallKind, dtype: DType, count: usize) -> Self {
         Self {
             dtype: dtype.code(),
             count: count as u64,
@@ -104,7 +104,7 @@ impl Call {
         }
     }
 
-    fn is(self, kind: Kind) -> bool {
+    fn is(self, kind: CallKind) -> bool {
         self.operation == kind as u8
     }
 
@@ -132,7 +132,7 @@ impl Call {
     pub(crate) fn name(self) -> &'static str {
         let (names, first) = match self.operation {
             FIRST_OF_SERVER.. => (&SERVER_NAMES[..], FIRST_OF_SERVER),
-            _ => (&NAMES[..], Kind::Barrier as u8),
+            _ => (&NAMES[..], CallKind::Barrier as u8),
         };
         let name = names.get(usize::from(self.operation.wrapping_sub(first)));
         name.unwrap_or(&"an unknown collective")
@@ -156,7 +156,7 @@ impl fmt::Display for Call {
         let Some(dtype) = DType::from_code(self.dtype) else {
             return Ok(());
         };
-        if self.is(Kind::AllToAll) {
+        if self.is(CallKind::AllToAll) {
             return write!(f, "({dtype})");
         }
         write!(f, "({dtype}[{}]", self.count)?;
@@ -166,7 +166,12 @@ impl fmt::Display for Call {
         if let Some(op) = ReduceOp::from_code(self.op) {
             write!(f, ", {op}")?;
         }
-        let rooted = [Kind::Broadcast, Kind::Reduce, Kind::Gather, Kind::Scatter];
+        let rooted = [
+            CallKind::Broadcast,
+            CallKind::Reduce,
+            CallKind::Gather,
+            CallKind::Scatter,
+        ];
         match rooted.into_iter().any(|kind| self.is(kind)) {
             true => write!(f, ", root {})", self.subject as u32),
             false => f.write_str(")"),
@@ -271,7 +276,7 @@ mod tests {
 
     #[test]
     fn every_order_of_merging_names_the_same_two_ranks() {
-        let sum = |count| Call::new(Kind::AllReduce, DType::F32, count).with_op(ReduceOp::Sum);
+        let sum = |count| Call::new(CallKind::AllReduce, DType::F32, count).with_op(ReduceOp::Sum);
         let calls = [sum(8), sum(6), sum(8), sum(6), sum(7)];
         for first in 0..calls.len() {
             let mut signatures = Signatures::of(calls[first], first);
@@ -287,8 +292,8 @@ mod tests {
     fn a_call_shows_all_its_arguments() {
         let shown = [
             Call::BARRIER,
-            Call::new(Kind::Broadcast, DType::U8, 0).with_root(3),
-            Call::new(Kind::AllReduce, DType::BF16, 7).with_op(ReduceOp::Max),
+            Call::new(CallKind::Broadcast, DType::U8, 0).with_root(3),
+            Call::new(CallKind::AllReduce, DType::BF16, 7).with_op(ReduceOp::Max),
             Call::of_server(ServerCall::Load, 1, 32),
         ];
         let expected = [

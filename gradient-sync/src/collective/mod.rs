@@ -16,9 +16,9 @@ pub(crate) use self::algorithms::Destination;
 pub use self::call::Call;
 pub(crate) use self::call::ServerCall;
 pub(crate) use self::exec::{
-    Backend, ChunkKernel, Executor, Operand, Operands, ReduceOnly, ReduceSpec, Sources,
+    Arithmetic, Backend, ChunkKernel, Executor, Operand, Operands, ReduceOnly, ReduceSpec, Sources,
 };
 pub use self::partition::Parts;
 pub(crate) use self::partition::{ALIGNMENT, Partition, bytes_of, chunks, expect_len, hash};
 pub(crate) use self::plan::{Extent, Plan, Planner};
-pub(crate) use self::topology::{Links, NO_HOST, Topology};
+pub(crate) use self::topology::{LinkKinds, NO_HOST, Topology};

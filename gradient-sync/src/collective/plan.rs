@@ -2,8 +2,8 @@
 
 use tensor_transport::{DType, ErrorKind};
 
-use super::call::Kind;
-use super::select::{Algorithm, Collective, select};
+use super::call::CallKind;
+use super::select::{Algorithm, Family, select};
 use super::{Call, Destination, Partition, Parts, Topology, expect_len};
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
@@ -75,17 +75,17 @@ impl Plan {
     #[inline]
     pub(super) fn algorithm(&self, topology: &Topology) -> Algorithm {
         let (collective, bytes) = match &self.work {
-            Work::Barrier | Work::Abort(_) | Work::Refuse(_) => (Collective::Barrier, 0),
-            &Work::Broadcast(len, _) => (Collective::Broadcast, len),
+            Work::Barrier | Work::Abort(_) | Work::Refuse(_) => (Family::Barrier, 0),
+            &Work::Broadcast(len, _) => (Family::Broadcast, len),
             Work::Reduce(reduction, shards, _) => {
                 let bytes = shards.count().saturating_mul(reduction.accumulator_size());
-                (Collective::Reduction, bytes)
+                (Family::Reduction, bytes)
             }
-            Work::Gather(parts, None) => (Collective::AllGather, parts.len()),
+            Work::Gather(parts, None) => (Family::AllGather, parts.len()),
             Work::Gather(parts, _) | Work::Scatter(parts, _) => {
-                (Collective::GatherOrScatter, parts.len())
+                (Family::GatherOrScatter, parts.len())
             }
-            Work::AllToAll(_) => (Collective::AllToAll, 0),
+            Work::AllToAll(_) => (Family::AllToAll, 0),
         };
         select(collective, bytes, topology)
     }
@@ -128,7 +128,7 @@ impl Planner {
     pub fn broadcast(self, (dtype, count): Extent, root: usize) -> Plan {
         let work = |()| Work::Broadcast(count * dtype.size(), root);
         Plan {
-            call: Call::new(Kind::Broadcast, dtype, count).with_root(root),
+            call: Call::new(CallKind::Broadcast, dtype, count).with_root(root),
             work: self.check_rank(root).map_or_else(Work::Refuse, work),
             is_in_place: true,
         }
@@ -139,14 +139,14 @@ impl Planner {
         let shards = Partition::shards(count, dtype.size(), self.size);
         let work = |reduction| Work::Reduce(reduction, shards, Destination::Everyone);
         Plan {
-            call: Call::new(Kind::AllReduce, dtype, count).with_op(op),
+            call: Call::new(CallKind::AllReduce, dtype, count).with_op(op),
             work: reduction_of(dtype, op).map_or_else(Work::Refuse, work),
             is_in_place: true,
         }
     }
 
     pub fn reduce(self, (dtype, count): Extent, op: ReduceOp, root: usize) -> Plan {
-        let call = Call::new(Kind::Reduce, dtype, count).with_op(op);
+        let call = Call::new(CallKind::Reduce, dtype, count).with_op(op);
         let shards = Partition::shards(count, dtype.size(), self.size);
         let reduction = self.check_rank(root).and_then(|()| reduction_of(dtype, op));
         let work = reduction.map(|it| Work::Reduce(it, shards, Destination::Root(root)));
@@ -154,7 +154,7 @@ impl Planner {
     }
 
     pub fn reduce_scatter(self, all: Extent, own: Extent, parts: Parts<'_>, op: ReduceOp) -> Plan {
-        let (call, parts) = self.divide(Kind::ReduceScatter, parts, own, all, None);
+        let (call, parts) = self.divide(CallKind::ReduceScatter, parts, own, all, None);
         let work = |it| {
             Ok(Work::Reduce(
                 reduction_of(own.0, op)?,
@@ -167,13 +167,13 @@ impl Planner {
 
     /// With no root, it is an all-gather.
     pub fn gather(self, own: Extent, all: Extent, parts: Parts<'_>, root: Option<usize>) -> Plan {
-        let kind = root.map_or(Kind::AllGather, |_| Kind::Gather);
+        let kind = root.map_or(CallKind::AllGather, |_| CallKind::Gather);
         let (call, parts) = self.divide(kind, parts, own, all, root);
         Plan::new(call, parts.map(|parts| Work::Gather(parts, root)))
     }
 
     pub fn scatter(self, all: Extent, own: Extent, parts: Parts<'_>, root: usize) -> Plan {
-        let (call, parts) = self.divide(Kind::Scatter, parts, own, all, Some(root));
+        let (call, parts) = self.divide(CallKind::Scatter, parts, own, all, Some(root));
         Plan::new(call, parts.map(|parts| Work::Scatter(parts, root)))
     }
 
@@ -188,7 +188,7 @@ impl Planner {
             let expected = divide("the buffer to receive into", receive)?;
             Ok(Work::AllToAll([sent, expected]))
         });
-        Plan::new(Call::new(Kind::AllToAll, dtype, 0), work)
+        Plan::new(Call::new(CallKind::AllToAll, dtype, 0), work)
     }
 
     /// This rank's part of `all`, if the parts are sound.
@@ -209,7 +209,7 @@ impl Planner {
     /// Checks `parts` against this rank's part and, unless another rank is the root, the whole.
     fn divide(
         self,
-        kind: Kind,
+        kind: CallKind,
         parts: Parts<'_>,
         (dtype, own): Extent,
         all: Extent,

@@ -1,22 +1,22 @@
 //! What one rank does in a collective, as plain data.
 //!
-//! A schedule reads as a sequential program: a step sees the effects of the steps before it. The
-//! executor lets a transfer go on beside later steps that do not touch its bytes. Between ranks,
+//! A schedule reads as a sequential program: an action sees the effects of the actions before it. The
+//! executor lets a transfer go on beside later actions that do not touch its bytes. Between ranks,
 //! only the schedule orders things, so it must not overwrite bytes that another rank may yet read.
 
 use std::ops::Range;
 
-/// The most [fetches](Step::Fetch) from one buffer that may await their reduction. Four chunks are
+/// The most [fetches](Action::Fetch) from one buffer that may await their reduction. Four chunks are
 /// 2 MiB, which covers 400 Gb/s for 40 µs.
 pub(super) const DEPTH: usize = 4;
 
 pub(super) trait Schedule: Sync {
-    /// The bytes of [`Buffer::Scratch`].
+    /// The bytes of [`BufferId::Scratch`].
     fn scratch_len(&self) -> usize {
         0
     }
 
-    /// The steps up to the [check](Step::Check), and those that attach.
+    /// The actions up to the [check](Action::Check), and those that attach.
     fn setup(&self, round: &mut Round);
 
     fn rounds(&self) -> usize;
@@ -27,7 +27,7 @@ pub(super) trait Schedule: Sync {
 
 /// The numbers are the tags of the messages about each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Buffer {
+pub(super) enum BufferId {
     /// In a call that works in place, it lies in the output.
     Input = 1,
     Output,
@@ -38,12 +38,12 @@ pub(super) enum Buffer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Slice {
     pub rank: usize,
-    pub buffer: Buffer,
+    pub buffer: BufferId,
     pub start: usize,
     pub len: usize,
 }
 
-impl Buffer {
+impl BufferId {
     pub fn of(self, rank: usize, bytes: Range<usize>) -> Slice {
         Slice {
             rank,
@@ -62,7 +62,7 @@ impl Slice {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Step {
+pub(super) enum Action {
     /// Opens a slice to a rank until the call ends. If that may write it, this rank must not use
     /// what it receives there.
     Expose {
@@ -77,7 +77,7 @@ pub(super) enum Step {
     /// Takes what a rank has exposed. No fetch from it is longer than `fetch_len`.
     Attach {
         from: usize,
-        buffer: Buffer,
+        buffer: BufferId,
         fetch_len: usize,
     },
     /// The bytes travel in messages unless their buffer is exposed to the receiver. They are then
@@ -129,25 +129,25 @@ pub(super) enum Values {
     Partial,
 }
 
-/// Steps in order. The executor reuses one, so that no round allocates.
+/// Actions in order. The executor reuses one, so that no round allocates.
 #[derive(Default)]
 pub(super) struct Round {
-    pub steps: Vec<Step>,
+    pub actions: Vec<Action>,
     pub slices: Vec<Slice>,
 }
 
 impl Round {
     pub fn clear(&mut self) {
-        self.steps.clear();
+        self.actions.clear();
         self.slices.clear();
     }
 
-    pub fn push(&mut self, step: Step) {
-        self.steps.push(step);
+    pub fn push(&mut self, action: Action) {
+        self.actions.push(action);
     }
 
     pub fn expose(&mut self, slice: Slice, to: usize, is_writable: bool) {
-        self.push(Step::Expose {
+        self.push(Action::Expose {
             slice,
             to,
             is_writable,
@@ -155,11 +155,11 @@ impl Round {
     }
 
     pub fn check(&mut self) {
-        self.push(Step::Check { checksum: None });
+        self.push(Action::Check { checksum: None });
     }
 
-    pub fn attach(&mut self, from: usize, buffer: Buffer, fetch_len: usize) {
-        self.push(Step::Attach {
+    pub fn attach(&mut self, from: usize, buffer: BufferId, fetch_len: usize) {
+        self.push(Action::Attach {
             from,
             buffer,
             fetch_len,
@@ -169,18 +169,18 @@ impl Round {
     /// Sends to the same place on `rank`.
     pub fn send(&mut self, from: Slice, rank: usize) {
         let to = from.on(rank);
-        self.steps
-            .extend((from.len > 0).then_some(Step::Send { from, to }));
+        self.actions
+            .extend((from.len > 0).then_some(Action::Send { from, to }));
     }
 
     pub fn recv(&mut self, from: Slice, to: Slice) {
-        self.steps
-            .extend((to.len > 0).then_some(Step::Recv { from, to }));
+        self.actions
+            .extend((to.len > 0).then_some(Action::Recv { from, to }));
     }
 
     pub fn copy(&mut self, from: Slice, to: Slice) {
-        self.steps
-            .extend((to.len > 0).then_some(Step::Copy { from, to }));
+        self.actions
+            .extend((to.len > 0).then_some(Action::Copy { from, to }));
     }
 
     pub fn reduce(
@@ -196,7 +196,7 @@ impl Round {
         self.slices.extend(sources);
         let middle = self.slices.len();
         self.slices.extend(targets);
-        self.push(Step::Reduce(Reduce {
+        self.push(Action::Reduce(Reduce {
             elements,
             takes,
             gives,

@@ -4,7 +4,7 @@
 use super::Topology;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Collective {
+pub(super) enum Family {
     Barrier,
     Broadcast,
     /// An all-reduce, a reduce or a reduce-scatter.
@@ -35,8 +35,8 @@ const RING_PART: usize = 1 << 20;
 
 /// `bytes` counts the whole buffer, as partial results if it is reduced.
 #[inline]
-pub(super) fn select(collective: Collective, bytes: usize, topology: &Topology) -> Algorithm {
-    use Collective::*;
+pub(super) fn select(collective: Family, bytes: usize, topology: &Topology) -> Algorithm {
+    use Family::*;
     let is_small = bytes <= topology.eager_limit;
     // Mapped memory is reduced in one pass, and hosts have their own order of adding.
     let is_medium = bytes <= HALVING_MESSAGES * topology.eager_limit

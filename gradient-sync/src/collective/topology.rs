@@ -25,18 +25,18 @@ pub(crate) struct Topology {
     pub is_two_level: bool,
     /// The most bytes of data in one message. It is the same on every rank, as are the links.
     pub(super) eager_limit: usize,
-    pub(super) links: Links,
+    pub(super) links: LinkKinds,
 }
 
 /// The kinds of link that any rank uses in the consistency check.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Links {
+pub(crate) struct LinkKinds {
     pub shm: bool,
     pub rdma: bool,
     pub tcp: bool,
 }
 
-impl Links {
+impl LinkKinds {
     pub fn has_network(self) -> bool {
         self.rdma || self.tcp
     }
@@ -44,7 +44,7 @@ impl Links {
 
 impl Topology {
     /// `host_of` names each rank's host, and `message_limit` holds in every hop of every rank.
-    pub fn new(rank: usize, host_of: &[u64], message_limit: usize, links: Links) -> Self {
+    pub fn new(rank: usize, host_of: &[u64], message_limit: usize, links: LinkKinds) -> Self {
         let (size, hosts) = (host_of.len(), Hosts::new(rank, host_of));
         let message_limit = message_limit.max(Communicator::MESSAGE_LIMIT);
         Self {

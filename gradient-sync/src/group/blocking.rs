@@ -76,13 +76,13 @@ impl Group {
 
     /// A failure takes the tensors.
     pub(super) fn carry_out_on(&self, plan: &Plan, tensors: &mut Tensors) -> Result<(), Failure> {
-        let mut turn = (self.turn()).map_err(|error| std::mem::take(tensors).fail(error))?;
-        let outcome = turn.run(plan.call, async |communicator, executor| {
+        let mut guard = (self.guard()).map_err(|error| std::mem::take(tensors).fail(error))?;
+        let outcome = guard.run(plan.call, async |executor| {
             (tensors.all()).try_for_each(|it| it.synchronize(self.timeout()))?;
-            tensors.carry_out(plan, communicator, executor).await
+            tensors.carry_out(plan, executor).await
         });
         outcome.map_err(
-            |error| match (std::mem::take(tensors), turn.await_release()) {
+            |error| match (std::mem::take(tensors), guard.await_release()) {
                 (tensors, true) => tensors.fail(error),
                 (_, false) => Failure::new(error, []),
             },
@@ -191,9 +191,9 @@ impl Group {
         send: &[T],
         counts: &[usize],
     ) -> Result<(Vec<T>, Vec<usize>)> {
-        let (mut turn, planner) = (self.turn()?, self.planner());
+        let (mut guard, planner) = (self.guard()?, self.planner());
         let mut exchange = |plan: Plan, send: &[u8], receive: &mut [u8]| {
-            turn.carry_out(&plan, Operand::ReadOnly(send), Operand::Borrowed(receive))
+            guard.carry_out(&plan, Operand::ReadOnly(send), Operand::Borrowed(receive))
         };
         let (ones, mut expected) = (vec![1; self.size()], vec![0u64; self.size()]);
         let sent = Vec::from_iter(counts.iter().map(|&count| count as u64));
@@ -223,6 +223,6 @@ impl Group {
     fn carry_out<T: Element>(&self, plan: &Plan, input: &[T], output: &mut [T]) -> Result<()> {
         let output = Operand::Borrowed(output.as_mut_bytes());
         let input = Operand::ReadOnly(input.as_bytes());
-        self.turn()?.carry_out(plan, input, output)
+        self.guard()?.carry_out(plan, input, output)
     }
 }

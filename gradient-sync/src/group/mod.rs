@@ -1,13 +1,13 @@
 //! A fixed set of processes, numbered from 0, and the calls that they make together.
 
 mod blocking;
+mod guard;
 mod non_blocking;
 mod queue;
 mod request;
 mod started;
 mod subgroups;
 mod tensors;
-mod turn;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -16,17 +16,17 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tensor_transport::communicator::Communicator;
 use tensor_transport::{Link, Node, Peer};
 
+pub(crate) use self::guard::{GroupGuard, supervise, supervise_until};
 use self::queue::Queue;
 pub use self::request::Request;
 pub use self::started::Collective;
-pub(crate) use self::turn::{Turn, supervise, supervise_until};
 #[cfg(doc)]
 use crate::Error;
-use crate::collective::{Call, Executor, Links, NO_HOST, Planner, Topology, hash};
+use crate::collective::{Call, Executor, LinkKinds, NO_HOST, Planner, Topology, hash};
 use crate::{GroupBuilder, ReduceOp, Result};
-use tensor_transport::communicator::Communicator;
 
 /// Numbers that travel with one consistency check on any link, so that sharing them needs no more
 /// connections than a barrier.
@@ -38,11 +38,11 @@ const EAGER_WORDS: usize = 1024;
 /// [`Error::Mismatch`]. A failed call leaves its buffer unspecified and ends the group: later calls
 /// fail at once.
 #[derive(Clone)]
-pub struct Group(Arc<Membership>, Manner);
+pub struct Group(Arc<Membership>, HandleOptions);
 
 /// How one handle makes its calls.
 #[derive(Clone, Copy)]
-struct Manner {
+struct HandleOptions {
     timeout: Duration,
     queues: bool,
 }
@@ -86,16 +86,16 @@ impl Group {
         let topology =
             |host_of: &[u64], limit, links| Arc::new(Topology::new(rank, host_of, limit, links));
         let combine = |topology, values: &mut [u64], op| {
-            let executor = Mutex::new(Executor::new(topology));
-            Turn::new(&communicator, executor.lock()).combine(Call::JOIN, values, op)
+            let executor = Mutex::new(Executor::new(&communicator, &topology));
+            GroupGuard::new(&communicator, executor.lock()).combine(Call::JOIN, values, op)
         };
-        let flat = topology(&host_of, 0, Links::default());
+        let flat = topology(&host_of, 0, LinkKinds::default());
         host_of[rank] = host;
         for part in host_of.chunks_mut(EAGER_WORDS) {
             combine(flat.clone(), part, ReduceOp::Max)?;
         }
         // This makes the connections, and only they can tell what the links are.
-        let untried = topology(&host_of, 0, Links::default());
+        let untried = topology(&host_of, 0, LinkKinds::default());
         combine(untried.clone(), &mut [], ReduceOp::Max)?;
         let limits = untried.partners().map(|it| communicator.message_limit(it));
         let own_limit = limits.min().unwrap_or(0);
@@ -115,10 +115,10 @@ impl Group {
         let [_, shm, rdma, tcp] = least.map(|lacks| lacks == 0);
         // The result may be only another rank's word, and buffers are sized by it.
         let limit = own_limit.min(least[0] as usize);
-        let topology = topology(&host_of, limit, Links { shm, rdma, tcp });
+        let topology = topology(&host_of, limit, LinkKinds { shm, rdma, tcp });
         Ok(Self(
             Arc::new(Membership {
-                executor: Mutex::new(Executor::new(topology.clone())),
+                executor: Mutex::new(Executor::new(&communicator, &topology)),
                 queue: OnceLock::new(),
                 communicator,
                 topology,
@@ -128,14 +128,14 @@ impl Group {
                 subgroups: Mutex::default(),
                 servers_built: AtomicU32::new(0),
             }),
-            Manner { timeout, queues },
+            HandleOptions { timeout, queues },
         ))
     }
 
     /// The same group, whose calls through this handle may go without progress for `timeout`.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self(self.0.clone(), Manner { timeout, ..self.1 })
+        Self(self.0.clone(), HandleOptions { timeout, ..self.1 })
     }
 
     /// How long a call through this handle may go without progress.
@@ -154,7 +154,7 @@ impl Group {
         }
         Self(
             self.0.clone(),
-            Manner {
+            HandleOptions {
                 queues: true,
                 ..self.1
             },
@@ -162,7 +162,12 @@ impl Group {
     }
 
     fn queue(&self) -> &Queue {
-        let new = || Queue::new(&self.0.communicator, Executor::new(self.0.topology.clone()));
+        let new = || {
+            Queue::new(
+                &self.0.communicator,
+                Executor::new(&self.0.communicator, &self.0.topology),
+            )
+        };
         self.0.queue.get_or_init(new)
     }
 
@@ -259,12 +264,10 @@ impl Group {
         number: u32,
     ) -> Result<(Arc<Communicator>, Executor)> {
         let id = hash([self.0.id as usize, number as usize]);
-        let communicator = self.transport().communicator(id, self.members(|_| true))?;
+        let communicator = Arc::new(self.transport().communicator(id, self.members(|_| true))?);
         communicator.set_timeout(self.timeout());
-        Ok((
-            Arc::new(communicator),
-            Executor::new(self.0.topology.clone()),
-        ))
+        let executor = Executor::new(&communicator, &self.0.topology);
+        Ok((communicator, executor))
     }
 }
 

@@ -12,12 +12,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use slab::Slab;
 use tensor_transport::communicator::Hurry;
+use tensor_transport::communicator::{Communicator, Task};
 
 use super::supervise;
 use super::tensors::Tensors;
 use crate::collective::{Executor, Plan};
 use crate::{Failure, Result};
-use tensor_transport::communicator::{Communicator, Task};
 
 /// A claim on the result of a call.
 #[derive(Debug)]
@@ -208,7 +208,7 @@ async fn serve(communicator: Arc<Communicator>, mut executor: Executor, shared: 
         } = poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
         communicator.set_timeout(timeout);
         let outcome = {
-            let work = pin!(tensors.carry_out(&plan, &communicator, &mut executor));
+            let work = pin!(tensors.carry_out(&plan, &mut executor));
             supervise(&communicator, plan.call, work).await
         };
         let result = match outcome {

@@ -18,13 +18,13 @@ impl Group {
     /// # Errors
     /// As [`barrier`](Self::barrier).
     pub fn split(&self, color: Option<u32>) -> Result<Option<Self>> {
-        let mut turn = self.turn()?;
+        let mut guard = self.guard()?;
         let own = color.map_or(0, |color| u64::from(color) + 1);
         let number = self.0.splits.fetch_add(1, Ordering::Relaxed);
         let id = hash([self.0.id, number, own].map(|part| part as usize));
         let mut colors = vec![0u64; self.size()];
         colors[self.rank()] = own;
-        if let Err(error) = turn.combine(Call::SPLIT, &mut colors, ReduceOp::Max) {
+        if let Err(error) = guard.combine(Call::SPLIT, &mut colors, ReduceOp::Max) {
             // Other ranks may have got further, and be waiting for this one in the new group.
             if let Ok(communicator) = self.transport().communicator(id, self.members(|_| true)) {
                 communicator.abort(Call::SPLIT.name(), &error.to_string());
@@ -34,7 +34,7 @@ impl Group {
         let members = self.members(|rank| colors[rank] == own);
         let group = color.map(|_| self.child(id, members));
         // Those of another colour may have succeeded, and be waiting in this group's next call.
-        (group.transpose()).inspect_err(|error| turn.abort(Call::SPLIT, error))
+        (group.transpose()).inspect_err(|error| guard.abort(Call::SPLIT, error))
     }
 
     /// Makes a new group of `ranks`, in that order. Only they call it, with the same list, and it

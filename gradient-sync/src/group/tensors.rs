@@ -5,7 +5,6 @@ use tensor_transport::{DType, Tensor};
 
 use crate::collective::{Executor, Extent, Operand, Plan};
 use crate::{Error, Failure, Result};
-use tensor_transport::communicator::Communicator;
 
 /// It stands for its tensors laid end to end.
 type List = SmallVec<[Tensor; 1]>;
@@ -49,15 +48,10 @@ impl Tensors {
         Failure::new(error, self.into_all())
     }
 
-    pub async fn carry_out(
-        &mut self,
-        plan: &Plan,
-        communicator: &Communicator,
-        executor: &mut Executor,
-    ) -> Result<()> {
+    pub async fn carry_out(&mut self, plan: &Plan, executor: &mut Executor) -> Result<()> {
         let Self { input, output } = self;
         for tensor in input.iter().chain(&*output) {
-            communicator.fences_passed(tensor).await?;
+            executor.communicator().fences_passed(tensor).await?;
         }
         // A framework's input may be a view of its output, and an earlier call may have written it.
         let mut copy = None;
@@ -65,10 +59,10 @@ impl Tensors {
             .iter()
             .any(|it| output.iter().any(|other| overlap(it, other)))
         {
-            copy = Some(executor.copy_of(communicator, &mut operands(input)).await?);
+            copy = Some(executor.copy_of(&mut operands(input)).await?);
         }
         let inputs = &mut operands(copy.as_mut().map_or(input, std::slice::from_mut));
-        (executor.execute(communicator, plan, inputs, &mut operands(output))).await
+        (executor.execute(plan, inputs, &mut operands(output))).await
     }
 }
 

@@ -33,13 +33,15 @@ pub(super) fn attend(
         causes: Causes::default(),
         deadline: Instant::now() + timeout_of(&caller),
     };
-    let desk = reach(&caller, for_meeting, master, rank, &mut dials)?;
+    let listener = reach(&caller, for_meeting, master, rank, &mut dials)?;
     let Dials { deadline, .. } = { dials };
     let abandoned = |cause: String| JoinError::Abandoned { cause };
     // Of several dials that reached rank 0, only the connection knows which one made it.
-    let connected = caller.peers().into_iter().find(|&peer| peer == desk);
+    let connected = caller.peers().into_iter().find(|&peer| peer == listener);
     let dialled = connected.and_then(|peer| peer.address());
-    let route = caller.report(desk).and_then(|report| report.local_address);
+    let route = caller
+        .report(listener)
+        .and_then(|report| report.local_address);
     let (route, dialled) = (route.zip(dialled)).ok_or_else(|| abandoned("it hung up".into()))?;
     let own_ip = match route.ip().to_canonical() {
         // Other hosts may be in the job, and will look for this rank where they find rank 0.
@@ -54,13 +56,13 @@ pub(super) fn attend(
         entry,
         is_local: route.ip().is_loopback() || route.ip() == dialled.ip(),
         is_new,
-        patience: deadline.saturating_duration_since(Instant::now()),
+        timeout: deadline.saturating_duration_since(Instant::now()),
     };
 
-    // Rank 0 answers within this rank's patience, or else is found dead.
-    let listen = || caller.recv(desk, REPLY).timeout(Duration::MAX);
+    // Rank 0 answers within this rank's timeout, or else is found dead.
+    let listen = || caller.recv(listener, REPLY).timeout(Duration::MAX);
     let (mut replying, greeting) = (listen(), encode(&caller, &hello)?);
-    let greeted = caller.send(desk, HELLO, greeting).wait();
+    let greeted = caller.send(listener, HELLO, greeting).wait();
     greeted.map_err(|failure| abandoned(failure.to_string()))?;
     loop {
         while !replying.wait_for(interrupt::INTERVAL) {
@@ -71,8 +73,8 @@ pub(super) fn attend(
             Some(Reply::Missing(ranks)) => {
                 tracing::warn!("rank {rank} is still waiting for {} to join", list(&ranks));
             }
-            Some(Reply::Verdict(Err(error), _)) => return Err(error.into()),
-            Some(Reply::Verdict(Ok(roster), id)) if roster.len() == size => {
+            Some(Reply::Outcome(Err(error), _)) => return Err(error.into()),
+            Some(Reply::Outcome(Ok(roster), id)) if roster.len() == size => {
                 let members = members(roster, dialled.ip());
                 return Ok(Met { node, id, members });
             }
@@ -101,8 +103,8 @@ fn reach(
         });
         for address in addresses {
             if is_trusted {
-                if let Some(desk) = dials.add(caller, address)? {
-                    return Ok(desk);
+                if let Some(listener) = dials.add(caller, address)? {
+                    return Ok(listener);
                 }
                 continue;
             }
@@ -114,8 +116,8 @@ fn reach(
             }
             dials.causes.add(&error, dials.deadline);
         }
-        if let Some(desk) = dials.wait(pause, |_| false)? {
-            return Ok(desk);
+        if let Some(listener) = dials.wait(pause, |_| false)? {
+            return Ok(listener);
         }
         pause = LONGEST_PAUSE.min(pause * 3 / 2);
         if Instant::now() >= dials.deadline {
@@ -160,7 +162,7 @@ impl Dials {
             for (address, mut dial) in std::mem::take(&mut self.pending) {
                 match Pin::new(&mut dial).poll(context) {
                     Poll::Pending => self.pending.push((address, dial)),
-                    Poll::Ready(Ok(desk)) => return Ok(Some(desk)),
+                    Poll::Ready(Ok(listener)) => return Ok(Some(listener)),
                     Poll::Ready(Err(it)) if is_final(it.error()) => return Err(it.into()),
                     Poll::Ready(Err(it)) => self.causes.add(it.error(), self.deadline),
                 }
@@ -220,7 +222,7 @@ impl Causes {
 }
 
 /// Finds out what is wrong with an address that no member has posted, and lets a rank 0 there know
-/// too. A stranger would pass a member's proof on to the real rank 0, so this shows one that no
+/// too. An impostor would pass a member's proof on to the real rank 0, so this shows one that no
 /// listener takes.
 fn probe(
     mut for_meeting: NodeBuilder,

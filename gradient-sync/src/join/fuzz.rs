@@ -7,22 +7,22 @@ use tensor_transport::{Config, Peer, Secret};
 
 use super::environment::{MAX_SIZE, Variables};
 use super::master::read_posted;
-use super::roster::{Hello, Reply, Roster, Verdict, members};
+use super::roster::{Hello, Outcome, Reply, Roster, members};
 use super::store::LONGEST_VALUE;
 use super::{master_of, torch_agent};
 use crate::fuzz::assert_printable;
 
 /// Reads the input as rank 0's reply, and as the greetings that rank 0 makes one of.
 pub fn roster(input: &[u8]) {
-    let take = |verdict: Verdict<Peer>| match verdict {
+    let take = |outcome: Outcome<Peer>| match outcome {
         Ok(entries) => Some(members(entries, Ipv4Addr::LOCALHOST.into()).len()),
         Err(error) => {
             assert_printable(error);
             None
         }
     };
-    if let Ok(Reply::Verdict(verdict, _)) = postcard::from_bytes(input) {
-        take(verdict);
+    if let Ok(Reply::Outcome(outcome, _)) = postcard::from_bytes(input) {
+        take(outcome);
     }
     let Ok((own, mut rest)) = postcard::take_from_bytes(input) else {
         return;
@@ -34,7 +34,7 @@ pub fn roster(input: &[u8]) {
         rest = after;
     }
     let is_good = roster.is_full() && !roster.is_doomed();
-    assert!(take(roster.verdict(own, None, false)).is_none_or(|count| is_good && count == size));
+    assert!(take(roster.outcome(own, None, false)).is_none_or(|count| is_good && count == size));
 }
 
 /// A store that says these bytes, whatever it is asked.

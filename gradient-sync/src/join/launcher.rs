@@ -47,13 +47,13 @@ impl Launcher {
 
 /// What one launcher's variables say of this process.
 #[derive(Clone)]
-struct Claim {
+struct LauncherVariables {
     launcher: Launcher,
     rank: Option<Variable>,
     size: Option<Variable>,
 }
 
-impl Claim {
+impl LauncherVariables {
     fn of(launcher: Launcher, variables: &Variables<'_>) -> Option<Self> {
         let [ranks, sizes, _] = launcher.names();
         let (rank, size) = (variables.first_of(ranks), variables.first_of(sizes));
@@ -89,7 +89,7 @@ impl Claim {
     }
 }
 
-impl fmt::Display for Claim {
+impl fmt::Display for LauncherVariables {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let set = self.rank.iter().chain(&self.size);
         let set = set.map(|it| format!("{}={}", it.name, it.value));
@@ -109,7 +109,7 @@ pub(super) struct Place {
 
 impl Place {
     pub fn from(variables: &Variables<'_>) -> Result<Self> {
-        let claims = Launcher::ALL.map(|launcher| Claim::of(launcher, variables));
+        let claims = Launcher::ALL.map(|launcher| LauncherVariables::of(launcher, variables));
         let mut claims = Vec::from_iter(
             claims
                 .into_iter()

@@ -92,7 +92,7 @@ impl fmt::Display for Host {
     }
 }
 
-/// How the other ranks find rank 0's desk.
+/// How the other ranks find rank 0's listener.
 #[derive(Clone, Debug)]
 pub(super) enum Master {
     Known(Host, u16),
@@ -136,10 +136,10 @@ impl Master {
         };
         let mut builder = builder.clone();
         let config = builder.config().clone();
-        let desk = builder.default_bind(self.bind_ip()).build()?;
-        if let Some(mut address) = desk.peer().address() {
+        let listener = builder.default_bind(self.bind_ip()).build()?;
+        if let Some(mut address) = listener.peer().address() {
             // The launcher's name for this host is better than the node's guess at its address.
-            if host.is_some() && !desk.is_address_chosen() {
+            if host.is_some() && !listener.is_address_chosen() {
                 address.set_ip(Ipv4Addr::UNSPECIFIED.into());
             }
             let posted = store.set(ADDRESS_KEY, config.sign(&address.to_string()).as_bytes());
@@ -147,7 +147,7 @@ impl Master {
                 cause: error.to_string(),
             })?;
         }
-        Ok(vec![desk])
+        Ok(vec![listener])
     }
 
     /// A rank that has the roster may leave and join anew, and must not find these desks.

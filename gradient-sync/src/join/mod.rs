@@ -1,13 +1,13 @@
 //! How processes become a group.
 
 mod caller;
-mod desk;
 mod environment;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod host;
 mod launcher;
+mod listener;
 mod master;
 #[cfg(feature = "cuda")]
 mod per_gpu;
@@ -193,7 +193,7 @@ impl GroupBuilder {
                 for_meeting.config().narrow_job(&step);
             }
             match rank {
-                0 => desk::host(own, for_meeting, &master, size)?,
+                0 => listener::host(own, for_meeting, &master, size)?,
                 _ => caller::attend(own, for_meeting, &master, rank, size)?,
             }
         };

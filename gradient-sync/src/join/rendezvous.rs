@@ -7,6 +7,7 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use cm_endpoint::suspension::{THRESHOLD, overslept};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tensor_transport::{Node, NodeBuilder, Peer, Tensor, interrupt};
@@ -19,7 +20,7 @@ pub(super) const HELLO: &str = "hello";
 pub(super) const REPLY: &str = "reply";
 /// How long a join that cannot succeed stays open, so that latecomers hear why.
 pub(super) const LAST_CALL: Duration = Duration::from_secs(2);
-/// How long the verdict may take to arrive after a deadline.
+/// How long the outcome may take to arrive after a deadline.
 pub(super) const GRACE: Duration = Duration::from_secs(5);
 /// How long a rank waits before it says for whom.
 pub(super) const SILENT_WAIT: Duration = Duration::from_secs(10);
@@ -50,7 +51,7 @@ pub(super) struct Met {
 pub(super) fn new_id(node: &Node, are_all_new: bool) -> u64 {
     static JOINS: AtomicUsize = AtomicUsize::new(0);
     if are_all_new {
-        // Every letter carries it, and a small number is shorter.
+        // Every message carries it, and a small number is shorter.
         return 0;
     }
     let name = node.peer().incarnation().to_string();
@@ -77,16 +78,11 @@ pub(super) fn unparker() -> Waker {
 /// Parks until `until` at the latest. Returns the time for which the process was stopped meanwhile,
 /// which does not count towards the timeout: the whole job may have been suspended.
 pub(super) fn park(until: Instant) -> Result<Duration> {
-    // A stop shows only as a late return.
-    const LONGEST: Duration = Duration::from_millis(100);
     interrupt::poll()?;
     let start = Instant::now();
-    let nap = LONGEST.min(until.saturating_duration_since(start));
+    let nap = THRESHOLD.min(until.saturating_duration_since(start));
     thread::park_timeout(nap);
-    let lateness = start.elapsed().saturating_sub(nap);
-    Ok(Some(lateness)
-        .filter(|&it| it > LONGEST)
-        .unwrap_or_default())
+    Ok(overslept(start + nap, Instant::now()))
 }
 
 /// Cut to a length that no deadline overflows with.

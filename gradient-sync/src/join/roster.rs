@@ -19,7 +19,7 @@ pub(super) struct Hello<P> {
     /// Whether its node was made for this join, and so has no communicator yet.
     pub is_new: bool,
     /// How much longer it waits.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 /// A rank in the roster.
@@ -46,15 +46,15 @@ pub(super) fn members(roster: Vec<Entry<Peer>>, master: IpAddr) -> Vec<Peer> {
     roster.into_iter().map(member).collect()
 }
 
-pub(super) type Verdict<P> = Result<Vec<Entry<P>>, JoinError>;
+pub(super) type Outcome<P> = Result<Vec<Entry<P>>, JoinError>;
 
 /// What rank 0 says to a rank that has greeted it.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Reply<P> {
-    /// These ranks have yet to come. The verdict follows.
+    /// These ranks have yet to come. The outcome follows.
     Missing(Vec<usize>),
     /// With the group's id.
-    Verdict(Verdict<P>, u64),
+    Outcome(Outcome<P>, u64),
 }
 
 pub(super) struct Roster<P> {
@@ -106,12 +106,12 @@ impl<P: Copy> Roster<P> {
     }
 
     /// `own` is rank 0's entry. The others explain missing ranks, as in [`JoinError::Missing`].
-    pub fn verdict(
+    pub fn outcome(
         mut self,
         own: Entry<P>,
         refusal: Option<String>,
         loopback_only: bool,
-    ) -> Verdict<P> {
+    ) -> Outcome<P> {
         if let Some(problem) = self.problem {
             return Err(problem);
         }
@@ -129,7 +129,7 @@ impl<P: Copy> Roster<P> {
             entry: own,
             is_local: true,
             is_new: true,
-            patience: Duration::MAX,
+            timeout: Duration::MAX,
         });
         let hellos = || self.places.iter().flatten();
         let hidden = hellos().find(|hello| hello.entry.address.ip().is_loopback());
@@ -155,7 +155,7 @@ mod tests {
     }
 
     /// Each arrival is a rank, a size, an address, and whether it is on rank 0's host.
-    fn verdict(size: usize, arrivals: &[(usize, usize, &str, bool)]) -> Verdict<()> {
+    fn outcome(size: usize, arrivals: &[(usize, usize, &str, bool)]) -> Outcome<()> {
         let mut roster = Roster::new(size);
         for &(rank, size, address, is_local) in arrivals {
             roster.add(Hello {
@@ -164,15 +164,15 @@ mod tests {
                 entry: entry(address),
                 is_local,
                 is_new: true,
-                patience: Duration::ZERO,
+                timeout: Duration::ZERO,
             });
         }
-        roster.verdict(entry("0.0.0.0:10"), None, false)
+        roster.outcome(entry("0.0.0.0:10"), None, false)
     }
 
     #[test]
     fn ranks_beside_rank_0_are_found_where_rank_0_was() {
-        let roster = verdict(3, &[(2, 3, "192.0.2.2:12", false), (1, 3, "[::]:11", true)]).unwrap();
+        let roster = outcome(3, &[(2, 3, "192.0.2.2:12", false), (1, 3, "[::]:11", true)]).unwrap();
         let seen_from = |master: [u8; 4]| {
             let address = |entry: &Entry<()>| entry.address_from(master.into()).to_string();
             Vec::from_iter(roster.iter().map(address)).join(" ")
@@ -190,9 +190,9 @@ mod tests {
     #[test]
     fn a_loopback_address_is_never_given_to_another_host() {
         let hidden = (1, 3, "127.0.0.1:11", true);
-        assert!(verdict(3, &[hidden, (2, 3, "192.0.2.1:12", true)]).is_ok());
+        assert!(outcome(3, &[hidden, (2, 3, "192.0.2.1:12", true)]).is_ok());
         assert_eq!(
-            verdict(3, &[hidden, (2, 3, "192.0.2.2:12", false)]),
+            outcome(3, &[hidden, (2, 3, "192.0.2.2:12", false)]),
             Err(JoinError::Loopback { rank: 1, other: 2 })
         );
     }
@@ -209,7 +209,7 @@ mod tests {
             ),
             (&[at(7, 8)], "rank 7 has a world size of 8"),
         ] {
-            let message = verdict(4, arrivals).unwrap_err().to_string();
+            let message = outcome(4, arrivals).unwrap_err().to_string();
             assert!(message.starts_with(start), "{message}");
         }
     }

@@ -18,7 +18,7 @@ const CHECK: u8 = 5;
 const MAGIC: u32 = 0x3C85_F7CE;
 const READY: u8 = 0;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const STORE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct AgentStore {
     pub host: Host,
@@ -30,9 +30,9 @@ impl AgentStore {
         let mut result = Err(io::Error::other("the name has no address"));
         let addresses = self.host.resolve(self.port)?;
         // Each address has a short try first, so that one that drops packets holds up no other.
-        for patience in [HEAD_START, PATIENCE] {
+        for timeout in [HEAD_START, STORE_TIMEOUT] {
             for address in &addresses {
-                result = result.or_else(|_| TcpStream::connect_timeout(address, patience));
+                result = result.or_else(|_| TcpStream::connect_timeout(address, timeout));
             }
         }
         let mut stream = result?;
@@ -49,7 +49,7 @@ impl AgentStore {
             )
         };
         self.connect()
-            .and_then(|stream| talk(&mut Until(Instant::now() + PATIENCE, stream)))
+            .and_then(|stream| talk(&mut Until(Instant::now() + STORE_TIMEOUT, stream)))
             .map_err(explain)
     }
 }

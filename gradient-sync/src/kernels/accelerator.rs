@@ -10,8 +10,8 @@ use tensor_transport::gpu_direct::{self, Stream};
 use tensor_transport::{DType, Gpu, Layout, Pool, Tensor};
 
 use super::{Arrays, Fold};
+use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::optimizer::Formula;
-use crate::view::{View, ViewMut};
 use crate::{Error, ReduceOp, Result, Step};
 
 pub(crate) struct Accelerator {
@@ -119,7 +119,7 @@ impl Accelerator {
     }
 
     /// `values` are on this GPU.
-    pub fn sum_of_squares(&self, dtype: DType, values: &View<'_>) -> Result<f64> {
+    pub fn sum_of_squares(&self, dtype: DType, values: &DeviceSlice<'_>) -> Result<f64> {
         let count = values.len() / dtype.size();
         let layout = Layout::new(DType::F64, [count.div_ceil(SQUARES_PER_SUM)])?;
         let room = self
@@ -144,9 +144,9 @@ impl Accelerator {
     /// As [`compress`](super::compress). All are on this GPU, and have the same number of elements.
     pub fn compress(
         &self,
-        gradients: &View<'_>,
-        residuals: &ViewMut<'_>,
-        rounded: &ViewMut<'_>,
+        gradients: &DeviceSlice<'_>,
+        residuals: &DeviceSliceMut<'_>,
+        rounded: &DeviceSliceMut<'_>,
     ) -> Result<()> {
         let (count, from) = (
             gradients.len() / size_of::<f32>(),

@@ -4,8 +4,8 @@ use tensor_transport::communicator::DeviceId;
 use tensor_transport::{DType, ErrorKind, Pool};
 
 use super::{Arrays, Fold};
+use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::optimizer::Formula;
-use crate::view::{View, ViewMut};
 use crate::{Error, Result, Step};
 
 pub(crate) enum Accelerator {}
@@ -39,11 +39,16 @@ impl Accelerator {
         match *self {}
     }
 
-    pub fn sum_of_squares(&self, _: DType, _: &View<'_>) -> Result<f64> {
+    pub fn sum_of_squares(&self, _: DType, _: &DeviceSlice<'_>) -> Result<f64> {
         match *self {}
     }
 
-    pub fn compress(&self, _: &View<'_>, _: &ViewMut<'_>, _: &ViewMut<'_>) -> Result<()> {
+    pub fn compress(
+        &self,
+        _: &DeviceSlice<'_>,
+        _: &DeviceSliceMut<'_>,
+        _: &DeviceSliceMut<'_>,
+    ) -> Result<()> {
         match *self {}
     }
 }

@@ -8,7 +8,7 @@ use tensor_transport::{DType, Pool, Tensor};
 use super::layout::Layout;
 use super::memory::zeros;
 use crate::Result;
-use crate::view::{View, ViewMut};
+use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 
 pub(super) struct Backup {
     copies: Tensor,
@@ -36,16 +36,16 @@ impl Backup {
     pub fn take(&mut self, layout: &Layout, weights: &[Tensor], index: usize) -> Result<()> {
         if !self.is_taken[index] {
             let parameter = &layout.parameters[index];
-            let own = View::of(&weights[parameter.bucket], layout.stored(&parameter.own))?;
-            ViewMut::of(&mut self.copies, self.places[index].clone())?.copy_from(&own)?;
+            let own = DeviceSlice::of(&weights[parameter.bucket], layout.stored(&parameter.own))?;
+            DeviceSliceMut::of(&mut self.copies, self.places[index].clone())?.copy_from(&own)?;
             self.is_taken[index] = true;
         }
         Ok(())
     }
 
     /// The rank's own part of a parameter, if it may have been changed since.
-    pub fn of(&self, index: usize) -> Result<Option<View<'_>>> {
-        let copy = || View::of(&self.copies, self.places[index].clone());
+    pub fn of(&self, index: usize) -> Result<Option<DeviceSlice<'_>>> {
+        let copy = || DeviceSlice::of(&self.copies, self.places[index].clone());
         self.is_taken[index].then(copy).transpose()
     }
 
@@ -53,7 +53,7 @@ impl Backup {
         for (index, parameter) in layout.parameters.iter().enumerate() {
             if let Some(copy) = self.of(index)? {
                 let own = layout.stored(&parameter.own);
-                ViewMut::of(&mut weights[parameter.bucket], own)?.copy_from(&copy)?;
+                DeviceSliceMut::of(&mut weights[parameter.bucket], own)?.copy_from(&copy)?;
             }
         }
         self.forget();

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
+use fixedbitset::FixedBitSet;
 use tensor_transport::{Fence, Tensor};
 
-use super::bits::Bits;
 use super::layout::Layout;
-use super::memory::{Load, Memory};
+use super::memory::{GradBucket, ServerMemory};
 use super::overlap::Overlap;
 use crate::collective::{Backend, bytes_of};
+use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::kernels::{cast, cast_mut, compress};
-use crate::view::{View, ViewMut};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,11 +33,11 @@ pub(super) struct Marks {
     is_rounded_blank: Vec<bool>,
     pub samples: u64,
     /// How long the work behind a fence may take.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl Marks {
-    pub fn new(layout: &Layout, patience: Duration) -> Self {
+    pub fn new(layout: &Layout, timeout: Duration) -> Self {
         Self {
             of: vec![Mark::Untouched; layout.parameters.len()],
             is_blank: (layout.parameters.iter().map(|it| !it.declared.is_foreign)).collect(),
@@ -45,7 +45,7 @@ impl Marks {
             marked: vec![0; layout.buckets.len()],
             has_any: false,
             samples: 1,
-            patience,
+            timeout,
         }
     }
 
@@ -66,9 +66,9 @@ impl Marks {
     }
 
     /// Sums may take the place of the gradients of the parameters that are `live` on any rank.
-    pub fn spoil(&mut self, live: &Bits) {
+    pub fn spoil(&mut self, live: &FixedBitSet) {
         for (index, is_blank) in self.is_blank.iter_mut().enumerate() {
-            *is_blank &= !live.has(index);
+            *is_blank &= !live.contains(index);
         }
     }
 
@@ -87,7 +87,7 @@ pub(super) struct Backward<'a> {
     pub layout: &'a Layout,
     backend: &'a Backend,
     pub marks: &'a mut Marks,
-    loads: &'a mut [Option<Load>],
+    grads: &'a mut [Option<GradBucket>],
     residuals: &'a mut [Tensor],
     overlap: Option<&'a Overlap>,
 }
@@ -97,13 +97,13 @@ impl<'a> Backward<'a> {
         layout: &'a Layout,
         backend: &'a Backend,
         marks: &'a mut Marks,
-        memory: &'a mut Memory,
+        memory: &'a mut ServerMemory,
     ) -> (&'a [Tensor], Self) {
         let backward = Self {
             layout,
             backend,
             marks,
-            loads: &mut memory.loads,
+            grads: &mut memory.grads,
             residuals: &mut memory.residuals,
             overlap: memory.overlap.as_ref(),
         };
@@ -127,18 +127,19 @@ impl<'a> Backward<'a> {
         let mut order: [usize; N] = std::array::from_fn(|place| place);
         order.sort_unstable_by_key(|&place| indices[place]);
         let mut parts = [(); N].map(|()| <&mut [u8]>::default());
-        let mut loads = self.loads.iter_mut().enumerate();
+        let mut grads = self.grads.iter_mut().enumerate();
         // What is left of the bucket that the last part came from, and where in it that starts.
         let (mut bucket, mut rest, mut rest_at) = (None, &mut [][..], 0);
         for place in order {
             self.marks.borrow(indices[place]);
             let parameter = &self.layout.parameters[indices[place]];
             if bucket.replace(parameter.bucket) != Some(parameter.bucket) {
-                let load = loads
+                let grads = grads
                     .find(|(number, _)| *number == parameter.bucket)
-                    .and_then(|(_, load)| load.as_mut());
+                    .and_then(|(_, grads)| grads.as_mut());
                 (rest, rest_at) = (
-                    load.expect("a bucket stays until all of it is marked")
+                    grads
+                        .expect("a bucket stays until all of it is marked")
                         .gradients
                         .as_bytes_mut()?,
                     0,
@@ -152,17 +153,17 @@ impl<'a> Backward<'a> {
     }
 
     /// The gradients of an open parameter, wherever they are.
-    pub fn stretch_of(&mut self, index: usize) -> Result<ViewMut<'_>> {
+    pub fn stretch_of(&mut self, index: usize) -> Result<DeviceSliceMut<'_>> {
         self.start_from_zero(index)?;
         self.for_overwriting(index)
     }
 
     /// As [`stretch_of`](Self::stretch_of), with whatever the last step left there.
-    pub fn for_overwriting(&mut self, index: usize) -> Result<ViewMut<'_>> {
+    pub fn for_overwriting(&mut self, index: usize) -> Result<DeviceSliceMut<'_>> {
         self.marks.borrow(index);
         let parameter = &self.layout.parameters[index];
-        ViewMut::of(
-            &mut Memory::load(self.loads, parameter.bucket).gradients,
+        DeviceSliceMut::of(
+            &mut ServerMemory::grad_bucket(self.grads, parameter.bucket).gradients,
             self.layout.stored(&parameter.range),
         )
     }
@@ -189,25 +190,25 @@ impl<'a> Backward<'a> {
         let first = index - (reach.start..index).rev().take_while(is_stale).count();
         let last = index + (index + 1..reach.end).take_while(is_stale).count();
         let elements = parameters[first].range.start..parameters[last].range.end;
-        let gradients = &mut Memory::load(self.loads, bucket).gradients;
-        ViewMut::of(gradients, self.layout.stored(&elements))?.zero()?;
+        let gradients = &mut ServerMemory::grad_bucket(self.grads, bucket).gradients;
+        DeviceSliceMut::of(gradients, self.layout.stored(&elements))?.zero()?;
         self.marks.is_blank[first..=last].fill(true);
         Ok(())
     }
 
     /// Keeps an open parameter's bucket from travelling before `fence`.
     pub fn fence(&mut self, index: usize, fence: impl Fence) {
-        let slot = &mut self.loads[self.layout.parameters[index].bucket];
-        *slot = slot.take().map(|load| Load {
-            gradients: load.gradients.after(fence),
-            ..load
+        let slot = &mut self.grads[self.layout.parameters[index].bucket];
+        *slot = slot.take().map(|grads| GradBucket {
+            gradients: grads.gradients.after(fence),
+            ..grads
         });
     }
 
     pub fn zero(&mut self) -> Result<()> {
         self.marks.expect_none("zero the gradients")?;
-        for load in self.loads.iter_mut().flatten() {
-            ViewMut::all_of(&mut load.gradients)?.zero()?;
+        for grads in self.grads.iter_mut().flatten() {
+            DeviceSliceMut::all_of(&mut grads.gradients)?.zero()?;
         }
         for index in 0..self.marks.of.len() {
             self.marks.is_blank[index] = self.is_unwritten(index);
@@ -221,7 +222,7 @@ impl<'a> Backward<'a> {
         let bucket = self.layout.parameters[index].bucket;
         let is_full = self.marks.marked[bucket] == self.layout.buckets[bucket].parameters.len();
         if let Some(overlap) = self.overlap.filter(|_| is_full) {
-            overlap.offer(bucket, self.loads[bucket].take(), self.marks.samples);
+            overlap.offer(bucket, self.grads[bucket].take(), self.marks.samples);
         }
         Ok(())
     }
@@ -253,28 +254,28 @@ impl<'a> Backward<'a> {
             self.start_from_zero(index)?;
         }
         let parameter = &self.layout.parameters[index];
-        let (Load { gradients, rounded }, bytes) = (
-            Memory::load(self.loads, parameter.bucket),
+        let (GradBucket { gradients, rounded }, bytes) = (
+            ServerMemory::grad_bucket(self.grads, parameter.bucket),
             self.layout.stored(&parameter.range),
         );
         let halved = bytes_of(&parameter.range, size_of::<u16>());
         match (rounded, mark) {
             (None, Mark::Absent) if !self.marks.is_blank[index] => {
-                gradients.synchronize(self.marks.patience)?;
-                ViewMut::of(gradients, bytes)?.zero()?;
+                gradients.synchronize(self.marks.timeout)?;
+                DeviceSliceMut::of(gradients, bytes)?.zero()?;
                 self.marks.is_blank[index] = !parameter.declared.is_foreign;
             }
             (None, _) => {}
             (Some(rounded), Mark::Absent) => {
                 if !self.marks.is_rounded_blank[index] {
-                    ViewMut::of(rounded, halved)?.zero()?;
+                    DeviceSliceMut::of(rounded, halved)?.zero()?;
                     self.marks.is_rounded_blank[index] = true;
                 }
             }
             (Some(rounded), _) => {
                 self.marks.is_rounded_blank[index] = false;
                 let residuals = &mut self.residuals[parameter.bucket];
-                gradients.synchronize(self.marks.patience)?;
+                gradients.synchronize(self.marks.timeout)?;
                 match self.backend {
                     Backend::Host => compress(
                         cast(&gradients.as_bytes()?[bytes.clone()]),
@@ -282,9 +283,9 @@ impl<'a> Backward<'a> {
                         cast_mut(&mut rounded.as_bytes_mut()?[halved]),
                     ),
                     Backend::Device(accelerator) => accelerator.compress(
-                        &View::of(gradients, bytes.clone())?,
-                        &ViewMut::of(residuals, bytes)?,
-                        &ViewMut::of(rounded, halved)?,
+                        &DeviceSlice::of(gradients, bytes.clone())?,
+                        &DeviceSliceMut::of(residuals, bytes)?,
+                        &DeviceSliceMut::of(rounded, halved)?,
                     )?,
                 }
             }

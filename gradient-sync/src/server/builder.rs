@@ -7,8 +7,8 @@ use std::marker::PhantomData;
 use tensor_transport::{Element, Layout, Tensor};
 use zerocopy::IntoBytes;
 
-use super::blueprint::{Blueprint, Initial};
 use super::rule::{DEFAULT_GROUP, ParameterGroup};
+use super::spec::{Initial, ServerSpec};
 use super::{ParameterServer, Weight};
 #[cfg(doc)]
 use crate::{Error, Gradients, StepReport};
@@ -18,7 +18,7 @@ use crate::{Failure, Group, Optimizer, ReduceOp, Result};
 /// start from rank 0's weights.
 #[must_use]
 pub struct ServerBuilder<'a, T = f32> {
-    blueprint: Blueprint<'a>,
+    spec: ServerSpec<'a>,
     weight: PhantomData<fn() -> T>,
 }
 
@@ -31,7 +31,7 @@ impl<T: Element> Initial for Cow<'_, [T]> {
 impl<'a, T: Weight> ServerBuilder<'a, T> {
     pub(super) fn new(group: &'a Group) -> Self {
         Self {
-            blueprint: Blueprint::new(group, T::DTYPE),
+            spec: ServerSpec::new(group, T::DTYPE),
             weight: PhantomData,
         }
     }
@@ -49,7 +49,7 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
         shape: impl AsRef<[usize]>,
         initial: impl Into<Cow<'a, [T]>>,
     ) -> Self {
-        self.blueprint
+        self.spec
             .add_pooled(name.into(), shape.as_ref(), Box::new(initial.into()));
         self
     }
@@ -68,7 +68,7 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
         let parameters = parameters
             .into_iter()
             .map(|(name, shape)| (name.into(), shape.as_ref().to_vec()));
-        self.blueprint
+        self.spec
             .add_foreign([weights, gradients], parameters.collect());
         self
     }
@@ -83,7 +83,7 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
         initial: impl Into<Cow<'a, [E]>>,
     ) -> Self {
         let layout = (E::DTYPE, shape.as_ref());
-        (self.blueprint).add_untrained(name.into(), layout, Box::new(initial.into()));
+        (self.spec).add_untrained(name.into(), layout, Box::new(initial.into()));
         self
     }
 
@@ -95,14 +95,14 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
         initial: impl Into<Cow<'a, [u8]>>,
     ) -> Self {
         let layout = (layout.dtype(), layout.shape());
-        (self.blueprint).add_untrained(name.into(), layout, Box::new(initial.into()));
+        (self.spec).add_untrained(name.into(), layout, Box::new(initial.into()));
         self
     }
 
     /// Sets the update rule for the parameters that are in no [group](Self::parameter_group). A
     /// server that only [sums gradients](ParameterServer::sum_gradients) needs none.
     pub fn optimizer(mut self, optimizer: impl Optimizer<T::Master>) -> Self {
-        self.blueprint.default_group = Some(ParameterGroup::new(DEFAULT_GROUP.into(), optimizer));
+        self.spec.default_group = Some(ParameterGroup::new(DEFAULT_GROUP.into(), optimizer));
         self
     }
 
@@ -114,7 +114,7 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
         parameters: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
         let members = parameters.into_iter().map(Into::into).collect();
-        self.blueprint
+        self.spec
             .groups
             .push((ParameterGroup::new(name.into(), optimizer), members));
         self
@@ -125,41 +125,41 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
     /// may give another GPU, but all give one.
     #[cfg(feature = "cuda")]
     pub fn gpu(mut self, gpu: &tensor_transport::Gpu) -> Self {
-        self.blueprint.settings.location = tensor_transport::Location::Device(gpu.id());
+        self.spec.settings.location = tensor_transport::Location::Device(gpu.id());
         self
     }
 
     /// How the ranks' gradients are combined: [`ReduceOp::Avg`], the default, or [`ReduceOp::Sum`].
     pub fn reduce_op(mut self, op: ReduceOp) -> Self {
-        self.blueprint.settings.op = op;
+        self.spec.settings.op = op;
         self
     }
 
     /// Scales the combined gradients down whenever their norm over all parameters exceeds `limit`,
     /// as `torch.nn.utils.clip_grad_norm_` does. An infinite limit only measures the norm.
     pub fn clip_norm(mut self, limit: f64) -> Self {
-        self.blueprint.settings.clip_norm = Some(limit);
+        self.spec.settings.clip_norm = Some(limit);
         self
     }
 
     /// Has all ranks [skip](StepReport::is_skipped) a step whose combined gradients hold an infinity
     /// or a NaN.
     pub fn skip_non_finite(mut self, skips: bool) -> Self {
-        self.blueprint.settings.skips_non_finite = skips;
+        self.spec.settings.skips_non_finite = skips;
         self
     }
 
     /// Sends `f32` gradients as `bf16`, and adds what the rounding loses to the next step's. It
     /// costs 6 more bytes for each weight on every rank.
     pub fn compress_gradients(mut self, compresses: bool) -> Self {
-        self.blueprint.settings.compresses = compresses;
+        self.spec.settings.compresses = compresses;
         self
     }
 
     /// Neighbouring parameters travel together, in buckets of up to this size: 25 MiB by default.
     /// A larger parameter is a bucket by itself. See [`Gradients::mark_ready`].
     pub fn bucket_bytes(mut self, bytes: usize) -> Self {
-        self.blueprint.settings.bucket_bytes = bytes;
+        self.spec.settings.bucket_bytes = bytes;
         self
     }
 
@@ -174,7 +174,7 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
     /// if a peer may still write it.
     pub fn build(self) -> Result<ParameterServer<T>, Failure> {
         Ok(ParameterServer {
-            core: self.blueprint.build()?,
+            core: self.spec.build()?,
             weight: PhantomData,
         })
     }
@@ -183,7 +183,7 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
 impl<T> fmt::Debug for ServerBuilder<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("ServerBuilder")
-            .field(&self.blueprint.settings)
+            .field(&self.spec.settings)
             .finish()
     }
 }

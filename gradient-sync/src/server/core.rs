@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use tensor_transport::Tensor;
 
 use super::backward::{Backward, Marks};
+use super::fingerprint::Settings;
 use super::layout::Layout;
-use super::memory::Memory;
-use super::outline::Settings;
+use super::memory::ServerMemory;
 use super::rule::ParameterGroup;
-use super::step::Census;
-use super::untrained::Store;
+use super::step::StepTally;
+use super::untrained::UntrainedStore;
 use super::update::Pieces;
 use crate::collective::{Backend, Call, ServerCall};
 use crate::{Error, Failure, Group, Result};
@@ -37,14 +37,14 @@ pub(super) struct Core {
     pub residual_scale: f64,
     pub metadata: BTreeMap<String, String>,
     /// `None` within a step, and after one that failed while it handed out the weights.
-    pub memory: Option<Memory>,
-    pub untrained: Store,
+    pub memory: Option<ServerMemory>,
+    pub untrained: UntrainedStore,
     pub phase: Phase,
     pub steps: u64,
     /// How often each parameter has been updated.
     pub updates: Vec<u64>,
     pub marks: Marks,
-    pub census: Census,
+    pub tally: StepTally,
     pub pieces: Box<Pieces>,
 }
 
@@ -55,12 +55,12 @@ impl Core {
         (settings, backend): (Settings, Backend),
         layout: Layout,
         groups: Vec<ParameterGroup>,
-        (memory, untrained): (Memory, Store),
+        (memory, untrained): (ServerMemory, UntrainedStore),
     ) -> Self {
         Self {
             updates: vec![0; layout.parameters.len()],
             marks: Marks::new(&layout, group.transport().timeout()),
-            census: Census::new(&layout),
+            tally: StepTally::new(&layout),
             pieces: Box::default(),
             group,
             number,
@@ -83,7 +83,7 @@ impl Core {
     }
 
     /// The memory, if the weights in it are those of one step.
-    pub fn whole_memory(&self, action: &'static str) -> Result<&Memory> {
+    pub fn whole_memory(&self, action: &'static str) -> Result<&ServerMemory> {
         match (self.phase, &self.memory) {
             (Phase::Whole, Some(memory)) => Ok(memory),
             (Phase::Summed, Some(_)) => Err(Error::OutOfTurn {
@@ -95,7 +95,7 @@ impl Core {
     }
 
     /// The memory, if no step has begun.
-    pub fn resting_memory(&self, action: &'static str) -> Result<&Memory> {
+    pub fn resting_memory(&self, action: &'static str) -> Result<&ServerMemory> {
         let memory = self.whole_memory(action)?;
         self.marks.expect_none(action).map(|()| memory)
     }
@@ -113,13 +113,13 @@ impl Core {
     pub fn prepare_gradients(&mut self, action: &'static str) -> Result<()> {
         self.expect_gradients(action)?;
         if self.residual_scale != self.loss_scale && self.marks.expect_none(action).is_ok() {
-            (self.memory.iter_mut()).try_for_each(Memory::forget_residuals)?;
+            (self.memory.iter_mut()).try_for_each(ServerMemory::forget_residuals)?;
         }
         self.residual_scale = self.loss_scale;
         Ok(())
     }
 
-    pub fn split(&mut self) -> Result<(&[Tensor], &Store, Backward<'_>)> {
+    pub fn split(&mut self) -> Result<(&[Tensor], &UntrainedStore, Backward<'_>)> {
         self.prepare_gradients("use the gradients")?;
         let memory = self.memory.as_mut().ok_or(Error::StepFailed)?;
         let (weights, backward) =
@@ -135,7 +135,7 @@ impl Core {
             return;
         };
         if let Some(overlap) = memory.overlap.take() {
-            overlap.stop(&mut memory.loads);
+            overlap.stop(&mut memory.grads);
         }
         if self.phase == Phase::Summed {
             let backup = memory.backup.as_mut();

@@ -6,7 +6,7 @@ use tensor_transport::Tensor;
 
 use super::backup::Backup;
 use super::core::{Core, Phase};
-use super::memory::Memory;
+use super::memory::ServerMemory;
 use super::step::{StepReport, for_own_gradients};
 use crate::collective::{Call, ServerCall};
 use crate::{Error, ReduceOp, Result};
@@ -24,16 +24,16 @@ impl Core {
         self.prepare_gradients("sum the gradients")?;
         let group = self.group.clone();
         let call = self.call_with_rates(ServerCall::SumGradients);
-        let report = self.before_update(&mut group.turn()?, call, |core, turn, memory| {
-            let report = core.combine(turn, call, memory, true)?;
-            let (precision, scale) = (core.layout.precision, core.census.scale);
+        let report = self.before_update(&mut group.guard()?, call, |core, guard, memory| {
+            let report = core.combine(guard, call, memory, true)?;
+            let (precision, scale) = (core.layout.precision, core.tally.scale);
             // Scaling 16-bit gradients down would lose what the loss scale was there to keep.
             if scale != 1.0 && !precision.is_mixed() && core.backend.is_host() {
-                for_own_gradients(&core.layout, &core.census, memory, |gradients, own| {
+                for_own_gradients(&core.layout, &core.tally, memory, |gradients, own| {
                     precision.scale(&mut gradients.as_bytes_mut()?[own], scale);
                     Ok(())
                 })?;
-                core.census.scale = 1.0;
+                core.tally.scale = 1.0;
             }
             Ok(report)
         })?;
@@ -55,7 +55,7 @@ impl Core {
         self.expect_summed("update a part")?;
         let (layout, index) = (&self.layout, self.layout.find(name)?);
         let (parameter, precision) = (&layout.parameters[index], layout.precision);
-        if parameter.own.is_empty() || !self.census.live.has(index) {
+        if parameter.own.is_empty() || !self.tally.live.contains(index) {
             return Ok(None);
         }
         let (memory, own) = (
@@ -82,10 +82,10 @@ impl Core {
                 false => (&mut memory.weights[parameter.bucket], own.clone()),
             },
             gradients: (
-                &Memory::load(&mut memory.loads, parameter.bucket).gradients,
+                &ServerMemory::grad_bucket(&mut memory.grads, parameter.bucket).gradients,
                 own,
             ),
-            scale: self.census.scale,
+            scale: self.tally.scale,
         }))
     }
 
@@ -97,15 +97,15 @@ impl Core {
     /// With a `scale` for the gradients, the server's optimizers update the weights first.
     pub fn finish_step(&mut self, call: Call, scale: Option<f64>) -> Result<()> {
         let group = self.group.clone();
-        let mut turn = group.turn()?;
+        let mut guard = group.guard()?;
         // Even a skipped step, which hands out nothing, compares the ranks' calls.
-        self.before_update(&mut turn, call, |_, turn, memory| {
-            turn.combine::<u8>(call, &mut [], ReduceOp::Or)?;
+        self.before_update(&mut guard, call, |_, guard, memory| {
+            guard.combine::<u8>(call, &mut [], ReduceOp::Or)?;
             memory.backup.iter_mut().for_each(Backup::forget);
             Ok(())
         })?;
-        self.census.scale *= scale.unwrap_or(1.0);
-        self.hand_out(&mut turn, call, scale.is_some())?;
+        self.tally.scale *= scale.unwrap_or(1.0);
+        self.hand_out(&mut guard, call, scale.is_some())?;
         (self.phase, self.steps) = (Phase::Whole, self.steps + 1);
         Ok(())
     }

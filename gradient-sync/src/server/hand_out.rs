@@ -2,49 +2,57 @@
 
 use super::core::Core;
 use super::layout::Layout;
-use super::memory::{Load, Memory};
+use super::memory::{GradBucket, ServerMemory};
 use super::on_device::DeviceUpdate;
 use super::update::Update;
-use crate::collective::{Backend, Call, ChunkKernel, Destination, Operand, Operands, ReduceSpec};
-use crate::group::Turn;
-use crate::view::{View, ViewMut};
+use crate::collective::{
+    Arithmetic, Backend, Call, ChunkKernel, Destination, Operand, Operands, ReduceSpec,
+};
+use crate::device_slice::{DeviceSlice, DeviceSliceMut};
+use crate::group::GroupGuard;
 use crate::{Error, Result};
 
 impl Core {
     /// Gives every rank the owners' weights of the live parameters. If it `updates` them first, it
     /// sums what is left to sum in the same pass. A failure or a panic loses the memory, since peers
     /// may still write to it.
-    pub fn hand_out(&mut self, turn: &mut Turn<'_>, call: Call, updates: bool) -> Result<()> {
+    pub fn hand_out(
+        &mut self,
+        guard: &mut GroupGuard<'_>,
+        call: Call,
+        updates: bool,
+    ) -> Result<()> {
         let mut memory = self.memory.take().ok_or(Error::StepFailed)?;
-        self.hand_out_buckets(turn, call, &mut memory, updates)
-            .inspect_err(|error| turn.abort(call, error))?;
+        self.hand_out_buckets(guard, call, &mut memory, updates)
+            .inspect_err(|error| guard.abort(call, error))?;
         self.memory = Some(memory);
         Ok(())
     }
 
     fn hand_out_buckets(
         &mut self,
-        turn: &mut Turn<'_>,
+        guard: &mut GroupGuard<'_>,
         call: Call,
-        memory: &mut Memory,
+        memory: &mut ServerMemory,
         updates: bool,
     ) -> Result<()> {
-        let Self { layout, census, .. } = self;
+        let Self { layout, tally, .. } = self;
         for (index, count) in self.updates.iter_mut().enumerate().filter(|_| updates) {
-            *count += u64::from(census.live.has(index));
+            *count += u64::from(tally.live.contains(index));
         }
-        for bucket in (0..layout.buckets.len()).filter(|&bucket| census.has_live(layout, bucket)) {
-            let Load { gradients, rounded } = Memory::load(&mut memory.loads, bucket);
+        for bucket in (0..layout.buckets.len()).filter(|&bucket| tally.has_live(layout, bucket)) {
+            let GradBucket { gradients, rounded } =
+                ServerMemory::grad_bucket(&mut memory.grads, bucket);
             let (live, groups, scale) = (
-                &census.live,
+                &tally.live,
                 updates.then_some(&self.groups[..]),
-                census.scale,
+                tally.scale,
             );
             let output = Operand::of(&mut memory.weights[bucket]);
             if let Backend::Device(accelerator) = &self.backend {
                 let (summed, state) = (
-                    View::of(gradients, 0..gradients.byte_len())?,
-                    ViewMut::all_of(&mut memory.state)?,
+                    DeviceSlice::of(gradients, 0..gradients.byte_len())?,
+                    DeviceSliceMut::all_of(&mut memory.state)?,
                 );
                 let kernel = DeviceUpdate {
                     accelerator,
@@ -58,7 +66,7 @@ impl Core {
                     state,
                 };
                 share_out(
-                    turn,
+                    guard,
                     call,
                     (layout, bucket),
                     Operands::new(None, output),
@@ -67,9 +75,9 @@ impl Core {
                 )?;
                 continue;
             }
-            let (spec, input, summed) = match updates && !census.is_summed[bucket] {
+            let (spec, input, summed) = match updates && !tally.is_summed[bucket] {
                 true => (
-                    Some(census.samples.spec(&self.settings)),
+                    Some(tally.samples.spec(&self.settings)),
                     Some(Operand::of(rounded.as_mut().unwrap_or(gradients))),
                     &[][..],
                 ),
@@ -88,7 +96,7 @@ impl Core {
                 pieces,
             };
             share_out(
-                turn,
+                guard,
                 call,
                 (layout, bucket),
                 Operands::new(input, output),
@@ -102,15 +110,15 @@ impl Core {
 
 /// Has `kernel` make this rank's shard of a bucket's weights, and gives that to every rank.
 fn share_out(
-    turn: &mut Turn<'_>,
+    guard: &mut GroupGuard<'_>,
     call: Call,
     (layout, bucket): (&Layout, usize),
     operands: Operands<'_>,
     spec: Option<ReduceSpec<'_>>,
     mut kernel: impl ChunkKernel,
 ) -> Result<()> {
-    let job = (&layout.shards(bucket), Destination::Everyone);
-    turn.run(call, async |communicator, executor| {
-        (executor.update(communicator, call, operands, job, spec, &mut kernel)).await
+    let sharding = (&layout.shards(bucket), Destination::Everyone);
+    guard.run(call, async |executor| {
+        (executor.update(call, operands, sharding, Arithmetic::new(spec, &mut kernel))).await
     })
 }

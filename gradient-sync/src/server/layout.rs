@@ -7,8 +7,9 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 
-use super::bits::Bits;
-use super::outline::Settings;
+use fixedbitset::FixedBitSet;
+
+use super::fingerprint::Settings;
 use crate::collective::{ALIGNMENT, Partition, bytes_of};
 use crate::kernels::Precision;
 use crate::{Error, Result};
@@ -180,14 +181,14 @@ impl Layout {
         &'a self,
         bucket: usize,
         chunk: &'a Range<usize>,
-        live: &'a Bits,
+        live: &'a FixedBitSet,
     ) -> impl Iterator<Item = (usize, Range<usize>)> {
         let indices = self.buckets[bucket].parameters.clone();
         let passed =
             self.parameters[indices.clone()].partition_point(|it| it.range.end <= chunk.start);
         (indices.start + passed..indices.end)
             .take_while(|&index| self.parameters[index].range.start < chunk.end)
-            .filter(|&index| live.has(index))
+            .filter(|&index| live.contains(index))
             .filter_map(|index| Some((index, shared(&self.parameters[index].range, chunk)?)))
     }
 

@@ -8,13 +8,13 @@ use tensor_transport::DType;
 use super::core::{Core, Phase};
 use super::layout::shared;
 use super::matching::Unmatched;
-use super::memory::Memory;
+use super::memory::ServerMemory;
 use super::on_disk::{DiskCall, refusal};
 use crate::checkpoint::{Manifest, Values, manifest_if_checkpoint, read_manifest};
 use crate::collective::{ServerCall, bytes_of};
+use crate::device_slice::DeviceSliceMut;
 use crate::disk::{self, Progress};
 use crate::model::{ModelReader, convert};
-use crate::view::ViewMut;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +61,7 @@ impl Core {
             Err(error) => return Err(error),
         }
         let mut ranks = DiskCall {
-            turn: (!is_alone).then(|| group.turn()).transpose()?,
+            guard: (!is_alone).then(|| group.guard()).transpose()?,
             call: self.call(ServerCall::Load),
             rank: group.rank(),
             path,
@@ -72,7 +72,7 @@ impl Core {
         }
         let mut model = ranks
             .each(|progress| ModelReader::with_manifest(path, manifest.as_deref(), progress))?;
-        let own = outline(&model, scope);
+        let own = fingerprint(&model, scope);
         let is_same = ranks.leaders(own.clone())? == own;
         let mut found = ranks.each(|progress| {
             if !is_same {
@@ -91,11 +91,11 @@ impl Core {
         self.phase = Phase::Torn;
         ranks.each(|progress| self.keep(&mut found, progress))?;
         self.keep_counts(&mut found);
-        if let Some(turn) = &mut ranks.turn {
-            let parameters = self.layout.parameters.iter();
-            let is_loaded = parameters.map(|it| found.model.layout(&it.declared.name).is_some());
-            self.census.live.assign(is_loaded);
-            self.hand_out(turn, ranks.call, false)?;
+        if let Some(guard) = &mut ranks.guard {
+            for (index, it) in self.layout.parameters.iter().enumerate() {
+                (self.tally.live).set(index, found.model.layout(&it.declared.name).is_some());
+            }
+            self.hand_out(guard, ranks.call, false)?;
         }
         self.phase = Phase::Whole;
         Ok(Some(found.unmatched))
@@ -148,7 +148,7 @@ impl Core {
 
     fn keep(&mut self, found: &mut Found, progress: Progress<'_>) -> disk::Result<()> {
         let pool = self.backend.pool(self.group.transport());
-        let fresh = || Memory::new(pool, &self.layout, self.settings.compresses);
+        let fresh = || ServerMemory::new(pool, &self.layout, self.settings.compresses);
         let mut memory = self.memory.take().map_or_else(fresh, Ok).map_err(text)?;
         let mut kept = memory.forget_residuals().map_err(text);
         if found.scope != Scope::Everything {
@@ -247,7 +247,7 @@ impl Core {
         }
     }
 
-    fn store(&self, memory: &mut Memory, block: &Block<'_>) -> Result<()> {
+    fn store(&self, memory: &mut ServerMemory, block: &Block<'_>) -> Result<()> {
         let (parameter, precision) = (
             &self.layout.parameters[block.parameter],
             self.layout.precision,
@@ -259,20 +259,22 @@ impl Core {
             Values::Weights if precision.is_mixed() => {
                 let mut rounded = vec![0; stored.len()];
                 precision.round(block.bytes, &mut rounded);
-                ViewMut::of(&mut memory.weights[parameter.bucket], stored)?.write(&rounded)?;
+                DeviceSliceMut::of(&mut memory.weights[parameter.bucket], stored)?
+                    .write(&rounded)?;
             }
-            Values::Weights => {
-                ViewMut::of(&mut memory.weights[parameter.bucket], stored)?.write(block.bytes)?
-            }
+            Values::Weights => DeviceSliceMut::of(&mut memory.weights[parameter.bucket], stored)?
+                .write(block.bytes)?,
             Values::Residual => {
-                ViewMut::of(&mut memory.residuals[parameter.bucket], stored)?.write(block.bytes)?
+                DeviceSliceMut::of(&mut memory.residuals[parameter.bucket], stored)?
+                    .write(block.bytes)?
             }
             Values::State(_) => {}
         }
         if let Some((row, own)) = block.row.zip(shared(&elements, &parameter.own)) {
             let part = own.start - start..own.end - start;
             let bytes = &block.bytes[bytes_of(&part, precision.master.size())];
-            ViewMut::of(&mut memory.state, parameter.row(precision, row, &own))?.write(bytes)?;
+            DeviceSliceMut::of(&mut memory.state, parameter.row(precision, row, &own))?
+                .write(bytes)?;
         }
         Ok(())
     }
@@ -303,7 +305,7 @@ fn find_manifest(ranks: &mut DiskCall<'_>, scope: Scope) -> Result<Option<Vec<u8
 }
 
 /// What must be the same on every rank, which may each have a copy of the model.
-fn outline(model: &ModelReader, scope: Scope) -> Vec<u8> {
+fn fingerprint(model: &ModelReader, scope: Scope) -> Vec<u8> {
     let tensors = Vec::from_iter(model.tensors());
     let checksum = crc32fast::hash(format!("{scope:?} {tensors:?}").as_bytes());
     checksum.to_le_bytes().into()

@@ -6,20 +6,20 @@ use super::backup::Backup;
 use super::layout::{Bucket, Layout};
 use super::overlap::Overlap;
 use crate::Result;
-use crate::view::ViewMut;
+use crate::device_slice::DeviceSliceMut;
 
 /// A bucket's gradients.
-pub(super) struct Load {
+pub(super) struct GradBucket {
     pub gradients: Tensor,
     /// What travels in their place, if they are compressed.
     pub rounded: Option<Tensor>,
 }
 
 /// A failure while the weights are handed out drops all of it, since frozen peers may still write.
-pub(super) struct Memory {
+pub(super) struct ServerMemory {
     pub weights: Vec<Tensor>,
     /// `None` while the overlap has it.
-    pub loads: Vec<Option<Load>>,
+    pub grads: Vec<Option<GradBucket>>,
     /// What compression has lost so far. Without it, there are none.
     pub residuals: Vec<Tensor>,
     pub state: Tensor,
@@ -47,19 +47,19 @@ impl Private {
     }
 }
 
-impl Memory {
+impl ServerMemory {
     /// `weights` and `gradients` are those of each bucket.
     pub fn of(weights: Vec<Tensor>, gradients: Vec<Tensor>, private: Private) -> Self {
         let mut rounded = private.rounded.into_iter();
         let load = |gradients| {
-            Some(Load {
+            Some(GradBucket {
                 gradients,
                 rounded: rounded.next(),
             })
         };
         Self {
             weights,
-            loads: gradients.into_iter().map(load).collect(),
+            grads: gradients.into_iter().map(load).collect(),
             residuals: private.residuals,
             state: private.state,
             overlap: None,
@@ -83,13 +83,13 @@ impl Memory {
     }
 
     /// The gradients of a bucket, within a step that has taken every load back.
-    pub fn load(loads: &mut [Option<Load>], bucket: usize) -> &mut Load {
-        loads[bucket].as_mut().expect("the overlap has ended")
+    pub fn load(grads: &mut [Option<GradBucket>], bucket: usize) -> &mut GradBucket {
+        grads[bucket].as_mut().expect("the overlap has ended")
     }
 
     /// Whether a bucket's gradients never came back from an overlap that was stopped.
     pub fn lacks_gradients(&self) -> bool {
-        self.overlap.is_none() && self.loads.iter().any(Option::is_none)
+        self.overlap.is_none() && self.grads.iter().any(Option::is_none)
     }
 
     /// The weights and the gradients of each of the user's arenas in turn, as flat tensors. Those
@@ -97,7 +97,7 @@ impl Memory {
     pub fn into_buffers(self, layout: &Layout, withheld: Option<usize>) -> Vec<Option<Tensor>> {
         let weights = (self.weights.into_iter().zip(0..))
             .map(|(weights, bucket)| Some(weights).filter(|_| withheld != Some(bucket)));
-        let gradients = self.loads.into_iter().map(|it| Some(it?.gradients));
+        let gradients = self.grads.into_iter().map(|it| Some(it?.gradients));
         let (mut pairs, mut buffers) = (weights.zip(gradients), Vec::new());
         for buckets in layout.arenas() {
             let parts: (Vec<_>, Vec<_>) = pairs.by_ref().take(buckets.len()).unzip();
@@ -118,7 +118,7 @@ impl Memory {
         for parameter in &layout.parameters {
             for row in first..first + parameter.declared.state_names.len() {
                 let bytes = parameter.row(layout.precision, row, &parameter.own);
-                ViewMut::of(&mut self.state, bytes)?.zero()?;
+                DeviceSliceMut::of(&mut self.state, bytes)?.zero()?;
             }
         }
         Ok(())
@@ -126,7 +126,7 @@ impl Memory {
 
     pub fn forget_residuals(&mut self) -> Result<()> {
         for residuals in &mut self.residuals {
-            ViewMut::all_of(residuals)?.zero()?;
+            DeviceSliceMut::all_of(residuals)?.zero()?;
         }
         Ok(())
     }

@@ -2,10 +2,9 @@
 
 mod backup;
 mod backward;
-mod bits;
-mod blueprint;
 mod builder;
 mod core;
+mod fingerprint;
 mod halves;
 mod hand_out;
 mod layout;
@@ -14,11 +13,11 @@ mod matching;
 mod memory;
 mod on_device;
 mod on_disk;
-mod outline;
 mod overlap;
 mod rule;
 mod saving;
 mod snapshot;
+mod spec;
 mod steering;
 mod step;
 mod sums;

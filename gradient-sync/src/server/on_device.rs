@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
+use fixedbitset::FixedBitSet;
 use smallvec::SmallVec;
 
-use super::bits::Bits;
 use super::layout::Layout;
 use super::rule::ParameterGroup;
 use crate::collective::{ChunkKernel, Sources};
+use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::kernels::{Accelerator, Arrays};
-use crate::view::{View, ViewMut};
 use crate::{Result, Step};
 
 /// As [`Update`](super::update::Update), with a kernel for each parameter in a chunk.
@@ -17,12 +17,12 @@ pub(super) struct DeviceUpdate<'a> {
     pub accelerator: &'a Accelerator,
     pub layout: &'a Layout,
     pub bucket: usize,
-    pub live: &'a Bits,
+    pub live: &'a FixedBitSet,
     pub groups: Option<&'a [ParameterGroup]>,
     pub updates: &'a [u64],
-    pub summed: View<'a>,
+    pub summed: DeviceSlice<'a>,
     pub scale: f64,
-    pub state: ViewMut<'a>,
+    pub state: DeviceSliceMut<'a>,
 }
 
 impl DeviceUpdate<'_> {

@@ -5,12 +5,12 @@ use std::path::Path;
 use tensor_transport::Element;
 
 use crate::collective::Call;
-use crate::group::Turn;
+use crate::group::GroupGuard;
 use crate::{Error, ReduceOp, Result, disk};
 
 pub(super) struct DiskCall<'a> {
     /// `None` for a rank that works alone, because its group has failed.
-    pub turn: Option<Turn<'a>>,
+    pub guard: Option<GroupGuard<'a>>,
     pub call: Call,
     pub rank: usize,
     pub path: &'a Path,
@@ -19,7 +19,7 @@ pub(super) struct DiskCall<'a> {
 impl DiskCall<'_> {
     /// Whether this rank decides what the folder holds.
     pub fn leads(&self) -> bool {
-        self.turn.is_none() || self.rank == 0
+        self.guard.is_none() || self.rank == 0
     }
 
     /// Does this rank's `work`. If any rank's fails, all get the same error, and the group survives.
@@ -27,11 +27,11 @@ impl DiskCall<'_> {
         &mut self,
         work: impl FnOnce(disk::Progress<'_>) -> disk::Result<T>,
     ) -> Result<T> {
-        let outcome = work(&|| self.turn.iter().for_each(Turn::progress));
+        let outcome = work(&|| self.guard.iter().for_each(GroupGuard::progress));
         let (call, path) = (self.call, self.path);
-        match &mut self.turn {
-            Some(turn) => {
-                turn.on_every_rank(call, outcome, |rank, it| refusal(call, path, rank, it))
+        match &mut self.guard {
+            Some(guard) => {
+                guard.on_every_rank(call, outcome, |rank, it| refusal(call, path, rank, it))
             }
             None => outcome.map_err(|problem| refusal(call, path, self.rank, problem)),
         }
@@ -39,14 +39,14 @@ impl DiskCall<'_> {
 
     /// Gives every rank the values that any has put in place of zeros.
     pub fn merge(&mut self, values: &mut [impl Element]) -> Result<()> {
-        let combine = |turn: &mut Turn<'_>| turn.combine(self.call, values, ReduceOp::Or);
-        self.turn.as_mut().map_or(Ok(()), combine)
+        let combine = |guard: &mut GroupGuard<'_>| guard.combine(self.call, values, ReduceOp::Or);
+        self.guard.as_mut().map_or(Ok(()), combine)
     }
 
     /// The leader's `bytes`.
     pub fn leaders(&mut self, bytes: Vec<u8>) -> Result<Vec<u8>> {
-        match &mut self.turn {
-            Some(turn) => turn.bytes_of_rank(self.call, 0, bytes),
+        match &mut self.guard {
+            Some(guard) => guard.bytes_of_rank(self.call, 0, bytes),
             None => Ok(bytes),
         }
     }

@@ -7,59 +7,67 @@
 //! the last, and leaves the remaining buckets to it.
 //!
 //! A program that marks nothing has no rounds. While no rank has offered a bucket in the last step,
-//! one that has offered none in this step comes only if the census shows that another has.
+//! one that has offered none in this step comes only if the tally shows that another has.
 
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
+use fixedbitset::FixedBitSet;
 use parking_lot::Mutex;
+use tensor_transport::communicator::{Communicator, Task};
+use zerocopy::IntoBytes;
 
-use super::bits::Bits;
+use super::fingerprint::Settings;
 use super::layout::Layout;
-use super::memory::Load;
-use super::outline::Settings;
+use super::memory::GradBucket;
 use super::sums::{Samples, sum_to_owners};
 use crate::collective::{Call, Executor, Partition, ServerCall};
 use crate::group::{supervise, supervise_until};
 use crate::{Error, Group, ReduceOp, Result};
-use tensor_transport::communicator::{Communicator, Task};
+
+/// Flags that travel after the buckets' bits.
+const IS_STEPPING: usize = 0;
+const HAS_ONE_SAMPLE: usize = 1;
+const FLAGS: usize = 2;
 
 /// What the training thread and the task tell each other.
 #[derive(Default)]
-struct Board {
+struct OverlapState {
     /// The buckets that are ready, but for the one that is travelling.
-    loads: Vec<Option<Load>>,
+    buckets: Vec<Option<GradBucket>>,
     is_summed: Vec<bool>,
     samples: u64,
     is_stepping: bool,
     /// Whether this rank has offered a bucket before the step.
     has_offered: bool,
     /// Whether anything has changed since the last report.
-    has_news: bool,
+    has_changed: bool,
     /// Set by the last round, or for good by a failure.
-    verdict: Option<Result<()>>,
+    outcome: Option<Result<()>>,
 }
 
-impl Board {
+impl OverlapState {
     /// Fills in this rank's part of a round, and returns its number of samples.
-    fn report(&mut self, bits: &mut Bits) -> u64 {
-        bits.assign(self.unsummed().chain([self.is_stepping, self.samples == 1]));
-        self.has_news = false;
+    fn report(&mut self, bits: &mut FixedBitSet) -> u64 {
+        (self.unsummed().enumerate()).for_each(|(bucket, is_ready)| bits.set(bucket, is_ready));
+        bits.set(self.buckets.len() + IS_STEPPING, self.is_stepping);
+        bits.set(self.buckets.len() + HAS_ONE_SAMPLE, self.samples == 1);
+        self.has_changed = false;
         self.samples
     }
 
     fn unsummed(&self) -> impl Iterator<Item = bool> {
-        let buckets = self.loads.iter().zip(&self.is_summed);
-        buckets.map(|(load, is_summed)| load.is_some() && !is_summed)
+        let buckets = self.buckets.iter().zip(&self.is_summed);
+        buckets.map(|(grads, is_summed)| grads.is_some() && !is_summed)
     }
 }
 
 pub(super) struct Overlap {
     task: Task,
     communicator: Arc<Communicator>,
-    board: Arc<Mutex<Board>>,
+    state: Arc<Mutex<OverlapState>>,
     /// Whether any rank offered a bucket in the last step. It is the same on all.
     pub was_used: bool,
 }
@@ -68,20 +76,20 @@ impl Overlap {
     pub fn new(group: &Group, server: u32, settings: Settings, layout: &Layout) -> Result<Self> {
         let (communicator, executor) = group.communicator_for_server(server)?;
         let count = layout.buckets.len();
-        let board = Arc::new(Mutex::new(Board {
-            loads: (0..count).map(|_| None).collect(),
+        let state = Arc::new(Mutex::new(OverlapState {
+            buckets: (0..count).map(|_| None).collect(),
             is_summed: vec![false; count],
-            ..Board::default()
+            ..OverlapState::default()
         }));
         let rounds = Rounds {
             communicator: communicator.clone(),
             executor,
-            board: board.clone(),
+            state: state.clone(),
             call: Call::of_server(ServerCall::SumEarly, server, 0),
             settings,
             shards: (0..count).map(|bucket| layout.shards(bucket)).collect(),
-            own: Bits::new(count + 2),
-            common: Bits::new(count + 2),
+            own: FixedBitSet::with_capacity(count + FLAGS),
+            common: FixedBitSet::with_capacity(count + FLAGS),
             samples: Samples::default(),
             knows_samples: false,
             is_stalled: false,
@@ -90,61 +98,61 @@ impl Overlap {
         Ok(Self {
             task,
             communicator,
-            board,
+            state,
             was_used: false,
         })
     }
 
-    pub fn offer(&self, bucket: usize, load: Option<Load>, samples: u64) {
-        let mut board = self.board.lock();
-        (board.loads[bucket], board.samples, board.has_news) = (load, samples, true);
-        board.has_offered = true;
-        drop(board);
+    pub fn offer(&self, bucket: usize, grads: Option<GradBucket>, samples: u64) {
+        let mut state = self.state.lock();
+        (state.buckets[bucket], state.samples, state.has_changed) = (grads, samples, true);
+        state.has_offered = true;
+        drop(state);
         self.task.resume();
     }
 
     pub fn has_offered(&self) -> bool {
-        self.board.lock().has_offered
+        self.state.lock().has_offered
     }
 
     /// Offers all the rest, for the sake of ranks that are still computing.
-    pub fn enter_step(&self, loads: &mut [Option<Load>], samples: u64) {
-        let mut board = self.board.lock();
-        for (offered, load) in board
-            .loads
+    pub fn enter_step(&self, buckets: &mut [Option<GradBucket>], samples: u64) {
+        let mut state = self.state.lock();
+        for (offered, grads) in state
+            .buckets
             .iter_mut()
-            .zip(loads)
-            .filter(|(_, load)| load.is_some())
+            .zip(buckets)
+            .filter(|(_, grads)| grads.is_some())
         {
-            *offered = load.take();
+            *offered = grads.take();
         }
-        (board.samples, board.is_stepping, board.has_news) = (samples, true, true);
-        drop(board);
+        (state.samples, state.is_stepping, state.has_changed) = (samples, true, true);
+        drop(state);
         self.task.resume();
     }
 
-    /// Waits for the last round, takes every load back, and says which have been summed.
-    pub fn finish(&self, loads: &mut [Option<Load>], is_summed: &mut [bool]) -> Result<()> {
+    /// Waits for the last round, takes every bucket back, and says which have been summed.
+    pub fn finish(&self, buckets: &mut [Option<GradBucket>], is_summed: &mut [bool]) -> Result<()> {
         self.task.wait(Some(self.communicator.timeout()), || {
-            self.board.lock().verdict.is_some()
+            self.state.lock().outcome.is_some()
         })?;
-        let mut board = self.board.lock();
-        board.verdict.take().transpose()?;
-        board.loads.swap_with_slice(loads);
-        is_summed.copy_from_slice(&board.is_summed);
-        board.is_summed.fill(false);
-        board.has_offered = false;
+        let mut state = self.state.lock();
+        state.outcome.take().transpose()?;
+        state.buckets.swap_with_slice(buckets);
+        is_summed.copy_from_slice(&state.is_summed);
+        state.is_summed.fill(false);
+        state.has_offered = false;
         Ok(())
     }
 
-    /// Ends the rounds for good, and takes every load back. One that was travelling stays away only
+    /// Ends the rounds for good, and takes every bucket back. One that was travelling stays away only
     /// if the task has panicked, or is stuck.
-    pub fn stop(self, loads: &mut [Option<Load>]) {
+    pub fn stop(self, buckets: &mut [Option<GradBucket>]) {
         let mut has_all = || {
-            for (load, offered) in loads.iter_mut().zip(&mut self.board.lock().loads) {
-                *load = load.take().or(offered.take());
+            for (grads, offered) in buckets.iter_mut().zip(&mut self.state.lock().buckets) {
+                *grads = grads.take().or(offered.take());
             }
-            loads.iter().all(Option::is_some)
+            buckets.iter().all(Option::is_some)
         };
         if !has_all() {
             self.communicator.seal("the step was given up");
@@ -159,14 +167,14 @@ impl Overlap {
 struct Rounds {
     communicator: Arc<Communicator>,
     executor: Executor,
-    board: Arc<Mutex<Board>>,
+    state: Arc<Mutex<OverlapState>>,
     call: Call,
     settings: Settings,
     shards: Vec<Partition>,
-    /// What holds on this rank: each bucket is ready, it is stepping, and it has one sample.
-    own: Bits,
+    /// What holds on this rank: which buckets are ready, and the flags.
+    own: FixedBitSet,
     /// What holds on every rank.
-    common: Bits,
+    common: FixedBitSet,
     samples: Samples,
     knows_samples: bool,
     /// Whether the last round was for nothing.
@@ -180,14 +188,14 @@ impl Rounds {
                 break error;
             }
         };
-        self.board.lock().verdict = Some(Err(error));
+        self.state.lock().outcome = Some(Err(error));
     }
 
     async fn round(&mut self) -> Result<()> {
         let Self {
             communicator,
             executor,
-            board,
+            state,
             own,
             common,
             samples,
@@ -195,11 +203,11 @@ impl Rounds {
         } = self;
         let (call, count) = (self.call, self.shards.len());
         let has_reason = || {
-            let board = board.lock();
-            let has_work = board.is_stepping || board.unsummed().any(|is_left| is_left);
-            has_work && board.verdict.is_none()
+            let state = state.lock();
+            let has_work = state.is_stepping || state.unsummed().any(|is_left| is_left);
+            has_work && state.outcome.is_none()
         };
-        // Whoever changes the board resumes the task.
+        // Whoever changes the state resumes the task.
         poll_fn(|_| {
             if has_reason() {
                 Poll::Ready(())
@@ -210,54 +218,51 @@ impl Rounds {
         .await;
         let meeting = async {
             if self.is_stalled {
-                executor
-                    .wait_any_ready(communicator, || board.lock().has_news)
-                    .await?;
+                executor.wait_any_ready(|| state.lock().has_changed).await?;
             }
-            let own_samples = board.lock().report(own);
-            common.0.copy_from_slice(&own.0);
-            executor
-                .combine(communicator, call, &mut common.0, ReduceOp::And)
-                .await?;
+            let own_samples = state.lock().report(own);
+            common.clone_from(own);
+            let bitmap = common.as_mut_slice().as_mut_bytes();
+            executor.combine(call, bitmap, ReduceOp::And).await?;
             // The result may be only another rank's word, and this one acts on what it says.
-            (common.0.iter_mut().zip(&own.0)).for_each(|(common, own)| *common &= own);
+            common.intersect_with(own);
             Ok(own_samples)
         };
         // The others may compute for any length of time. It is the step that has a deadline.
         let own_samples = supervise_until(communicator, call, None, pin!(meeting)).await?;
-        self.is_stalled = !(0..=count).any(|bit| common.has(bit));
-        if common.has(count) {
-            let mut board = board.lock();
-            (board.is_stepping, board.verdict) = (false, Some(Ok(())));
+        let is_last = common.contains(count + IS_STEPPING);
+        self.is_stalled = !(is_last || common.contains_any_in_range(..count));
+        if is_last {
+            let mut state = state.lock();
+            (state.is_stepping, state.outcome) = (false, Some(Ok(())));
             self.knows_samples = false;
             return Ok(());
         }
 
         // A backward pass starts with the last parameters.
-        for bucket in (0..count).rev().filter(|&bucket| common.has(bucket)) {
+        for bucket in (0..count).rev().filter(|&bucket| common.contains(bucket)) {
             if !std::mem::replace(&mut self.knows_samples, true) {
                 let exchange = samples.exchange(
-                    communicator,
                     executor,
                     call,
                     own_samples,
-                    !common.has(count + 1),
+                    !common.contains(count + HAS_ONE_SAMPLE),
                 );
                 supervise(communicator, call, pin!(exchange)).await?;
             }
-            let load = board.lock().loads[bucket].take();
+            let grads = state.lock().buckets[bucket].take();
             // This rank said that it has the bucket, so the overlap has been stopped since.
-            let mut load = load.ok_or(Error::StepFailed)?;
+            let mut grads = grads.ok_or(Error::StepFailed)?;
             let (shards, spec) = (&self.shards[bucket], samples.spec(&self.settings));
             let summing = async {
-                let fences = async { Ok(communicator.fences_passed(&load.gradients).await?) };
+                let fences = async { Ok(communicator.fences_passed(&grads.gradients).await?) };
                 supervise(communicator, call, pin!(fences)).await?;
-                let sum = sum_to_owners(communicator, executor, call, &mut load, shards, spec);
+                let sum = sum_to_owners(executor, call, &mut grads, shards, spec);
                 supervise(communicator, call, pin!(sum)).await
             };
             let summed = summing.await;
-            let mut board = board.lock();
-            (board.loads[bucket], board.is_summed[bucket]) = (Some(load), true);
+            let mut state = state.lock();
+            (state.buckets[bucket], state.is_summed[bucket]) = (Some(grads), true);
             summed?;
         }
         Ok(())

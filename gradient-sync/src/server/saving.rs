@@ -7,7 +7,7 @@ use tensor_transport::DType;
 
 use super::core::Core;
 use super::layout::Parameter;
-use super::memory::Memory;
+use super::memory::ServerMemory;
 use super::on_disk::DiskCall;
 use crate::Result;
 use crate::checkpoint::{
@@ -15,15 +15,15 @@ use crate::checkpoint::{
     shard_path, write_shard,
 };
 use crate::collective::ServerCall;
+use crate::device_slice::DeviceSlice;
 use crate::disk::Progress;
-use crate::view::View;
 
 impl Core {
     pub fn save(&self, folder: &Path) -> Result<()> {
         let tensors = self.own_tensors(self.resting_memory("save")?)?;
         let rank = self.group.rank();
         let mut ranks = DiskCall {
-            turn: Some(self.group.turn()?),
+            guard: Some(self.group.guard()?),
             call: self.call(ServerCall::Save),
             rank,
             path: folder,
@@ -55,7 +55,10 @@ impl Core {
     }
 
     /// The 16-bit weights are left out, since they are the master weights, rounded.
-    fn own_tensors<'a>(&'a self, memory: &'a Memory) -> Result<HashMap<String, (DType, View<'a>)>> {
+    fn own_tensors<'a>(
+        &'a self,
+        memory: &'a ServerMemory,
+    ) -> Result<HashMap<String, (DType, DeviceSlice<'a>)>> {
         let (layout, precision) = (&self.layout, self.layout.precision);
         let mut tensors = HashMap::new();
         for parameter @ Parameter { declared, own, .. } in &layout.parameters {
@@ -64,7 +67,7 @@ impl Core {
                 .get(parameter.bucket)
                 .filter(|_| self.has_residuals())
             {
-                let bytes = View::of(residuals, layout.stored(&parameter.range))?;
+                let bytes = DeviceSlice::of(residuals, layout.stored(&parameter.range))?;
                 tensors.insert(
                     Values::Residual.name(&declared.name),
                     (precision.master, bytes),
@@ -72,14 +75,16 @@ impl Core {
             }
             for (values, row) in self.kept_values(parameter).filter(|_| !own.is_empty()) {
                 let bytes = match row {
-                    Some(row) => View::of(&memory.state, parameter.row(precision, row, own))?,
-                    None => View::of(&memory.weights[parameter.bucket], layout.stored(own))?,
+                    Some(row) => {
+                        DeviceSlice::of(&memory.state, parameter.row(precision, row, own))?
+                    }
+                    None => DeviceSlice::of(&memory.weights[parameter.bucket], layout.stored(own))?,
                 };
                 tensors.insert(values.name(&declared.name), (precision.master, bytes));
             }
         }
         for (name, layout) in self.untrained.layouts().filter(|_| self.group.rank() == 0) {
-            let bytes = self.untrained.get(name)?.stretch()?;
+            let bytes = self.untrained.get(name)?.slice()?;
             tensors.insert(Values::Weights.name(name), (layout.dtype(), bytes));
         }
         Ok(tensors)

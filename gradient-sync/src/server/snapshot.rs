@@ -6,13 +6,13 @@ use std::path::Path;
 use tensor_transport::{Layout, Publication, Tensor};
 
 use super::core::{Core, Phase};
+use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::disk::BLOCK;
 use crate::model::{Header, ModelWriter, pytorch_metadata};
-use crate::view::{View, ViewMut};
 use crate::{Error, Result};
 
 /// A tensor's name, its layout, and its bytes in order.
-type Entry<'a> = (&'a str, Layout, Vec<View<'a>>);
+type Entry<'a> = (&'a str, Layout, Vec<DeviceSlice<'a>>);
 
 impl Core {
     /// The weights of the last step that ended, and then the untrained tensors.
@@ -22,7 +22,8 @@ impl Core {
         let mut entries = Vec::new();
         for (index, parameter) in layout.parameters.iter().enumerate() {
             let (range, own, declared) = (&parameter.range, &parameter.own, &parameter.declared);
-            let part = |range| View::of(&memory.weights[parameter.bucket], layout.stored(&range));
+            let part =
+                |range| DeviceSlice::of(&memory.weights[parameter.bucket], layout.stored(&range));
             let backup = memory.backup.as_ref().map_or(Ok(None), |it| it.of(index));
             let parts = match backup? {
                 Some(old) => vec![
@@ -36,7 +37,7 @@ impl Core {
             entries.push((declared.name.as_str(), shape, parts));
         }
         for (name, shape) in self.untrained.layouts() {
-            let bytes = self.untrained.get(name)?.stretch()?;
+            let bytes = self.untrained.get(name)?.slice()?;
             entries.push((name, shape.clone(), vec![bytes]));
         }
         Ok(entries)
@@ -52,7 +53,7 @@ impl Core {
                 Tensor::from_buffer(room.map_err(tensor_transport::Error::from)?, layout)?;
             let mut at = 0;
             for part in parts {
-                ViewMut::of(&mut copy, at..at + part.len())?.copy_from(&part)?;
+                DeviceSliceMut::of(&mut copy, at..at + part.len())?.copy_from(&part)?;
                 at += part.len();
             }
             publication = publication.tensor(name, copy);

@@ -9,7 +9,7 @@ use super::memory::zeros;
 use super::rule::ParameterGroup;
 use super::{ParameterServer, Weight};
 use crate::collective::ServerCall;
-use crate::view::{View, ViewMut};
+use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::{Error, Optimizer, Result};
 
 /// What a rank keeps for its part of a parameter, as addresses of as many elements as the `range` has.
@@ -65,7 +65,8 @@ impl<T: Weight> ParameterServer<T> {
             for (old, grown) in core.layout.parameters.iter().zip(&layout.parameters) {
                 for row in 0..old.rows(layout.precision) {
                     let [from, to] = [old, grown].map(|it| it.row(layout.precision, row, &it.own));
-                    ViewMut::of(&mut state, to)?.copy_from(&View::of(&memory.state, from)?)?;
+                    DeviceSliceMut::of(&mut state, to)?
+                        .copy_from(&DeviceSlice::of(&memory.state, from)?)?;
                 }
             }
             (core.layout, memory.state) = (layout, state);
@@ -84,7 +85,7 @@ impl<T: Weight> ParameterServer<T> {
         let core = &mut self.core;
         core.expect_summed("update the weights")?;
         core.expect_optimizers()?;
-        let live = (0..core.layout.parameters.len()).filter(|&it| core.census.live.has(it));
+        let live = (0..core.layout.parameters.len()).filter(|&it| core.tally.live.contains(it));
         let call = core.call_comparing(ServerCall::HandOutWeights, live, scale);
         core.finish_step(call, Some(scale))
     }
@@ -97,9 +98,7 @@ impl<T: Weight> ParameterServer<T> {
     pub fn leave_out(&mut self, name: &str) -> Result<()> {
         let core = &mut self.core;
         core.expect_summed("leave a parameter out")?;
-        let (index, live) = (core.layout.find(name)?, &mut core.census.live);
-        let rest = (0..core.layout.parameters.len()).map(|it| it != index && live.has(it));
-        live.assign(Vec::from_iter(rest));
+        core.tally.live.remove(core.layout.find(name)?);
         Ok(())
     }
 

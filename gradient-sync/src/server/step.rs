@@ -2,22 +2,29 @@
 
 use std::ops::Range;
 
+use fixedbitset::FixedBitSet;
 use tensor_transport::Tensor;
+use zerocopy::IntoBytes;
 
 use super::backward::{Backward, Mark};
-use super::bits::Bits;
 use super::core::Core;
 use super::layout::Layout;
-use super::memory::Memory;
+use super::memory::ServerMemory;
 use super::overlap::Overlap;
 use super::sums::{Samples, sum_to_owners};
 use crate::collective::{Backend, Call, ServerCall, hash};
-use crate::group::Turn;
-use crate::view::View;
+use crate::device_slice::DeviceSlice;
+use crate::group::GroupGuard;
 use crate::{Error, ReduceOp, Result};
 
 /// Keeps clipping from dividing by zero, as in PyTorch.
 const CLIP_EPSILON: f64 = 1e-6;
+
+/// Flags that travel after the parameters' bits: some rank's samples are not 1, and some rank has
+/// offered a bucket to the overlap.
+const IS_WEIGHTED: usize = 0;
+const IS_OVERLAPPED: usize = 1;
+const FLAGS: usize = 2;
 
 /// What a step found. It is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,10 +47,9 @@ impl StepReport {
 }
 
 /// What the ranks have found out together in this step.
-pub(super) struct Census {
-    /// The parameters that are to be updated. The two bits after them: some rank's samples are not
-    /// 1, and some rank has offered a bucket to the overlap.
-    pub live: Bits,
+pub(super) struct StepTally {
+    /// The used-parameter bitmap: those that are to be updated, and then the flags.
+    pub live: FixedBitSet,
     pub samples: Samples,
     /// For each bucket, whether the owners have its combined gradients.
     pub is_summed: Vec<bool>,
@@ -51,10 +57,10 @@ pub(super) struct Census {
     pub scale: f64,
 }
 
-impl Census {
+impl StepTally {
     pub fn new(layout: &Layout) -> Self {
         Self {
-            live: Bits::new(layout.parameters.len() + 2),
+            live: FixedBitSet::with_capacity(layout.parameters.len() + FLAGS),
             samples: Samples::default(),
             is_summed: vec![false; layout.buckets.len()],
             scale: 1.0,
@@ -65,7 +71,7 @@ impl Census {
         layout.buckets[bucket]
             .parameters
             .clone()
-            .any(|index| self.live.has(index))
+            .any(|index| self.live.contains(index))
     }
 }
 
@@ -74,12 +80,12 @@ impl Core {
         self.prepare_gradients("step")?;
         self.expect_optimizers()?;
         let group = self.group.clone();
-        let (mut turn, call) = (group.turn()?, self.call_with_rates(ServerCall::Step));
+        let (mut guard, call) = (group.guard()?, self.call_with_rates(ServerCall::Step));
         let sums_all = self.settings.needs_norm() || !self.backend.is_host();
-        let report = self.before_update(&mut turn, call, |core, turn, memory| {
-            core.combine(turn, call, memory, sums_all)
+        let report = self.before_update(&mut guard, call, |core, guard, memory| {
+            core.combine(guard, call, memory, sums_all)
         })?;
-        self.hand_out(&mut turn, call, true)?;
+        self.hand_out(&mut guard, call, true)?;
         self.steps += 1;
         Ok(report)
     }
@@ -118,15 +124,15 @@ impl Core {
     /// and leaves the weights as they were.
     pub fn before_update<R>(
         &mut self,
-        turn: &mut Turn<'_>,
+        guard: &mut GroupGuard<'_>,
         call: Call,
-        work: impl FnOnce(&mut Self, &mut Turn<'_>, &mut Memory) -> Result<R>,
+        work: impl FnOnce(&mut Self, &mut GroupGuard<'_>, &mut ServerMemory) -> Result<R>,
     ) -> Result<R> {
         let mut memory = self.memory.take().ok_or(Error::StepFailed)?;
-        let outcome = work(self, turn, &mut memory);
+        let outcome = work(self, guard, &mut memory);
         self.memory = Some(memory);
         outcome.inspect_err(|error| {
-            turn.abort(call, error);
+            guard.abort(call, error);
             self.abandon_step();
         })
     }
@@ -135,78 +141,74 @@ impl Core {
     /// left for the pass that updates them.
     pub fn combine(
         &mut self,
-        turn: &mut Turn<'_>,
+        guard: &mut GroupGuard<'_>,
         call: Call,
-        memory: &mut Memory,
+        memory: &mut ServerMemory,
         sums_all: bool,
     ) -> Result<StepReport> {
-        self.take_census(turn, call, memory)?;
+        self.take_tally(guard, call, memory)?;
         let Self {
             layout,
-            census,
+            tally,
             settings,
             ..
         } = self;
         for bucket in (0..layout.buckets.len()).filter(|_| sums_all) {
-            if census.has_live(layout, bucket)
-                && !std::mem::replace(&mut census.is_summed[bucket], true)
+            if tally.has_live(layout, bucket)
+                && !std::mem::replace(&mut tally.is_summed[bucket], true)
             {
-                let (load, spec) = (
-                    Memory::load(&mut memory.loads, bucket),
-                    census.samples.spec(settings),
+                let (grads, spec) = (
+                    ServerMemory::grad_bucket(&mut memory.grads, bucket),
+                    tally.samples.spec(settings),
                 );
-                turn.run(call, async |communicator, executor| {
-                    sum_to_owners(
-                        communicator,
-                        executor,
-                        call,
-                        load,
-                        &layout.shards(bucket),
-                        spec,
-                    )
-                    .await
+                guard.run(call, async |executor| {
+                    sum_to_owners(executor, call, grads, &layout.shards(bucket), spec).await
                 })?;
             }
         }
-        census.scale = self.loss_scale.recip();
+        tally.scale = self.loss_scale.recip();
         let mut report = StepReport {
-            is_skipped: census.samples.are_none(),
+            is_skipped: tally.samples.are_none(),
             gradient_norm: None,
         };
         if settings.needs_norm() {
             let mut squares = [0.0];
-            for_own_gradients(layout, census, memory, |gradients, own| {
+            for_own_gradients(layout, tally, memory, |gradients, own| {
                 squares[0] += match &self.backend {
                     Backend::Host => self
                         .pieces
                         .sum_of_squares(layout.precision, &gradients.as_bytes()?[own]),
-                    Backend::Device(accelerator) => {
-                        accelerator.sum_of_squares(settings.dtype, &View::of(gradients, own)?)?
-                    }
+                    Backend::Device(accelerator) => accelerator
+                        .sum_of_squares(settings.dtype, &DeviceSlice::of(gradients, own)?)?,
                 };
                 Ok(())
             })?;
-            turn.combine(call, &mut squares, ReduceOp::Sum)?;
-            let norm = squares[0].sqrt() * census.scale;
+            guard.combine(call, &mut squares, ReduceOp::Sum)?;
+            let norm = squares[0].sqrt() * tally.scale;
             report.gradient_norm = Some(norm);
             if settings.skips_non_finite && !norm.is_finite() {
                 report.is_skipped = true;
-                census.live.assign([]);
+                tally.live.clear();
                 memory.forget_residuals()?;
             } else if let Some(limit) = settings.clip_norm.filter(|limit| limit.is_finite()) {
                 // Unlike `min`, this keeps a NaN.
-                census.scale *= (limit / (norm + CLIP_EPSILON)).clamp(0.0, 1.0);
+                tally.scale *= (limit / (norm + CLIP_EPSILON)).clamp(0.0, 1.0);
             }
         }
         Ok(report)
     }
 
-    /// Ends once every rank has entered the step, and the overlap has given every load back.
-    fn take_census(&mut self, turn: &mut Turn<'_>, call: Call, memory: &mut Memory) -> Result<()> {
+    /// Ends once every rank has entered the step, and the overlap has given every bucket back.
+    fn take_tally(
+        &mut self,
+        guard: &mut GroupGuard<'_>,
+        call: Call,
+        memory: &mut ServerMemory,
+    ) -> Result<()> {
         let Self {
             layout,
             marks,
-            census,
+            tally,
             ..
         } = self;
         Backward::split(layout, &self.backend, marks, memory)
@@ -214,56 +216,54 @@ impl Core {
             .close_all()?;
         let samples = marks.samples;
         let has_offered = memory.overlap.as_ref().is_some_and(Overlap::has_offered);
-        census.live.assign(
-            marks
-                .of
-                .iter()
-                .map(|&mark| mark == Mark::Ready)
-                .chain([samples != 1, has_offered]),
-        );
+        let flags = layout.parameters.len();
+        tally.live.clear();
+        (tally.live).extend((0..flags).filter(|&index| marks.of[index] == Mark::Ready));
+        tally.live.set(flags + IS_WEIGHTED, samples != 1);
+        tally.live.set(flags + IS_OVERLAPPED, has_offered);
         marks.clear();
-        census.is_summed.fill(false);
+        tally.is_summed.fill(false);
         let entered = (memory.overlap.as_ref()).filter(|it| has_offered || it.was_used);
         let has_entered = entered.is_some();
         if let Some(overlap) = entered {
-            overlap.enter_step(&mut memory.loads, samples);
+            overlap.enter_step(&mut memory.grads, samples);
         }
-        turn.run(call, async |communicator, executor| {
-            executor
-                .combine(communicator, call, &mut census.live.0, ReduceOp::Or)
-                .await?;
-            let is_weighted = census.live.has(layout.parameters.len());
-            census
+        guard.run(call, async |executor| {
+            let bitmap = tally.live.as_mut_slice().as_mut_bytes();
+            executor.combine(call, bitmap, ReduceOp::Or).await?;
+            let is_weighted = tally.live.contains(flags + IS_WEIGHTED);
+            tally
                 .samples
-                .exchange(communicator, executor, call, samples, is_weighted)
+                .exchange(executor, call, samples, is_weighted)
                 .await
         })?;
-        marks.spoil(&census.live);
+        marks.spoil(&tally.live);
         if let Some(overlap) = &mut memory.overlap {
-            let is_used = census.live.has(layout.parameters.len() + 1);
+            let is_used = tally.live.contains(flags + IS_OVERLAPPED);
             if is_used && !has_entered {
-                overlap.enter_step(&mut memory.loads, samples);
+                overlap.enter_step(&mut memory.grads, samples);
             }
             if is_used || has_entered {
-                overlap.finish(&mut memory.loads, &mut census.is_summed)?;
+                overlap.finish(&mut memory.grads, &mut tally.is_summed)?;
             }
             overlap.was_used = is_used;
         }
-        let mut loads = memory.loads.iter().flatten();
-        Ok(loads.try_for_each(|load| load.gradients.synchronize(marks.patience))?)
+        let mut grads = memory.grads.iter().flatten();
+        Ok(grads.try_for_each(|grads| grads.gradients.synchronize(marks.timeout))?)
     }
 }
 
 /// Visits the combined gradients of this rank's part of each live parameter.
 pub(super) fn for_own_gradients(
     layout: &Layout,
-    census: &Census,
-    memory: &mut Memory,
+    tally: &StepTally,
+    memory: &mut ServerMemory,
     mut visit: impl FnMut(&mut Tensor, Range<usize>) -> Result<()>,
 ) -> Result<()> {
     for (index, parameter) in layout.parameters.iter().enumerate() {
-        if census.live.has(index) && !parameter.own.is_empty() {
-            let gradients = &mut Memory::load(&mut memory.loads, parameter.bucket).gradients;
+        if tally.live.contains(index) && !parameter.own.is_empty() {
+            let gradients =
+                &mut ServerMemory::grad_bucket(&mut memory.grads, parameter.bucket).gradients;
             visit(gradients, layout.stored(&parameter.own))?;
         }
     }

@@ -2,14 +2,14 @@
 
 use tensor_transport::DType;
 
-use super::memory::Load;
-use super::outline::Settings;
+use super::fingerprint::Settings;
+use super::memory::GradBucket;
 use crate::collective::{
-    Call, Destination, Executor, Operand, Operands, Partition, ReduceOnly, ReduceSpec,
+    Arithmetic, Call, Destination, Executor, Operand, Operands, Partition, Planner, ReduceOnly,
+    ReduceSpec,
 };
 use crate::kernels::Reduction;
 use crate::{ReduceOp, Result};
-use tensor_transport::communicator::Communicator;
 
 /// Every rank's number of samples in one step.
 #[derive(Default)]
@@ -23,19 +23,19 @@ impl Samples {
     /// `is_weighted` says whether any rank's number is not 1.
     pub async fn exchange(
         &mut self,
-        communicator: &Communicator,
         executor: &mut Executor,
         call: Call,
         own: u64,
         is_weighted: bool,
     ) -> Result<()> {
+        let Planner { rank, size } = executor.planner();
         self.weights.clear();
-        self.total = communicator.size();
+        self.total = size;
         if is_weighted {
-            self.weights.resize(communicator.size(), 0.0);
-            self.weights[communicator.rank()] = own as f64;
+            self.weights.resize(size, 0.0);
+            self.weights[rank] = own as f64;
             executor
-                .combine(communicator, call, &mut self.weights, ReduceOp::Max)
+                .combine(call, &mut self.weights, ReduceOp::Max)
                 .await?;
             self.total = self.weights.iter().sum::<f64>() as usize;
         }
@@ -71,23 +71,20 @@ impl Samples {
 
 /// Puts the combined gradients of each rank's shard in place of its own.
 pub(super) async fn sum_to_owners(
-    communicator: &Communicator,
     executor: &mut Executor,
     call: Call,
-    load: &mut Load,
+    grads: &mut GradBucket,
     shards: &Partition,
     spec: ReduceSpec<'_>,
 ) -> Result<()> {
-    let input = load.rounded.as_mut().map(Operand::of);
-    let operands = Operands::new(input, Operand::of(&mut load.gradients));
-    let job = (shards, Destination::Owner);
+    let input = grads.rounded.as_mut().map(Operand::of);
+    let operands = Operands::new(input, Operand::of(&mut grads.gradients));
+    let sharding = (shards, Destination::Owner);
     (executor.update(
-        communicator,
         call,
         operands,
-        job,
-        Some(spec),
-        &mut ReduceOnly,
+        sharding,
+        Arithmetic::new(Some(spec), &mut ReduceOnly),
     ))
     .await
 }

@@ -9,18 +9,18 @@ use zerocopy::FromBytes;
 
 use super::memory::zeros;
 use crate::collective::{ALIGNMENT, expect_len};
-use crate::view::{View, ViewMut};
+use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::{Error, Result};
 
 /// A server's untrained tensors, in one buffer. Peers write it only while the server is built.
-pub(super) struct Store {
+pub(super) struct UntrainedStore {
     /// Each with its bytes in the buffer.
     entries: Vec<(String, Layout, Range<usize>)>,
     indices: HashMap<String, usize>,
     pub buffer: Tensor,
 }
 
-impl Store {
+impl UntrainedStore {
     /// The names all differ. The tensors start as zeros.
     pub fn new(pool: &Pool, tensors: impl Iterator<Item = (String, Layout)>) -> Result<Self> {
         let mut end = 0usize;
@@ -63,7 +63,7 @@ impl Store {
             start + bytes.len() <= place.end,
             "the bytes lie in the tensor"
         );
-        ViewMut::of(&mut self.buffer, start..start + bytes.len())?.write(bytes)
+        DeviceSliceMut::of(&mut self.buffer, start..start + bytes.len())?.write(bytes)
     }
 
     /// Overwrites a whole tensor. `dtype` is that of the bytes, if the caller knows it.
@@ -124,7 +124,7 @@ impl<'a> Untrained<'a> {
     /// If the dtype is not `E`, or a device fails.
     pub fn to_vec<E: Element>(&self) -> Result<Vec<E>> {
         expect_dtype(E::DTYPE, self.layout)?;
-        self.stretch()?.to_vec()
+        self.slice()?.to_vec()
     }
 
     /// The first byte's address, for a kernel to read.
@@ -132,8 +132,8 @@ impl<'a> Untrained<'a> {
         self.buffer.as_ptr().wrapping_add(self.bytes.start)
     }
 
-    pub(super) fn stretch(&self) -> Result<View<'a>> {
-        View::of(self.buffer, self.bytes.clone())
+    pub(super) fn slice(&self) -> Result<DeviceSlice<'a>> {
+        DeviceSlice::of(self.buffer, self.bytes.clone())
     }
 }
 

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::slice;
 
 use cm_endpoint::copy::Copier;
+use fixedbitset::FixedBitSet;
 
-use super::bits::Bits;
 use super::layout::Layout;
 use super::rule::ParameterGroup;
 use crate::collective::{ChunkKernel, Sources, chunks};
@@ -67,7 +67,7 @@ impl Pieces {
 pub(super) struct Update<'a> {
     pub layout: &'a Layout,
     pub bucket: usize,
-    pub live: &'a Bits,
+    pub live: &'a FixedBitSet,
     /// `None` if the master weights are new already.
     pub groups: Option<&'a [ParameterGroup]>,
     pub updates: &'a [u64],

@@ -11,10 +11,10 @@ use super::Weight;
 use super::backward::{Backward, Mark};
 use super::halves::Part;
 use super::layout::Layout;
-use super::untrained::{Store, Untrained};
+use super::untrained::{Untrained, UntrainedStore};
 use crate::collective::expect_len;
+use crate::device_slice::DeviceSlice;
 use crate::kernels::{cast, cast_mut};
-use crate::view::View;
 use crate::{Error, Result};
 
 /// The current weights. They are the same on every rank, so only a step can change them.
@@ -22,12 +22,16 @@ use crate::{Error, Result};
 pub struct Weights<'a, T = f32> {
     layout: &'a Layout,
     buckets: &'a [Tensor],
-    untrained: &'a Store,
+    untrained: &'a UntrainedStore,
     weight: PhantomData<&'a T>,
 }
 
 impl<'a, T: Weight> Weights<'a, T> {
-    pub(super) fn new(layout: &'a Layout, buckets: &'a [Tensor], untrained: &'a Store) -> Self {
+    pub(super) fn new(
+        layout: &'a Layout,
+        buckets: &'a [Tensor],
+        untrained: &'a UntrainedStore,
+    ) -> Self {
         Self {
             layout,
             buckets,
@@ -71,9 +75,9 @@ impl<'a, T: Weight> Weights<'a, T> {
         self.stretch_of(name)?.to_vec()
     }
 
-    fn stretch_of(&self, name: &str) -> Result<View<'a>> {
+    fn stretch_of(&self, name: &str) -> Result<DeviceSlice<'a>> {
         let parameter = &self.layout.parameters[self.layout.find(name)?];
-        View::of(
+        DeviceSlice::of(
             &self.buckets[parameter.bucket],
             self.layout.stored(&parameter.range),
         )

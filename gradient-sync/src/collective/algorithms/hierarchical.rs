@@ -14,10 +14,10 @@
 
 use std::ops::Range;
 
-use super::{Destination, Job, ROUND_BYTES, SMALLEST_CHUNK, Source};
+use super::{Destination, Origin, ROUND_BYTES, SMALLEST_CHUNK, Sharding};
 use crate::collective::ALIGNMENT;
 use crate::collective::partition::chunk;
-use crate::collective::schedule::{Buffer, Round, Schedule, Slice, Step, Values};
+use crate::collective::schedule::{Action, BufferId, Round, Schedule, Slice, Values};
 use crate::collective::topology::Hosts;
 
 const STAGES: usize = 6;
@@ -28,7 +28,7 @@ const GATHERED_BYTES: usize = 1 << 20;
 
 /// Its scratch memory is cells of one chunk of sums: one for each host, then each owner's slots.
 pub(in crate::collective) struct Hierarchical<'a> {
-    job: Job<'a>,
+    sharding: Sharding<'a>,
     hosts: &'a Hosts,
     /// In elements.
     chunk_len: usize,
@@ -38,33 +38,38 @@ pub(in crate::collective) struct Hierarchical<'a> {
 }
 
 impl<'a> Hierarchical<'a> {
-    pub fn new(job: Job<'a>) -> Self {
-        let hosts = job.topology.hosts.as_ref().expect("it has two levels");
-        let bytes = match job.source {
-            Source::Part => GATHERED_BYTES,
+    pub fn new(sharding: Sharding<'a>) -> Self {
+        let hosts = sharding.topology.hosts.as_ref().expect("it has two levels");
+        let bytes = match sharding.origin {
+            Origin::Part => GATHERED_BYTES,
             _ => SMALLEST_CHUNK.max(ROUND_BYTES / hosts.proxies.len().next_power_of_two()),
         };
-        let element = job.partial_element().unwrap_or(job.shards.element);
+        let element = sharding
+            .partial_element()
+            .unwrap_or(sharding.shards.element);
         // There are cells for every host, so they must shrink with the shards.
-        let longest = (job.shards.longest().max(1) * element).next_multiple_of(ALIGNMENT);
+        let longest = (sharding.shards.longest().max(1) * element).next_multiple_of(ALIGNMENT);
         Self {
             chunk_len: bytes.min(longest).div_ceil(element),
-            partial: job.partial_element().unwrap_or(0),
-            hands_out: job.destination == Destination::Everyone,
-            job,
+            partial: sharding.partial_element().unwrap_or(0),
+            hands_out: sharding.destination == Destination::Everyone,
+            sharding,
             hosts,
         }
     }
 
     fn chunk(&self, owner: usize, index: usize) -> Option<Range<usize>> {
-        let shard = self.job.shards.elements_of(owner);
+        let shard = self.sharding.shards.elements_of(owner);
         Some(chunk(shard, self.chunk_len, index)).filter(|it| !it.is_empty())
     }
 
     /// So many sums from the start of a cell.
     fn cell(&self, index: usize, count: usize) -> Slice {
         let start = index * self.chunk_len * self.partial;
-        Buffer::Scratch.of(self.job.topology.rank, start..start + count * self.partial)
+        BufferId::Scratch.of(
+            self.sharding.topology.rank,
+            start..start + count * self.partial,
+        )
     }
 
     fn first_slot(&self, owner_index: usize) -> usize {
@@ -76,13 +81,13 @@ impl<'a> Hierarchical<'a> {
         let owners = self.hosts.proxied[local].iter();
         let owners = owners.chain([&self.hosts.local_ranks[local]]);
         let chunks = owners.filter_map(move |&owner| self.chunk(owner, index));
-        chunks.map(|elements| self.job.output(self.job.topology.rank, &elements))
+        chunks.map(|elements| self.sharding.output(self.sharding.topology.rank, &elements))
     }
 
     fn sum_on_host(&self, elements: &Range<usize>, sums: Slice, round: &mut Round) {
-        let input = |rank| self.job.input(rank, elements);
+        let input = |rank| self.sharding.input(rank, elements);
         for (_, rank) in self.hosts.other_local_ranks() {
-            round.push(Step::Fetch(input(rank)));
+            round.push(Action::Fetch(input(rank)));
         }
         let inputs = self.hosts.local_ranks.iter().copied().map(input);
         let (inputs, sums) = ((Values::Final, inputs), (Values::Partial, [sums]));
@@ -90,8 +95,8 @@ impl<'a> Hierarchical<'a> {
     }
 
     fn make_result(&self, elements: Range<usize>, round: &mut Round) {
-        let (job, hosts) = (&self.job, self.hosts);
-        let result = job.output(job.topology.rank, &elements);
+        let (sharding, hosts) = (&self.sharding, self.hosts);
+        let result = sharding.output(sharding.topology.rank, &elements);
         let summed = if self.partial > 0 {
             hosts.proxies.len()
         } else {
@@ -100,8 +105,8 @@ impl<'a> Hierarchical<'a> {
         if summed > 0 {
             self.sum_on_host(&elements, self.cell(hosts.own, elements.len()), round);
         }
-        if job.source == Source::Part {
-            job.place_part(&elements, round);
+        if sharding.origin == Origin::Part {
+            sharding.place_part(&elements, round);
         } else {
             let sums = (0..summed).map(|host| self.cell(host, elements.len()));
             round.reduce(
@@ -113,7 +118,7 @@ impl<'a> Hierarchical<'a> {
         for (_, proxy) in hosts.other_proxies() {
             match self.hands_out {
                 true => round.send(result, proxy),
-                false => round.push(Step::Signal(proxy)),
+                false => round.push(Action::Signal(proxy)),
             }
         }
     }
@@ -126,11 +131,11 @@ impl Schedule for Hierarchical<'_> {
     }
 
     fn setup(&self, round: &mut Round) {
-        let (job, hosts) = (&self.job, self.hosts);
+        let (sharding, hosts) = (&self.sharding, self.hosts);
         let local_ranks = hosts.other_local_ranks().map(|(_, rank)| rank);
         let proxies = hosts.other_proxies().map(|(_, rank)| rank);
         if self.partial > 0 {
-            let input = job.input(job.topology.rank, &(0..job.shards.count()));
+            let input = sharding.input(sharding.topology.rank, &(0..sharding.shards.count()));
             (local_ranks.clone()).for_each(|to| round.expose(input, to, false));
             for (index, owner) in hosts.own_proxied().enumerate() {
                 let slots = self.cell(self.first_slot(index), SLOTS * self.chunk_len);
@@ -139,26 +144,26 @@ impl Schedule for Hierarchical<'_> {
         }
         if self.hands_out {
             let readers = local_ranks.clone().chain(proxies.clone());
-            readers.for_each(|to| round.expose(job.whole_output(), to, false));
+            readers.for_each(|to| round.expose(sharding.whole_output(), to, false));
         }
         round.check();
         if self.partial > 0 {
-            let fetch_len = self.chunk_len * job.input_element();
-            (local_ranks.clone()).for_each(|from| round.attach(from, Buffer::Input, fetch_len));
-            proxies.for_each(|from| round.attach(from, Buffer::Scratch, 0));
+            let fetch_len = self.chunk_len * sharding.input_element();
+            (local_ranks.clone()).for_each(|from| round.attach(from, BufferId::Input, fetch_len));
+            proxies.for_each(|from| round.attach(from, BufferId::Scratch, 0));
         }
         if self.hands_out {
             let holders = local_ranks.chain(hosts.own_proxied());
-            holders.for_each(|from| round.attach(from, Buffer::Output, 0));
+            holders.for_each(|from| round.attach(from, BufferId::Output, 0));
         }
     }
 
     fn rounds(&self) -> usize {
-        self.job.shards.longest().div_ceil(self.chunk_len) + STAGES - 1
+        self.sharding.shards.longest().div_ceil(self.chunk_len) + STAGES - 1
     }
 
     fn round(&self, number: usize, round: &mut Round) {
-        let (hosts, rank) = (self.hosts, self.job.topology.rank);
+        let (hosts, rank) = (self.hosts, self.sharding.topology.rank);
         let chunk_at = |stage: usize, owner| self.chunk(owner, number.checked_sub(stage)?);
         for (index, owner) in hosts.own_proxied().enumerate() {
             if let Some(elements) = chunk_at(0, owner).filter(|_| self.partial > 0) {
@@ -186,10 +191,10 @@ impl Schedule for Hierarchical<'_> {
         for owner in hosts.own_proxied() {
             match chunk_at(3, owner) {
                 Some(elements) if self.hands_out => {
-                    let result = self.job.output(rank, &elements);
+                    let result = self.sharding.output(rank, &elements);
                     round.recv(result.on(owner), result);
                 }
-                Some(_) => round.push(Step::Await(owner)),
+                Some(_) => round.push(Action::Await(owner)),
                 None => {}
             }
         }

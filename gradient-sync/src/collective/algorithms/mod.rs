@@ -1,4 +1,4 @@
-//! The algorithms. Each is safe and pure: it yields one rank's steps, and touches no memory or link.
+//! The algorithms. Each is safe and pure: it yields one rank's actions, and touches no memory or link.
 
 mod direct;
 mod hierarchical;
@@ -18,7 +18,7 @@ pub(super) use self::pairwise::Pairwise;
 use self::recursive_halving::RecursiveHalving;
 use self::ring::Ring;
 use self::tree::BinaryTree;
-use super::schedule::{Buffer, Round, Schedule, Slice};
+use super::schedule::{BufferId, Round, Schedule, Slice};
 use super::select::Algorithm;
 use super::{Partition, Topology, bytes_of};
 
@@ -30,11 +30,11 @@ const SMALLEST_CHUNK: usize = 32 * 1024;
 
 /// A collective in which each rank makes one shard of the result.
 #[derive(Clone, Copy)]
-pub(super) struct Job<'a> {
+pub(super) struct Sharding<'a> {
     pub topology: &'a Topology,
     /// Its elements are the output's.
     pub shards: &'a Partition,
-    pub source: Source,
+    pub origin: Origin,
     pub destination: Destination,
     /// Whether this rank's buffers are a device's. Nothing else here differs between ranks.
     pub is_on_device: bool,
@@ -42,7 +42,7 @@ pub(super) struct Job<'a> {
 
 /// What a shard is made of.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Source {
+pub(super) enum Origin {
     /// Every rank's input, with so many bytes in an element and in a partial result.
     Inputs {
         element: usize,
@@ -70,11 +70,11 @@ pub(crate) enum Destination {
     OwnersPart,
 }
 
-impl Job<'_> {
+impl Sharding<'_> {
     /// Whether `rank` gets the other ranks' shards.
     pub fn receives(&self, rank: usize) -> bool {
         match self.destination {
-            Destination::Everyone => self.source != Source::Root(rank),
+            Destination::Everyone => self.origin != Origin::Root(rank),
             Destination::Root(root) => rank == root,
             Destination::Owner | Destination::OwnersPart => false,
         }
@@ -92,7 +92,7 @@ impl Job<'_> {
     fn output(&self, rank: usize, elements: &Range<usize>) -> Slice {
         let first = self.held_by(rank).start;
         let within = elements.start - first..elements.end - first;
-        Buffer::Output.of(rank, bytes_of(&within, self.shards.element))
+        BufferId::Output.of(rank, bytes_of(&within, self.shards.element))
     }
 
     fn whole_output(&self) -> Slice {
@@ -100,25 +100,25 @@ impl Job<'_> {
     }
 
     fn input(&self, rank: usize, elements: &Range<usize>) -> Slice {
-        Buffer::Input.of(rank, bytes_of(elements, self.input_element()))
+        BufferId::Input.of(rank, bytes_of(elements, self.input_element()))
     }
 
     fn input_element(&self) -> usize {
-        match self.source {
-            Source::Inputs { element, .. } => element,
+        match self.origin {
+            Origin::Inputs { element, .. } => element,
             _ => self.shards.element,
         }
     }
 
     /// Bytes per element of a partial result, if there are any.
     fn partial_element(&self) -> Option<usize> {
-        match self.source {
-            Source::Inputs { partial, .. } => Some(partial),
+        match self.origin {
+            Origin::Inputs { partial, .. } => Some(partial),
             _ => None,
         }
     }
 
-    /// Puts these elements of this rank's [part](Source::Part) in their place.
+    /// Puts these elements of this rank's [part](Origin::Part) in their place.
     fn place_part(&self, elements: &Range<usize>, round: &mut Round) {
         let (rank, first) = (self.topology.rank, self.shards.start(self.topology.rank));
         let within = elements.start - first..elements.end - first;
@@ -126,8 +126,8 @@ impl Job<'_> {
     }
 }
 
-/// A job's schedule, by whichever algorithm.
-pub(super) enum JobSchedule<'a> {
+/// A sharding's schedule, by whichever algorithm.
+pub(super) enum ShardedSchedule<'a> {
     RecursiveHalving(RecursiveHalving<'a>),
     Direct(Direct<'a>),
     Hierarchical(Hierarchical<'a>),
@@ -135,14 +135,14 @@ pub(super) enum JobSchedule<'a> {
     Tree(BinaryTree),
 }
 
-impl<'a> JobSchedule<'a> {
-    pub fn new(algorithm: Algorithm, job: Job<'a>) -> Self {
+impl<'a> ShardedSchedule<'a> {
+    pub fn new(algorithm: Algorithm, sharding: Sharding<'a>) -> Self {
         match algorithm {
-            Algorithm::RecursiveHalving => Self::RecursiveHalving(RecursiveHalving::new(job)),
-            Algorithm::Direct => Self::Direct(Direct::new(job)),
-            Algorithm::Hierarchical => Self::Hierarchical(Hierarchical::new(job)),
-            Algorithm::Ring => Self::Ring(Ring(job)),
-            Algorithm::Tree => Self::Tree(BinaryTree::new(job)),
+            Algorithm::RecursiveHalving => Self::RecursiveHalving(RecursiveHalving::new(sharding)),
+            Algorithm::Direct => Self::Direct(Direct::new(sharding)),
+            Algorithm::Hierarchical => Self::Hierarchical(Hierarchical::new(sharding)),
+            Algorithm::Ring => Self::Ring(Ring(sharding)),
+            Algorithm::Tree => Self::Tree(BinaryTree::new(sharding)),
             Algorithm::RecursiveDoubling | Algorithm::Pairwise => {
                 unreachable!("{algorithm:?} has no shards")
             }

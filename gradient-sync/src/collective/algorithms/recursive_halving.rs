@@ -6,13 +6,13 @@
 
 use std::ops::Range;
 
-use super::{Destination, Job};
-use crate::collective::schedule::{Buffer, Round, Schedule, Slice, Values};
+use super::{Destination, Sharding};
+use crate::collective::schedule::{BufferId, Round, Schedule, Slice, Values};
 use crate::collective::{Partition, bytes_of};
 use crate::tree::Tree;
 
 pub(in crate::collective) struct RecursiveHalving<'a> {
-    job: Job<'a>,
+    sharding: Sharding<'a>,
     tree: Tree,
     /// One block for each leaf.
     blocks: Partition,
@@ -21,12 +21,18 @@ pub(in crate::collective) struct RecursiveHalving<'a> {
 }
 
 impl<'a> RecursiveHalving<'a> {
-    pub fn new(job: Job<'a>) -> Self {
-        let tree = Tree::new(job.topology.size);
+    pub fn new(sharding: Sharding<'a>) -> Self {
+        let tree = Tree::new(sharding.topology.size);
         Self {
-            blocks: Partition::shards(job.shards.count(), job.shards.element, tree.leaves()),
-            partial: job.partial_element().expect("only a reduction is halved"),
-            job,
+            blocks: Partition::shards(
+                sharding.shards.count(),
+                sharding.shards.element,
+                tree.leaves(),
+            ),
+            partial: sharding
+                .partial_element()
+                .expect("only a reduction is halved"),
+            sharding,
             tree,
         }
     }
@@ -40,8 +46,8 @@ impl<'a> RecursiveHalving<'a> {
 
     fn scratch(&self, row: usize, elements: &Range<usize>, element: usize) -> Slice {
         let (start, bytes) = (self.row_start(row), bytes_of(elements, element));
-        Buffer::Scratch.of(
-            self.job.topology.rank,
+        BufferId::Scratch.of(
+            self.sharding.topology.rank,
             start + bytes.start..start + bytes.end,
         )
     }
@@ -55,21 +61,21 @@ impl<'a> RecursiveHalving<'a> {
         match values {
             Values::Partial => [0, 1].map(|row| self.scratch(row, elements, self.partial)),
             Values::Final => [
-                self.job.input(self.job.topology.rank, elements),
-                self.scratch(1, elements, self.job.input_element()),
+                self.sharding.input(self.sharding.topology.rank, elements),
+                self.scratch(1, elements, self.sharding.input_element()),
             ],
         }
     }
 
     /// Results travel from the output only if every rank has room for all of them there.
     fn result(&self, elements: &Range<usize>) -> Slice {
-        match self.job.destination {
-            Destination::Everyone => self.job.output(self.job.topology.rank, elements),
-            _ => self.scratch(2, elements, self.job.shards.element),
+        match self.sharding.destination {
+            Destination::Everyone => self.sharding.output(self.sharding.topology.rank, elements),
+            _ => self.scratch(2, elements, self.sharding.shards.element),
         }
     }
 
-    /// The steps of a rank that speaks for its leaf.
+    /// The actions of a rank that speaks for its leaf.
     fn halve_and_double(&self, leaf: usize, follower: Option<usize>, round: &mut Round) {
         let (all, levels) = (0..self.blocks.count(), self.tree.leaves().ilog2());
         let partner = |level: u32| self.tree.ranks_of(leaf ^ (1 << level)).start;
@@ -81,7 +87,7 @@ impl<'a> RecursiveHalving<'a> {
         };
         let mut values = Values::Final;
         // Where some leaves have two ranks, all start from partial results.
-        if self.tree.leaves() < self.job.topology.size {
+        if self.tree.leaves() < self.sharding.topology.size {
             round.check();
             let inputs = self.operands(values, &all);
             if let Some(follower) = follower {
@@ -128,22 +134,26 @@ impl Schedule for RecursiveHalving<'_> {
 
     /// It is short, and its first message travels beside the check.
     fn setup(&self, round: &mut Round) {
-        let (job, rank, all) = (&self.job, self.job.topology.rank, 0..self.blocks.count());
+        let (sharding, rank, all) = (
+            &self.sharding,
+            self.sharding.topology.rank,
+            0..self.blocks.count(),
+        );
         let leaf = self.tree.leaf_of(rank);
         let mut ranks = self.tree.ranks_of(leaf);
         if rank == ranks.start {
             self.halve_and_double(leaf, ranks.nth(1), round);
         } else {
-            round.send(job.input(rank, &all), ranks.start);
+            round.send(sharding.input(rank, &all), ranks.start);
             round.check();
             round.recv(self.result(&all).on(ranks.start), self.result(&all));
         }
-        let wanted = match job.destination {
+        let wanted = match sharding.destination {
             Destination::Root(root) if root == rank => all,
-            Destination::Owner | Destination::OwnersPart => job.shards.elements_of(rank),
+            Destination::Owner | Destination::OwnersPart => sharding.shards.elements_of(rank),
             Destination::Root(_) | Destination::Everyone => return,
         };
-        round.copy(self.result(&wanted), job.output(rank, &wanted));
+        round.copy(self.result(&wanted), sharding.output(rank, &wanted));
     }
 
     fn rounds(&self) -> usize {

@@ -1,9 +1,9 @@
 //! An all-gather in which each rank passes the newest part that it has on to the next rank.
 
-use super::Job;
-use crate::collective::schedule::{Buffer, Round, Schedule};
+use super::Sharding;
+use crate::collective::schedule::{BufferId, Round, Schedule};
 
-pub(in crate::collective) struct Ring<'a>(pub Job<'a>);
+pub(in crate::collective) struct Ring<'a>(pub Sharding<'a>);
 
 impl Ring<'_> {
     /// The rank so many places before this one.
@@ -21,7 +21,7 @@ impl Schedule for Ring<'_> {
     fn setup(&self, round: &mut Round) {
         round.expose(self.0.whole_output(), self.next(), false);
         round.check();
-        round.attach(self.before(1), Buffer::Output, 0);
+        round.attach(self.before(1), BufferId::Output, 0);
     }
 
     fn rounds(&self) -> usize {
@@ -29,11 +29,12 @@ impl Schedule for Ring<'_> {
     }
 
     fn round(&self, index: usize, round: &mut Round) {
-        let (job, rank) = (&self.0, self.0.topology.rank);
+        let (sharding, rank) = (&self.0, self.0.topology.rank);
         if index == 0 {
-            job.place_part(&job.shards.elements_of(rank), round);
+            sharding.place_part(&sharding.shards.elements_of(rank), round);
         }
-        let part = |places| job.output(rank, &job.shards.elements_of(self.before(places)));
+        let part =
+            |places| sharding.output(rank, &sharding.shards.elements_of(self.before(places)));
         round.send(part(index), self.next());
         round.recv(part(index + 1).on(self.before(1)), part(index + 1));
     }

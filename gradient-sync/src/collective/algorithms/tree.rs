@@ -8,9 +8,9 @@ use std::iter::successors;
 
 use smallvec::SmallVec;
 
-use super::{Job, Source};
+use super::{Origin, Sharding};
 use crate::collective::partition::chunk;
-use crate::collective::schedule::{Buffer, Round, Schedule, Slice};
+use crate::collective::schedule::{BufferId, Round, Schedule, Slice};
 
 /// Each level of the tree adds the time of a chunk or two, and each chunk costs a message.
 const CHUNKS: usize = 32;
@@ -39,9 +39,9 @@ fn towards(node: usize, root: usize) -> Option<usize> {
 }
 
 impl BinaryTree {
-    pub fn new(job: Job<'_>) -> Self {
-        let (topology, rank) = (job.topology, job.topology.rank);
-        let Source::Root(root) = job.source else {
+    pub fn new(sharding: Sharding<'_>) -> Self {
+        let (topology, rank) = (sharding.topology, sharding.topology.rank);
+        let Origin::Root(root) = sharding.origin else {
             unreachable!("only a broadcast takes the tree");
         };
         let (upstream, mut downstream): (_, SmallVec<_>) =
@@ -62,7 +62,7 @@ impl BinaryTree {
                     (Some(upstream), leaders.chain(local_ranks).collect())
                 }
             };
-        let (upstream, data) = (upstream.filter(|_| rank != root), job.whole_output());
+        let (upstream, data) = (upstream.filter(|_| rank != root), sharding.whole_output());
         downstream.retain(|&mut it| Some(it) != upstream);
         Self {
             chunk_len: (data.len / CHUNKS)
@@ -82,7 +82,7 @@ impl Schedule for BinaryTree {
         }
         round.check();
         if let Some(from) = self.upstream {
-            round.attach(from, Buffer::Output, 0);
+            round.attach(from, BufferId::Output, 0);
         }
     }
 
@@ -93,7 +93,7 @@ impl Schedule for BinaryTree {
     fn round(&self, index: usize, round: &mut Round) {
         let chunk = |index| {
             let bytes = chunk(0..self.data.len, self.chunk_len, index);
-            Buffer::Output.of(self.data.rank, bytes)
+            BufferId::Output.of(self.data.rank, bytes)
         };
         let held = self.upstream.map_or(Some(self.data), |from| {
             // The next chunk is on its way while this rank waits for the last, and passes it on.

@@ -7,13 +7,13 @@ use std::ops::Range;
 use cm_endpoint::copy::copy_slice;
 use smallvec::SmallVec;
 use tensor_transport::Location;
-use tensor_transport::communicator::Communicator;
 
-use super::check::check_and_sum;
-use super::kernel::Arithmetic;
-use super::memory::Purpose;
+use super::memory::Role;
+use super::run::Run;
 use super::staging::CACHED_BYTES;
-use super::{ChunkKernel, Executor, Operand, Operands, ReduceOnly, ReduceSpec, Sources};
+use super::{
+    Arithmetic, ChunkKernel, Executor, Operand, Operands, ReduceOnly, ReduceSpec, Sources,
+};
 use crate::Result;
 use crate::collective::select::Algorithm;
 use crate::collective::{Call, Destination, Partition, bytes_of, chunks};
@@ -62,18 +62,17 @@ impl Executor {
 
     pub(super) async fn all_reduce_among_few(
         &mut self,
-        communicator: &Communicator,
         call: Call,
         spec: ReduceSpec<'_>,
         mut values: Operand<'_>,
     ) -> Result<()> {
         let (len, size) = (values.len(), self.topology.size);
-        let bounces = values.is_foreign(communicator.node());
+        let bounces = values.is_foreign(self.communicator.node());
         // If one rank needs segments, all must make them.
         let mut bouncing = [0];
         if len > CACHED_BYTES {
             bouncing[0] = bounces.into();
-            check_and_sum(communicator, &self.topology, call, &mut bouncing).await?;
+            self.check_and_sum(call, &mut bouncing).await?;
         }
         let segment = if bouncing == [0] {
             len
@@ -85,19 +84,16 @@ impl Executor {
             let shards = Partition::shards(bytes.len() / element, element, size);
             let mut values = values.part(bytes);
             if bounces {
-                (self.bounce(communicator, call, spec, &shards, values.bytes_mut()?)).await?;
+                (self.bounce(call, spec, &shards, values.bytes_mut()?)).await?;
             } else {
-                (self.all_reduce(communicator, call, spec, &shards, values, &mut ReduceOnly))
-                    .await?;
+                (self.all_reduce(call, spec, &shards, values, &mut ReduceOnly)).await?;
             }
-            communicator.progress();
         }
         Ok(())
     }
 
     async fn bounce(
         &mut self,
-        communicator: &Communicator,
         call: Call,
         spec: ReduceSpec<'_>,
         shards: &Partition,
@@ -106,9 +102,9 @@ impl Executor {
         let (rank, len, place) = (
             self.topology.rank,
             values.len(),
-            (Location::Host, Purpose::Output),
+            (Location::Host, Role::Output),
         );
-        let mut copy = self.workspace.take(communicator, place, len).await?;
+        let mut copy = self.workspace.take(place, len).await?;
         let own = shards.bytes_of(rank);
         let others = [0..own.start, own.end..len];
         for part in others.clone() {
@@ -121,36 +117,29 @@ impl Executor {
             rank,
         };
         let operand = Operand::Owned(&mut copy, 0..len);
-        (self.all_reduce(communicator, call, spec, shards, operand, &mut kernel)).await?;
+        (self.all_reduce(call, spec, shards, operand, &mut kernel)).await?;
         for part in others {
             copy_slice(&copy.as_bytes()?[part.clone()], &mut values[part]);
         }
-        self.workspace
-            .keep(communicator.node(), Purpose::Output, Some(copy));
+        self.workspace.keep(Role::Output, Some(copy));
         Ok(())
     }
 
     async fn all_reduce(
         &mut self,
-        communicator: &Communicator,
         call: Call,
         spec: ReduceSpec<'_>,
         shards: &Partition,
         values: Operand<'_>,
         kernel: &mut dyn ChunkKernel,
     ) -> Result<()> {
-        let (job, spec) = (
-            (shards, spec.source(true), Destination::Everyone),
-            Some(spec),
-        );
-        let (operands, arithmetic) = (Operands::new(None, values), Arithmetic { spec, kernel });
-        (self.run_job(
-            communicator,
-            call,
+        let arithmetic = Arithmetic::new(Some(spec), kernel);
+        let run = Run::new(self, call, Operands::new(None, values), true, arithmetic)?;
+        (run.sharded(
             Algorithm::Direct,
-            job,
-            operands,
-            arithmetic,
+            shards,
+            spec.origin(true),
+            Destination::Everyone,
         ))
         .await
     }

@@ -2,14 +2,13 @@
 //! travels in the same messages.
 
 use tensor_transport::DType;
-use tensor_transport::communicator::Communicator;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{send, tag};
+use super::{Executor, send, tag};
 use crate::collective::algorithms::recursive_doubling::Hop;
 use crate::collective::call::{Call, Signatures};
 use crate::collective::plan::reduction_of;
-use crate::collective::{Partition, Topology, hash};
+use crate::collective::{Partition, hash};
 use crate::kernels::Reduction;
 use crate::{Error, ReduceOp, Result};
 
@@ -55,88 +54,79 @@ impl Payload<'_> {
     }
 }
 
-/// Ends once every rank has entered a collective, and fails on all of them unless it is `call`.
-pub(super) async fn check(
-    communicator: &Communicator,
-    topology: &Topology,
-    call: Call,
-    mut payload: Payload<'_>,
-) -> Result<()> {
-    let rank = topology.rank;
-    let mut signatures = Signatures::of(call, rank);
-    for &hop in &topology.hops {
-        match hop {
-            Hop::Send(to) => {
-                let head = signatures.as_bytes();
-                send(communicator, to, tag::CHECK, head, payload.bytes()).await?;
-            }
-            Hop::Combine(from) | Hop::Replace(from) => {
-                let take_in = |message: &[u8]| {
-                    Signatures::ref_from_prefix(message).is_ok_and(|(theirs, bytes)| {
-                        signatures.merge(theirs);
-                        // A rank that knows of a conflict carries on, so that the others learn of it too.
-                        !signatures.agree() || payload.take_in(bytes, hop, rank)
-                    })
-                };
-                if !communicator.recv(from, tag::CHECK, take_in).await? {
-                    return Err(Error::Garbled { rank: from });
+impl Executor {
+    /// Ends once every rank has entered a collective, and fails on all of them unless it is `call`.
+    pub(super) async fn check(&mut self, call: Call, mut payload: Payload<'_>) -> Result<()> {
+        let (communicator, rank) = (&*self.communicator, self.topology.rank);
+        let mut signatures = Signatures::of(call, rank);
+        for &hop in &self.topology.hops {
+            match hop {
+                Hop::Send(to) => {
+                    let head = signatures.as_bytes();
+                    send(communicator, to, tag::CHECK, head, payload.bytes()).await?;
+                }
+                Hop::Combine(from) | Hop::Replace(from) => {
+                    let take_in = |message: &[u8]| {
+                        Signatures::ref_from_prefix(message).is_ok_and(|(theirs, bytes)| {
+                            signatures.merge(theirs);
+                            // A rank that knows of a conflict carries on, so that the others learn of it too.
+                            !signatures.agree() || payload.take_in(bytes, hop, rank)
+                        })
+                    };
+                    if !communicator.recv(from, tag::CHECK, take_in).await? {
+                        return Err(Error::Garbled { rank: from });
+                    }
                 }
             }
         }
+        match signatures.conflict() {
+            Some([first, second]) => Err(Error::Mismatch { first, second }),
+            None => Ok(()),
+        }
     }
-    match signatures.conflict() {
-        Some([first, second]) => Err(Error::Mismatch { first, second }),
-        None => Ok(()),
+
+    /// Adds up the ranks' `numbers`, with wrapping, in as many checks as they need.
+    pub(super) async fn check_and_sum(&mut self, call: Call, numbers: &mut [u64]) -> Result<()> {
+        let sum = reduction_of(DType::U64, ReduceOp::Sum)?;
+        for bytes in numbers.as_mut_bytes().chunks_mut(self.topology.eager_limit) {
+            self.check(call, Payload::Partial(sum, bytes)).await?;
+        }
+        Ok(())
     }
-}
 
-/// Adds up the ranks' `numbers`, with wrapping, in as many checks as they need.
-pub(super) async fn check_and_sum(
-    communicator: &Communicator,
-    topology: &Topology,
-    call: Call,
-    numbers: &mut [u64],
-) -> Result<()> {
-    let sum = reduction_of(DType::U64, ReduceOp::Sum)?;
-    for bytes in numbers.as_mut_bytes().chunks_mut(topology.eager_limit) {
-        check(communicator, topology, call, Payload::Partial(sum, bytes)).await?;
+    /// Fails with the first piece of an all-to-all on whose length two ranks disagree.
+    pub(super) async fn find_differing_parts(
+        &mut self,
+        call: Call,
+        [sent, expected]: &[Partition; 2],
+    ) -> Result<()> {
+        let (rank, ranks) = (self.topology.rank, 0..self.topology.size);
+        let count = |parts: &Partition, other| parts.elements_of(other).len();
+        // Each sender's hashed counts cancel those that its receivers expect.
+        let term = |from| hash([rank, count(expected, from)]).wrapping_neg();
+        let mut sums = Vec::from_iter(ranks.clone().map(term));
+        let own = ranks.clone().map(|to| hash([to, count(sent, to)]));
+        sums[rank] = own.fold(sums[rank], u64::wrapping_add);
+        self.check_and_sum(call, &mut sums).await?;
+        let from = sums.iter().position(|&sum| sum != 0);
+        let from = from.ok_or(Error::Garbled { rank })?;
+
+        let pair = |to| {
+            [
+                usize::from(rank == from) * count(sent, to),
+                usize::from(rank == to) * count(expected, from),
+            ]
+        };
+        let mut pairs = Vec::from_iter(ranks.map(|to| pair(to).map(|count| count as u64)));
+        self.check_and_sum(call, pairs.as_flattened_mut()).await?;
+        let to = pairs.iter().position(|[sent, expected]| sent != expected);
+        let to = to.ok_or(Error::Garbled { rank })?;
+        let [sent, expected] = pairs[to].map(|count| count as usize);
+        Err(Error::PartsDiffer {
+            from,
+            to,
+            sent,
+            expected,
+        })
     }
-    Ok(())
-}
-
-/// Fails with the first piece of an all-to-all on whose length two ranks disagree.
-pub(super) async fn find_differing_parts(
-    communicator: &Communicator,
-    topology: &Topology,
-    call: Call,
-    [sent, expected]: &[Partition; 2],
-) -> Result<()> {
-    let (rank, ranks) = (topology.rank, 0..topology.size);
-    let count = |parts: &Partition, other| parts.elements_of(other).len();
-    // Each sender's hashed counts cancel those that its receivers expect.
-    let term = |from| hash([rank, count(expected, from)]).wrapping_neg();
-    let mut sums = Vec::from_iter(ranks.clone().map(term));
-    let own = ranks.clone().map(|to| hash([to, count(sent, to)]));
-    sums[rank] = own.fold(sums[rank], u64::wrapping_add);
-    check_and_sum(communicator, topology, call, &mut sums).await?;
-    let from = sums.iter().position(|&sum| sum != 0);
-    let from = from.ok_or(Error::Garbled { rank })?;
-
-    let pair = |to| {
-        [
-            usize::from(rank == from) * count(sent, to),
-            usize::from(rank == to) * count(expected, from),
-        ]
-    };
-    let mut pairs = Vec::from_iter(ranks.map(|to| pair(to).map(|count| count as u64)));
-    check_and_sum(communicator, topology, call, pairs.as_flattened_mut()).await?;
-    let to = pairs.iter().position(|[sent, expected]| sent != expected);
-    let to = to.ok_or(Error::Garbled { rank })?;
-    let [sent, expected] = pairs[to].map(|count| count as usize);
-    Err(Error::PartsDiffer {
-        from,
-        to,
-        sent,
-        expected,
-    })
 }

@@ -1,65 +1,47 @@
 //! The collectives whose data is small enough to travel with the consistency check.
 
 use tensor_transport::DType;
-use tensor_transport::communicator::Communicator;
 
-use super::check::{Payload, check};
+use super::check::Payload;
 use super::{Executor, Operands};
 use crate::collective::plan::{Work, reduction_of};
 use crate::collective::{Destination, Plan, bytes_of};
 use crate::{ReduceOp, Result};
 
 impl Executor {
+    fn take_message(&mut self) -> Vec<u8> {
+        self.message.resize(self.topology.eager_limit, 0);
+        std::mem::take(&mut self.message)
+    }
+
     /// The operands that the plan uses are the host's.
-    pub(super) async fn run_eager(
-        &mut self,
-        communicator: &Communicator,
-        plan: &Plan,
-        operands: Operands<'_>,
-    ) -> Result<()> {
-        let (topology, message) = (&*self.topology, &mut self.message);
-        let (call, rank, size) = (plan.call, topology.rank, topology.size);
+    pub(super) async fn run_eager(&mut self, plan: &Plan, operands: Operands<'_>) -> Result<()> {
+        let (call, rank, size) = (plan.call, self.topology.rank, self.topology.size);
         let (input, mut output) = (operands.input, operands.output);
         match plan.work {
-            Work::Barrier => check(communicator, topology, call, Payload::Nothing).await,
+            Work::Barrier => self.check(call, Payload::Nothing).await,
             Work::Broadcast(_, root) if root == rank => {
-                check(communicator, topology, call, Payload::Held(output.bytes()?)).await
+                self.check(call, Payload::Held(output.bytes()?)).await
             }
             Work::Broadcast(..) => {
-                check(
-                    communicator,
-                    topology,
-                    call,
-                    Payload::Awaited(output.bytes_mut()?),
-                )
-                .await
+                self.check(call, Payload::Awaited(output.bytes_mut()?))
+                    .await
             }
             Work::Reduce(reduction, _, Destination::Everyone) if !reduction.widens() => {
                 let values = output.bytes_mut()?;
-                check(
-                    communicator,
-                    topology,
-                    call,
-                    Payload::Partial(reduction, values),
-                )
-                .await?;
+                self.check(call, Payload::Partial(reduction, values))
+                    .await?;
                 reduction.finish_in_place(values, size);
                 Ok(())
             }
             Work::Reduce(reduction, ref shards, destination) => {
                 let element = reduction.accumulator_size();
-                message.resize(topology.eager_limit, 0);
+                let mut message = self.take_message();
                 let partial = &mut message[..shards.count() * element];
                 reduction.widen(input.as_ref().unwrap_or(&output).bytes()?, partial);
-                check(
-                    communicator,
-                    topology,
-                    call,
-                    Payload::Partial(reduction, partial),
-                )
-                .await?;
+                self.check(call, Payload::Partial(reduction, partial))
+                    .await?;
                 let (elements, place) = match destination {
-                    Destination::Root(root) if root != rank => return Ok(()),
                     Destination::Everyone | Destination::Root(_) => {
                         (0..shards.count(), 0..shards.len())
                     }
@@ -67,7 +49,10 @@ impl Executor {
                     Destination::OwnersPart => (shards.elements_of(rank), 0..output.len()),
                 };
                 let partial = &partial[bytes_of(&elements, element)];
-                reduction.finish(partial, size, &mut output.bytes_mut()?[place]);
+                if plan.writes_output(rank) {
+                    reduction.finish(partial, size, &mut output.bytes_mut()?[place]);
+                }
+                self.message = message;
                 Ok(())
             }
             // Each rank gives what it has of the whole, among zeros.
@@ -77,7 +62,7 @@ impl Executor {
                     Work::Gather(..) => (own, all),
                     _ => (all, own),
                 };
-                message.resize(topology.eager_limit, 0);
+                let mut message = self.take_message();
                 let whole = &mut message[..parts.len()];
                 whole.fill(0);
                 match &input {
@@ -88,17 +73,20 @@ impl Executor {
                     Some(_) => {}
                 }
                 let or = reduction_of(DType::U8, ReduceOp::Or)?;
-                check(communicator, topology, call, Payload::Partial(or, whole)).await?;
+                self.check(call, Payload::Partial(or, whole)).await?;
                 if plan.writes_output(rank) {
                     output.bytes_mut()?.copy_from_slice(&whole[wanted]);
                 }
+                self.message = message;
                 Ok(())
             }
-            Work::Refuse(ref error) => check(communicator, topology, call, Payload::Nothing)
+            Work::Refuse(ref error) => self
+                .check(call, Payload::Nothing)
                 .await
                 .and(Err(error.clone())),
             Work::Abort(ref error) => {
-                communicator.abort(plan.call.name(), &error.to_string());
+                self.communicator
+                    .abort(plan.call.name(), &error.to_string());
                 Err(error.clone())
             }
             Work::AllToAll(_) => unreachable!("its pieces travel apart"),

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Backend;
 use crate::Result;
-use crate::collective::algorithms::Source;
+use crate::collective::algorithms::Origin;
 use crate::kernels::{Fold, Reduction};
 
 /// How the ranks' inputs are combined.
@@ -26,8 +26,8 @@ impl ReduceSpec<'_> {
         }
     }
 
-    pub(super) fn source(&self, is_in_place: bool) -> Source {
-        Source::Inputs {
+    pub(super) fn origin(&self, is_in_place: bool) -> Origin {
+        Origin::Inputs {
             element: self.reduction.element_size(),
             partial: self.reduction.accumulator_size(),
             is_in_place,
@@ -36,15 +36,14 @@ impl ReduceSpec<'_> {
 }
 
 /// What a schedule's reductions mean.
-pub(super) struct Arithmetic<'a> {
-    pub spec: Option<ReduceSpec<'a>>,
-    pub kernel: &'a mut dyn ChunkKernel,
+pub(crate) struct Arithmetic<'a> {
+    pub(super) spec: Option<ReduceSpec<'a>>,
+    pub(super) kernel: &'a mut dyn ChunkKernel,
 }
 
 impl<'a> Arithmetic<'a> {
-    /// For a schedule that only moves bytes.
-    pub fn none(kernel: &'a mut ReduceOnly) -> Self {
-        Self { spec: None, kernel }
+    pub fn new(spec: Option<ReduceSpec<'a>>, kernel: &'a mut dyn ChunkKernel) -> Self {
+        Self { spec, kernel }
     }
 }
 

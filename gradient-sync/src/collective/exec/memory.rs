@@ -60,7 +60,7 @@ impl Backend {
 
 /// What one call may need at once.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(super) enum Role {
     /// The schedule's own.
     Scratch,
     /// Chunks of inputs that are not mapped.
@@ -74,13 +74,21 @@ pub(super) enum Purpose {
 
 /// A call takes tensors out, and only one that succeeds puts them back. So none is ever reused while
 /// a peer may still write it.
-#[derive(Default)]
 pub(super) struct Workspace {
+    communicator: Arc<Communicator>,
     backends: Vec<(Location, Backend)>,
-    tensors: Vec<((Location, Purpose), Tensor)>,
+    tensors: Vec<((Location, Role), Tensor)>,
 }
 
 impl Workspace {
+    pub fn new(communicator: Arc<Communicator>) -> Self {
+        Self {
+            communicator,
+            backends: Vec::new(),
+            tensors: Vec::new(),
+        }
+    }
+
     pub fn backend(&mut self, location: Location) -> Result<Backend> {
         if let Some((_, backend)) = self.backends.iter().find(|it| it.0 == location) {
             return Ok(backend.clone());
@@ -91,31 +99,31 @@ impl Workspace {
     }
 
     /// At least `len` bytes, which hold anything.
-    pub async fn take(
-        &mut self,
-        communicator: &Communicator,
-        place: (Location, Purpose),
-        len: usize,
-    ) -> Result<Tensor> {
+    pub async fn take(&mut self, place: (Location, Role), len: usize) -> Result<Tensor> {
         let kept = self.tensors.iter().position(|it| it.0 == place);
         let kept = kept.map(|index| self.tensors.swap_remove(index).1);
         if let Some(tensor) = kept.filter(|tensor| tensor.byte_len() >= len) {
             return Ok(tensor);
         }
         let backend = self.backend(place.0)?;
-        let pool = backend.pool(communicator.node());
-        Ok(communicator.allocate(pool, len).await?)
+        let pool = backend.pool(self.communicator.node());
+        Ok(self.communicator.allocate(pool, len).await?)
     }
 
-    pub fn keep(&mut self, node: &Node, purpose: Purpose, tensor: Option<Tensor>) {
+    pub fn keep(&mut self, role: Role, tensor: Option<Tensor>) {
         // In a shortage, which may end, the pool makes slabs that no peer can map.
         let is_private = |tensor: &Tensor| {
-            let region = node.pool().registry().find(tensor.as_ptr(), 1);
+            let region = self
+                .communicator
+                .node()
+                .pool()
+                .registry()
+                .find(tensor.as_ptr(), 1);
             region.is_some_and(|it| it.device().is_none() && it.shared_file().is_none())
         };
-        let is_bounded = matches!(purpose, Purpose::Scratch | Purpose::Fetched);
+        let is_bounded = matches!(role, Role::Scratch | Role::Fetched);
         let tensor =
             tensor.filter(|it| (is_bounded || it.byte_len() <= LONGEST_KEPT) && !is_private(it));
-        (self.tensors).extend(tensor.map(|it| ((it.location(), purpose), it)));
+        (self.tensors).extend(tensor.map(|it| ((it.location(), role), it)));
     }
 }

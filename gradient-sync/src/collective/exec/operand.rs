@@ -29,6 +29,12 @@ impl<'a> Operand<'a> {
         }
     }
 
+    /// An empty one if there is none.
+    #[inline]
+    pub(super) fn first_of(list: &'a mut [Operand<'_>]) -> Self {
+        (list.first_mut()).map_or(Self::Borrowed(&mut []), |it| it.part(0..it.len()))
+    }
+
     #[inline]
     pub(super) fn part(&mut self, bytes: Range<usize>) -> Operand<'_> {
         match self {
@@ -128,16 +134,8 @@ impl<'a> Operands<'a> {
         }
     }
 
-    /// An operand that is missing is empty.
     #[inline]
-    pub(super) fn first_of(
-        plan: &Plan,
-        input: Option<&'a mut Operand<'_>>,
-        output: Option<&'a mut Operand<'_>>,
-    ) -> Self {
-        let none = || Operand::Borrowed(&mut []);
-        let input = input.map_or_else(none, |it| it.part(0..it.len()));
-        let output = output.map_or_else(none, |it| it.part(0..it.len()));
+    pub(super) fn of(plan: &Plan, input: Operand<'a>, output: Operand<'a>) -> Self {
         Self::new((!plan.is_in_place).then_some(input), output)
     }
 

@@ -3,7 +3,7 @@
 use tensor_transport::communicator::{Communicator, Span, copy, span_of};
 use tensor_transport::{Location, Tensor};
 
-use super::memory::Purpose;
+use super::memory::Role;
 use super::{Executor, Operand, Operands};
 use crate::Result;
 use crate::collective::plan::Work;
@@ -18,7 +18,7 @@ const COPY_BYTES: usize = 1 << 20;
 /// What a call does with a list.
 #[derive(Clone, Copy)]
 struct Usage {
-    purpose: Purpose,
+    role: Role,
     is_read: bool,
     is_written: bool,
     /// Whether peers would reach it as it is.
@@ -30,7 +30,6 @@ struct Usage {
 impl Executor {
     pub(super) async fn run_staged(
         &mut self,
-        communicator: &Communicator,
         plan: &Plan,
         algorithm: Algorithm,
         inputs: &mut [Operand<'_>],
@@ -38,14 +37,14 @@ impl Executor {
     ) -> Result<()> {
         let rank = self.topology.rank;
         let mut usage = Usage {
-            purpose: Purpose::Input,
+            role: Role::Input,
             is_read: plan.reads_input(rank),
             is_written: false,
             is_exposed: !algorithm.is_eager(),
             location: algorithm.is_eager().then_some(Location::Host),
         };
-        let mut source = self.stand_in(communicator, inputs, usage).await?;
-        usage.purpose = Purpose::Output;
+        let mut source = self.stand_in(inputs, usage).await?;
+        usage.role = Role::Output;
         (usage.is_read, usage.is_written) = (plan.reads_output(rank), plan.writes_output(rank));
         match plan.work {
             // The arithmetic happens where the input is, and can store only there.
@@ -59,58 +58,35 @@ impl Executor {
             }
             _ => {}
         }
-        let mut target = self.stand_in(communicator, outputs, usage).await?;
+        let mut target = self.stand_in(outputs, usage).await?;
 
-        let (input_len, output_len) = (len_of(inputs), len_of(outputs));
-        let mut input = source.as_mut().map(|it| Operand::Owned(it, 0..input_len));
-        let mut output = target.as_mut().map(|it| Operand::Owned(it, 0..output_len));
-        let mut own_input = inputs.first_mut().filter(|_| plan.reads_input(rank));
-        let mut own_output = outputs
-            .first_mut()
-            .filter(|_| usage.is_read || usage.is_written);
-        let mut own_input = own_input.as_mut().map(|it| it.part(0..it.len()));
-        let mut own_output = own_output.as_mut().map(|it| it.part(0..it.len()));
-        let operands = Operands::first_of(
-            plan,
-            input.as_mut().or(own_input.as_mut()),
-            output.as_mut().or(own_output.as_mut()),
-        );
-        (self.run_algorithm(communicator, plan, algorithm, operands)).await?;
+        let input = operand(&mut source, inputs, plan.reads_input(rank));
+        let output = operand(&mut target, outputs, usage.is_read || usage.is_written);
+        (self.run_algorithm(plan, algorithm, Operands::of(plan, input, output))).await?;
         if let Some(target) = target.as_ref().filter(|_| usage.is_written) {
-            copy_list(communicator, outputs, target, true).await?;
+            copy_list(&self.communicator, outputs, target, true).await?;
         }
-        self.workspace
-            .keep(communicator.node(), Purpose::Input, source);
-        self.workspace
-            .keep(communicator.node(), Purpose::Output, target);
+        self.workspace.keep(Role::Input, source);
+        self.workspace.keep(Role::Output, target);
         Ok(())
     }
 
     /// A copy of a list, laid end to end, where the list is.
-    pub async fn copy_of(
-        &mut self,
-        communicator: &Communicator,
-        list: &mut [Operand<'_>],
-    ) -> Result<Tensor> {
+    pub async fn copy_of(&mut self, list: &mut [Operand<'_>]) -> Result<Tensor> {
         let location = list.first().map_or(Location::Host, Operand::location);
         let backend = self.workspace.backend(location)?;
-        let pool = backend.pool(communicator.node());
-        let copy = communicator.allocate(pool, len_of(list)).await?;
-        copy_list(communicator, list, &copy, false).await?;
+        let pool = backend.pool(self.communicator.node());
+        let copy = self.communicator.allocate(pool, len_of(list)).await?;
+        copy_list(&self.communicator, list, &copy, false).await?;
         Ok(copy)
     }
 
     /// Fills it if the call reads the list.
-    async fn stand_in(
-        &mut self,
-        communicator: &Communicator,
-        list: &mut [Operand<'_>],
-        usage: Usage,
-    ) -> Result<Option<Tensor>> {
+    async fn stand_in(&mut self, list: &mut [Operand<'_>], usage: Usage) -> Result<Option<Tensor>> {
         let Some(first) = list.first().filter(|_| usage.is_read || usage.is_written) else {
             return Ok(None);
         };
-        let (len, links, node) = (len_of(list), self.topology.links, communicator.node());
+        let (len, links, node) = (len_of(list), self.topology.links, self.communicator.node());
         let is_short = len <= self.topology.eager_limit;
         let own = if is_short {
             Location::Host
@@ -133,12 +109,24 @@ impl Executor {
         for operand in list.iter_mut().filter(|_| usage.is_written) {
             operand.span(node, true)?;
         }
-        let place = (location, usage.purpose);
-        let stand_in = self.workspace.take(communicator, place, len).await?;
+        let place = (location, usage.role);
+        let stand_in = self.workspace.take(place, len).await?;
         if usage.is_read {
-            copy_list(communicator, list, &stand_in, false).await?;
+            copy_list(&self.communicator, list, &stand_in, false).await?;
         }
         Ok(Some(stand_in))
+    }
+}
+
+/// What the algorithm gets for a list.
+fn operand<'a>(
+    stand_in: &'a mut Option<Tensor>,
+    list: &'a mut [Operand<'_>],
+    is_used: bool,
+) -> Operand<'a> {
+    match stand_in {
+        Some(tensor) => Operand::Owned(tensor, 0..len_of(list)),
+        None => Operand::first_of(if is_used { list } else { &mut [] }),
     }
 }
 
@@ -153,7 +141,7 @@ async fn copy_list(
     stand_in: &Tensor,
     is_back: bool,
 ) -> Result<()> {
-    let (whole, mut start, mut copier) = (span_of(stand_in), 0, Copier::new(communicator));
+    let (whole, mut start, mut copier) = (span_of(stand_in), 0, YieldingCopier::new(communicator));
     for operand in list {
         let own = operand.span(communicator.node(), is_back)?;
         let place = whole.part(start, own.len()).expect("the lengths add up");
@@ -171,12 +159,12 @@ async fn copy_list(
 }
 
 /// Copies without keeping the thread from its connections for long.
-pub(super) struct Copier<'a> {
+pub(super) struct YieldingCopier<'a> {
     communicator: &'a Communicator,
     since_yield: usize,
 }
 
-impl<'a> Copier<'a> {
+impl<'a> YieldingCopier<'a> {
     pub fn new(communicator: &'a Communicator) -> Self {
         Self {
             communicator,

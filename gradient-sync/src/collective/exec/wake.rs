@@ -3,8 +3,6 @@
 use std::future::poll_fn;
 use std::task::Poll;
 
-use tensor_transport::communicator::Communicator;
-
 use super::{Executor, send, tag};
 use crate::Result;
 use crate::collective::algorithms::recursive_doubling::Hop;
@@ -14,11 +12,8 @@ impl Executor {
     ///
     /// A rank that wakes tells its partners of the consistency check, which reaches everyone. Each
     /// wake-up is received within the call, so none is left over for the next.
-    pub async fn wait_any_ready(
-        &mut self,
-        communicator: &Communicator,
-        is_ready: impl Fn() -> bool,
-    ) -> Result<()> {
+    pub async fn wait_any_ready(&mut self, is_ready: impl Fn() -> bool) -> Result<()> {
+        let communicator = &*self.communicator;
         let senders = self.topology.hops.iter().filter_map(|&hop| match hop {
             Hop::Combine(from) | Hop::Replace(from) => Some(from),
             Hop::Send(_) => None,

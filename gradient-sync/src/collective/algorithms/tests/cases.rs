@@ -1,11 +1,10 @@
 //! Sets a collective up in the model, and checks its result.
 
-use std::ops::Range;
-
 use super::model::{Model, Rank, Rules, Value, along_tree, made, mix, rounded};
-use crate::collective::algorithms::{Destination, Job, JobSchedule, Pairwise, Source};
+use crate::collective::algorithms::{Destination, Origin, Pairwise, ShardedSchedule, Sharding};
+use crate::collective::plan::Work;
 use crate::collective::select::Algorithm;
-use crate::collective::{Links, NO_HOST, Partition, Topology};
+use crate::collective::{LinkKinds, NO_HOST, Partition, Parts, Topology};
 
 /// Every rank's view of one placement.
 pub struct Placement {
@@ -18,7 +17,7 @@ pub fn value(rank: usize, element: usize) -> Value {
 }
 
 impl Placement {
-    pub fn new(host_of: Vec<u64>, links: Links) -> Self {
+    pub fn new(host_of: Vec<u64>, links: LinkKinds) -> Self {
         let topology = |rank| Topology::new(rank, &host_of, 0, links);
         Self {
             topologies: (0..host_of.len()).map(topology).collect(),
@@ -29,7 +28,7 @@ impl Placement {
     pub fn of(size: usize, ranks_each: Option<usize>) -> Self {
         let host = |rank| ranks_each.map_or(NO_HOST, |each| (1 + rank / each) as u64);
         let (shm, rdma, tcp) = (false, true, false);
-        Self::new((0..size).map(host).collect(), Links { shm, rdma, tcp })
+        Self::new((0..size).map(host).collect(), LinkKinds { shm, rdma, tcp })
     }
 
     pub fn size(&self) -> usize {
@@ -59,17 +58,17 @@ impl Placement {
     }
 
     /// Every third rank takes a device's chunks. Odd ranks work in place where they may choose.
-    pub fn run_job(
+    pub fn run_sharded(
         &self,
         algorithm: Algorithm,
-        (shards, source, destination): (&Partition, Source, Destination),
+        (shards, origin, destination): (&Partition, Origin, Destination),
         rules: Rules,
     ) -> Model {
         let count = shards.count();
-        let job = |rank: usize| Job {
+        let sharding = |rank: usize| Sharding {
             topology: &self.topologies[rank],
             shards,
-            source,
+            origin,
             destination: match destination {
                 Destination::OwnersPart if rank % 2 == 1 => Destination::Owner,
                 other => other,
@@ -77,13 +76,13 @@ impl Placement {
             is_on_device: rank % 3 == 2,
         };
         let rank = |rank: usize| {
-            let (job, shard) = (job(rank), shards.elements_of(rank));
-            let held = job.held_by(rank).len();
-            let buffers = match (source, job.destination) {
-                (Source::Part, _) if rank % 2 == 1 => [shard, 0..count],
-                (Source::Part, _) => [shard, count..2 * count],
+            let (sharding, shard) = (sharding(rank), shards.elements_of(rank));
+            let held = sharding.held_by(rank).len();
+            let buffers = match (origin, sharding.destination) {
+                (Origin::Part, _) if rank % 2 == 1 => [shard, 0..count],
+                (Origin::Part, _) => [shard, count..2 * count],
                 (
-                    Source::Inputs {
+                    Origin::Inputs {
                         is_in_place: false, ..
                     },
                     Destination::Everyone,
@@ -94,7 +93,7 @@ impl Placement {
             };
             let memory = (0..buffers[1].end).map(|it| value(rank, it)).collect();
             Rank::new(
-                JobSchedule::new(algorithm, job).get(),
+                ShardedSchedule::new(algorithm, sharding).get(),
                 rules,
                 memory,
                 buffers,
@@ -112,16 +111,16 @@ impl Placement {
             Vec::from_iter(
                 (0..self.size())
                     .flat_map(shard)
-                    .map(|(owner, element)| match source {
-                        Source::Inputs { .. } => rounded(sum(element)),
-                        Source::Root(root) => value(root, element),
-                        Source::Part => value(owner, element),
-                        Source::Kernel => made(element),
+                    .map(|(owner, element)| match origin {
+                        Origin::Inputs { .. } => rounded(sum(element)),
+                        Origin::Root(root) => value(root, element),
+                        Origin::Part => value(owner, element),
+                        Origin::Kernel => made(element),
                     }),
             );
         for (rank, state) in model.ranks.iter().enumerate() {
-            let (job, shard) = (job(rank), shards.elements_of(rank));
-            let is_right = match job.destination {
+            let (sharding, shard) = (sharding(rank), shards.elements_of(rank));
+            let is_right = match sharding.destination {
                 Destination::Root(root) if root != rank => true,
                 Destination::Everyone | Destination::Root(_) => state.output() == expected,
                 Destination::OwnersPart => state.output() == &expected[shard],
@@ -144,42 +143,46 @@ impl Placement {
         model
     }
 
-    /// `count` gives the elements that one rank has for another.
-    pub fn run_pairwise(&self, count: impl Fn(usize, usize) -> usize, rules: Rules) -> Model {
+    /// `count` gives the elements that one rank has for another, and `work` makes a rank's call of
+    /// what it sends and what it gets.
+    pub fn run_pairwise(
+        &self,
+        count: impl Fn(usize, usize) -> usize,
+        work: impl Fn([Partition; 2]) -> Work,
+        rules: Rules,
+    ) -> Model {
         let ranks = 0..self.size();
-        let starts = |counts: &mut dyn Iterator<Item = usize>| {
-            counts.fold(vec![0], |mut starts, count| {
-                starts.push(starts[starts.len() - 1] + count);
-                starts
-            })
+        let parts = |count: &dyn Fn(usize) -> usize| {
+            let counts = Vec::from_iter(ranks.clone().map(count));
+            Partition::new(Parts::Of(&counts), 0, rules.cell, ranks.end).unwrap()
         };
-        let sent = Vec::from_iter(
-            ranks
-                .clone()
-                .map(|from| starts(&mut ranks.clone().map(|to| count(from, to)))),
-        );
-        let bytes = |starts: &[usize], rank: usize| -> Range<usize> {
-            starts[rank] * rules.cell..starts[rank + 1] * rules.cell
-        };
+        let sent = Vec::from_iter(ranks.clone().map(|from| parts(&|to| count(from, to))));
+        let is_gather = matches!(work([0, 0].map(|it| sent[it].clone())), Work::Gather(..));
         let rank = |rank: usize| {
-            let (sent, received) = (
-                &sent[rank],
-                starts(&mut ranks.clone().map(|from| count(from, rank))),
-            );
-            let schedule = Pairwise {
-                topology: &self.topologies[rank],
-                piece_for: &|to| bytes(sent, to),
-                place_of: &|from| bytes(&received, from),
-                checksum: None,
+            let received = parts(&|from| count(from, rank));
+            let middle = if is_gather {
+                sent[rank].longest()
+            } else {
+                sent[rank].count()
             };
-            let (middle, end) = (sent[ranks.end], sent[ranks.end] + received[ranks.end]);
+            let (end, work) = (
+                middle + received.count(),
+                work([sent[rank].clone(), received]),
+            );
             let memory = (0..end).map(|it| value(rank, it)).collect();
+            let schedule = Pairwise::new(&self.topologies[rank], &work);
             Rank::new(&schedule, rules, memory, [0..middle, middle..end])
         };
         let model = Model::run(ranks.clone().map(rank).collect(), rules);
         for (to, state) in model.ranks.iter().enumerate() {
-            let piece =
-                |from: usize| (sent[from][to]..sent[from][to + 1]).map(move |it| value(from, it));
+            let piece = |from: usize| {
+                let elements = if is_gather {
+                    0..count(from, to)
+                } else {
+                    sent[from].elements_of(to)
+                };
+                elements.map(move |it| value(from, it))
+            };
             assert!(
                 state
                     .output()

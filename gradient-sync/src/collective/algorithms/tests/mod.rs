@@ -12,9 +12,10 @@ use foldhash::HashMap;
 use self::cases::{Placement, value};
 use self::model::{Model, Rules, mix};
 use super::recursive_doubling::Hop;
-use super::{Destination, Source};
-use crate::collective::select::{Algorithm, Collective, select};
-use crate::collective::{Links, Partition, Parts};
+use super::{Destination, Origin};
+use crate::collective::plan::Work;
+use crate::collective::select::{Algorithm, Family, select};
+use crate::collective::{LinkKinds, Partition, Parts};
 
 /// So large that a few elements fill a chunk.
 const CELL: usize = 4096;
@@ -35,7 +36,7 @@ fn placements(size: usize) -> [Placement; 3] {
     [
         Placement::of(size, None),
         Placement::of(size, Some(8)),
-        Placement::new(mixed.collect(), Links::default()),
+        Placement::new(mixed.collect(), LinkKinds::default()),
     ]
 }
 
@@ -126,16 +127,16 @@ fn check_schedules(placement: &Placement, count: usize, variant: usize) {
     let uneven = &Partition::new(Parts::Of(&counts), 0, CELL, size).unwrap();
     let (shards, root) = (&Partition::shards(count, CELL, size), random.usize(..size));
     let width = 1 + variant % 3 % 2;
-    let inputs = |is_in_place| Source::Inputs {
+    let inputs = |is_in_place| Origin::Inputs {
         element: CELL,
         partial: width * CELL,
         is_in_place,
     };
-    let check = |algorithm, job: (&Partition, Source, Destination), copies| {
-        let model = placement.run_job(algorithm, job, rules);
-        check_bounds(placement, algorithm, &model, job.0.len(), copies);
+    let check = |algorithm, sharding: (&Partition, Origin, Destination), copies| {
+        let model = placement.run_sharded(algorithm, sharding, rules);
+        check_bounds(placement, algorithm, &model, sharding.0.len(), copies);
     };
-    let large = select(Collective::Update, 0, topology);
+    let large = select(Family::Update, 0, topology);
     let can_halve = size > 1 && !topology.is_two_level;
     for algorithm in [large]
         .into_iter()
@@ -165,27 +166,36 @@ fn check_schedules(placement: &Placement, count: usize, variant: usize) {
         (shards, inputs(false), Destination::Everyone),
         width + 1,
     );
-    check(large, (shards, Source::Kernel, Destination::Everyone), 1);
-    let broadcast = select(Collective::Broadcast, usize::MAX, topology);
+    check(large, (shards, Origin::Kernel, Destination::Everyone), 1);
+    let broadcast = select(Family::Broadcast, usize::MAX, topology);
     check(
         broadcast,
-        (shards, Source::Root(root), Destination::Everyone),
+        (shards, Origin::Root(root), Destination::Everyone),
         1,
     );
     if large == Hierarchical {
         check(
             Hierarchical,
-            (uneven, Source::Part, Destination::Everyone),
+            (uneven, Origin::Part, Destination::Everyone),
             1,
         );
     }
     if can_halve {
-        check(Ring, (uneven, Source::Part, Destination::Everyone), 1);
+        check(Ring, (uneven, Origin::Part, Destination::Everyone), 1);
     }
     if !topology.is_two_level {
-        placement.run_pairwise(|from, to| (from * 3 + to + variant) % 5, rules);
-        placement.run_pairwise(|from, to| usize::from(to == root) * counts[from], rules);
-        placement.run_pairwise(|from, to| usize::from(from == root) * counts[to], rules);
+        placement.run_pairwise(
+            |from, to| (from * 3 + to + variant) % 5,
+            Work::AllToAll,
+            rules,
+        );
+        for root in [None, Some(root)] {
+            let count =
+                |from: usize, to| usize::from(root.is_none_or(|it| it == to)) * counts[from];
+            placement.run_pairwise(count, |_| Work::Gather(uneven.clone(), root), rules);
+        }
+        let count = |from, to: usize| usize::from(from == root) * counts[to];
+        placement.run_pairwise(count, |_| Work::Scatter(uneven.clone(), root), rules);
     }
 }
 
@@ -231,7 +241,7 @@ fn every_schedule_is_right_up_to_1024_ranks() {
 
 #[test]
 fn only_all_to_all_gather_and_scatter_involve_all_of_many_ranks() {
-    use Collective::*;
+    use Family::*;
     for placement in [33, 64, 1024].into_iter().flat_map(placements) {
         for bytes in (0..40).map(|power| 1 << power) {
             for collective in [Barrier, Broadcast, Reduction, Update, AllGather] {
@@ -247,8 +257,8 @@ fn broadcasts_from_all_the_roots_together_need_three_peers() {
     let (placement, shards) = (Placement::of(100, None), Partition::shards(3, CELL, 100));
     let mut peers = vec![std::collections::BTreeSet::<usize>::new(); 100];
     for root in 0..100 {
-        let job = (&shards, Source::Root(root), Destination::Everyone);
-        let model = placement.run_job(Algorithm::Tree, job, rules(root));
+        let sharding = (&shards, Origin::Root(root), Destination::Everyone);
+        let model = placement.run_sharded(Algorithm::Tree, sharding, rules(root));
         (peers.iter_mut().zip(&model.ranks)).for_each(|(all, it)| all.extend(&it.traffic.peers));
     }
     assert!(peers.iter().all(|it| it.len() <= 3));

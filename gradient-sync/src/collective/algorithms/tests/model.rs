@@ -9,7 +9,9 @@ use std::ops::Range;
 
 use foldhash::{HashMap, HashSet};
 
-use crate::collective::schedule::{Buffer, DEPTH, Reduce, Round, Schedule, Slice, Step, Values};
+use crate::collective::schedule::{
+    Action, BufferId, DEPTH, Reduce, Round, Schedule, Slice, Values,
+};
 use crate::tree::Tree;
 
 /// An expression's hash, which depends on the order and the grouping of its terms.
@@ -89,13 +91,13 @@ pub struct Rank {
     /// The cells of the input, the output and the scratch buffer.
     buffers: [Range<usize>; 3],
     program: Round,
-    /// The positions of the steps that start a round.
+    /// The positions of the actions that start a round.
     round_starts: Vec<usize>,
     next: usize,
     has_checked: bool,
-    exposed: HashMap<(usize, Buffer), (Range<usize>, bool)>,
-    attached: HashSet<(usize, Buffer)>,
-    fetched: HashMap<(usize, Buffer), VecDeque<Slice>>,
+    exposed: HashMap<(usize, BufferId), (Range<usize>, bool)>,
+    attached: HashSet<(usize, BufferId)>,
+    fetched: HashMap<(usize, BufferId), VecDeque<Slice>>,
 }
 
 impl Rank {
@@ -112,7 +114,7 @@ impl Rank {
         schedule.setup(&mut program);
         let mut round_starts = Vec::new();
         for index in 0..schedule.rounds() {
-            round_starts.push(program.steps.len());
+            round_starts.push(program.actions.len());
             schedule.round(index, &mut program);
         }
         Self {
@@ -149,13 +151,13 @@ pub struct Model {
     pub moved: HashMap<(usize, usize), usize>,
     rules: Rules,
     /// By sender, receiver and the sender's buffer. Signals have none.
-    streams: HashMap<(usize, usize, Option<Buffer>), VecDeque<Value>>,
+    streams: HashMap<(usize, usize, Option<BufferId>), VecDeque<Value>>,
     checked: usize,
     awake: Vec<usize>,
 }
 
 impl Model {
-    /// Panics on a deadlock, a race or a step out of bounds.
+    /// Panics on a deadlock, a race or an action out of bounds.
     pub fn run(ranks: Vec<Rank>, rules: Rules) -> Self {
         let mut model = Self {
             awake: (0..ranks.len()).collect(),
@@ -166,15 +168,18 @@ impl Model {
             checked: 0,
         };
         while let Some(rank) = model.awake.pop() {
-            while let Some(step) = model.ranks[rank].program.steps.get(model.ranks[rank].next)
-                && model.take_step(rank, step.clone()).is_some()
+            while let Some(action) = model.ranks[rank]
+                .program
+                .actions
+                .get(model.ranks[rank].next)
+                && model.perform(rank, action.clone()).is_some()
             {
                 model.ranks[rank].next += 1;
             }
         }
         for rank in 0..model.ranks.len() {
             let own = &model.ranks[rank];
-            assert_eq!(own.program.steps.len(), own.next, "rank {rank} is stuck");
+            assert_eq!(own.program.actions.len(), own.next, "rank {rank} is stuck");
             assert!(own.has_checked && own.fetched.values().all(VecDeque::is_empty));
             let is_attached =
                 |&(to, buffer): &(usize, _)| model.ranks[to].attached.contains(&(rank, buffer));
@@ -237,7 +242,7 @@ impl Model {
         )
     }
 
-    fn is_written(&self, owner: usize, buffer: Buffer, by: usize) -> bool {
+    fn is_written(&self, owner: usize, buffer: BufferId, by: usize) -> bool {
         let exposed = self.ranks[owner].exposed.get(&(by, buffer));
         self.rules.writes && exposed.is_some_and(|it| it.1)
     }
@@ -273,17 +278,17 @@ impl Model {
     }
 
     /// `None` if the rank must wait.
-    fn take_step(&mut self, rank: usize, step: Step) -> Option<()> {
+    fn perform(&mut self, rank: usize, action: Action) -> Option<()> {
         let is_early = matches!(
-            step,
-            Step::Expose { .. } | Step::Send { .. } | Step::Check { .. }
+            action,
+            Action::Expose { .. } | Action::Send { .. } | Action::Check { .. }
         );
         assert!(
             is_early || self.checked == self.ranks.len(),
-            "{step:?} precedes the check"
+            "{action:?} precedes the check"
         );
-        match step {
-            Step::Expose {
+        match action {
+            Action::Expose {
                 slice,
                 to,
                 is_writable,
@@ -297,7 +302,7 @@ impl Model {
                 );
                 self.traffic(rank, to).messages += 1;
             }
-            Step::Check { .. } => {
+            Action::Check { .. } => {
                 if !std::mem::replace(&mut self.ranks[rank].has_checked, true) {
                     self.checked += 1;
                     if self.checked == self.ranks.len() {
@@ -310,26 +315,26 @@ impl Model {
                 }
                 return (self.checked == self.ranks.len()).then_some(());
             }
-            Step::Attach { from, buffer, .. } => {
+            Action::Attach { from, buffer, .. } => {
                 assert!(self.ranks[from].exposed.contains_key(&(rank, buffer)));
                 assert!(self.ranks[rank].attached.insert((from, buffer)));
                 self.traffic(rank, from);
             }
-            Step::Send { from, to } => {
+            Action::Send { from, to } => {
                 let own = &self.ranks[rank];
                 let has_sequel = matches!(
-                    own.program.steps.get(own.next + 1),
-                    Some(Step::Send { from: next, to: next_to })
+                    own.program.actions.get(own.next + 1),
+                    Some(Action::Send { from: next, to: next_to })
                         if (next.buffer, next_to.rank) == (from.buffer, to.rank)
                 );
                 let ends_round = own.round_starts.binary_search(&(own.next + 1)).is_ok();
                 self.send(rank, from, to, has_sequel && !ends_round);
             }
-            Step::Recv { from, to } if self.is_written(rank, to.buffer, from.rank) => {
+            Action::Recv { from, to } if self.is_written(rank, to.buffer, from.rank) => {
                 let cells = self.claim(rank, to);
                 self.ranks[rank].pending[cells].fill(Pending::Write);
             }
-            Step::Recv { from, to } => {
+            Action::Recv { from, to } => {
                 let stream = self
                     .streams
                     .get_mut(&(from.rank, rank, Some(from.buffer)))?;
@@ -346,8 +351,8 @@ impl Model {
                     self.traffic(rank, from.rank);
                 }
             }
-            Step::Read { from, to } => self.start_read(rank, from, to, self.ready(rank, from)),
-            Step::Fetch(from) => {
+            Action::Read { from, to } => self.start_read(rank, from, to, self.ready(rank, from)),
+            Action::Fetch(from) => {
                 self.ready(rank, from);
                 self.count_read(rank, from);
                 let ring = self.ranks[rank]
@@ -357,13 +362,13 @@ impl Model {
                 ring.push_back(from);
                 assert!(ring.len() <= DEPTH);
             }
-            Step::Copy { from, to } => {
+            Action::Copy { from, to } => {
                 assert_eq!(from.len, to.len);
                 let (from, to) = (self.claim(rank, from), self.claim(rank, to));
                 self.ranks[rank].memory.copy_within(from, to.start);
             }
-            Step::Reduce(step) => self.reduce(rank, &step),
-            Step::Signal(to) => {
+            Action::Reduce(action) => self.reduce(rank, &action),
+            Action::Signal(to) => {
                 self.streams
                     .entry((rank, to, None))
                     .or_default()
@@ -371,7 +376,7 @@ impl Model {
                 self.traffic(rank, to).messages += 1;
                 self.awake.push(to);
             }
-            Step::Await(from) => drop(self.streams.get_mut(&(from, rank, None))?.pop_front()?),
+            Action::Await(from) => drop(self.streams.get_mut(&(from, rank, None))?.pop_front()?),
         }
         Some(())
     }
@@ -407,10 +412,10 @@ impl Model {
         self.awake.push(to.rank);
     }
 
-    fn reduce(&mut self, rank: usize, step: &Reduce) {
-        let (slices, count) = (&self.ranks[rank].program.slices, step.elements.len());
+    fn reduce(&mut self, rank: usize, action: &Reduce) {
+        let (slices, count) = (&self.ranks[rank].program.slices, action.elements.len());
         let [sources, targets] =
-            [&step.sources, &step.targets].map(|it| slices[it.clone()].to_vec());
+            [&action.sources, &action.targets].map(|it| slices[it.clone()].to_vec());
         let sources = Vec::from_iter(sources.into_iter().map(|source| {
             if source.rank == rank {
                 let cells = self.claim(rank, source);
@@ -424,14 +429,16 @@ impl Model {
         }));
         let cells = self.claim(rank, targets[0]);
         let width = cells.len() / count;
-        assert!(cells.len() == count || step.gives == Values::Partial && cells.len() == 2 * count);
-        for (index, element) in step.elements.clone().enumerate() {
+        assert!(
+            cells.len() == count || action.gives == Values::Partial && cells.len() == 2 * count
+        );
+        for (index, element) in action.elements.clone().enumerate() {
             let term = |source: &Vec<Value>| match source[index * source.len() / count..] {
                 [value, ..] if source.len() == count => value,
-                [value, check, ..] if step.takes == Values::Partial && check == !value => value,
-                _ => panic!("{step:?} has a source of the wrong form"),
+                [value, check, ..] if action.takes == Values::Partial && check == !value => value,
+                _ => panic!("{action:?} has a source of the wrong form"),
             };
-            let value = match (Vec::from_iter(sources.iter().map(term)), step.gives) {
+            let value = match (Vec::from_iter(sources.iter().map(term)), action.gives) {
                 (terms, _) if terms.is_empty() => made(element),
                 (terms, Values::Partial) => along_tree(&terms),
                 (terms, Values::Final) => rounded(along_tree(&terms)),

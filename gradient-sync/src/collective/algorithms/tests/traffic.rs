@@ -6,26 +6,27 @@ use tensor_transport::{Link, LinkReport};
 
 use super::cases::Placement;
 use super::model::{Rules, Traffic};
-use crate::collective::algorithms::{Destination, Source};
-use crate::collective::select::{Algorithm, Collective, select};
-use crate::collective::{Links, Partition, Topology};
+use crate::collective::algorithms::{Destination, Origin};
+use crate::collective::plan::Work;
+use crate::collective::select::{Algorithm, Family, select};
+use crate::collective::{LinkKinds, Partition, Topology};
 use crate::fuzz::ranks::Ranks;
 use crate::{Group, Parts, ReduceOp};
 
 const CELL: usize = 1024;
 const SIGNATURES: usize = 48;
 const MIB: usize = 1 << 20;
-const CALLS: [(Collective, usize); 6] = [
-    (Collective::Barrier, 0),
-    (Collective::Reduction, 4 << 10),
-    (Collective::Reduction, 32 << 10),
-    (Collective::Reduction, MIB),
-    (Collective::Broadcast, MIB),
-    (Collective::AllGather, MIB),
+const CALLS: [(Family, usize); 6] = [
+    (Family::Barrier, 0),
+    (Family::Reduction, 4 << 10),
+    (Family::Reduction, 32 << 10),
+    (Family::Reduction, MIB),
+    (Family::Broadcast, MIB),
+    (Family::AllGather, MIB),
 ];
 
 /// With the consistency check.
-fn modelled(placement: &Placement, (collective, bytes): (Collective, usize)) -> Vec<Traffic> {
+fn modelled(placement: &Placement, (collective, bytes): (Family, usize)) -> Vec<Traffic> {
     let (size, topology) = (placement.size(), &placement.topologies[0]);
     let algorithm = select(collective, bytes, topology);
     let (cell, eager_limit) = (CELL, topology.eager_limit);
@@ -35,10 +36,10 @@ fn modelled(placement: &Placement, (collective, bytes): (Collective, usize)) -> 
         writes: true,
         runs_last_rank_first: false,
     };
-    let source = match collective {
-        Collective::Broadcast => Source::Root(0),
-        Collective::AllGather => Source::Part,
-        _ => Source::Inputs {
+    let origin = match collective {
+        Family::Broadcast => Origin::Root(0),
+        Family::AllGather => Origin::Part,
+        _ => Origin::Inputs {
             element: CELL,
             partial: CELL,
             is_in_place: true,
@@ -47,10 +48,14 @@ fn modelled(placement: &Placement, (collective, bytes): (Collective, usize)) -> 
     let shards = Partition::shards(bytes / CELL, CELL, size);
     let model = match algorithm {
         Algorithm::RecursiveDoubling => None,
-        Algorithm::Pairwise => {
-            Some(placement.run_pairwise(|from, _| shards.elements_of(from).len(), rules))
+        Algorithm::Pairwise => Some(placement.run_pairwise(
+            |from, _| shards.elements_of(from).len(),
+            |_| Work::Gather(shards.clone(), None),
+            rules,
+        )),
+        _ => {
+            Some(placement.run_sharded(algorithm, (&shards, origin, Destination::Everyone), rules))
         }
-        _ => Some(placement.run_job(algorithm, (&shards, source, Destination::Everyone), rules)),
     };
     let with_check = |(rank, topology): (usize, &Topology)| {
         let mut traffic = model
@@ -70,16 +75,16 @@ fn modelled(placement: &Placement, (collective, bytes): (Collective, usize)) -> 
         .collect()
 }
 
-fn call(group: &Group, (collective, bytes): (Collective, usize)) {
+fn call(group: &Group, (collective, bytes): (Family, usize)) {
     let zeros = |bytes: usize| group.transport().zeros::<f32>([bytes / 4]).unwrap();
     match collective {
-        Collective::Reduction => drop(
+        Family::Reduction => drop(
             group
                 .all_reduce_tensor(zeros(bytes), ReduceOp::Sum)
                 .unwrap(),
         ),
-        Collective::Broadcast => drop(group.broadcast_tensor(zeros(bytes), 0).unwrap()),
-        Collective::AllGather => {
+        Family::Broadcast => drop(group.broadcast_tensor(zeros(bytes), 0).unwrap()),
+        Family::AllGather => {
             let started =
                 group.start_all_gather(zeros(bytes / group.size()), zeros(bytes), Parts::Even);
             started.wait().unwrap();
@@ -92,9 +97,9 @@ fn call(group: &Group, (collective, bytes): (Collective, usize)) {
 fn the_model_counts_what_real_connections_do() {
     let (ranks, tcp) = (
         Ranks::new(8, Link::Tcp),
-        Links {
+        LinkKinds {
             tcp: true,
-            ..Links::default()
+            ..LinkKinds::default()
         },
     );
     for (size, ranks_each) in [(2, None), (4, None), (8, None), (4, Some(2)), (8, Some(3))] {
@@ -102,11 +107,7 @@ fn the_model_counts_what_real_connections_do() {
         for (rank, topology) in placement.topologies.iter_mut().enumerate() {
             *topology = Topology::new(rank, &placement.host_of, 65 << 10, tcp);
         }
-        let calls = Vec::from_iter(
-            CALLS
-                .into_iter()
-                .chain([(Collective::Reduction, 128 << 10)]),
-        );
+        let calls = Vec::from_iter(CALLS.into_iter().chain([(Family::Reduction, 128 << 10)]));
         let real = ranks.run(&placement.host_of, Duration::from_secs(1 << 20), |group| {
             let group = group.unwrap();
             let totals = || {

@@ -1,4 +1,4 @@
-//! The step that reads many sources and stores to many targets in one pass.
+//! The action that reads many sources and stores to many targets in one pass.
 
 use super::{Run, part, whole};
 use crate::Result;
@@ -12,20 +12,23 @@ pub(super) struct Pointers {
     weights: Vec<f64>,
 }
 
-// SAFETY: the lists are filled anew for each step, with memory that any thread may use.
+// SAFETY: the lists are filled anew for each action, with memory that any thread may use.
 unsafe impl Send for Pointers {}
 
 impl Run<'_> {
-    pub(super) async fn reduce(&mut self, step: &Reduce, slices: &[Slice]) -> Result<()> {
-        let (sources, targets) = (&slices[step.sources.clone()], &slices[step.targets.clone()]);
+    pub(super) async fn reduce(&mut self, action: &Reduce, slices: &[Slice]) -> Result<()> {
+        let (sources, targets) = (
+            &slices[action.sources.clone()],
+            &slices[action.targets.clone()],
+        );
         let (own, others) = (targets[0], &targets[1..]);
         // Memory that is exposed for reading can be taken back while it is read, so whatever is
         // made from it must be checked before it goes anywhere.
         let is_revocable = self.find_sources(sources).await?;
         let result = self.local(own);
         self.claim(&result, true).await?;
-        self.tables.pointers.targets.clear();
-        self.tables.pointers.targets.push(result.as_ptr());
+        self.executor.tables.pointers.targets.clear();
+        self.executor.tables.pointers.targets.push(result.as_ptr());
         let is_stored = |run: &mut Self, target| {
             let attached = run.attached(target);
             !is_revocable && attached.ring.is_none() && attached.window.lease().is_writable()
@@ -33,12 +36,12 @@ impl Run<'_> {
         for &target in others {
             if is_stored(self, target) {
                 let address = self.mapped(target)?;
-                self.tables.pointers.targets.push(address);
+                self.executor.tables.pointers.targets.push(address);
             }
         }
-        self.compute(step, sources)?;
+        self.compute(action, sources)?;
         for &source in sources.iter().filter(|_| is_revocable) {
-            if source.rank != self.topology.rank {
+            if source.rank != self.executor.topology.rank {
                 self.attached(source).window.check()?;
             }
         }
@@ -53,9 +56,9 @@ impl Run<'_> {
     /// Waits for them, and says whether any can be revoked while it is read.
     async fn find_sources(&mut self, sources: &[Slice]) -> Result<bool> {
         let mut is_revocable = false;
-        self.tables.pointers.sources.clear();
+        self.executor.tables.pointers.sources.clear();
         for &source in sources {
-            let span = if source.rank == self.topology.rank {
+            let span = if source.rank == self.executor.topology.rank {
                 self.local(source)
             } else if let Some(ring) = &mut self.attached(source).ring {
                 let slot = ring.slot(ring.reduced, source.len);
@@ -64,11 +67,11 @@ impl Run<'_> {
             } else {
                 is_revocable |= !self.window(source)?.lease().is_writable();
                 let address = self.mapped(source)?;
-                self.tables.pointers.sources.push(address);
+                self.executor.tables.pointers.sources.push(address);
                 continue;
             };
             self.claim(&span, false).await?;
-            self.tables.pointers.sources.push(span.as_ptr());
+            self.executor.tables.pointers.sources.push(span.as_ptr());
         }
         Ok(is_revocable)
     }
@@ -78,23 +81,23 @@ impl Run<'_> {
         Ok(mapping.as_ptr().wrapping_add(slice.start))
     }
 
-    fn compute(&mut self, step: &Reduce, slices: &[Slice]) -> Result<()> {
-        let backend = self.workspace.backend(self.operands.location())?;
+    fn compute(&mut self, action: &Reduce, slices: &[Slice]) -> Result<()> {
+        let backend = self.executor.workspace.backend(self.operands.location())?;
         let Pointers {
             sources,
             targets,
             weights,
-        } = &mut self.tables.pointers;
+        } = &mut self.executor.tables.pointers;
         let sources = self.arithmetic.spec.map(|spec| {
             weights.clear();
             weights.extend(slices.iter().filter_map(|it| spec.weights.get(it.rank)));
-            let fold = match (step.takes, step.gives) {
+            let fold = match (action.takes, action.gives) {
                 (Values::Final, Values::Final) => spec.reduction.whole(weights, spec.total),
                 (Values::Final, Values::Partial) => spec.reduction.part(weights),
                 (Values::Partial, Values::Partial) => spec.reduction.unrounded().of_parts(1),
                 (Values::Partial, Values::Final) => spec.reduction.of_parts(spec.total),
             };
-            let len = step.elements.len() * fold.source_size;
+            let len = action.elements.len() * fold.source_size;
             assert!(
                 slices.iter().all(|it| it.len == len),
                 "sources hold the elements"
@@ -108,12 +111,12 @@ impl Run<'_> {
         // SAFETY: the slices lie in their buffers, fetched ones have arrived, stores go only to
         // writable leases, and by the schedule the chunk is this rank's alone for now.
         unsafe {
-            match (step.gives, sources) {
+            match (action.gives, sources) {
                 (Values::Partial, Some(mut sources)) => {
-                    sources.combine(step.elements.len(), targets)
+                    sources.combine(action.elements.len(), targets)
                 }
                 (_, sources) => {
-                    (self.arithmetic.kernel).process(step.elements.clone(), sources, targets)
+                    (self.arithmetic.kernel).process(action.elements.clone(), sources, targets)
                 }
             }
         }

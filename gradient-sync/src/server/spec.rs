@@ -5,15 +5,15 @@ use std::collections::{HashMap, HashSet};
 use tensor_transport::{DType, Tensor};
 
 use super::core::Core;
+use super::fingerprint::{Fingerprint, Settings};
 use super::layout::{Declared, Layout};
-use super::memory::{Memory, Private, allocate, cut};
-use super::outline::{Outline, Settings};
+use super::memory::{Private, ServerMemory, allocate, cut};
 use super::overlap::Overlap;
 use super::rule::{DEFAULT_GROUP, ParameterGroup};
-use super::untrained::Store;
+use super::untrained::UntrainedStore;
 use crate::collective::{Backend, Call, Operand, ServerCall};
-use crate::group::Turn;
-use crate::view::{View, ViewMut};
+use crate::device_slice::{DeviceSlice, DeviceSliceMut};
+use crate::group::GroupGuard;
 use crate::{Error, Failure, Group, Result};
 
 /// A parameter's first values, of any type.
@@ -34,11 +34,11 @@ struct Prepared {
     /// For each arena that is in the pool, its buckets' weights and gradients.
     pooled: Vec<Option<[Vec<Tensor>; 2]>>,
     private: Private,
-    untrained: Store,
+    untrained: UntrainedStore,
     overlap: Option<Overlap>,
 }
 
-pub(super) struct Blueprint<'a> {
+pub(super) struct ServerSpec<'a> {
     group: &'a Group,
     pub settings: Settings,
     declared: Vec<Declared>,
@@ -53,7 +53,7 @@ pub(super) struct Blueprint<'a> {
     problem: Option<String>,
 }
 
-impl<'a> Blueprint<'a> {
+impl<'a> ServerSpec<'a> {
     pub fn new(group: &'a Group, dtype: DType) -> Self {
         Self {
             group,
@@ -152,7 +152,7 @@ impl<'a> Blueprint<'a> {
 
     pub fn build(mut self) -> Result<Core, Failure> {
         let group = self.group;
-        let (mut turn, number, prepared) = match self.prepare_on_every_rank() {
+        let (mut guard, number, prepared) = match self.prepare_on_every_rank() {
             Ok(prepared) => prepared,
             Err(error) => return Err(Failure::new(error, self.buffers)),
         };
@@ -164,7 +164,7 @@ impl<'a> Blueprint<'a> {
             (all.iter_mut().zip(parts)).for_each(|(all, parts)| all.extend(parts));
         }
         let [weights, gradients] = all;
-        let mut memory = Memory::of(weights, gradients, prepared.private);
+        let mut memory = ServerMemory::of(weights, gradients, prepared.private);
         memory.overlap = prepared.overlap;
 
         let (backend, layout, mut untrained) =
@@ -172,13 +172,13 @@ impl<'a> Blueprint<'a> {
         let (call, mut at_risk) = (Call::of_server(ServerCall::Build, number, 0), None);
         let tensors = memory.weights.iter_mut().chain([&mut untrained.buffer]);
         let adopted = tensors.enumerate().try_for_each(|(bucket, tensor)| {
-            adopt_leaders(&mut turn, call, tensor)
+            adopt_leaders(&mut guard, call, tensor)
                 .inspect_err(|_| at_risk = Some(bucket).filter(|_| group.rank() != 0))
         });
         if let Err(error) = adopted.and_then(|()| widen_own_weights(&backend, &layout, &mut memory))
         {
-            turn.abort(call, &error);
-            let at_risk = at_risk.filter(|_| !turn.await_release());
+            guard.abort(call, &error);
+            let at_risk = at_risk.filter(|_| !guard.await_release());
             let buffers = memory
                 .into_buffers(&layout, at_risk)
                 .into_iter()
@@ -197,14 +197,14 @@ impl<'a> Blueprint<'a> {
     }
 
     /// Also returns the server's number.
-    fn prepare_on_every_rank(&mut self) -> Result<(Turn<'a>, u32, Prepared)> {
-        let mut turn = self.group.turn()?;
+    fn prepare_on_every_rank(&mut self) -> Result<(GroupGuard<'a>, u32, Prepared)> {
+        let mut guard = self.group.guard()?;
         let number = self.group.number_a_server();
         let call = Call::of_server(ServerCall::Build, number, 0);
         let groups = self.assign_groups();
-        let outline = self.outline(groups.as_deref().unwrap_or_default());
-        let encoded = postcard::to_stdvec(&outline).expect("an outline always serializes");
-        let leaders = postcard::from_bytes(&turn.bytes_of_rank(call, 0, encoded)?);
+        let fingerprint = self.fingerprint(groups.as_deref().unwrap_or_default());
+        let encoded = postcard::to_stdvec(&fingerprint).expect("a fingerprint always serializes");
+        let leaders = postcard::from_bytes(&guard.bytes_of_rank(call, 0, encoded)?);
 
         let prepared = groups.and_then(|groups| {
             self.problem.take().map_or(Ok(()), Err)?;
@@ -216,12 +216,12 @@ impl<'a> Blueprint<'a> {
             if let Some(name) = names.find(|&it| layout.find(it).is_ok() || !seen.insert(it)) {
                 return Err(format!("two tensors are named {name:?}"));
             }
-            outline.compare(&leaders.map_err(|_| "rank 0's settings cannot be read")?)?;
+            fingerprint.compare(&leaders.map_err(|_| "rank 0's settings cannot be read")?)?;
             (self.allocate(backend, layout, groups, number)).map_err(|error| error.to_string())
         });
         let refuse = |rank, problem| Error::Build { rank, problem };
-        let prepared = turn.on_every_rank(call, prepared, refuse)?;
-        Ok((turn, number, prepared))
+        let prepared = guard.on_every_rank(call, prepared, refuse)?;
+        Ok((guard, number, prepared))
     }
 
     /// Tells each parameter its group, and returns the groups.
@@ -259,15 +259,15 @@ impl<'a> Blueprint<'a> {
         }
     }
 
-    fn outline(&self, groups: &[ParameterGroup]) -> Outline {
-        let mut outline = Outline::of(&self.settings);
+    fn fingerprint(&self, groups: &[ParameterGroup]) -> Fingerprint {
+        let mut fingerprint = Fingerprint::of(&self.settings);
         let describe = |it: &ParameterGroup| {
             format!(
                 "{:?} with {} at {:?}, keeping {:?}",
                 it.name, it.description, it.learning_rate, it.state_names
             )
         };
-        outline.add_all("optimizer", groups.iter().map(describe));
+        fingerprint.add_all("optimizer", groups.iter().map(describe));
         let describe = |it: &Declared| {
             let mut text = format!("{:?} of shape {:?}", it.name, it.shape);
             if it.is_foreign {
@@ -279,11 +279,11 @@ impl<'a> Blueprint<'a> {
             }
             text
         };
-        outline.add_all("parameter", self.declared.iter().map(describe));
+        fingerprint.add_all("parameter", self.declared.iter().map(describe));
         let untrained = self.untrained.iter();
         let untrained = untrained.map(|(name, layout, _)| format!("{name:?}, {layout}"));
-        outline.add_all("untrained tensor", untrained);
-        outline
+        fingerprint.add_all("untrained tensor", untrained);
+        fingerprint
     }
 
     fn choose_backend(&self, groups: &[ParameterGroup]) -> Result<Backend, String> {
@@ -319,7 +319,7 @@ impl<'a> Blueprint<'a> {
     ) -> Result<Prepared> {
         let (pool, dtype) = (backend.pool(self.group.transport()), self.settings.dtype);
         let layouts = self.untrained.iter().map(|it| (it.0.clone(), it.1.clone()));
-        let mut untrained = Store::new(pool, layouts)?;
+        let mut untrained = UntrainedStore::new(pool, layouts)?;
         for (name, _, initial) in self.untrained.drain(..) {
             untrained.write(&name, 0, initial.bytes())?;
         }
@@ -334,7 +334,8 @@ impl<'a> Blueprint<'a> {
             // The first values are freed before the gradients take their room.
             for (initial, parameter) in initials.into_iter().zip(parameters) {
                 let bucket = &mut weights[parameter.bucket - parameters[0].bucket];
-                ViewMut::of(bucket, layout.stored(&parameter.range))?.write(initial.bytes())?;
+                DeviceSliceMut::of(bucket, layout.stored(&parameter.range))?
+                    .write(initial.bytes())?;
             }
             pooled.push(Some([weights, allocate(pool, dtype, buckets)?]));
         }
@@ -352,25 +353,25 @@ impl<'a> Blueprint<'a> {
 }
 
 /// Gives `tensor` rank 0's values. If that fails, a peer may still write it, except on rank 0.
-fn adopt_leaders(turn: &mut Turn<'_>, call: Call, tensor: &mut Tensor) -> Result<()> {
-    turn.run(call, async |communicator, executor| {
-        (executor.broadcast(communicator, call, Operand::of(tensor), 0)).await
+fn adopt_leaders(guard: &mut GroupGuard<'_>, call: Call, tensor: &mut Tensor) -> Result<()> {
+    guard.run(call, async |executor| {
+        (executor.broadcast(call, Operand::of(tensor), 0)).await
     })
 }
 
 /// Makes the master weights.
-fn widen_own_weights(backend: &Backend, layout: &Layout, memory: &mut Memory) -> Result<()> {
+fn widen_own_weights(backend: &Backend, layout: &Layout, memory: &mut ServerMemory) -> Result<()> {
     let precision = layout.precision;
     for parameter in layout
         .parameters
         .iter()
         .filter(|it| precision.is_mixed() && !it.own.is_empty())
     {
-        let stored = View::of(
+        let stored = DeviceSlice::of(
             &memory.weights[parameter.bucket],
             layout.stored(&parameter.own),
         )?;
-        let master = ViewMut::of(
+        let master = DeviceSliceMut::of(
             &mut memory.state,
             parameter.row(precision, 0, &parameter.own),
         )?;

@@ -62,13 +62,13 @@ impl Settings {
 
 /// Pairs of a subject and its value.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Outline(Vec<(String, String)>);
+pub(super) struct Fingerprint(Vec<(String, String)>);
 
-impl Outline {
+impl Fingerprint {
     pub fn of(settings: &Settings) -> Self {
-        let mut outline = Self::default();
-        outline.add("the dtype", settings.dtype);
-        outline.add(
+        let mut fingerprint = Self::default();
+        fingerprint.add("the dtype", settings.dtype);
+        fingerprint.add(
             "the server",
             if settings.is_on_host() {
                 "on the host"
@@ -76,17 +76,17 @@ impl Outline {
                 "on a GPU"
             },
         );
-        outline.add("the gradients' reduce op", settings.op);
-        outline.add(
+        fingerprint.add("the gradients' reduce op", settings.op);
+        fingerprint.add(
             "clip_norm",
             settings
                 .clip_norm
                 .map_or("unset".into(), |it| it.to_string()),
         );
-        outline.add("skip_non_finite", settings.skips_non_finite);
-        outline.add("compress_gradients", settings.compresses);
-        outline.add("bucket_bytes", settings.bucket_bytes);
-        outline
+        fingerprint.add("skip_non_finite", settings.skips_non_finite);
+        fingerprint.add("compress_gradients", settings.compresses);
+        fingerprint.add("bucket_bytes", settings.bucket_bytes);
+        fingerprint
     }
 
     pub fn add(&mut self, subject: impl Into<String>, value: impl ToString) {
@@ -100,7 +100,7 @@ impl Outline {
         }
     }
 
-    /// The error describes the first difference from rank 0's outline.
+    /// The error describes the first difference from rank 0's fingerprint.
     pub fn compare(&self, leaders: &Self) -> Result<(), String> {
         match self
             .0

@@ -6,61 +6,60 @@ use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use parking_lot::MutexGuard;
-
+use tensor_transport::communicator::Communicator;
 use tensor_transport::{Element, ErrorKind, interrupt};
 use zerocopy::IntoBytes;
 
 use super::queue::{Hold, Queue};
 use crate::collective::{Call, Executor, Operand, Plan, chunks};
 use crate::{Error, Group, ReduceOp, Result};
-use tensor_transport::communicator::Communicator;
 
 /// The most memory that is set aside on another rank's word, before its bytes have come.
 const CLAIMED_BYTES: usize = 1 << 20;
 
 /// One thread's sole use of a group, for one call or for several.
-pub(crate) struct Turn<'a> {
+pub(crate) struct GroupGuard<'a> {
     communicator: &'a Communicator,
     _hold: Option<Hold<'a>>,
     executor: MutexGuard<'a, Executor>,
-    _entry: Entry,
+    _nesting: Nesting,
 }
 
 thread_local! {
-    /// How many turns this thread has, in any groups.
-    static TURNS: Cell<usize> = const { Cell::new(0) };
+    /// How many guards this thread has, in any groups.
+    static GUARDS: Cell<usize> = const { Cell::new(0) };
 }
 
-struct Entry;
+struct Nesting;
 
-impl Entry {
+impl Nesting {
     fn new() -> Self {
-        TURNS.set(TURNS.get() + 1);
+        GUARDS.set(GUARDS.get() + 1);
         Self
     }
 }
 
-impl Drop for Entry {
+impl Drop for Nesting {
     fn drop(&mut self) {
-        TURNS.set(TURNS.get() - 1);
+        GUARDS.set(GUARDS.get() - 1);
     }
 }
 
 impl Group {
     /// Waits for the calls that were started before.
     #[inline]
-    pub(crate) fn turn(&self) -> Result<Turn<'_>> {
+    pub(crate) fn guard(&self) -> Result<GroupGuard<'_>> {
         let executor = (self.0.executor.try_lock()).map_or_else(|| self.await_executor(), Ok)?;
-        let mut turn = Turn::new(&self.0.communicator, executor);
-        turn._hold = self.0.queue.get().map(Queue::hold).transpose()?;
+        let mut guard = GroupGuard::new(&self.0.communicator, executor);
+        guard._hold = self.0.queue.get().map(Queue::hold).transpose()?;
         self.0.communicator.set_timeout(self.timeout());
-        Ok(turn)
+        Ok(guard)
     }
 
     #[cold]
     fn await_executor(&self) -> Result<MutexGuard<'_, Executor>> {
         // A waker or a signal handler that runs inside a call could be waiting for its own thread.
-        if !self.1.queues || TURNS.get() > 0 {
+        if !self.1.queues || GUARDS.get() > 0 {
             return Err(Error::Busy);
         }
         loop {
@@ -72,13 +71,13 @@ impl Group {
     }
 }
 
-impl<'a> Turn<'a> {
+impl<'a> GroupGuard<'a> {
     pub(super) fn new(communicator: &'a Communicator, executor: MutexGuard<'a, Executor>) -> Self {
         Self {
             communicator,
             _hold: None,
             executor,
-            _entry: Entry::new(),
+            _nesting: Nesting::new(),
         }
     }
 
@@ -86,14 +85,9 @@ impl<'a> Turn<'a> {
     pub fn run<T>(
         &mut self,
         call: Call,
-        work: impl AsyncFnOnce(&Communicator, &mut Executor) -> Result<T>,
+        work: impl AsyncFnOnce(&mut Executor) -> Result<T>,
     ) -> Result<T> {
-        let Self {
-            communicator,
-            executor,
-            ..
-        } = self;
-        run(communicator, call, pin!(work(communicator, executor)))
+        run(self.communicator, call, pin!(work(&mut self.executor)))
     }
 
     pub fn carry_out(
@@ -103,7 +97,7 @@ impl<'a> Turn<'a> {
         output: Operand<'_>,
     ) -> Result<()> {
         let (inputs, outputs) = (&mut [input], &mut [output]);
-        let work = pin!((self.executor).execute(self.communicator, plan, inputs, outputs));
+        let work = pin!((self.executor).execute(plan, inputs, outputs));
         run(self.communicator, plan.call, work)
     }
 
@@ -114,8 +108,8 @@ impl<'a> Turn<'a> {
         values: &mut [T],
         op: ReduceOp,
     ) -> Result<()> {
-        self.run(call, async |communicator, executor| {
-            executor.combine(communicator, call, values, op).await
+        self.run(call, async |executor| {
+            executor.combine(call, values, op).await
         })
     }
 
@@ -151,21 +145,16 @@ impl<'a> Turn<'a> {
         root: usize,
         mut bytes: Vec<u8>,
     ) -> Result<Vec<u8>> {
-        self.run(call, async |communicator, executor| {
+        self.run(call, async |executor| {
             let mut len = bytes.len() as u64;
             executor
-                .broadcast(
-                    communicator,
-                    call,
-                    Operand::Borrowed(len.as_mut_bytes()),
-                    root,
-                )
+                .broadcast(call, Operand::Borrowed(len.as_mut_bytes()), root)
                 .await?;
             bytes.truncate(len as usize);
             for part in chunks(0..len as usize, CLAIMED_BYTES) {
                 bytes.resize(part.end.max(bytes.len()), 0);
                 let part = Operand::Borrowed(&mut bytes[part]);
-                executor.broadcast(communicator, call, part, root).await?;
+                executor.broadcast(call, part, root).await?;
             }
             Ok(())
         })?;
@@ -213,10 +202,10 @@ pub(crate) async fn supervise_until<T>(
     mut work: Pin<&mut impl Future<Output = Result<T>>>,
 ) -> Result<T> {
     let sorted = poll_fn(|context| work.as_mut().poll(context).map(sort));
-    let verdict = communicator
+    let outcome = communicator
         .supervise(call.name(), &call, timeout, sorted)
         .await?;
-    verdict.inspect_err(|error| communicator.seal(&error.to_string()))
+    outcome.inspect_err(|error| communicator.seal(&error.to_string()))
 }
 
 /// The outer error is one that the other ranks must be told of.
@@ -226,7 +215,7 @@ fn sort<T>(outcome: Result<T>) -> tensor_transport::Result<Result<T>> {
         Err(error @ Error::Garbled { .. }) => {
             Err(ErrorKind::Aborted(error.to_string().into()).into())
         }
-        // Every rank reaches this verdict by itself, and must not be interrupted before.
-        verdict => Ok(verdict),
+        // Every rank reaches this outcome by itself, and must not be interrupted before.
+        outcome => Ok(outcome),
     }
 }

@@ -11,14 +11,14 @@ use crate::Result;
 use crate::collective::chunks;
 
 #[derive(Clone)]
-pub(crate) struct View<'a> {
+pub(crate) struct DeviceSlice<'a> {
     span: Span,
     borrow: PhantomData<&'a [u8]>,
 }
 
-pub(crate) struct ViewMut<'a>(View<'a>);
+pub(crate) struct DeviceSliceMut<'a>(DeviceSlice<'a>);
 
-impl<'a> View<'a> {
+impl<'a> DeviceSlice<'a> {
     pub fn of(tensor: &'a Tensor, bytes: Range<usize>) -> Result<Self> {
         if tensor.location() == Location::Host {
             tensor.as_bytes()?;
@@ -37,7 +37,7 @@ impl<'a> View<'a> {
     pub fn part(&self, bytes: Range<usize>) -> Self {
         let span = self.span.part(bytes.start, bytes.len());
         Self {
-            span: span.expect("the bytes lie in the view"),
+            span: span.expect("the bytes lie in the slice"),
             borrow: PhantomData,
         }
     }
@@ -49,7 +49,7 @@ impl<'a> View<'a> {
 
     pub fn to_vec<E: Element>(&self) -> Result<Vec<E>> {
         let mut copy = vec![E::new_zeroed(); self.len() / size_of::<E>()];
-        ViewMut::on_host(copy.as_mut_bytes()).copy_from(self)?;
+        DeviceSliceMut::on_host(copy.as_mut_bytes()).copy_from(self)?;
         Ok(copy)
     }
 
@@ -65,7 +65,7 @@ impl<'a> View<'a> {
     pub fn read<'b>(&'b self, room: &'b mut Vec<u8>) -> Result<&'b [u8]> {
         if self.span.device().is_some() {
             room.resize(self.len(), 0);
-            ViewMut::on_host(room).copy_from(self)?;
+            DeviceSliceMut::on_host(room).copy_from(self)?;
             return Ok(room);
         }
         Ok(match self.len() {
@@ -76,10 +76,10 @@ impl<'a> View<'a> {
     }
 }
 
-impl<'a> ViewMut<'a> {
+impl<'a> DeviceSliceMut<'a> {
     pub fn of(tensor: &'a mut Tensor, bytes: Range<usize>) -> Result<Self> {
         match tensor.is_writable() {
-            true => View::of(tensor, bytes).map(Self),
+            true => DeviceSlice::of(tensor, bytes).map(Self),
             false => Err(tensor_transport::Error::from(ErrorKind::ReadOnly).into()),
         }
     }
@@ -90,7 +90,7 @@ impl<'a> ViewMut<'a> {
     }
 
     pub fn on_host(bytes: &'a mut [u8]) -> Self {
-        Self(View {
+        Self(DeviceSlice {
             span: Span::foreign(bytes.as_mut_ptr(), bytes.len()),
             borrow: PhantomData,
         })
@@ -104,14 +104,14 @@ impl<'a> ViewMut<'a> {
         self.0.span.as_ptr()
     }
 
-    pub fn copy_from(&mut self, source: &View<'_>) -> Result<()> {
+    pub fn copy_from(&mut self, source: &DeviceSlice<'_>) -> Result<()> {
         assert_eq!(self.len(), source.len());
         // SAFETY: the borrows keep both valid, and apart.
         Ok(unsafe { copy(&source.span, &self.0.span) }?)
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.copy_from(&View::on_host(bytes))
+        self.copy_from(&DeviceSlice::on_host(bytes))
     }
 
     pub fn zero(&mut self) -> Result<()> {

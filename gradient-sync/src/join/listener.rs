@@ -20,7 +20,7 @@ use crate::{Error, Result};
 
 /// A rank that has greeted.
 struct Caller<'a> {
-    desk: &'a Node,
+    listener: &'a Node,
     peer: Peer,
     since: Instant,
 }
@@ -59,16 +59,18 @@ pub(super) fn host(
     let (node, own) = early.map_or_else(start, Ok)?;
 
     let refusal = desks.iter().find_map(Node::last_refusal);
-    let addresses = desks.iter().filter_map(|desk| desk.peer().address());
+    let addresses = desks
+        .iter()
+        .filter_map(|listener| listener.peer().address());
     let is_hidden = ip.is_loopback() || desks[0].is_address_chosen();
     let loopback_only = is_hidden && { addresses }.all(|it| it.ip().is_loopback());
-    let verdict = roster.verdict(own, refusal.map(|it| it.to_string()), loopback_only);
+    let outcome = roster.outcome(own, refusal.map(|it| it.to_string()), loopback_only);
     let id = new_id(&node, are_all_new);
-    let reply = Reply::Verdict(verdict.clone(), id);
+    let reply = Reply::Outcome(outcome.clone(), id);
     let mut sends = Vec::new();
-    for Caller { desk, peer, .. } in callers {
-        let send = desk.send(peer, REPLY, encode(desk, &reply)?);
-        sends.push(match verdict {
+    for Caller { listener, peer, .. } in callers {
+        let send = listener.send(peer, REPLY, encode(listener, &reply)?);
+        sends.push(match outcome {
             Ok(_) => send,
             Err(_) => send.timeout(GRACE),
         });
@@ -79,7 +81,7 @@ pub(super) fn host(
             tracing::debug!(error = %failure.error(), "a rank did not take the roster");
         }
     }
-    let members = members(verdict?, here);
+    let members = members(outcome?, here);
     Ok(Met { node, id, members })
 }
 
@@ -116,7 +118,7 @@ fn warn_rival(for_meeting: NodeBuilder, address: SocketAddr, size: usize) -> Res
         },
         is_local: true,
         is_new: true,
-        patience: LAST_CALL,
+        timeout: LAST_CALL,
     };
     let rival = caller.connect(address).wait()?;
     caller.send(rival, HELLO, encode(&caller, &hello)?).wait()?;
@@ -148,27 +150,31 @@ fn collect<'a>(desks: &'a [Node], roster: &mut Roster<Peer>) -> Result<Vec<Calle
     let mut accepting = Vec::from_iter(desks.iter().map(Node::accept));
     let mut warnings = Warnings::new();
     loop {
-        for (desk, accepting) in desks.iter().zip(&mut accepting) {
+        for (listener, accepting) in desks.iter().zip(&mut accepting) {
             while let Poll::Ready(accepted) = Pin::new(&mut *accepting).poll(context) {
                 let peer = accepted?;
-                greetings.push((desk, peer, desk.recv(peer, HELLO)));
-                *accepting = desk.accept();
+                greetings.push((listener, peer, listener.recv(peer, HELLO)));
+                *accepting = listener.accept();
             }
         }
-        greetings.retain_mut(|&mut (desk, peer, ref mut greeting)| {
+        greetings.retain_mut(|&mut (listener, peer, ref mut greeting)| {
             let Poll::Ready(received) = Pin::new(greeting).poll(context) else {
                 return true;
             };
             if let Some(hello) = received.ok().as_ref().and_then(decode::<Hello<Peer>>) {
                 roster.add(hello);
                 let since = Instant::now();
-                callers.push(Caller { desk, peer, since });
+                callers.push(Caller {
+                    listener,
+                    peer,
+                    since,
+                });
                 let limit = if roster.is_doomed() {
                     LAST_CALL
                 } else {
                     timeout
                 };
-                deadline = deadline.min(since + hello.patience.min(limit));
+                deadline = deadline.min(since + hello.timeout.min(limit));
             }
             false
         });
@@ -201,12 +207,17 @@ impl Warnings {
             let missing = list(&roster.missing());
             tracing::warn!("rank 0 is still waiting for {missing} to join");
         }
-        while let Some(&Caller { desk, peer, since }) = callers.get(self.callers_told) {
+        while let Some(&Caller {
+            listener,
+            peer,
+            since,
+        }) = callers.get(self.callers_told)
+        {
             if since.elapsed() < SILENT_WAIT {
                 return Ok(self.own.or(Some(since + SILENT_WAIT)));
             }
-            let news = encode(desk, &Reply::<Peer>::Missing(roster.missing()))?;
-            if let Err(failure) = desk.send(peer, REPLY, news).timeout(GRACE).wait() {
+            let event = encode(listener, &Reply::<Peer>::Missing(roster.missing()))?;
+            if let Err(failure) = listener.send(peer, REPLY, event).timeout(GRACE).wait() {
                 tracing::debug!(error = %failure.error(), "a rank did not hear who is missing");
             }
             self.callers_told += 1;
