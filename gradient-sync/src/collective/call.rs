@@ -54,7 +54,7 @@ const NAMES: [&str; 11] = [
 #[derive(Clone, Copy)]
 pub(crate) enum ServerCall {
     Build = 32,
-    Action,
+    Step,
     SumEarly,
     SumGradients,
     HandOutWeights,

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use tensor_transport::{DType, Pool, Tensor};
 
+use super::buckets::zeros;
 use super::layout::Layout;
-use super::memory::zeros;
 use crate::Result;
 use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 use fixedbitset::FixedBitSet;
 use tensor_transport::{Fence, Tensor};
 
+use super::buckets::GradBucket;
 use super::layout::Layout;
-use super::memory::{GradBucket, ServerMemory};
+use super::memory::ServerMemory;
 use super::overlap::Overlap;
 use crate::collective::{Backend, bytes_of};
 use crate::device_slice::{DeviceSlice, DeviceSliceMut};
@@ -163,7 +164,7 @@ impl<'a> Backward<'a> {
         self.marks.borrow(index);
         let parameter = &self.layout.parameters[index];
         DeviceSliceMut::of(
-            &mut ServerMemory::grad_bucket(self.grads, parameter.bucket).gradients,
+            &mut GradBucket::at(self.grads, parameter.bucket).gradients,
             self.layout.stored(&parameter.range),
         )
     }
@@ -190,7 +191,7 @@ impl<'a> Backward<'a> {
         let first = index - (reach.start..index).rev().take_while(is_stale).count();
         let last = index + (index + 1..reach.end).take_while(is_stale).count();
         let elements = parameters[first].range.start..parameters[last].range.end;
-        let gradients = &mut ServerMemory::grad_bucket(self.grads, bucket).gradients;
+        let gradients = &mut GradBucket::at(self.grads, bucket).gradients;
         DeviceSliceMut::of(gradients, self.layout.stored(&elements))?.zero()?;
         self.marks.is_blank[first..=last].fill(true);
         Ok(())
@@ -255,7 +256,7 @@ impl<'a> Backward<'a> {
         }
         let parameter = &self.layout.parameters[index];
         let (GradBucket { gradients, rounded }, bytes) = (
-            ServerMemory::grad_bucket(self.grads, parameter.bucket),
+            GradBucket::at(self.grads, parameter.bucket),
             self.layout.stored(&parameter.range),
         );
         let halved = bytes_of(&parameter.range, size_of::<u16>());

@@ -9,7 +9,7 @@ use super::fingerprint::Settings;
 use super::layout::Layout;
 use super::memory::ServerMemory;
 use super::rule::ParameterGroup;
-use super::step::StepTally;
+use super::tally::StepTally;
 use super::untrained::UntrainedStore;
 use super::update::Pieces;
 use crate::collective::{Backend, Call, ServerCall};

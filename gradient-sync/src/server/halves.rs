@@ -5,8 +5,8 @@ use std::ops::Range;
 use tensor_transport::Tensor;
 
 use super::backup::Backup;
+use super::buckets::GradBucket;
 use super::core::{Core, Phase};
-use super::memory::ServerMemory;
 use super::step::{StepReport, for_own_gradients};
 use crate::collective::{Call, ServerCall};
 use crate::{Error, ReduceOp, Result};
@@ -82,7 +82,7 @@ impl Core {
                 false => (&mut memory.weights[parameter.bucket], own.clone()),
             },
             gradients: (
-                &ServerMemory::grad_bucket(&mut memory.grads, parameter.bucket).gradients,
+                &GradBucket::at(&mut memory.grads, parameter.bucket).gradients,
                 own,
             ),
             scale: self.tally.scale,

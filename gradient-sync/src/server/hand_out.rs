@@ -1,8 +1,9 @@
 //! The pass in which each owner makes its shard of the weights, and gives it to every rank.
 
+use super::buckets::GradBucket;
 use super::core::Core;
 use super::layout::Layout;
-use super::memory::{GradBucket, ServerMemory};
+use super::memory::ServerMemory;
 use super::on_device::DeviceUpdate;
 use super::update::Update;
 use crate::collective::{
@@ -41,8 +42,7 @@ impl Core {
             *count += u64::from(tally.live.contains(index));
         }
         for bucket in (0..layout.buckets.len()).filter(|&bucket| tally.has_live(layout, bucket)) {
-            let GradBucket { gradients, rounded } =
-                ServerMemory::grad_bucket(&mut memory.grads, bucket);
+            let GradBucket { gradients, rounded } = GradBucket::at(&mut memory.grads, bucket);
             let (live, groups, scale) = (
                 &tally.live,
                 updates.then_some(&self.groups[..]),

@@ -3,17 +3,11 @@
 use tensor_transport::{DType, Pool, Tensor};
 
 use super::backup::Backup;
-use super::layout::{Bucket, Layout};
+use super::buckets::{GradBucket, allocate, zeros};
+use super::layout::Layout;
 use super::overlap::Overlap;
 use crate::Result;
 use crate::device_slice::DeviceSliceMut;
-
-/// A bucket's gradients.
-pub(super) struct GradBucket {
-    pub gradients: Tensor,
-    /// What travels in their place, if they are compressed.
-    pub rounded: Option<Tensor>,
-}
 
 /// A failure while the weights are handed out drops all of it, since frozen peers may still write.
 pub(super) struct ServerMemory {
@@ -51,7 +45,7 @@ impl ServerMemory {
     /// `weights` and `gradients` are those of each bucket.
     pub fn of(weights: Vec<Tensor>, gradients: Vec<Tensor>, private: Private) -> Self {
         let mut rounded = private.rounded.into_iter();
-        let load = |gradients| {
+        let bucket = |gradients| {
             Some(GradBucket {
                 gradients,
                 rounded: rounded.next(),
@@ -59,7 +53,7 @@ impl ServerMemory {
         };
         Self {
             weights,
-            grads: gradients.into_iter().map(load).collect(),
+            grads: gradients.into_iter().map(bucket).collect(),
             residuals: private.residuals,
             state: private.state,
             overlap: None,
@@ -80,11 +74,6 @@ impl ServerMemory {
         };
         let private = Private::new(pool, layout, compresses)?;
         Ok(Self::of(in_arenas()?, in_arenas()?, private))
-    }
-
-    /// The gradients of a bucket, within a step that has taken every load back.
-    pub fn load(grads: &mut [Option<GradBucket>], bucket: usize) -> &mut GradBucket {
-        grads[bucket].as_mut().expect("the overlap has ended")
     }
 
     /// Whether a bucket's gradients never came back from an overlap that was stopped.
@@ -130,28 +119,4 @@ impl ServerMemory {
         }
         Ok(())
     }
-}
-
-pub(super) fn zeros(pool: &Pool, dtype: DType, count: usize) -> Result<Tensor> {
-    let layout = tensor_transport::Layout::new(dtype, [count])?;
-    let buffer = pool.alloc_lasting(layout.byte_len());
-    Ok(Tensor::from_buffer(
-        buffer.map_err(tensor_transport::Error::from)?,
-        layout,
-    )?)
-}
-
-/// One buffer of zeros, cut into these buckets.
-pub(super) fn allocate(pool: &Pool, dtype: DType, buckets: &[Bucket]) -> Result<Vec<Tensor>> {
-    let count = buckets.iter().map(|bucket| bucket.count).sum();
-    if buckets.is_empty() {
-        return Ok(Vec::new());
-    }
-    Ok(cut(zeros(pool, dtype, count)?, buckets))
-}
-
-/// `arena` has the elements of these buckets.
-pub(super) fn cut(arena: Tensor, buckets: &[Bucket]) -> Vec<Tensor> {
-    let counts = Vec::from_iter(buckets.iter().map(|bucket| bucket.count));
-    arena.split(&counts).expect("the caller has counted")
 }

@@ -2,6 +2,7 @@
 
 mod backup;
 mod backward;
+mod buckets;
 mod builder;
 mod core;
 mod fingerprint;
@@ -21,6 +22,7 @@ mod spec;
 mod steering;
 mod step;
 mod sums;
+mod tally;
 mod untrained;
 mod update;
 mod views;

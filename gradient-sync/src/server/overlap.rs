@@ -19,9 +19,9 @@ use parking_lot::Mutex;
 use tensor_transport::communicator::{Communicator, Task};
 use zerocopy::IntoBytes;
 
+use super::buckets::GradBucket;
 use super::fingerprint::Settings;
 use super::layout::Layout;
-use super::memory::GradBucket;
 use super::sums::{Samples, sum_to_owners};
 use crate::collective::{Call, Executor, Partition, ServerCall};
 use crate::group::{supervise, supervise_until};

@@ -4,10 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use tensor_transport::{DType, Tensor};
 
+use super::buckets::{allocate, cut};
 use super::core::Core;
 use super::fingerprint::{Fingerprint, Settings};
 use super::layout::{Declared, Layout};
-use super::memory::{Private, ServerMemory, allocate, cut};
+use super::memory::{Private, ServerMemory};
 use super::overlap::Overlap;
 use super::rule::{DEFAULT_GROUP, ParameterGroup};
 use super::untrained::UntrainedStore;

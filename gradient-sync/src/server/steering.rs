@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use tensor_transport::DType;
 
+use super::buckets::zeros;
 use super::core::Phase;
-use super::memory::zeros;
 use super::rule::ParameterGroup;
 use super::{ParameterServer, Weight};
 use crate::collective::ServerCall;

@@ -1,17 +1,18 @@
-//! A step, and what the ranks find out together in it.
+//! A step, up to its update.
 
 use std::ops::Range;
 
-use fixedbitset::FixedBitSet;
 use tensor_transport::Tensor;
 use zerocopy::IntoBytes;
 
 use super::backward::{Backward, Mark};
+use super::buckets::GradBucket;
 use super::core::Core;
 use super::layout::Layout;
 use super::memory::ServerMemory;
 use super::overlap::Overlap;
-use super::sums::{Samples, sum_to_owners};
+use super::sums::sum_to_owners;
+use super::tally::{IS_OVERLAPPED, IS_WEIGHTED, StepTally};
 use crate::collective::{Backend, Call, ServerCall, hash};
 use crate::device_slice::DeviceSlice;
 use crate::group::GroupGuard;
@@ -19,12 +20,6 @@ use crate::{Error, ReduceOp, Result};
 
 /// Keeps clipping from dividing by zero, as in PyTorch.
 const CLIP_EPSILON: f64 = 1e-6;
-
-/// Flags that travel after the parameters' bits: some rank's samples are not 1, and some rank has
-/// offered a bucket to the overlap.
-const IS_WEIGHTED: usize = 0;
-const IS_OVERLAPPED: usize = 1;
-const FLAGS: usize = 2;
 
 /// What a step found. It is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,35 +38,6 @@ impl StepReport {
     /// The norm of all the combined gradients before clipping, if the server clips or checks them.
     pub fn gradient_norm(&self) -> Option<f64> {
         self.gradient_norm
-    }
-}
-
-/// What the ranks have found out together in this step.
-pub(super) struct StepTally {
-    /// The used-parameter bitmap: those that are to be updated, and then the flags.
-    pub live: FixedBitSet,
-    pub samples: Samples,
-    /// For each bucket, whether the owners have its combined gradients.
-    pub is_summed: Vec<bool>,
-    /// What those are yet to be multiplied by.
-    pub scale: f64,
-}
-
-impl StepTally {
-    pub fn new(layout: &Layout) -> Self {
-        Self {
-            live: FixedBitSet::with_capacity(layout.parameters.len() + FLAGS),
-            samples: Samples::default(),
-            is_summed: vec![false; layout.buckets.len()],
-            scale: 1.0,
-        }
-    }
-
-    pub fn has_live(&self, layout: &Layout, bucket: usize) -> bool {
-        layout.buckets[bucket]
-            .parameters
-            .clone()
-            .any(|index| self.live.contains(index))
     }
 }
 
@@ -158,7 +124,7 @@ impl Core {
                 && !std::mem::replace(&mut tally.is_summed[bucket], true)
             {
                 let (grads, spec) = (
-                    ServerMemory::grad_bucket(&mut memory.grads, bucket),
+                    GradBucket::at(&mut memory.grads, bucket),
                     tally.samples.spec(settings),
                 );
                 guard.run(call, async |executor| {
@@ -262,8 +228,7 @@ pub(super) fn for_own_gradients(
 ) -> Result<()> {
     for (index, parameter) in layout.parameters.iter().enumerate() {
         if tally.live.contains(index) && !parameter.own.is_empty() {
-            let gradients =
-                &mut ServerMemory::grad_bucket(&mut memory.grads, parameter.bucket).gradients;
+            let gradients = &mut GradBucket::at(&mut memory.grads, parameter.bucket).gradients;
             visit(gradients, layout.stored(&parameter.own))?;
         }
     }

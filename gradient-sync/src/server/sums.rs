@@ -2,8 +2,8 @@
 
 use tensor_transport::DType;
 
+use super::buckets::GradBucket;
 use super::fingerprint::Settings;
-use super::memory::GradBucket;
 use crate::collective::{
     Arithmetic, Call, Destination, Executor, Operand, Operands, Partition, Planner, ReduceOnly,
     ReduceSpec,

@@ -7,7 +7,7 @@ use std::ops::Range;
 use tensor_transport::{DType, Element, ErrorKind, Layout, Pool, Tensor};
 use zerocopy::FromBytes;
 
-use super::memory::zeros;
+use super::buckets::zeros;
 use crate::collective::{ALIGNMENT, expect_len};
 use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::{Error, Result};

@@ -126,7 +126,7 @@ impl Sharding<'_> {
     }
 }
 
-/// A sharding's schedule, by whichever algorithm.
+/// The schedule of a [`Sharding`], by whichever algorithm.
 pub(super) enum ShardedSchedule<'a> {
     RecursiveHalving(RecursiveHalving<'a>),
     Direct(Direct<'a>),

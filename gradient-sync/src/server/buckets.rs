@@ -1,0 +1,44 @@
+//! The tensors of buckets.
+
+use tensor_transport::{DType, Pool, Tensor};
+
+use super::layout::Bucket;
+use crate::Result;
+
+/// A bucket's gradients.
+pub(super) struct GradBucket {
+    pub gradients: Tensor,
+    /// What travels in their place, if they are compressed.
+    pub rounded: Option<Tensor>,
+}
+
+impl GradBucket {
+    /// The gradients of a bucket, within a step that has taken every bucket back.
+    pub fn at(grads: &mut [Option<Self>], bucket: usize) -> &mut Self {
+        grads[bucket].as_mut().expect("the overlap has ended")
+    }
+}
+
+pub(super) fn zeros(pool: &Pool, dtype: DType, count: usize) -> Result<Tensor> {
+    let layout = tensor_transport::Layout::new(dtype, [count])?;
+    let buffer = pool.alloc_lasting(layout.byte_len());
+    Ok(Tensor::from_buffer(
+        buffer.map_err(tensor_transport::Error::from)?,
+        layout,
+    )?)
+}
+
+/// One buffer of zeros, cut into these buckets.
+pub(super) fn allocate(pool: &Pool, dtype: DType, buckets: &[Bucket]) -> Result<Vec<Tensor>> {
+    let count = buckets.iter().map(|bucket| bucket.count).sum();
+    if buckets.is_empty() {
+        return Ok(Vec::new());
+    }
+    Ok(cut(zeros(pool, dtype, count)?, buckets))
+}
+
+/// `arena` has the elements of these buckets.
+pub(super) fn cut(arena: Tensor, buckets: &[Bucket]) -> Vec<Tensor> {
+    let counts = Vec::from_iter(buckets.iter().map(|bucket| bucket.count));
+    arena.split(&counts).expect("the caller has counted")
+}

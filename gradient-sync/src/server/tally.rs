@@ -1,0 +1,40 @@
+//! What the ranks find out together in a step.
+
+use fixedbitset::FixedBitSet;
+
+use super::layout::Layout;
+use super::sums::Samples;
+
+/// Flags that travel after the parameters' bits: some rank's samples are not 1, and some rank has
+/// offered a bucket to the overlap.
+pub(super) const IS_WEIGHTED: usize = 0;
+pub(super) const IS_OVERLAPPED: usize = 1;
+const FLAGS: usize = 2;
+
+pub(super) struct StepTally {
+    /// The used-parameter bitmap: those that are to be updated, and then the flags.
+    pub live: FixedBitSet,
+    pub samples: Samples,
+    /// For each bucket, whether the owners have its combined gradients.
+    pub is_summed: Vec<bool>,
+    /// What those are yet to be multiplied by.
+    pub scale: f64,
+}
+
+impl StepTally {
+    pub fn new(layout: &Layout) -> Self {
+        Self {
+            live: FixedBitSet::with_capacity(layout.parameters.len() + FLAGS),
+            samples: Samples::default(),
+            is_summed: vec![false; layout.buckets.len()],
+            scale: 1.0,
+        }
+    }
+
+    pub fn has_live(&self, layout: &Layout, bucket: usize) -> bool {
+        layout.buckets[bucket]
+            .parameters
+            .clone()
+            .any(|index| self.live.contains(index))
+    }
+}
