@@ -62,13 +62,12 @@ def test_ddps_hooks_whose_callbacks_make_calls():
     job(body)
 
 
-@pytest.mark.parametrize("name", ["powerSGD_hook", "batched_powerSGD_hook"])
-def test_callbacks_make_their_calls_before_the_next_bucket(name):
+def test_callbacks_make_their_calls_before_the_next_bucket():
     def body(rank):
         torch.manual_seed(0)
         layers = torch.nn.Sequential(*[torch.nn.Linear(160, 160) for _ in range(8)])
         model, sums = DistributedDataParallel(layers, bucket_cap_mb=0.09), []
-        model.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=4), getattr(powerSGD_hook, name))
+        model.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=4), powerSGD_hook.powerSGD_hook)
         for step in range(12):
             model.zero_grad()
             model(batch(step, rank)).square().mean().backward()

@@ -4,7 +4,29 @@ use tensorverbs::{AdamW, Group, Link, ParameterServer, Parts, ReduceOp};
 
 use crate::support::{Job, heap};
 
-on_every_link!(warm_collectives_neither_allocate_nor_register);
+on_every_link!(
+    warm_collectives_neither_allocate_nor_register,
+    long_heap_slices_are_neither_registered_nor_copied_in_frames,
+);
+
+/// From five ranks, a shard is less than a quarter of the slice.
+fn long_heap_slices_are_neither_registered_nor_copied_in_frames(link: Link) {
+    Job::new(link, 5).run(|group| {
+        let mut values = vec![group.rank() as u8; 5 << 20];
+        group.all_reduce(&mut values, ReduceOp::Max).unwrap();
+        assert!(values == vec![4; 5 << 20]);
+        for (rank, _) in group.links() {
+            let report = group.transport().report(group.peer(rank).unwrap()).unwrap();
+            assert_eq!(report.registrations, 0);
+            assert_eq!(
+                report.copied_bytes > 64 << 10,
+                link == Link::Tcp,
+                "{report:?}"
+            );
+        }
+        group.barrier().unwrap();
+    });
+}
 
 fn warm_collectives_neither_allocate_nor_register(link: Link) {
     Job::new(link, 4)

@@ -37,6 +37,15 @@ fn bare_containers_on_one_network_share_memory() {
     });
 }
 
+/// The leader of such a process's session has no number in its namespace.
+#[test]
+#[ignore = "needs user namespaces"]
+fn a_container_may_be_a_task_of_srun_with_a_terminal() {
+    let slurm = "export SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_PROCID=$RANK SLURM_NTASKS=2 \
+        SLURM_PTY_PORT=1 SLURM_TASK_PID=7";
+    contained(auto(), &[0, 1], slurm).run(|group| group.barrier().unwrap());
+}
+
 #[test]
 #[ignore = "needs user namespaces"]
 fn a_bare_container_works_with_a_rank_outside() {

@@ -56,6 +56,7 @@ pub const LONG_STAGES: [Stage; 11] = [
         rdma_sys_of(selection, "test --no-run")
     }),
     ("valgrind-all", |_| memcheck(valgrind::THOROUGH)),
+    ("schedules", schedules),
     ("vast", vast),
     ("footprint", footprint),
     ("launchers", launchers),
@@ -187,6 +188,12 @@ fn kernels(_: &Selection) -> Result<String> {
     let test = cargo::command("test --release --lib --package gradient-sync --package tensorverbs");
     let passed = cargo_test(test, &["kernels::".to_owned(), "optimizer::".to_owned()])?;
     Ok(format!("{passed} tests, optimised"))
+}
+
+fn schedules(_: &Selection) -> Result<String> {
+    let test = cargo::command("test --release --lib --package gradient-sync --package tensorverbs");
+    let arguments = ["--include-ignored", "every_schedule_"].map(String::from);
+    Ok(format!("{} tests", cargo_test(test, &arguments)?))
 }
 
 fn memcheck(runs: &[valgrind::Run]) -> Result<String> {
