@@ -50,7 +50,7 @@ pub const LINTING_STAGES: [Stage; 6] = [
 ];
 
 /// Stages that run only when named, because they need more time, memory or software than CI has.
-pub const LONG_STAGES: [Stage; 11] = [
+pub const LONG_STAGES: [Stage; 12] = [
     ("rdma-all", |selection| rdma_without(&[], selection)),
     ("rdma-sys-all", |selection| {
         rdma_sys_of(selection, "test --no-run")
