@@ -1,4 +1,4 @@
-//! Ending blocking collectives and joins early, for a language whose signal handlers run only when
+//! Completion blocking collectives and joins early, for a language whose signal handlers run only when
 //! it is asked, as Python's do.
 
 use std::cell::Cell;

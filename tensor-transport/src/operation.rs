@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use crate::engine::{Ending, Engine, Id, Op, Subject};
+use crate::engine::{Completion, Engine, Id, Op, WaitKey};
 use crate::{Error, ErrorKind, Failure, Node, Result, Tensor};
 
-/// The endings of an operation's parts, all of which succeeded.
-pub(crate) type Endings<'a> = &'a mut [Ending];
-pub(crate) type Finish<T> = fn(&Node, Endings<'_>) -> Result<T>;
+/// The completions of an operation's parts, all of which succeeded.
+pub(crate) type Completions<'a> = &'a mut [Completion];
+pub(crate) type Finish<T> = fn(&Node, Completions<'_>) -> Result<T>;
 
 /// Work that has started, and goes on whether or not anyone waits for it.
 ///
@@ -113,7 +113,7 @@ impl<T> Operation<T> {
     /// For a lasting operation of one part: its id, or why it was refused.
     pub(crate) fn admitted(mut self) -> Result<(Id, Self), Failure> {
         let mut running = None;
-        self.each_part(|engine, id| running = Some(id).filter(|_| !engine.is_done(id)));
+        self.each_part(|engine, id| running = Some(id).filter(|_| !engine.ops.is_done(id)));
         match running {
             Some(id) => Ok((id, self)),
             None => Err(self
@@ -137,21 +137,21 @@ impl<T> Operation<T> {
 
     /// Makes the operation fail with [`ErrorKind::Timeout`] if it has not ended by `at`.
     pub fn deadline(self, at: Instant) -> Self {
-        self.each_part(|engine, id| engine.set_deadline(id, Some(at)));
+        self.each_part(|engine, id| engine.ops.set_deadline(id, Some(at)));
         self
     }
 
     /// Like [`deadline`](Self::deadline), counted from now. `Duration::MAX` means never.
     pub fn timeout(self, timeout: Duration) -> Self {
         let at = Instant::now().checked_add(timeout);
-        self.each_part(|engine, id| engine.set_deadline(id, at));
+        self.each_part(|engine, id| engine.ops.set_deadline(id, at));
         self
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
         let mut finished = true;
-        self.each_part(|engine, id| finished &= engine.is_done(id));
+        self.each_part(|engine, id| finished &= engine.ops.is_done(id));
         finished
     }
 
@@ -162,9 +162,9 @@ impl<T> Operation<T> {
         let ended = driver.wait(Instant::now().checked_add(time), |engine| {
             done += self.parts[done..]
                 .iter()
-                .take_while(|&&id| engine.attend(id))
+                .take_while(|&&id| engine.ops.attend(id))
                 .count();
-            (self.parts.get(done)).map_or(Ok(()), |&id| Err(Subject::Op(id)))
+            (self.parts.get(done)).map_or(Ok(()), |&id| Err(WaitKey::Op(id)))
         });
         ended.is_some() || driver.lock().is_err()
     }
@@ -198,9 +198,9 @@ impl<T> Operation<T> {
             .driver()
             .wait(None, |engine| match collected.take(engine, parts, done) {
                 true => Ok(()),
-                false => Err(Subject::Op(parts[*done])),
+                false => Err(WaitKey::Op(parts[*done])),
             });
-        self.result(collected.endings())
+        self.result(collected.completions())
     }
 
     /// Cancels and waits. A panic meanwhile, as in a `tracing` subscriber, must not end a borrow
@@ -219,40 +219,42 @@ impl<T> Operation<T> {
         }
     }
 
-    fn result(&mut self, endings: Endings<'_>) -> Result<T, Failure> {
+    fn result(&mut self, completions: Completions<'_>) -> Result<T, Failure> {
         if !self.parts.is_empty() {
             // Only a forked child gets here with parts that it could not collect.
             self.parts.clear();
             self.refusal = self.node.driver().lock().err();
         }
-        endings.iter_mut().for_each(Ending::verify);
+        completions.iter_mut().for_each(Completion::verify);
         if let Some(kept) = self.kept.take() {
             let mut kept = Some(*kept);
-            (endings.iter_mut()).for_each(|ending| ending.tensor = kept.take());
+            (completions.iter_mut()).for_each(|completion| completion.tensor = kept.take());
         }
         let failed = self.refusal.take().or_else(|| {
-            endings
+            completions
                 .iter()
-                .find_map(|ending| ending.result.clone().err())
+                .find_map(|completion| completion.result.clone().err())
         });
         let finish = std::mem::replace(&mut self.finish, |_, _| Err(ErrorKind::Cancelled.into()));
-        let result = failed.map_or_else(|| finish(&self.node, endings), Err);
+        let result = failed.map_or_else(|| finish(&self.node, completions), Err);
         result.map_err(|error| {
-            let tensors = endings.iter_mut().filter_map(|ending| ending.tensor.take());
+            let tensors = completions
+                .iter_mut()
+                .filter_map(|completion| completion.tensor.take());
             Failure::new(error, tensors)
         })
     }
 }
 
-/// The endings of an operation's parts. Most operations have one, which is filled where it lies.
+/// The completions of an operation's parts. Most operations have one, which is filled where it lies.
 struct Collected {
-    only: [Ending; 1],
-    several: Vec<Ending>,
+    only: [Completion; 1],
+    several: Vec<Completion>,
 }
 
 impl Collected {
     const NONE: Self = Self {
-        only: [Ending::NONE],
+        only: [Completion::NONE],
         several: Vec::new(),
     };
 
@@ -264,23 +266,23 @@ impl Collected {
         done: &mut usize,
     ) -> bool {
         while let Some(&id) = parts.get(*done) {
-            if !engine.attend(id) {
+            if !engine.ops.attend(id) {
                 return false;
             }
             *done += 1;
         }
         if parts.len() > 1 {
-            self.several.resize_with(parts.len(), || Ending::NONE);
+            self.several.resize_with(parts.len(), || Completion::NONE);
         }
-        for (&id, ending) in parts.iter().zip(self.endings()) {
-            engine.collect(id, ending);
+        for (&id, completion) in parts.iter().zip(self.completions()) {
+            engine.collect(id, completion);
         }
         parts.clear();
         true
     }
 
-    /// An operation of no parts has one empty ending.
-    fn endings(&mut self) -> Endings<'_> {
+    /// An operation of no parts has one empty completion.
+    fn completions(&mut self) -> Completions<'_> {
         match self.several.is_empty() {
             true => &mut self.only,
             false => &mut self.several,
@@ -300,7 +302,7 @@ impl<T> Future for Operation<T> {
             engine.wake_when_done(this.parts[this.done], context.waker());
             return Poll::Pending;
         }
-        Poll::Ready(this.result(collected.endings()))
+        Poll::Ready(this.result(collected.completions()))
     }
 }
 
@@ -328,11 +330,13 @@ impl<T> fmt::Debug for Operation<T> {
     }
 }
 
-pub(crate) fn nothing(_: &Node, _: Endings<'_>) -> Result<()> {
+pub(crate) fn nothing(_: &Node, _: Completions<'_>) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn its_tensor(_: &Node, endings: Endings<'_>) -> Result<Tensor> {
-    let tensor = endings.first_mut().and_then(|ending| ending.tensor.take());
+pub(crate) fn its_tensor(_: &Node, completions: Completions<'_>) -> Result<Tensor> {
+    let tensor = completions
+        .first_mut()
+        .and_then(|completion| completion.tensor.take());
     tensor.ok_or_else(|| ErrorKind::Cancelled.into())
 }

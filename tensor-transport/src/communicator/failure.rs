@@ -22,7 +22,7 @@ impl Communicator {
         if self.node.pool().is_inherited() {
             return Some(mr_registry::Error::Forked.into());
         }
-        let poison = self.status.poison()?;
+        let poison = self.calls.poison()?;
         Some(Error::from(ErrorKind::Poisoned(poison.reason.clone())).blaming(poison.culprit))
     }
 
@@ -36,30 +36,31 @@ impl Communicator {
             error.kind(),
             ErrorKind::LeaseEnded | ErrorKind::Connection(cm_endpoint::Error::Unreachable { .. })
         ) {
-            (self.wait_at_most(AWAIT_CAUSE, |_| self.status.is_poisoned())).await;
+            (self.wait_at_most(AWAIT_CAUSE, |_| self.calls.is_poisoned())).await;
         }
         self.fail(operation, error)
     }
 
     /// Poisons the communicator, and returns the error that best names the cause.
     fn fail(&self, operation: &'static str, error: Error) -> Error {
-        self.status.leave();
+        self.calls.leave();
         let Ok(mut engine) = self.node.driver().lock() else {
             return error.during(operation);
         };
         let error = self.poison().unwrap_or_else(|| {
             let culprit = (self.members.iter()).position(|&member| Some(member) == error.peer());
-            engine.with_ranks(error).blaming(culprit)
+            engine.res.links.with_rank(error).blaming(culprit)
         });
         let error = error.during(operation);
-        let reason = match engine.rank_in_job(self.members[self.rank]) {
+        let reason = match engine.res.links.rank_in_job(self.members[self.rank]) {
             Some(in_job) if in_job != self.rank => {
                 format!("on rank {} (rank {in_job} of the job), {error}", self.rank)
             }
             _ => format!("on rank {}, {error}", self.rank),
         };
-        engine.poison(self.id, error.rank(), &reason, true);
-        engine.shut_communicator(self.id);
+        engine
+            .communicator(self.slot)
+            .fail(error.rank(), &reason, true);
         error
     }
 
@@ -76,8 +77,7 @@ impl Communicator {
     /// Poisons the communicator for this member only: for a failure that all learn of by themselves.
     pub fn seal(&self, reason: &str) {
         if let Ok(mut engine) = self.node.driver().lock() {
-            engine.poison(self.id, None, reason, false);
-            engine.shut_communicator(self.id);
+            engine.communicator(self.slot).fail(None, reason, false);
         }
     }
 
@@ -85,7 +85,8 @@ impl Communicator {
     /// ranks to let go of what they may write, and says whether they have. Its tensors are then
     /// safe to use.
     pub async fn released(&self) -> bool {
-        let is_released = |engine: &Engine| !engine.is_still_written(self.id, self.status.calls());
+        let call = (self.id, self.calls.calls());
+        let is_released = |engine: &Engine| !engine.res.exposures.is_still_written(call);
         self.wait_at_most(AWAIT_RELEASE, is_released).await
     }
 }

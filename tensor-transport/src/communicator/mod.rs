@@ -28,7 +28,7 @@ use smallvec::SmallVec;
 pub use self::memory::{copy, device_error, span_of};
 pub use self::rma::{Access, Exposed, KeepAlive, Transfer, Window};
 pub use self::task::{Hurry, Task};
-use crate::engine::{Engine, Id, Status};
+use crate::engine::{CallState, Engine, Id, Slot};
 use crate::waker::{NodeWaker, WakeState};
 use crate::{ErrorKind, Node, Peer, Result, limits};
 
@@ -36,9 +36,10 @@ use crate::{ErrorKind, Node, Peer, Result, limits};
 pub struct Communicator {
     node: Node,
     id: u64,
+    slot: Slot,
     members: Arc<[Peer]>,
     rank: usize,
-    status: Arc<Status>,
+    calls: Arc<CallState>,
     unnumbered_calls: OnceLock<u64>,
     timeout_nanos: AtomicU64,
     /// Kept so that a blocking call allocates nothing.
@@ -65,16 +66,17 @@ impl Node {
             name: self.peer().to_string(),
         })?;
         let members: Arc<[Peer]> = members.into();
-        let status = self
-            .driver()
-            .lock()?
-            .open_communicator(id, members.clone())?;
+        let Engine {
+            communicators, res, ..
+        } = &mut *self.driver().lock()?;
+        let (slot, calls) = communicators.open(id, &members, rank, res)?;
         Ok(Communicator {
             node: self.clone(),
             id,
+            slot,
             members,
             rank,
-            status,
+            calls,
             unnumbered_calls: OnceLock::new(),
             timeout_nanos: nanos_in(self.timeout()).into(),
             blocking_waker: Mutex::new(self.driver().waker(id, None)),
@@ -125,8 +127,15 @@ impl Communicator {
     /// Tells the others that this member has left, and fails its calls.
     pub fn leave(&self) {
         self.seal("this rank has left it");
-        if let Ok(mut engine) = self.node.driver().lock() {
-            engine.leave_communicator(self.id);
+        self.say_goodbye(false);
+    }
+
+    fn say_goodbye(&self, is_dropped: bool) {
+        if let Ok(Engine {
+            communicators, res, ..
+        }) = self.node.driver().lock().as_deref_mut()
+        {
+            communicators.leave(self.slot, is_dropped, res);
         }
     }
 
@@ -134,23 +143,23 @@ impl Communicator {
     /// waiting. While it does so now and then, they do not time out.
     #[inline]
     pub fn progress(&self) {
-        self.status.advance();
+        self.calls.advance();
     }
 
     /// Has messages number the calls from the next one, which is 1.
     pub fn start_numbering(&self) {
-        let _ = self.unnumbered_calls.set(self.status.calls());
+        let _ = self.unnumbered_calls.set(self.calls.calls());
     }
 
     fn number_of_call(&self) -> Option<u64> {
-        Some(self.status.calls() - self.unnumbered_calls.get()?)
+        Some(self.calls.calls() - self.unnumbered_calls.get()?)
     }
 
     /// Starts to connect to a member, so that several connections are made side by side.
     pub fn connect(&self, rank: usize) {
         if let Ok(mut engine) = self.node.driver().lock() {
             // The first call that needs the member reports the failure.
-            let _ = engine.reach_member(self.id, self.members[rank]);
+            let _ = engine.communicator(self.slot).reach(rank);
         }
     }
 
@@ -160,16 +169,16 @@ impl Communicator {
         &self,
         waker: Option<&Waker>,
         rank: usize,
-        attempt: impl FnOnce(&mut Engine, Peer) -> Result<Option<T>, ErrorKind>,
+        attempt: impl FnOnce(&mut Engine) -> Result<Option<T>, ErrorKind>,
     ) -> Poll<Result<T>> {
-        self.status.wait_for(rank);
+        self.calls.wait_for(rank);
         let mut engine = self.node.driver().lock()?;
-        let attempted = attempt(&mut engine, self.members[rank]);
+        let attempted = attempt(&mut engine);
         if let Some(value) = attempted.map_err(|kind| self.error(rank, kind))? {
             self.progress();
             return Poll::Ready(Ok(value));
         }
-        waker.inspect(|waker| engine.wake_on_event(self.id, waker, None));
+        waker.inspect(|waker| engine.communicator(self.slot).wake_on_event(waker, None));
         Poll::Pending
     }
 
@@ -177,7 +186,7 @@ impl Communicator {
     async fn until<T>(
         &self,
         rank: usize,
-        mut attempt: impl FnMut(&mut Engine, Peer) -> Result<Option<T>, ErrorKind>,
+        mut attempt: impl FnMut(&mut Engine) -> Result<Option<T>, ErrorKind>,
     ) -> Result<T> {
         poll_fn(|context| self.poll_with(Some(context.waker()), rank, &mut attempt)).await
     }
@@ -188,10 +197,9 @@ impl Communicator {
         rank: usize,
         mut action: impl FnMut(&mut Engine, Id) -> T,
     ) -> Result<T> {
-        self.until(rank, |engine, member| {
-            Ok(engine
-                .reach_member(self.id, member)?
-                .map(|via| action(engine, via)))
+        self.until(rank, |engine| {
+            let via = engine.communicator(self.slot).reach(rank)?;
+            Ok(via.map(|via| action(engine, via)))
         })
         .await
     }
@@ -206,12 +214,12 @@ impl Communicator {
         // Only a connection has a limit. Without one, the member's loss is the thing to report.
         self.once_connected(to, |engine, via| {
             if len > Self::MESSAGE_LIMIT {
-                let limit = Self::limit_within(engine.message_limit(self.members[to]));
+                let limit = self.message_limit_in(engine, to);
                 limits::check("a message's length in bytes", len, limit)?;
             }
-            if !engine.post_letter(via, self.id, tag, [head, payload]) {
-                self.status.note_needs_flush();
-            }
+            engine
+                .communicator(self.slot)
+                .send(via, tag, None, [head, payload]);
             Ok(())
         })
         .await?
@@ -220,12 +228,16 @@ impl Communicator {
     /// The most bytes in a message to this member. Once it is connected, that is more than
     /// [`MESSAGE_LIMIT`](Self::MESSAGE_LIMIT) on a link where a long message costs less than a lease.
     pub fn message_limit(&self, rank: usize) -> usize {
-        let engine = self.node.driver().lock().ok();
-        Self::limit_within(engine.and_then(|mut engine| engine.message_limit(self.members[rank])))
+        let engine = self.node.driver().lock();
+        engine.map_or(Self::MESSAGE_LIMIT, |mut it| {
+            self.message_limit_in(&mut it, rank)
+        })
     }
 
-    fn limit_within(longest: Option<usize>) -> usize {
-        Self::MESSAGE_LIMIT + longest.map_or(0, |longest| longest - cm_endpoint::MESSAGE_LIMIT)
+    fn message_limit_in(&self, engine: &mut Engine, rank: usize) -> usize {
+        let connection = engine.res.links.connection_to(self.members[rank]);
+        let more = connection.map_or(0, |it| it.message_limit() - cm_endpoint::MESSAGE_LIMIT);
+        Self::MESSAGE_LIMIT + more
     }
 
     /// Gives `read` the next message that the member posted on this tag, at no particular alignment.
@@ -282,14 +294,14 @@ impl Communicator {
         spins: bool,
         read: &mut Option<impl FnOnce(&[u8]) -> T>,
     ) -> Poll<Result<T>> {
-        self.poll_with(waker, from, |engine, member| {
+        self.poll_with(waker, from, |engine| {
             let looks = match spins {
                 true => self.node.driver().looks_at_one_connection(engine),
                 false => 0,
             };
             let mut value = None;
             let mut read = |message: &[u8]| value = read.take().map(|read| read(message));
-            engine.take_letter((self.id, member, tag), looks, &mut read)?;
+            engine.recv_eager((self.slot, from, tag), looks, &mut read)?;
             Ok(value)
         })
     }
@@ -303,8 +315,6 @@ impl fmt::Debug for Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        if let Ok(mut engine) = self.node.driver().lock() {
-            engine.leave_communicator(self.id);
-        }
+        self.say_goodbye(true);
     }
 }

@@ -4,11 +4,13 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use cm_endpoint::{Lease, Mapping, Piece, Rights, Span};
+use cm_endpoint::{Lease, Mapping, Piece, Purpose, Rights, Span};
 use mr_registry::{Buffer, Pool};
 
 use super::Communicator;
-use crate::engine::{Direction, Engine, Id, Kind, Memory, Op, Status};
+use crate::engine::{
+    CallState, Direction, Engine, Id, Kind, LocalMemory, Op, Permission, RmaBatch,
+};
 use crate::operation::{Finish, its_tensor, nothing};
 use crate::{DType, Error, ErrorKind, Layout, Node, Operation, Peer, Result, Tensor};
 
@@ -19,7 +21,7 @@ pub struct KeepAlive(Arc<Buffer>);
 impl KeepAlive {
     /// The first one for a tensor costs an allocation.
     pub fn of(tensor: &mut Tensor) -> Self {
-        Self(tensor.storage.keeper())
+        Self(tensor.storage.keep_alive())
     }
 }
 
@@ -51,16 +53,16 @@ pub struct Transfer(Awaited);
 
 #[derive(Debug)]
 struct Awaited {
-    status: Arc<Status>,
+    calls: Arc<CallState>,
     rank: usize,
     operation: Operation<()>,
 }
 
 impl Awaited {
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.status.wait_for(self.rank);
+        self.calls.wait_for(self.rank);
         let result = ready!(Pin::new(&mut self.operation).poll(context));
-        self.status.advance();
+        self.calls.advance();
         Poll::Ready(Ok(result?))
     }
 }
@@ -97,8 +99,8 @@ impl Future for Transfer {
 #[derive(Debug)]
 pub struct Window {
     node: Node,
-    communicator: u64,
-    status: Arc<Status>,
+
+    calls: Arc<CallState>,
     owner: Peer,
     rank: usize,
     window: Id,
@@ -123,32 +125,40 @@ impl Communicator {
         to: usize,
         tag: u64,
         span: Span,
-        grant: Access,
+        access: Access,
     ) -> Result<Exposed> {
-        let (rights, keep) = match grant {
-            Access::Read => (Rights::Read, None),
-            Access::WriteIfRevocable => (Rights::ReadWriteIfRevocable, None),
-            Access::Write(KeepAlive(buffer)) => (Rights::ReadWrite, Some(buffer as _)),
+        let mut permission = match access {
+            Access::Read => Permission::READ,
+            Access::WriteIfRevocable => Permission {
+                rights: Rights::ReadWriteIfRevocable,
+                ..Permission::READ
+            },
+            Access::Write(KeepAlive(buffer)) => Permission::write(buffer),
         };
-        let (mut span, mut keep, mut may_register) = (span, keep, true);
-        let (call, writable) = ((self.id, self.status.calls()), rights == Rights::ReadWrite);
+        permission.call = Some((self.id, self.calls.calls()));
+        let writable = permission.rights == Rights::ReadWrite;
+        let (mut span, mut permission, mut may_register) = (span, Some(permission), true);
         let (id, lease) = loop {
-            let lend = |engine: &mut Engine, via| {
-                let is_slow = may_register && engine.is_slow_to_lend(via, &span, writable);
+            let expose = |engine: &mut Engine, via| {
+                let connection = engine.res.links.connection(via).filter(|_| may_register);
+                let is_slow = connection
+                    .is_some_and(|it| it.is_slow_to_register(&span, Purpose::Lease(writable)));
+                let permission = permission.take_if(|_| !is_slow)?;
                 // SAFETY: passed on to the caller. Dropping the operation's handle ends it.
-                (!is_slow).then(|| unsafe {
-                    engine.post_lease(via, call, tag, span.clone(), rights, keep.take())
-                })
+                let (id, lease) = unsafe { engine.expose(via, span.clone(), permission) };
+                engine
+                    .communicator(self.slot)
+                    .send(via, tag, lease, [&[], &[]]);
+                Some((id, lease))
             };
-            match self.once_connected(to, lend).await? {
-                Some(lent) => break lent,
+            match self.once_connected(to, expose).await? {
+                Some(exposed) => break exposed,
                 None => (span, may_register) = (self.register(to, span, writable).await?, false),
             }
         };
-        self.status.note_needs_flush();
         Ok(Exposed {
             released: Awaited {
-                status: self.status.clone(),
+                calls: self.calls.clone(),
                 rank: to,
                 operation: Operation::adopt(&self.node, id, nothing),
             },
@@ -164,17 +174,17 @@ impl Communicator {
         if let Some(buffer) = pool.try_alloc(len)? {
             return Ok(Tensor::over(buffer, Layout::flat(DType::U8, len)));
         }
-        let mut op = Op::new("allocate", Kind::Allocate(len), None);
-        (op.communicator, op.home) = (Some(self.id), Some(pool.clone()));
+        let op = Op::new("allocate", Kind::Allocate(len), None)
+            .over(LocalMemory::Unallocated(Some(pool.clone())));
         Ok(Operation::start(&self.node, op, its_tensor).await?)
     }
 
     /// Has another thread register `span`. Dropping the future waits for that.
     async fn register(&self, to: usize, span: Span, writable: bool) -> Result<Span> {
-        let memory = Memory::Borrowed(span.clone(), Layout::flat(DType::U8, span.len()));
-        let mut op = Op::new("expose", Kind::Register { writable }, None).with(self.member(to));
-        op.communicator = Some(self.id);
-        let registered: Finish<_> = |_, endings| Ok(endings[0].registered.take());
+        let memory = LocalMemory::bytes(span.clone());
+        let op = Op::new("expose", Kind::Register(writable), None).with(self.member(to));
+
+        let registered: Finish<_> = |_, completions| Ok(completions[0].registered.take());
         let registered = Operation::start(&self.node, op.over(memory), registered).await?;
         Ok(registered.map_or(span, |span| *span))
     }
@@ -184,20 +194,19 @@ impl Communicator {
     /// # Errors
     /// If the member is gone.
     pub async fn attach(&self, from: usize, tag: u64) -> Result<Window> {
-        self.until(from, |engine, member| {
-            Ok(engine
-                .take_lease(self.id, member, tag)?
-                .map(|(window, lease)| Window {
-                    node: self.node.clone(),
-                    communicator: self.id,
-                    status: self.status.clone(),
-                    owner: member,
-                    rank: from,
-                    window,
-                    lease,
-                    mapping: engine.map_window(window),
-                    succeeded: false,
-                }))
+        self.until(from, |engine| {
+            let attached = engine.communicator(self.slot).attach(from, tag)?;
+            Ok(attached.map(|(window, lease)| Window {
+                node: self.node.clone(),
+
+                calls: self.calls.clone(),
+                owner: self.members[from],
+                rank: from,
+                window,
+                lease,
+                mapping: engine.res.windows.map(window, &mut engine.res.links),
+                succeeded: false,
+            }))
         })
         .await
     }
@@ -220,7 +229,7 @@ impl Window {
     /// Until the result is ready or dropped, all of `local` is valid and writable, and nothing else
     /// touches those pieces.
     pub unsafe fn read(&self, local: Span, pieces: &[Piece]) -> Transfer {
-        self.start("read", Direction::Read, local, pieces)
+        self.start(Direction::Read, local, pieces)
     }
 
     /// Starts to write `pieces` of `local`. Messages posted after it is ready arrive after its bytes.
@@ -228,28 +237,20 @@ impl Window {
     /// # Safety
     /// Until the result is ready or dropped, all of `local` is valid, and those pieces are unchanged.
     pub unsafe fn write(&self, local: Span, pieces: &[Piece]) -> Transfer {
-        self.start("write", Direction::Write, local, pieces)
+        self.start(Direction::Write, local, pieces)
     }
 
-    fn start(
-        &self,
-        name: &'static str,
-        direction: Direction,
-        local: Span,
-        pieces: &[Piece],
-    ) -> Transfer {
-        let layout = Layout::flat(DType::U8, local.len());
-        let kind = Kind::Move {
+    fn start(&self, direction: Direction, local: Span, pieces: &[Piece]) -> Transfer {
+        let batch = RmaBatch {
+            window: self.window,
             direction,
             pieces: pieces.into(),
             notice: None,
         };
-        let mut op = Op::new(name, kind, None)
-            .with(self.owner)
-            .over(Memory::Borrowed(local, layout));
-        (op.window, op.communicator) = (Some(self.window), Some(self.communicator));
+        let op = Op::new(direction.name(), Kind::Rma(batch), None);
+        let op = op.with(self.owner).over(LocalMemory::bytes(local));
         Transfer(Awaited {
-            status: self.status.clone(),
+            calls: self.calls.clone(),
             rank: self.rank,
             operation: Operation::start(&self.node, op, nothing),
         })
@@ -284,7 +285,7 @@ impl Drop for Window {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.node.driver().lock() {
             engine.close_window(self.window, self.succeeded);
-            self.status.note_needs_flush();
+            self.calls.note_needs_flush();
         }
     }
 }

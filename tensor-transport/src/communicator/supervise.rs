@@ -60,7 +60,7 @@ impl Communicator {
         timeout: Option<Duration>,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        self.status.enter();
+        self.calls.enter();
         // `work` outlives a failure's report, so that peers hear the cause before they see its
         // memory revoked.
         let (mut work, mut watchdog) = (pin!(work), Watchdog::new(timeout));
@@ -68,10 +68,10 @@ impl Communicator {
             Some(error) => Err(error),
             None => poll_fn(|it| self.poll_work(it, work.as_mut(), &mut watchdog, call)).await,
         };
-        if outcome.is_ok() && self.status.take_needs_flush() {
+        if outcome.is_ok() && self.calls.take_needs_flush() {
             outcome = self.flush(&mut watchdog, call).await.and(outcome);
         }
-        self.status.leave();
+        self.calls.leave();
         match outcome {
             Ok(value) => Ok(value),
             Err(error) => Err(self.await_cause_and_fail(operation, error).await),
@@ -87,7 +87,7 @@ impl Communicator {
         call: Description<'_>,
     ) -> Poll<Result<T>> {
         // The work gets a poll after the poison, as what would finish it may have come with that.
-        let was_poisoned = self.status.is_poisoned();
+        let was_poisoned = self.calls.is_poisoned();
         let progress = work.poll(context);
         if progress.is_pending() {
             self.watch(context.waker(), was_poisoned, watchdog, call)?;
@@ -115,8 +115,9 @@ impl Communicator {
         self.node
             .driver()
             .lock()?
-            .wake_on_event(self.id, waker, due);
-        if self.status.is_poisoned() {
+            .communicator(self.slot)
+            .wake_on_event(waker, due);
+        if self.calls.is_poisoned() {
             waker.wake_by_ref();
         }
         Ok(())
@@ -128,13 +129,18 @@ impl Communicator {
         poll_fn(|context| {
             let mut engine = self.node.driver().lock()?;
             if std::mem::take(&mut is_first_poll) {
-                engine.begin_flush(self.id);
+                let Engine {
+                    communicators, res, ..
+                } = &mut *engine;
+                communicators.begin_flush(self.slot, res);
             }
-            let Some(rank) = engine.unflushed_rank(self.id) else {
+            let Some(rank) = engine.communicator(self.slot).unflushed_rank() else {
                 return Poll::Ready(Ok(()));
             };
-            self.status.wait_for(rank);
-            engine.wake_on_event(self.id, context.waker(), None);
+            self.calls.wait_for(rank);
+            engine
+                .communicator(self.slot)
+                .wake_on_event(context.waker(), None);
             drop(engine);
             let due = earliest([
                 poll_interrupt(context.waker())?,
@@ -156,7 +162,9 @@ impl Communicator {
         poll_fn(|context| match self.node.driver().lock() {
             Ok(engine) if holds(&engine) => Poll::Ready(true),
             Ok(mut engine) if Instant::now() < due => {
-                engine.wake_on_event(self.id, context.waker(), Some(due));
+                engine
+                    .communicator(self.slot)
+                    .wake_on_event(context.waker(), Some(due));
                 Poll::Pending
             }
             _ => Poll::Ready(false),
@@ -167,7 +175,9 @@ impl Communicator {
     /// The node's timer: wakes `waker` at `time`, or earlier if the communicator has an event.
     pub fn wake_at(&self, time: Instant, waker: &Waker) {
         if let Ok(mut engine) = self.node.driver().lock() {
-            engine.wake_on_event(self.id, waker, Some(time));
+            engine
+                .communicator(self.slot)
+                .wake_on_event(waker, Some(time));
         }
     }
 

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::Communicator;
 use super::watchdog::Watchdog;
-use crate::engine::{Subject, earliest};
+use crate::engine::{WaitKey, earliest};
 use crate::waker::{NodeWaker, Polled, Runnable};
 use crate::{ErrorKind, Node, Result, interrupt};
 
@@ -63,7 +63,7 @@ impl Task {
     pub fn hurry(&self) -> Hurry {
         let node = &self.0.communicator.node;
         if let Ok(mut engine) = node.driver().lock() {
-            engine.signals.awaited += 1;
+            engine.res.signals.awaited += 1;
         }
         Hurry(node.clone())
     }
@@ -96,7 +96,7 @@ impl Task {
         (communicator.node.driver()).wait(until, |_| match self.0.has_ended.load(Acquire) {
             _ if is_done() => Ok(true),
             true => Ok(false),
-            false => Err(Subject::Communicator(communicator.id)),
+            false => Err(WaitKey::Communicator(communicator.id)),
         })
     }
 
@@ -150,7 +150,7 @@ impl Body {
 impl Drop for Hurry {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.0.driver().lock() {
-            engine.signals.awaited -= 1;
+            engine.res.signals.awaited -= 1;
         }
     }
 }
@@ -220,7 +220,7 @@ mod tests {
     fn the_background_thread_is_wanted_while_a_task_is_awaited() {
         let (task, ended, other) = start(|own| async move { own.recv(1, 0, |_| ()).await });
         let driver = task.0.communicator.node.driver();
-        let awaited = || driver.lock().unwrap().signals.awaited;
+        let awaited = || driver.lock().unwrap().res.signals.awaited;
         assert_eq!(awaited(), 0);
         let hurry = task.hurry();
         assert_eq!(awaited(), 1);

@@ -48,7 +48,8 @@ impl Communicator {
         };
         for (index, alike) in late.chunk_by(|a, b| a.0 == b.0).enumerate() {
             let ranks = || alike.iter().map(|&(_, rank)| rank);
-            let in_job = || ranks().filter_map(|rank| engine.rank_in_job(self.members[rank]));
+            let in_job =
+                || ranks().filter_map(|rank| engine.res.links.rank_in_job(self.members[rank]));
             text += if index > 0 { ", and for " } else { "" };
             text += &list(ranks());
             if in_job().count() == alike.len() && !in_job().eq(ranks()) {
@@ -114,7 +115,7 @@ impl Watchdog {
                 self.running = IdleTimer::start(timeout, now).map(|timer| Running {
                     timer,
                     began: now,
-                    own: communicator.status.progress(),
+                    own: communicator.calls.progress(),
                     others: None,
                     checkpoints: [now; 2],
                 })
@@ -133,9 +134,10 @@ impl Running {
         may_warn: &mut bool,
     ) -> Result<(), Error> {
         let mut engine = communicator.node.driver().lock()?;
-        let own = engine.own_progress(communicator.id);
+        let mut state = engine.communicator(communicator.slot);
+        let own = state.own_progress();
         let has_advanced = std::mem::replace(&mut self.own, own) != own || {
-            let others = engine.call_roll(communicator.id, self.began, self.timer.interval(), now);
+            let others = state.ask_for_statuses(self.began, self.timer.interval(), now);
             self.others.replace(others).is_some_and(|it| it != others)
         };
         let was_due = self.timer.due();
@@ -147,15 +149,15 @@ impl Running {
         }
         let since = self.checkpoints[0];
         if self.timer.has_idled_for(DIALLING_PART) {
-            engine.dial_silent_member(communicator.id, since);
+            state.dial_silent_rank(since);
         }
         let warns = *may_warn && self.timer.has_idled_for(WARNING_PART);
         if !(warns || self.timer.has_expired()) {
             return Ok(());
         }
-        let mut late = engine.late_members(communicator.id, since);
+        let mut late = state.late_ranks(since);
         if late.is_empty() {
-            let awaited = communicator.status.awaited().unwrap_or(communicator.rank);
+            let awaited = communicator.calls.awaited().unwrap_or(communicator.rank);
             late.push((Lateness::Working, awaited));
         }
         let (wait, timeout) = (

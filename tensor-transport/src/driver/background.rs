@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::setups::Setups;
-use super::{Rest, Shared, bell};
+use super::{Background, Shared, wakeup};
 
 /// How long waiters must have been away before this thread takes over.
 const NAP: Duration = Duration::from_millis(1);
@@ -28,8 +28,8 @@ impl Drop for LastResort<'_> {
 pub(super) fn run(shared: &Shared) {
     let _last_resort = LastResort(shared);
     let mut setups = Setups::new(shared);
-    let (mut rest, mut passes) = (Rest::Busy, 0);
-    let (mut rung, mut needs_service) = (false, false);
+    let (mut mode, mut passes) = (Background::Busy, 0);
+    let (mut is_notified, mut needs_service) = (false, false);
     let mut last_work = Instant::now();
     loop {
         crate::tensor::free_unused();
@@ -37,32 +37,34 @@ pub(super) fn run(shared: &Shared) {
         let latest = shared.passes.load(Relaxed);
         let quiet = std::mem::replace(&mut passes, latest) == latest;
         let wanted = quiet || shared.awaited.load(Relaxed);
-        if wanted || rung || rest != Rest::Nap {
+        if wanted || is_notified || mode != Background::Nap {
             let mut engine = shared.lock_quietly();
             if engine.state.stopping {
                 return;
             }
             let mut task = None;
-            rest = if wanted && shared.waiters.load(Relaxed) == 0 {
+            mode = if wanted && shared.waiters.load(Relaxed) == 0 {
                 if needs_service {
                     engine.service(now);
                 }
                 let worked = engine.look_at_fences() | engine.progress(now);
-                task = engine.signals.tasks.pop_front();
+                task = engine.res.signals.tasks.pop_front();
                 if worked || needs_service || task.is_some() {
                     last_work = now;
                 }
                 match (now - last_work > STAY_AWAKE).then(|| engine.arm(now)) {
-                    Some(until) if until.is_none_or(|until| until > now) => Rest::Watch(until),
-                    _ => Rest::Busy,
+                    Some(until) if until.is_none_or(|until| until > now) => {
+                        Background::Watch(until)
+                    }
+                    _ => Background::Busy,
                 }
             } else if quiet && !engine.state.sleepers.is_empty() {
-                Rest::Parked
+                Background::Parked
             } else {
-                Rest::Nap
+                Background::Nap
             };
-            engine.state.background = rest;
-            let dials = std::mem::take(&mut engine.signals.dials);
+            engine.state.background = mode;
+            let dials = engine.res.links.take_dials();
             drop(engine);
             dials.into_iter().for_each(|dial| setups.dial(dial));
             if let Some(task) = task {
@@ -71,27 +73,28 @@ pub(super) fn run(shared: &Shared) {
             }
         }
 
-        let until = match rest {
-            Rest::Busy => Some(now),
-            Rest::Nap => Some(now + NAP),
-            Rest::Watch(until) => until,
-            Rest::Parked => None,
+        let until = match mode {
+            Background::Busy => Some(now),
+            Background::Nap => Some(now + NAP),
+            Background::Watch(until) => until,
+            Background::Parked => None,
         };
-        let watched = matches!(rest, Rest::Watch(_) | Rest::Busy).then_some(&shared.watch);
-        let [bell_rang, connection_ready] = setups.sleep(
+        let watched =
+            matches!(mode, Background::Watch(_) | Background::Busy).then_some(&shared.watch);
+        let [has_wakeup, connection_ready] = setups.sleep(
             [
-                Some(bell::readable(&shared.background_bell)),
-                watched.map(bell::readable),
+                Some(wakeup::readable(&shared.background_wakeup)),
+                watched.map(wakeup::readable),
             ],
             until,
         );
-        rung = bell_rang;
-        if rung {
-            shared.background_bell.silence();
+        is_notified = has_wakeup;
+        if is_notified {
+            shared.background_wakeup.reset();
         }
-        needs_service =
-            connection_ready || matches!(rest, Rest::Watch(Some(until)) if Instant::now() >= until);
-        if rest == Rest::Busy {
+        needs_service = connection_ready
+            || matches!(mode, Background::Watch(Some(until)) if Instant::now() >= until);
+        if mode == Background::Busy {
             std::thread::yield_now();
         }
     }

@@ -11,8 +11,8 @@ impl Locked<'_> {
     #[inline]
     pub(super) fn look_at_fences(&mut self) -> bool {
         let mut any = false;
-        for _ in 0..self.fenced().len() {
-            let next = self.fenced().pop_front();
+        for _ in 0..self.fences().len() {
+            let next = self.fences().pop_front();
             any |= next.is_some_and(|next| self.look_at(next));
         }
         any
@@ -21,31 +21,28 @@ impl Locked<'_> {
     /// For an operation that has just started, whose fences may have passed long ago.
     #[inline]
     pub fn look_at_newest_fence(&mut self) {
-        if let Some(newest) = self.fenced().pop_back() {
+        if let Some(newest) = self.fences().pop_back() {
             self.look_at(newest);
         }
     }
 
     #[inline(never)]
     fn look_at(&mut self, (id, fences): (Id, Fences)) -> bool {
-        let is_running = self.is_running(id);
+        let is_running = self.ops.running(id).is_some();
         let looked = MutexGuard::unlocked(&mut self.state, || {
             match is_running.then(|| fences.are_passed()) {
                 Some(Ok(false)) => Err(fences),
-                verdict => {
+                result => {
                     drop(fences);
-                    Ok(verdict)
+                    Ok(result.unwrap_or(Ok(true)))
                 }
             }
         });
+        let has_ended = looked.is_ok();
         match looked {
-            Err(fences) => self.fenced().push_back((id, fences)),
-            Ok(Some(verdict)) => {
-                self.fences_passed(id, verdict.map(drop));
-                return true;
-            }
-            Ok(None) => {}
+            Ok(result) => self.fences_ended(id, result.map(drop)),
+            Err(fences) => self.fences().push_back((id, fences)),
         }
-        false
+        has_ended
     }
 }

@@ -2,13 +2,13 @@
 //! in the background.
 
 mod background;
-mod bell;
 mod fences;
 mod followers;
 mod jobs;
 mod setups;
 mod tasks;
 mod wait;
+mod wakeup;
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,12 +21,13 @@ use std::time::{Duration, Instant};
 use cm_endpoint::{Endpoint, Listener};
 use mr_registry::Pool;
 use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
 
-use self::bell::Bell;
 use self::followers::Followers;
 use self::jobs::Jobs;
+use self::wakeup::Wakeup;
 
-use crate::engine::{Chores, Engine, Subject, Watch};
+use crate::engine::{Deferred, Engine, WaitKey, Watch};
 use crate::{Error, Peer, Result};
 
 /// How long a node that is going away waits for its peers to have had everything.
@@ -56,7 +57,7 @@ pub(crate) struct Shared {
     cores: usize,
     /// Whether the last yield let another thread run. It may be the peer, whom spinning holds up.
     shares_core: AtomicBool,
-    background_bell: Bell,
+    background_wakeup: Wakeup,
 
     // These let the background thread stay away from the lock while it is not needed.
     /// Followers do not count.
@@ -69,20 +70,20 @@ pub(crate) struct Shared {
 struct State {
     engine: Engine,
     /// Waiters that are asleep on the connections.
-    sleepers: Vec<Arc<Bell>>,
-    spare_bells: Vec<Arc<Bell>>,
+    sleepers: Vec<Arc<Wakeup>>,
+    spare_wakeups: Vec<Arc<Wakeup>>,
     followers: Followers,
     /// Counts the waits that have begun. The newest drives, and the others follow.
     tickets: u64,
 
     jobs: Jobs,
-    background: Rest,
+    background: Background,
     stopping: bool,
 }
 
 /// What the background thread is doing.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Rest {
+enum Background {
     /// It is driving.
     Busy,
     /// Waiters are driving. It looks again in a moment.
@@ -99,7 +100,7 @@ pub(crate) struct Locked<'a> {
     state: MutexGuard<'a, State>,
     epoch: u64,
     /// Whether a sleeping thread may have new work, or may no longer be armed.
-    stirred: bool,
+    is_dirty: bool,
 }
 
 impl Shared {
@@ -110,7 +111,7 @@ impl Shared {
             return Err(mr_registry::Error::Forked.into());
         }
         let mut locked = self.lock_quietly();
-        locked.stirred = true;
+        locked.is_dirty = true;
         Ok(locked)
     }
 
@@ -145,9 +146,9 @@ impl Shared {
         let state = self.state.lock();
         Locked {
             shared: self,
-            epoch: state.engine.signals.epoch,
+            epoch: state.engine.res.signals.epoch,
             state,
-            stirred: false,
+            is_dirty: false,
         }
     }
 }
@@ -169,13 +170,13 @@ impl DerefMut for Locked<'_> {
 impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
-        let (state, signals) = (&*self.state, &self.state.engine.signals);
-        let is_routine = matches!(state.background, Rest::Busy | Rest::Nap)
+        let (state, signals) = (&*self.state, &self.state.engine.res.signals);
+        let is_routine = matches!(state.background, Background::Busy | Background::Nap)
             && state.sleepers.is_empty()
-            && signals.dials.is_empty()
-            && signals.chores.is_empty()
+            && !state.engine.res.links.has_dials()
+            && signals.deferred.is_empty()
             && signals.jobs.is_empty()
-            && !signals.wants_news
+            && !signals.has_followers
             && (signals.awaited > 0) == self.shared.awaited.load(Relaxed);
         if !is_routine {
             self.wake_others();
@@ -198,9 +199,10 @@ impl Locked<'_> {
             jobs,
             ..
         } = &mut *self.state;
-        let (signals, shared) = (&mut engine.signals, self.shared);
-        if !sleepers.is_empty() && (self.stirred || signals.epoch != self.epoch) {
-            sleepers.drain(..).for_each(|bell| bell.ring());
+        let has_dials = engine.res.links.has_dials();
+        let (signals, shared) = (&mut engine.res.signals, self.shared);
+        if !sleepers.is_empty() && (self.is_dirty || signals.epoch != self.epoch) {
+            sleepers.drain(..).for_each(|wakeup| wakeup.notify());
         }
         let awaited = signals.awaited > 0;
         let newly_awaited = awaited != shared.awaited.load(Relaxed) && {
@@ -208,29 +210,28 @@ impl Locked<'_> {
             awaited
         };
         let needed = match background {
-            Rest::Busy => false,
-            Rest::Nap => newly_awaited || !signals.dials.is_empty(),
-            Rest::Watch(_) | Rest::Parked => self.stirred || !signals.dials.is_empty(),
+            Background::Busy => false,
+            Background::Nap => newly_awaited || has_dials,
+            Background::Watch(_) | Background::Parked => self.is_dirty || has_dials,
         };
         if needed {
-            *background = Rest::Busy;
-            shared.background_bell.ring();
+            *background = Background::Busy;
+            shared.background_wakeup.notify();
         }
-        if !signals.chores.is_empty() || !signals.jobs.is_empty() || jobs.has_startable() {
-            self.do_chores();
+        if !signals.deferred.is_empty() || !signals.jobs.is_empty() || jobs.has_startable() {
+            self.run_deferred();
         }
     }
 
     /// Out of line, since most locks have none and the list is large.
     #[inline(never)]
-    fn do_chores(&mut self) {
-        let mut chores = Chores::default();
-        chores.0.extend(self.state.engine.signals.chores.drain(..));
+    fn run_deferred(&mut self) {
+        let deferred: SmallVec<[Deferred; 4]> = self.res.signals.deferred.drain(..).collect();
         let State { engine, jobs, .. } = &mut *self.state;
-        let jobs = jobs.admit(engine.signals.jobs.drain(..));
+        let jobs = jobs.admit(engine.res.signals.jobs.drain(..));
         MutexGuard::unlocked(&mut self.state, || {
             (jobs.into_iter().flatten()).for_each(|job| jobs::start(&self.shared.this, job));
-            drop(chores);
+            deferred.into_iter().for_each(Deferred::run);
         });
     }
 }
@@ -247,7 +248,7 @@ impl Driver {
             cause: cause.into(),
         };
         let watch = Watch::new().map_err(|errno| system(errno.into()))?;
-        let background_bell = Bell::new().map_err(|errno| system(errno.into()))?;
+        let background_wakeup = Wakeup::new().map_err(|errno| system(errno.into()))?;
         let shared = Arc::new_cyclic(|this| Shared {
             this: this.clone(),
             gave_up_at: Mutex::new(None),
@@ -260,18 +261,18 @@ impl Driver {
             state: Mutex::new(State {
                 engine: Engine::new(own, pool.clone(), watch.clone(), Instant::now()),
                 sleepers: Vec::new(),
-                spare_bells: Vec::new(),
+                spare_wakeups: Vec::new(),
                 followers: Followers::default(),
                 tickets: 0,
 
                 jobs: Jobs::default(),
-                background: Rest::Busy,
+                background: Background::Busy,
                 stopping: false,
             }),
             pool,
             watch,
             cores: std::thread::available_parallelism().map_or(1, usize::from),
-            background_bell,
+            background_wakeup,
             shares_core: AtomicBool::new(false),
             waiters: AtomicUsize::new(0),
             passes: AtomicU64::new(0),
@@ -290,9 +291,9 @@ impl Driver {
 
     pub fn finish_outgoing(&self) {
         if let Ok(mut engine) = self.lock() {
-            engine.linger(self.linger(), Instant::now());
+            engine.ops.linger(self.linger(), Instant::now());
         }
-        self.wait(None, |engine| engine.outgoing_ended());
+        self.wait(None, |engine| engine.ops.outgoing_ended());
     }
 
     /// Fails what is pending, says goodbye, and ends the thread.
@@ -302,12 +303,16 @@ impl Driver {
             return;
         };
         self.wait(Some(now + LINGER), |engine| {
-            (!engine.has_connections())
+            engine
+                .res
+                .links
+                .connected()
+                .is_empty()
                 .then_some(())
-                .ok_or(Subject::Anything)
+                .ok_or(WaitKey::Anything)
         });
         self.lock_quietly().state.stopping = true;
-        self.background_bell.ring();
+        self.background_wakeup.notify();
         let thread = self.thread.lock().take();
         // The last handle can be dropped by a task that the thread itself has woken.
         if let Some(thread) =

@@ -9,11 +9,11 @@ use rustix::event::PollFd;
 use rustix::process::{Resource, getrlimit};
 use smallvec::SmallVec;
 
-use super::{Shared, bell};
+use super::{Shared, wakeup};
 use crate::engine::{Dial, earliest};
 use crate::limits;
 
-/// Few enough that a member gets through its handshake while a crowd is calling.
+/// Few enough that a peer with the key gets through its handshake while a crowd is calling.
 const ACCEPTS_PER_PASS: usize = 16;
 /// The pause after `accept` fails, as it does for as long as descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -23,12 +23,12 @@ const DESCRIPTORS_OF_CALLER: usize = 3;
 /// callers so leave the listener's queue at one rate, however few descriptors there are.
 const GRACE_PER_PLACE: Duration = Duration::from_millis(2);
 const LEAST_GRACE: Duration = Duration::from_millis(8);
-/// How often a member that is too slow for a crowded listener tries again.
+/// How often a peer with the key that is too slow for a crowded listener tries again.
 const REDIALS: usize = 16;
 /// How long a peer's address may give no answer before a warning says so.
 const SILENT_WAIT: Duration = Duration::from_secs(10);
 
-/// No caller is accepted until then, or until there are fewer strangers than this.
+/// No caller is accepted until then, or until there are fewer unauthenticated callers than this.
 type Pause = (Instant, usize);
 
 struct Pending {
@@ -52,7 +52,7 @@ impl Pending {
     }
 
     /// Whether it is a caller that has yet to prove the key.
-    fn is_stranger(&self) -> bool {
+    fn is_unauthenticated(&self) -> bool {
         self.dial.is_none() && !self.setup.is_authenticated()
     }
 
@@ -106,24 +106,25 @@ impl<'a> Setups<'a> {
     /// Sleeps on the set-ups, the listener and `others`, attends to the first two, and says which
     /// of the others are ready.
     pub fn sleep(&mut self, others: [Option<PollFd<'_>>; 2], until: Option<Instant>) -> [bool; 2] {
-        self.pause = (self.pause)
-            .filter(|&(until, count)| Instant::now() < until && self.strangers().count() >= count);
+        self.pause = (self.pause).filter(|&(until, count)| {
+            Instant::now() < until && self.unauthenticated().count() >= count
+        });
         let paused_until = self.pause.map(|(until, _)| until);
         let warnings = self.pending.iter_mut().filter_map(Pending::warn_of_silence);
         let next_warning = warnings.min();
         let listener = self.shared.listener().filter(|_| paused_until.is_none());
         let [first, second] = others;
-        let optional = [first, second, listener.map(bell::readable)];
+        let optional = [first, second, listener.map(wakeup::readable)];
         let present = optional.each_ref().map(Option::is_some);
         let setups = self
             .pending
             .iter()
-            .map(|pending| bell::readable(&pending.setup));
+            .map(|pending| wakeup::readable(&pending.setup));
         let mut fds: SmallVec<[PollFd<'_>; 8]> =
             optional.into_iter().flatten().chain(setups).collect();
-        bell::sleep(&mut fds, earliest([until, paused_until, next_warning]));
+        wakeup::sleep(&mut fds, earliest([until, paused_until, next_warning]));
 
-        let ready: SmallVec<[bool; 8]> = fds.into_iter().map(|fd| bell::is_ready(&fd)).collect();
+        let ready: SmallVec<[bool; 8]> = fds.into_iter().map(|fd| wakeup::is_ready(&fd)).collect();
         let mut ready = ready.into_iter();
         let [first, second, called] = present.map(|present| present && ready.next() == Some(true));
         let pending = std::mem::take(&mut self.pending).into_iter();
@@ -137,8 +138,10 @@ impl<'a> Setups<'a> {
         [first, second]
     }
 
-    fn strangers(&self) -> impl Iterator<Item = &Pending> {
-        self.pending.iter().filter(|pending| pending.is_stranger())
+    fn unauthenticated(&self) -> impl Iterator<Item = &Pending> {
+        self.pending
+            .iter()
+            .filter(|pending| pending.is_unauthenticated())
     }
 
     fn accept(&mut self) {
@@ -148,9 +151,9 @@ impl<'a> Setups<'a> {
                 Ok(None) => break,
                 Ok(Some(setup)) => {
                     self.add(Pending::new(setup, None));
-                    self.allowed_strangers()
+                    self.allowed_unauthenticated()
                 }
-                Err(_) if self.strangers().next().is_some() => self.strangers().count(),
+                Err(_) if self.unauthenticated().next().is_some() => self.unauthenticated().count(),
                 Err(cause) => {
                     tracing::warn!(%cause, "not accepting connections for a moment");
                     self.pause = Some((Instant::now() + ACCEPT_PAUSE, 0));
@@ -167,29 +170,31 @@ impl<'a> Setups<'a> {
 
     /// They get a quarter of the descriptors that would be free without them. The system hands out
     /// the lowest number that is free, so theirs tell how many are in use.
-    fn allowed_strangers(&self) -> usize {
-        let numbers = self.strangers().map(|it| it.setup.as_fd().as_raw_fd());
+    fn allowed_unauthenticated(&self) -> usize {
+        let numbers = self
+            .unauthenticated()
+            .map(|it| it.setup.as_fd().as_raw_fd());
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let free = limit.saturating_sub(numbers.max().unwrap_or(0) as u64) as usize;
-        let room = free / DESCRIPTORS_OF_CALLER + self.strangers().count();
+        let room = free / DESCRIPTORS_OF_CALLER + self.unauthenticated().count();
         (room / 4).clamp(2, limits::UNAUTHENTICATED_CALLERS)
     }
 
-    /// Pushes the oldest strangers out until there are fewer than `allowed`, or says how long to
+    /// Pushes the oldest unauthenticated callers out until there are fewer than `allowed`, or says how long to
     /// pause because the oldest has not had its time.
     fn make_room(&mut self, allowed: usize) -> Option<Pause> {
         let grace = LEAST_GRACE.max(GRACE_PER_PLACE * allowed as u32);
         loop {
-            let count = Some(self.strangers().count()).filter(|&count| count >= allowed)?;
-            let oldest = self.pending.iter().position(Pending::is_stranger)?;
+            let count = Some(self.unauthenticated().count()).filter(|&count| count >= allowed)?;
+            let oldest = self.pending.iter().position(Pending::is_unauthenticated)?;
             let due = self.pending[oldest].since + grace;
             if Instant::now() < due {
                 return Some((due, count));
             }
             // Its proof may have come while this thread was busy.
             let oldest = self.pending.remove(oldest);
-            let member = self.advance(oldest).filter(|it| !it.is_stranger());
-            self.pending.extend(member);
+            let proven = self.advance(oldest).filter(|it| !it.is_unauthenticated());
+            self.pending.extend(proven);
         }
     }
 
@@ -224,7 +229,7 @@ impl<'a> Setups<'a> {
     fn finish(&self, dial: Option<Dial>, result: Result<Connection, Cause>) {
         let lock = || {
             let mut engine = self.shared.lock_quietly();
-            engine.stirred = true;
+            engine.is_dirty = true;
             engine
         };
         match (dial, result) {

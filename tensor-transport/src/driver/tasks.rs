@@ -8,13 +8,13 @@ use std::time::Instant;
 
 use super::{Locked, Shared};
 use crate::Result;
-use crate::engine::{Chore, Subject};
+use crate::engine::{Deferred, WaitKey};
 use crate::waker::{Executor, NodeWaker, Runnable, WakeState};
 
 impl Executor for Shared {
     fn schedule(&self, state: &WakeState) {
         if let Ok(mut engine) = self.lock() {
-            engine.signals.schedule(state);
+            engine.res.signals.schedule(state);
         }
     }
 }
@@ -47,8 +47,8 @@ impl Shared {
             // It has yielded, since peers may be waiting for this process.
             self.pass(&mut self.lock()?, Instant::now());
         } else {
-            let subject = Subject::Communicator(state.communicator);
-            (self.wait(None, |_| state.is_woken().then_some(()).ok_or(subject)))
+            let key = WaitKey::Communicator(state.communicator);
+            (self.wait(None, |_| state.is_woken().then_some(()).ok_or(key)))
                 .ok_or(mr_registry::Error::Forked)?;
         }
         state.begin_poll();
@@ -61,11 +61,11 @@ impl Shared {
         let mut engine = self.lock_quietly();
         if let Some(polled) = polled {
             // Sleepers may be waiting for what it has done.
-            engine.stirred = true;
-            let signals = &mut engine.signals;
+            engine.is_dirty = true;
+            let signals = &mut engine.res.signals;
             signals.tasks.extend(polled.is_woken.then_some(task));
-            (signals.chores).extend(polled.wakers.into_iter().map(Chore::Wake));
-            signals.announce(Subject::Communicator(polled.communicator));
+            (signals.deferred).extend(polled.wakers.into_iter().map(Deferred::Wake));
+            signals.announce(WaitKey::Communicator(polled.communicator));
         }
         engine
     }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::bell::{self, Bell};
+use super::wakeup::{self, Wakeup};
 use super::{Locked, Shared};
-use crate::engine::{Engine, Subject, earliest};
+use crate::engine::{Engine, WaitKey, earliest};
 
 /// How long to spin between two offers of the core, if there are cores enough.
 const SPIN: Duration = Duration::from_micros(20);
@@ -20,8 +20,8 @@ const STAY_AWAKE: Duration = Duration::from_micros(250);
 /// How often to look, if there is no descriptor left to be woken by.
 const LOOK_AGAIN: Duration = Duration::from_millis(1);
 
-/// Few threads sleep on the connections at once, and each bell is a descriptor.
-const SPARE_BELLS: usize = 2;
+/// Few threads sleep on the connections at once, and each wakeup is a descriptor.
+const SPARE_WAKEUPS: usize = 2;
 
 struct Waiter<'a>(&'a Shared);
 
@@ -44,12 +44,12 @@ impl Shared {
     pub fn wait<T>(
         &self,
         until: Option<Instant>,
-        mut check: impl FnMut(&mut Engine) -> Result<T, Subject>,
+        mut check: impl FnMut(&mut Engine) -> Result<T, WaitKey>,
     ) -> Option<T> {
         let mut engine = self.lock().ok()?;
-        let mut subject = match check(&mut engine) {
+        let mut key = match check(&mut engine) {
             Ok(value) => return Some(value),
-            Err(subject) => subject,
+            Err(key) => key,
         };
         let mut ticket = engine.take_ticket();
         self.waiters.fetch_add(1, Relaxed);
@@ -59,11 +59,11 @@ impl Shared {
         loop {
             let yields = self.lacks_cores(&engine, 0) || now > last_work.max(last_yield) + SPIN;
             let mut worked = self.pass(&mut engine, now);
-            if !(worked || yields || !engine.signals.tasks.is_empty()) {
+            if !(worked || yields || !engine.res.signals.tasks.is_empty()) {
                 worked = engine.spin(LOOKS);
-                engine.stirred |= worked;
+                engine.is_dirty |= worked;
             }
-            if let Some(task) = engine.signals.tasks.pop_front() {
+            if let Some(task) = engine.res.signals.tasks.pop_front() {
                 drop(engine);
                 (engine, worked, now) = (self.run_task(task), true, Instant::now());
             }
@@ -71,12 +71,12 @@ impl Shared {
             let is_alone = self.waiters.load(Relaxed) == 1;
             match check(&mut engine) {
                 Err(next) if until.is_none_or(|until| now < until) => {
-                    if std::mem::replace(&mut subject, next) != next {
+                    if std::mem::replace(&mut key, next) != next {
                         since = now;
                     }
                 }
                 outcome => {
-                    engine.stirred = true;
+                    engine.is_dirty = true;
                     if is_alone {
                         engine.hand_over(now);
                     }
@@ -89,7 +89,7 @@ impl Shared {
                         engine.hand_over(now);
                     }
                     self.waiters.fetch_sub(1, Relaxed);
-                    engine.follow(subject, since, until);
+                    engine.follow(key, since, until);
                     self.waiters.fetch_add(1, Relaxed);
                     now = Instant::now();
                     last_work = now;
@@ -101,7 +101,7 @@ impl Shared {
                 Some(wake_at) if wake_at.is_none_or(|at| at > now) => {
                     engine = self.sleep(engine, earliest([wake_at, until]));
                     now = Instant::now();
-                    if engine.stirred {
+                    if engine.is_dirty {
                         last_work = now;
                     }
                     continue;
@@ -129,7 +129,7 @@ impl Shared {
 
     /// Whether spinning would hold up another thread, with so many more waiters.
     fn lacks_cores(&self, engine: &Engine, more: usize) -> bool {
-        engine.neighbours() + self.waiters.load(Relaxed) + more > self.cores
+        engine.res.links.neighbours() + self.waiters.load(Relaxed) + more > self.cores
             || self.shares_core.load(Relaxed)
     }
 
@@ -146,7 +146,7 @@ impl Shared {
         self.passes
             .store(self.passes.load(Relaxed).wrapping_add(1), Relaxed);
         let worked = engine.look_at_fences() | engine.progress(now);
-        engine.stirred |= worked;
+        engine.is_dirty |= worked;
         worked
     }
 
@@ -154,41 +154,45 @@ impl Shared {
     fn sleep<'a>(&'a self, mut engine: Locked<'a>, until: Option<Instant>) -> Locked<'a> {
         let own = engine
             .state
-            .spare_bells
+            .spare_wakeups
             .pop()
-            .or_else(|| Bell::new().ok().map(Arc::new));
-        if engine.stirred || engine.epoch != engine.signals.epoch {
-            // What this thread has done is news to the other sleepers, and not to itself.
-            engine.state.sleepers.drain(..).for_each(|bell| bell.ring());
+            .or_else(|| Wakeup::new().ok().map(Arc::new));
+        if engine.is_dirty || engine.epoch != engine.res.signals.epoch {
+            // What this thread has done concerns the other sleepers, and not itself.
+            engine
+                .state
+                .sleepers
+                .drain(..)
+                .for_each(|wakeup| wakeup.notify());
             engine.wake_followers();
-            (engine.stirred, engine.epoch) = (false, engine.signals.epoch);
+            (engine.is_dirty, engine.epoch) = (false, engine.res.signals.epoch);
         }
         engine.state.sleepers.extend(own.clone());
         drop(engine);
 
-        let mut fds = [bell::readable(&self.watch), bell::readable(&self.watch)];
+        let mut fds = [wakeup::readable(&self.watch), wakeup::readable(&self.watch)];
         match &own {
             Some(own) => {
-                fds[1] = bell::readable(&**own);
-                bell::sleep(&mut fds, until);
+                fds[1] = wakeup::readable(&**own);
+                wakeup::sleep(&mut fds, until);
             }
-            None => bell::sleep(&mut fds, Some(Instant::now() + LOOK_AGAIN)),
+            None => wakeup::sleep(&mut fds, Some(Instant::now() + LOOK_AGAIN)),
         }
-        let only_rung = bell::is_ready(&fds[1]) && !bell::is_ready(&fds[0]);
+        let is_only_notified = wakeup::is_ready(&fds[1]) && !wakeup::is_ready(&fds[0]);
 
         let mut engine = self.lock_quietly();
         if let Some(own) = own {
             let sleepers = &mut engine.state.sleepers;
             match sleepers.iter().position(|other| Arc::ptr_eq(other, &own)) {
-                Some(unrung) => drop(sleepers.swap_remove(unrung)),
-                None => own.silence(),
+                Some(unnotified) => drop(sleepers.swap_remove(unnotified)),
+                None => own.reset(),
             }
-            engine.state.spare_bells.push(own);
-            engine.state.spare_bells.truncate(SPARE_BELLS);
+            engine.state.spare_wakeups.push(own);
+            engine.state.spare_wakeups.truncate(SPARE_WAKEUPS);
         }
-        if !only_rung {
+        if !is_only_notified {
             engine.service(Instant::now());
-            engine.stirred = true;
+            engine.is_dirty = true;
         }
         engine
     }

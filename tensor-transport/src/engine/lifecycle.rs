@@ -1,21 +1,30 @@
-//! An operation from its start, through its verdict, until its memory is free and it is collected.
+//! The steps of an operation, and what each kind does at each: it is admitted and launched, its
+//! transfer finishes, its exposures are released, it ends, and it is collected.
 
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use cm_endpoint::{Outcome, Transfer};
+use cm_endpoint::{Lease, Outcome, Span};
 
+use super::Kind::*;
 use super::message::Message;
-use super::{Chore, Ending, Engine, Id, Kind, Memory, Op, Subject, Table, Value, earliest};
-use crate::{Error, ErrorKind, limits};
+use super::operations::{GRACE, OpPoll};
+use super::protocols::topics::Item;
+use super::protocols::{fetches, pairs};
+use super::{
+    Completion, Deferred, Engine, Id, LocalMemory, Op, Output, PeerKey, Permission, Prepared, Topic,
+};
+use crate::{ErrorKind, limits};
 
-/// How long an operation that has ended waits for peers to stop writing its tensor.
-const GRACE: Duration = Duration::from_secs(1);
-
-fn is_deadline_in(ops: &Table<Op>) -> impl Fn(Instant, Id) -> bool {
-    |at, id| {
-        let is_tick = |op: &Op| op.idle.is_some_and(|timer| timer.due() == at);
-        (ops.get(id)).is_some_and(|op| !op.done && (op.deadline == Some(at) || is_tick(op)))
+impl Op {
+    /// Whether the peer's word is all that it needs to succeed.
+    pub(super) fn awaits_answer(&self) -> bool {
+        match &self.kind {
+            Send(_) | Notify(_) | Ping(_) => true,
+            Rma(batch) => batch.notice.is_some() && !self.is_transferring(),
+            Connect(_) | Take(_) | Recv(_) | Export(_) | Ask(..) | Pair(_) | PairWrite(_)
+            | Expose | Allocate(_) | Register(_) => false,
+        }
     }
 }
 
@@ -24,427 +33,363 @@ impl Engine {
     /// the reason.
     #[inline(always)]
     pub fn start(&mut self, make: impl FnOnce(&mut Option<Op>)) -> Id {
-        let id = self.enrol(make);
+        let id = self.ops.insert(make, &mut self.res);
         self.begin_or_refuse(id);
         id
     }
 
+    /// Starts an operation that exposes `span` on `via`, and ends when the holder releases it.
+    ///
+    /// # Safety
+    /// As [`Communicator::expose`](crate::communicator::Communicator::expose).
+    pub unsafe fn expose(
+        &mut self,
+        via: Id,
+        span: Span,
+        permission: Permission,
+    ) -> (Id, Option<Lease>) {
+        let peer = self.res.links.peer(via);
+        let make = |place: &mut Option<Op>| {
+            let op = place.insert(Op::new("expose", Expose, None));
+            (op.peer, op.via) = (peer, Some(via));
+        };
+        let id = self.ops.insert(make, &mut self.res);
+        // SAFETY: passed on to the caller, whose promise lasts as long as the operation.
+        let expose = |op: &mut Op| unsafe { op.expose(via, span, permission, &mut self.res) };
+        (id, self.ops.running(id).and_then(expose).map(|it| it.1))
+    }
+
     fn begin_or_refuse(&mut self, id: Id) {
-        match (self.admit(id), self.ops.get_mut(id)) {
-            (Err(kind), Some(op)) => {
-                op.verdict = Some(Err(kind));
-                self.settle(id);
+        match self.admit(id) {
+            Ok(()) => self.begin(id),
+            Err(why) => {
+                (self.ops.running(id).into_iter()).for_each(|op| op.fix_result(Err(why.clone())));
+                self.ops.try_complete(id, &mut self.res);
             }
-            _ => self.begin(id),
         }
     }
 
     fn admit(&mut self, id: Id) -> Result<(), ErrorKind> {
-        let op = self.ops.get(id).ok_or(ErrorKind::Cancelled)?;
+        let count = self.ops.len();
         limits::check(
             "the number of pending operations",
-            self.ops.len(),
+            count,
             limits::PENDING_OPERATIONS,
         )?;
-        op.refusal.clone().map_or(Ok(()), Err)?;
+        let op = self.ops.running(id).ok_or(ErrorKind::Cancelled)?;
         op.key.as_ref().map_or(Ok(()), |key| key.check())?;
-        if let Memory::Owned(tensor) = &op.memory {
+        if let LocalMemory::Owned(tensor) = &op.memory {
             tensor.storage.check_not_inherited()?;
-            if op.fills_memory() && !tensor.is_writable() {
+            if op.kind.fills_memory() && !tensor.is_writable() {
                 return Err(ErrorKind::ReadOnly);
             }
         }
-        self.check_welcome(op.peer, op.step())?;
+        self.res.aborts.check(op.peer, op.step())?;
         match &op.kind {
-            Kind::Pair { .. } => self.claim_pair_name(op.route()),
-            Kind::Notify(bytes)
-            | Kind::Move {
-                notice: Some(bytes),
-                ..
-            } => limits::check_notice(bytes),
-            _ => Ok(()),
+            Pair(_) => self.pairs.claim_name(op),
+            Notify(bytes) => limits::check_notice(bytes),
+            Rma(batch) => batch.notice.as_deref().map_or(Ok(()), limits::check_notice),
+            Connect(_) | Ping(_) | Take(_) | Send(_) | Recv(_) | Export(_) | Ask(..)
+            | PairWrite(_) | Expose | Allocate(_) | Register(_) => Ok(()),
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn enrol(&mut self, make: impl FnOnce(&mut Option<Op>)) -> Id {
-        let (id, place) = self.ops.vacancy();
-        make(place);
-        self.count_in(id);
-        id
-    }
-
-    fn count_in(&mut self, id: Id) {
-        let Some(op) = self.ops.get_mut(id) else {
-            return;
-        };
-        self.now = self.now.max(op.started);
-        op.span = tracing::debug_span!(
-            "operation",
-            name = op.name,
-            peer = op.peer.map(display),
-            key = op.key.as_ref().map(display),
-        );
-        self.outgoing += usize::from(op.is_outgoing());
-        if let Some(window) = op.window {
-            self.windows.enter(window);
-        }
-        let deadline = op.deadline.or(op.idle.map(|timer| timer.due()));
-        self.note_deadline(id, deadline);
     }
 
     /// Launches the operation, once its peer is connected.
     pub(super) fn begin(&mut self, id: Id) {
-        let Some(op) = self.running(id) else { return };
-        if let (Some(peer), None) = (op.peer, op.window) {
-            let via = match self.link_to(peer) {
-                Ok(via) => via,
-                Err(kind) => return self.end(id, Err(kind)),
-            };
-            if let Some(op) = self.running(id) {
-                op.via = Some(via);
-            }
-            if self.links.park(via, id) {
-                return;
+        if let Some(op) = self.ops.running(id)
+            && let (Some(peer), None) = (op.peer, op.kind.window())
+        {
+            match self.res.links.reach(peer) {
+                Ok(via) if self.res.links.park(*op.via.insert(via), id) => return,
+                Ok(_) => {}
+                Err(why) => return self.end(id, Err(why)),
             }
         }
         self.launch_when_ready(id);
     }
 
-    pub(super) fn launch(&mut self, id: Id) {
-        let Some(op) = self.ops.get_mut(id).filter(|op| op.verdict.is_none()) else {
-            return;
-        };
-        match (&op.kind, op.via) {
-            (Kind::Connect(_), _) => self.dial_addresses(id),
-            (Kind::Reach | Kind::Register { .. }, _) => self.end(id, Ok(())),
-            (&Kind::Allocate(len), _) => self.allocate(id, len),
-            (&Kind::Take(topic), _) => self.take(topic, id),
-            (Kind::Move { .. }, _) => self.move_pieces(id),
-            (Kind::Recv { .. }, None) if op.peer.is_none() => self.post_open_recv(id),
-            (Kind::Export { .. } | Kind::Lend, _) | (_, None) => {}
-            (Kind::Ping { .. }, Some(via)) => self.links.send(via, &Message::Ping { op: id }, &[]),
-            (Kind::Notify(bytes), Some(via)) => {
-                self.links.send(via, &Message::Notice { op: id }, bytes)
+    /// Launches the operation, whose peer is connected, now or when it is ready.
+    pub(super) fn launch_when_ready(&mut self, id: Id) {
+        if let Some(op) = self.ops.running(id) {
+            op.register_for_launch(&mut self.res);
+            if self.launch_queue.admit(op) {
+                self.launch(id);
             }
-            (Kind::Send { .. }, Some(via)) => self.offer(id, via),
-            (Kind::Recv { .. }, _) => self.post_recv(id),
-            (Kind::Fetch { target, .. } | Kind::Open(target) | Kind::Map(target), Some(via)) => {
-                let lasting = matches!(op.kind, Kind::Open(_));
-                self.links.send(
-                    via,
-                    &Message::Ask {
-                        op: id,
-                        target: target.clone(),
-                        lasting,
-                    },
-                    &[],
-                );
-            }
-            (Kind::Pair { .. }, Some(via)) => self.open_pair(id, via),
-            (Kind::PairWrite, _) => self.queue_pair_write(id),
         }
     }
 
-    /// The operation, unless it has its verdict.
-    pub(super) fn running(&mut self, id: Id) -> Option<&mut Op> {
-        self.ops.get_mut(id).filter(|op| op.verdict.is_none())
+    /// For an operation that has one reason fewer to wait.
+    fn launch_if_ready(&mut self, id: Id) {
+        if (self.ops.running(id)).is_some_and(|op| self.launch_queue.reconsider(op)) {
+            self.launch(id);
+        }
+        self.launch_unblocked();
     }
 
-    pub(super) fn is_running_on(&mut self, id: Id, via: Id) -> bool {
-        self.running(id).is_some_and(|op| op.via == Some(via))
+    /// Launches those that nothing holds up any more, and says whether there was anything to look at.
+    pub(super) fn launch_unblocked(&mut self) -> bool {
+        let has_work = self.launch_queue.has_work();
+        while has_work && let Some(id) = self.launch_queue.next(&self.ops) {
+            self.launch(id);
+        }
+        has_work
     }
 
-    /// Starts a transfer over the operation's memory, with its id as the token.
-    pub(super) fn start_transfer(&mut self, id: Id, transfer: Transfer) {
-        let Some(op) = self.ops.get_mut(id) else {
+    /// The operation's fences have been passed or have failed, or it has ended without them.
+    pub fn fences_ended(&mut self, id: Id, result: Result<(), ErrorKind>) {
+        self.launch_queue.fences_ended(id);
+        match result {
+            Ok(()) => self.launch_if_ready(id),
+            Err(_) => self.end(id, result),
+        }
+    }
+
+    fn launch(&mut self, id: Id) {
+        let (Some(op), res) = (self.ops.running(id), &mut self.res) else {
             return;
         };
-        let started = match op.via.and_then(|via| self.links.connection(via)) {
-            // SAFETY: the operation has the sole use of its memory, and is not done, nor is its
-            // lease or window released, while `moving` is set.
-            Some(connection) => unsafe { connection.start(transfer) },
-            None => Err(cm_endpoint::Error::Closed),
-        };
-        match started {
-            Ok(()) => op.moving = true,
-            Err(error) => self.end(id, Err(error.into())),
+        let mut poll = Poll::Pending;
+        match &op.kind {
+            Connect(addresses) if op.peer.is_none() => res.links.dial_all(addresses, id),
+            Connect(_) | Register(_) => poll = Poll::Ready(Ok(())),
+            Ping(_) => op.tell_peer(&Message::Ping { op: id }, &[], res),
+            Notify(bytes) => op.tell_peer(&Message::Notice { op: id }, bytes, res),
+            &Take(topic) => poll = self.topics.take(topic, op),
+            Send(_) => self.matching.send(op, res),
+            Recv(_) => poll = self.matching.recv(op, res),
+            Export(_) | Expose => {}
+            Ask(target, usage) => fetches::ask(op, target, usage, res),
+            Rma(batch) => match fetches::transfer_of(op, batch, res) {
+                Ok((via, transfer)) => {
+                    op.via = Some(via);
+                    poll = op.start_transfer(transfer, res);
+                }
+                Err(why) => poll = Poll::Ready(Err(why)),
+            },
+            Pair(_) => poll = pairs::open(op, res),
+            PairWrite(_) => {
+                if let Some(key) = op.peer_key() {
+                    self.pairs.queue_write(key.clone(), id);
+                    self.write_paired(&key);
+                }
+            }
+            &Allocate(len) => {
+                let layout = crate::Layout::flat(crate::DType::U8, len);
+                poll = op.with_destination(layout, res, |_, _| Poll::Ready(Ok(())));
+            }
         }
+        self.apply(id, poll);
+    }
+
+    #[inline]
+    pub(super) fn apply(&mut self, id: Id, poll: OpPoll) {
+        if let Poll::Ready(result) = poll {
+            self.end(id, result);
+        }
+    }
+
+    /// Goes on with what another thread has done.
+    pub fn prepared(&mut self, prepared: Prepared) {
+        let res = &mut self.res;
+        let (id, poll) = match prepared {
+            Prepared::Allocated(id, tensor, then) => match (
+                self.ops.end_preparation(id, res),
+                tensor.map(LocalMemory::Owned),
+            ) {
+                (Some(op), Ok(memory)) => {
+                    op.memory = memory;
+                    (id, op.when_registered(res, then))
+                }
+                (None, Ok(memory)) => return res.signals.defer(Deferred::DropMemory(memory)),
+                (_, Err(why)) => (id, Poll::Ready(Err(why))),
+            },
+            Prepared::Registered(id, span, then) => {
+                let Some(op) = self.ops.end_preparation(id, res) else {
+                    return res.signals.defer(Deferred::DropSpan(span));
+                };
+                op.set_registered(span);
+                match then {
+                    Some(then) => (id, then(op, res)),
+                    None => return self.launch_if_ready(id),
+                }
+            }
+            Prepared::Asked(request, span) => {
+                if res.links.is_connected(request.via) {
+                    self.grant(&request, Some(span.clone()));
+                }
+                return self.res.signals.defer(Deferred::DropSpan(span));
+            }
+        };
+        self.apply(id, poll);
     }
 
     pub(super) fn transfer_finished(&mut self, id: Id, outcome: Outcome) {
-        let Some(op) = self.ops.get_mut(id) else {
+        let (Some(op), res) = (self.ops.get_mut(id), &mut self.res) else {
             return;
         };
-        op.moving = false;
-        match (outcome, &op.kind) {
-            // It helped its receiver, who has the last word.
-            (Outcome::Done, Kind::Send { .. }) => self.links.release(op.via, op.lease.take(), true),
-            (Outcome::Done, Kind::Recv { .. }) if !op.loans.is_empty() => {}
-            // The peer's answer ends it.
-            (
-                Outcome::Done,
-                Kind::Move {
-                    notice: Some(bytes),
-                    ..
+        op.transfer_ended();
+        match outcome {
+            Outcome::Done => match &op.kind {
+                // It helped its receiver, who has the last word.
+                Send(_) => res.links.release(op.via, op.lease.take(), true),
+                Recv(_) if !op.exposures().is_empty() => {}
+                Rma(batch) => match batch.notice.as_ref().filter(|_| op.is_running()) {
+                    // The peer's answer ends it.
+                    Some(notice) => op.tell_peer(&Message::Notice { op: id }, notice, res),
+                    None => self.end(id, Ok(())),
                 },
-            ) if op.verdict.is_none() => {
-                if let Some(via) = op.via {
-                    self.links.send(via, &Message::Notice { op: id }, bytes);
-                }
-            }
-            (Outcome::Done, _) => self.end(id, Ok(())),
-            (Outcome::Revoked, _) => self.end(id, Err(ErrorKind::LeaseEnded)),
+                Recv(_) | Ask(..) | PairWrite(_) => self.end(id, Ok(())),
+                Connect(_) | Ping(_) | Notify(_) | Take(_) | Export(_) | Pair(_) | Expose
+                | Allocate(_) | Register(_) => {}
+            },
+            Outcome::Revoked => self.end(id, Err(ErrorKind::LeaseEnded)),
             _ => self.end(id, Err(ErrorKind::Cancelled)),
         }
-        self.settle(id);
+        self.ops.try_complete(id, &mut self.res);
     }
 
-    /// Gives the operation its verdict, unless it has one, and stops all that it is doing.
-    pub fn end(&mut self, id: Id, mut verdict: Result<(), ErrorKind>) {
-        let Some(op) = self.ops.get_mut(id).filter(|op| op.verdict.is_none()) else {
+    pub(super) fn exposure_released(&mut self, exposure: Id, succeeded: bool) {
+        let res = &mut self.res;
+        let Some((id, call)) = res.exposures.remove(exposure, &mut res.signals) else {
             return;
         };
-        match (&op.kind, &verdict) {
-            (Kind::Ping { .. }, Err(kind @ (ErrorKind::Timeout(_) | ErrorKind::Connection(_)))) => {
-                op.value = Value::Unanswered(kind.clone());
-                verdict = Ok(());
-            }
-            (Kind::Pair { .. }, Err(kind))
-                if !matches!(kind, ErrorKind::Cancelled | ErrorKind::Closed) =>
-            {
-                return self.break_pair(id, kind.clone());
-            }
-            _ => {}
+        let Some(op) = self.ops.get_mut(id).filter(|op| !op.is_done()) else {
+            // A call that has failed may be waiting to give its tensors back.
+            return (call.into_iter()).for_each(|(it, _)| self.communicators.wake(it, res));
+        };
+        op.exposure_released(exposure);
+        let result = succeeded.then_some(()).ok_or(ErrorKind::LeaseEnded);
+        match &op.kind {
+            Export(terms) if terms.shared => {}
+            Recv(_) if succeeded && op.is_transferring() => {}
+            Send(_) | Recv(_) | Export(_) | Expose => self.end(id, result),
+            Pair(_) => self.end(id, Err(ErrorKind::LeaseEnded)),
+            Connect(_) | Ping(_) | Notify(_) | Take(_) | Ask(..) | Rma(_) | PairWrite(_)
+            | Allocate(_) | Register(_) => {}
         }
-        op.verdict = Some(verdict.clone());
-        (op.deadline, op.idle) = (self.now.checked_add(GRACE), None);
-        self.gate.op_ended(op);
-        if op.moving
-            && let Some(connection) = op.via.and_then(|via| self.links.connection(via))
+        self.ops.try_complete(id, &mut self.res);
+    }
+
+    /// Gives the operation its result, unless it has one, and stops all that it is doing.
+    pub(super) fn end(&mut self, id: Id, mut result: Result<(), ErrorKind>) {
+        let (Some(op), res) = (self.ops.running(id), &mut self.res) else {
+            return;
+        };
+        // Two kinds have failures that they survive.
+        if let (Ping(_), Err(why @ (ErrorKind::Timeout(_) | ErrorKind::Connection(_)))) =
+            (&op.kind, &result)
         {
-            connection.cancel(id.token());
+            (op.output, result) = (Output::Unanswered(why.clone()), Ok(()));
+        } else if let (Pair(_), Err(why)) = (&op.kind, &result)
+            && !matches!(why, ErrorKind::Cancelled | ErrorKind::Closed)
+        {
+            let item = pairs::mark_broken(op, why, res);
+            return (item.into_iter()).for_each(|it| self.offer_item(Topic::Arrivals, it, false));
         }
-        match op.kind {
-            Kind::Send { .. } => self.send_ended(id, &verdict),
-            Kind::Recv { .. } => self.recv_ended(id, &verdict),
-            Kind::Fetch { .. } if verdict.is_err() => self.fetch_failed(id),
-            Kind::Take(topic) => self.queues.stop_waiting(topic, id),
-            Kind::Pair { .. } => self.pair_ended(id),
-            Kind::PairWrite if verdict.is_err() => self.pair_write_failed(id),
-            _ => {}
-        }
-        self.recall_loans(id);
-        self.settle(id);
-    }
-
-    /// Makes the operation done if it has its verdict and nothing uses its memory.
-    pub(super) fn settle(&mut self, id: Id) {
-        let Some(op) = self
-            .ops
-            .get_mut(id)
-            .filter(|op| !op.done && !op.is_using_memory())
-        else {
-            return;
-        };
-        let Some(verdict) = &op.verdict else { return };
-        self.links.release(op.via, op.lease.take(), verdict.is_ok());
-        if !op.loans.is_empty() || op.viewed {
-            let deadline = op.deadline;
-            return self.note_deadline(id, deadline);
-        }
-        op.done = true;
-        let spoilt = op.is_outgoing() && verdict.is_err();
-        self.outgoing -= usize::from(op.is_outgoing());
-        match verdict {
-            Ok(()) => {
-                tracing::debug!(parent: &op.span, bytes = op.bytes(), "done");
-                self.links.count_bytes(op);
+        let (has_failed, mut spoilt) = (result.is_err(), None);
+        op.stop(result, res);
+        self.launch_queue.op_ended(op);
+        match &op.kind {
+            &Send(charged) => self.matching.send_ended(op, charged, res),
+            &Recv(sender) => self.matching.recv_ended(op, sender, res),
+            Ask(target, _) => fetches::ask_ended(op, target, res),
+            &Take(topic) => self.topics.stop_waiting(topic, id),
+            Pair(_) => {
+                if let Some(view) = self.topics.forget_arrival(id) {
+                    pairs::free(op, res);
+                    (res.signals).defer(Deferred::DropMemory(LocalMemory::Owned(view)));
+                }
+                self.pairs.release_name(op);
             }
-            Err(kind) => tracing::debug!(parent: &op.span, error = %kind, "failed"),
+            PairWrite(None) => self.pairs.unqueue_write(op),
+            // The reader may or may not have had the notice, so no further write is safe.
+            PairWrite(window) => spoilt = window.filter(|_| has_failed),
+            Connect(_) | Ping(_) | Notify(_) | Export(_) | Rma(_) | Expose | Allocate(_)
+            | Register(_) => {}
         }
-        op.span = tracing::Span::none();
-        if let Some(waker) = op.waker.take() {
-            self.signals.wake(waker);
-        }
-        let (window, detached) = (op.window, op.detached);
-        if op.waited {
-            self.signals.announce(Subject::Op(id));
-        }
-        if let Some(window) = window {
-            self.leave_window(window, spoilt);
-        }
-        if detached {
-            self.discard(id);
-        }
-        self.signals.epoch += 1;
-    }
-
-    fn discard(&mut self, id: Id) {
-        let Some(op) = self.ops.remove(id) else {
-            return;
-        };
-        if let (true, Some(Err(kind))) = (op.is_outgoing(), &op.verdict) {
-            let error = self.with_ranks(op.error(kind.clone()));
-            tracing::warn!(%error, "an operation failed after its handle was dropped");
-            self.unreported.get_or_insert(error);
-        }
-        let registration = op.registered.map(|span| Chore::DropLoan(*span, None));
-        self.signals.chores.extend(registration);
-        self.signals.chores.push(Chore::DropMemory(op.memory));
-    }
-
-    pub(super) fn note_deadline(&mut self, id: Id, deadline: Option<Instant>) {
-        if let Some(at) = deadline {
-            self.deadlines.add(at, id, is_deadline_in(&self.ops));
+        op.revoke_exposures(res);
+        self.ops.try_complete(id, res);
+        if spoilt.is_some() {
+            self.end_windows(spoilt, &ErrorKind::LeaseEnded);
         }
     }
 
-    pub fn set_deadline(&mut self, id: Id, deadline: Option<Instant>) {
-        let Some(op) = self.ops.get_mut(id) else {
-            return;
-        };
-        op.idle = None;
-        op.deadline = match (&op.verdict, &op.kind) {
-            (None, &Kind::Export { expires, .. }) => earliest([deadline, expires]),
-            (None | Some(Ok(())), _) => deadline,
-            (Some(Err(_)), _) => earliest([deadline, op.deadline]),
-        };
-        let deadline = op.deadline;
-        self.note_deadline(id, deadline);
-    }
-
-    pub(super) fn expire(&mut self) {
-        let now = self.now;
-        while let Some(id) = self.deadlines.take_due(now, is_deadline_in(&self.ops)) {
-            let Some(op) = self.ops.get_mut(id) else {
-                continue;
-            };
-            let Some(deadline) = op.deadline.filter(|&deadline| deadline <= now) else {
-                self.tick(id);
-                continue;
-            };
-            let allowed = deadline.saturating_duration_since(op.started);
-            match op.verdict {
-                None => self.end(id, Err(ErrorKind::Timeout(allowed))),
-                Some(_) => self.forfeit(id),
-            }
+    pub(super) fn offer_item(&mut self, topic: Topic, item: Item, is_put_back: bool) {
+        if let Some((id, item)) = self.topics.offer(topic, item, is_put_back)
+            && let Some(op) = self.ops.running(id)
+        {
+            let poll = item.give_to(op);
+            self.apply(id, poll);
         }
     }
 
-    /// Gives up the tensor of an operation that has ended, since something else still uses it.
-    pub(super) fn forfeit(&mut self, id: Id) {
-        let Some(op) = self.ops.get_mut(id) else {
-            return;
-        };
-        if op.is_using_memory() {
-            // It is noted when the transfer finishes.
-            op.deadline = self.now.checked_add(GRACE);
-            return;
+    pub(super) fn write_paired(&mut self, key: &PeerKey) {
+        while let Some((id, Poll::Ready(result))) =
+            self.pairs.write_next(key, &mut self.ops, &mut self.res)
+        {
+            self.end(id, result);
         }
-        let memory = std::mem::replace(&mut op.memory, Memory::None);
-        self.signals.chores.push(Chore::DropMemory(memory));
-        op.viewed = false;
-        if let Some(verdict @ Ok(())) = &mut op.verdict {
-            *verdict = Err(ErrorKind::StillInUse);
-        }
-        op.loans.clear();
-        self.settle(id);
+    }
+
+    /// The user has dropped the pair's arrival.
+    pub fn free_pair(&mut self, id: Id) {
+        (self.ops.get_mut(id).into_iter()).for_each(|op| pairs::free(op, &mut self.res));
+        self.ops.try_complete(id, &mut self.res);
+    }
+
+    /// The window's handle has gone. Operations on it go on, and then it is released.
+    pub fn close_window(&mut self, id: Id, succeeded: bool) {
+        self.res.windows.close(id, succeeded, &mut self.res.links);
     }
 
     pub fn cancel(&mut self, id: Id, now: Instant) {
-        self.now = now;
+        self.res.now = now;
         self.end(id, Err(ErrorKind::Cancelled));
-        self.set_deadline(id, now.checked_add(GRACE));
+        self.ops.set_deadline(id, now.checked_add(GRACE));
     }
 
-    /// Ends an export or a pair at its owner's wish. Its users have `patience` to let go.
-    pub fn conclude(&mut self, id: Id, now: Instant, patience: Duration) {
-        self.now = now;
+    /// Ends an export or a pair at its owner's wish. Its users have `timeout` to let go.
+    pub fn conclude(&mut self, id: Id, now: Instant, timeout: Duration) {
+        self.res.now = now;
         self.end(id, Ok(()));
-        self.set_deadline(id, now.checked_add(patience));
-    }
-
-    pub fn is_done(&self, id: Id) -> bool {
-        self.ops.get(id).is_none_or(|op| op.done)
-    }
-
-    /// Like `is_done`, for a thread that will drive the engine until it is.
-    pub fn attend(&mut self, id: Id) -> bool {
-        self.ops.get_mut(id).is_none_or(|op| {
-            op.waited |= !op.done;
-            op.done
-        })
+        self.ops.set_deadline(id, now.checked_add(timeout));
     }
 
     /// Wakes `waker` when the operation, which is not done, becomes so.
     pub fn wake_when_done(&mut self, id: Id, waker: &Waker) {
-        let Some(op) = self.ops.get_mut(id) else {
-            return;
-        };
-        if op.waker.as_ref().is_some_and(|old| old.will_wake(waker)) {
-            return;
-        }
-        if let Some(old) = op.waker.replace(self.signals.keep(waker)) {
-            self.signals.forget(old);
-        }
+        self.ops.wake_when_done(id, waker, &mut self.res);
     }
 
     /// Takes out an operation that is done.
-    pub fn collect(&mut self, id: Id, ending: &mut Ending) {
-        let Some(op) = self.ops.get_mut(id) else {
-            return;
-        };
-        if matches!(op.kind, Kind::Send { charged: 0 }) {
-            self.sender_waited = op.waited;
-        }
-        ending.take_from(op);
-        self.ops.erase(id);
-        if let Err(error) = &mut ending.result {
-            *error = self.with_ranks(error.clone());
-        }
+    pub fn collect(&mut self, id: Id, completion: &mut Completion) {
+        self.ops
+            .get(id)
+            .inspect(|op| self.matching.note_collected(op));
+        self.ops.collect(id, completion, &self.res);
     }
 
     /// For an operation whose handle is dropped. Returns false if the caller must cancel it and
-    /// collect it, because it borrows memory or has a value that needs releasing.
+    /// collect it, because it borrows memory or has an output that needs releasing.
     pub fn detach(&mut self, id: Id, now: Instant) -> bool {
-        self.put_back(id);
-        let Some(op) = self.ops.get_mut(id) else {
+        let Some(op) = self.ops.get(id) else {
             return true;
         };
-        if matches!(op.memory, Memory::Borrowed(..))
-            || matches!(op.value, Value::Arrival(_) | Value::Window { .. })
-        {
+        let is_live = |pair| self.ops.get(pair).is_some_and(Op::is_running);
+        let needs_release = match op.output {
+            Output::Arrival(pair) => !is_live(pair),
+            Output::Window(..) => true,
+            Output::None | Output::Unanswered(_) | Output::Notice(_) | Output::Version(_) => false,
+        };
+        if needs_release || op.memory.is_borrowed() {
             return false;
         }
-        op.detached = true;
-        if op.done {
-            self.discard(id);
-        } else if !op.is_outgoing() && !matches!(op.kind, Kind::Export { .. }) {
+        // Only an item gives such an operation a peer. That item is the next to be taken.
+        if let (&Take(topic), Some(_)) = (&op.kind, op.peer) {
+            let item = self.ops.remove(id).map(Item::taken_by);
+            (item.into_iter()).for_each(|item| self.offer_item(topic, item, true));
+        } else if self.ops.detach(id, &mut self.res) {
             self.cancel(id, now);
         }
         true
-    }
-
-    pub fn has_outgoing(&self) -> bool {
-        self.outgoing > 0
-    }
-
-    pub fn outgoing_ended(&self) -> Result<(), Subject> {
-        (!self.has_outgoing())
-            .then_some(())
-            .ok_or(Subject::Anything)
-    }
-
-    pub fn take_unreported(&mut self) -> Option<Error> {
-        self.unreported.take()
-    }
-
-    /// The memory of an operation that has not been collected, unless it was forfeited.
-    pub fn memory_of(&self, id: Id) -> Option<&Memory> {
-        self.ops
-            .get(id)
-            .map(|op| &op.memory)
-            .filter(|memory| memory.layout().is_some())
     }
 }

@@ -4,24 +4,22 @@ use cm_endpoint::Lease;
 use serde::{Deserialize, Serialize};
 
 use super::Id;
-use super::roll_call::Record;
-use crate::{ErrorKind, Key, Layout};
+use super::protocols::communicators::RankStatus;
+use super::resources::Resources;
+use crate::{ErrorKind, Key, Layout, Peer};
 
 /// Reasons are cut to this many characters, so that every message fits every link.
 const REASON_CHARS: usize = 1000;
 
-/// An `op` is always an operation of the node that started the exchange, and a `grant` a loan of
+/// An `op` is always an operation of the node that started the exchange, and an `exposure` one of
 /// the node that owns the memory. An offer is sent with references to its key and layout.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Message<'a, K = Key, L = Layout> {
-    /// A send. Without a lease, the payload is the tensor.
+pub(crate) enum Message<'a, K = Key, L = Layout> {
+    /// A send.
     Offer {
         op: Id,
         key: K,
-        layout: L,
-        checksum: Option<u32>,
-        lease: Option<Lease>,
-        can_help: bool,
+        tensor: Offered<L>,
     },
     Withdraw {
         op: Id,
@@ -38,40 +36,33 @@ pub(super) enum Message<'a, K = Key, L = Layout> {
         refusal: Option<Refusal>,
     },
 
-    /// A `lasting` lease is held until the holder or the owner ends it, and may allow writing.
+    /// A lasting lease is held until the holder or the owner ends it, and may allow writing.
     Ask {
         op: Id,
         target: Target,
-        lasting: bool,
+        is_lasting: bool,
     },
     /// No longer waits for a newer version.
     Unask {
         op: Id,
         name: Key,
     },
-    Access {
-        op: Id,
-        grant: Id,
-        version: u64,
-        layout: Layout,
-        checksum: Option<u32>,
-        lease: Lease,
-    },
+    Grant(Grant),
     /// The owner wants a lasting lease back.
     Recall {
-        grant: Id,
+        exposure: Id,
     },
 
     Pair {
         name: Key,
-        grant: Id,
+        exposure: Id,
         layout: Layout,
         lease: Lease,
     },
     /// The reader has let go of a paired buffer.
     Free {
         name: Key,
-        grant: Id,
+        exposure: Id,
     },
 
     Ping {
@@ -86,7 +77,8 @@ pub(super) enum Message<'a, K = Key, L = Layout> {
         reason: Option<&'a str>,
     },
 
-    Letter {
+    /// A communicator's: its payload, or a lease.
+    Eager {
         communicator: u64,
         tag: u64,
         lease: Option<Lease>,
@@ -99,17 +91,81 @@ pub(super) enum Message<'a, K = Key, L = Layout> {
     Leave {
         communicator: u64,
     },
-    Records {
+    Statuses {
         communicator: u64,
-        records: Vec<Record>,
+        statuses: Vec<RankStatus>,
     },
 
     AskProgress,
-    /// The operations and loans of the node that asked, on which the other has worked since.
+    /// The operations and exposures of the node that asked, on which the other has worked since.
     Progress {
         ops: Vec<Id>,
-        grants: Vec<Id>,
+        exposures: Vec<Id>,
     },
+}
+
+impl Message<'_> {
+    /// Whether a tensor's layout has as many bytes as its lease, or else as the payload.
+    pub fn is_consistent(&self, payload: &[u8]) -> bool {
+        let (layout, lease) = match self {
+            Self::Offer { tensor, .. } => (&tensor.layout, tensor.lease.as_ref()),
+            Self::Grant(Grant { layout, lease, .. }) | Self::Pair { layout, lease, .. } => {
+                (layout, Some(lease))
+            }
+            _ => return true,
+        };
+        lease.map_or(payload.len(), Lease::len) == layout.byte_len()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Offered<L = Layout> {
+    pub layout: L,
+    pub checksum: Option<u32>,
+    /// Without one, the payload is the tensor.
+    pub lease: Option<Lease>,
+    pub can_help: bool,
+}
+
+/// The answer to an `Ask`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Grant {
+    pub op: Id,
+    pub exposure: Id,
+    pub version: u64,
+    pub layout: Layout,
+    pub checksum: Option<u32>,
+    pub lease: Lease,
+}
+
+/// An `Ask`, as it has arrived.
+pub(crate) struct Request {
+    pub via: Id,
+    pub from: Peer,
+    pub op: Id,
+    pub target: Target,
+    pub is_lasting: bool,
+}
+
+/// What follows the head of a message that has arrived.
+#[derive(Default)]
+pub(crate) struct Payload {
+    message: Vec<u8>,
+    start: usize,
+}
+
+impl Payload {
+    pub fn new(message: Vec<u8>, start: usize) -> Self {
+        Self { message, start }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.message[self.start..]
+    }
+
+    pub fn recycle(self, res: &mut Resources) {
+        res.buffers.put(self.message);
+    }
 }
 
 /// Memory that a node can ask another for.
@@ -130,7 +186,7 @@ pub(crate) enum Target {
 
 /// An [`ErrorKind`] on its way to the other side.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Refusal {
+pub(crate) enum Refusal {
     Mismatch(Box<Layout>, Box<Layout>),
     Aborted(String),
     StepDropped(u64),

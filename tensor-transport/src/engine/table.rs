@@ -11,6 +11,12 @@ pub(crate) struct Id {
 }
 
 impl Id {
+    /// No entry has it.
+    pub const NONE: Self = Self {
+        slot: u32::MAX,
+        generation: 0,
+    };
+
     pub fn slot(self) -> u32 {
         self.slot
     }

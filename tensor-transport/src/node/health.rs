@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::engine::{Kind, Op, Value};
+use crate::engine::{Attempt, Kind, Op, Output};
 use crate::{Error, ErrorKind, Node, Operation, Peer};
 
 /// The answer to [`Node::check`].
@@ -20,16 +20,16 @@ pub enum Health {
 impl Node {
     /// Asks `peer` for a sign of life, over its link, and waits at most `timeout` for it.
     pub fn check(&self, peer: Peer, timeout: Duration) -> Operation<Health> {
-        let op = Op::new("check", Kind::Ping { retried: false }, Some(timeout)).with(peer);
-        Operation::start(self, op, |_, endings| {
-            Ok(match std::mem::take(&mut endings[0].value) {
-                Value::Unanswered(ErrorKind::Connection(cm_endpoint::Error::Restarted)) => {
+        let op = Op::new("check", Kind::Ping(Attempt::First), Some(timeout)).with(peer);
+        Operation::start(self, op, |_, completions| {
+            Ok(match std::mem::take(&mut completions[0].output) {
+                Output::Unanswered(ErrorKind::Connection(cm_endpoint::Error::Restarted)) => {
                     Health::Restarted
                 }
-                Value::Unanswered(kind) => Health::Unreachable(
+                Output::Unanswered(kind) => Health::Unreachable(
                     Error::from(kind)
                         .during("check")
-                        .with(endings[0].peer, None),
+                        .with(completions[0].peer, None),
                 ),
                 _ => Health::Alive,
             })

@@ -3,8 +3,8 @@
 use zerocopy::IntoBytes;
 
 use super::its_peer;
-use crate::engine::{Kind, Memory, Topic, Value};
-use crate::operation::{Endings, Finish, its_tensor, nothing};
+use crate::engine::{Kind, LocalMemory, Output, Topic};
+use crate::operation::{Completions, Finish, its_tensor, nothing};
 use crate::{Element, ErrorKind, Key, Layout, Node, Operation, Peer, Result, Tensor, View};
 
 /// A few bytes from a peer, such as "these pages have been written".
@@ -33,7 +33,7 @@ impl Node {
         self.start_send(
             peer,
             key.into(),
-            Memory::Owned(tensor),
+            LocalMemory::Owned(tensor),
             checksum,
             its_tensor,
         )
@@ -65,31 +65,31 @@ impl Node {
 
     /// Receives the next tensor that `peer` sends under `key`, into pool memory.
     pub fn recv(&self, peer: Peer, key: impl Into<Key>) -> Operation<Tensor> {
-        self.start_recv(peer, key.into(), Memory::None, its_tensor)
+        self.start_recv(peer, key.into(), self.destination(None), its_tensor)
     }
 
     /// Receives into `tensor`, which comes back in the sender's shape. Both sides fail if the dtype
     /// or the number of elements differs.
     pub fn recv_into(&self, peer: Peer, key: impl Into<Key>, tensor: Tensor) -> Operation<Tensor> {
-        self.start_recv(peer, key.into(), Memory::Owned(tensor), its_tensor)
+        self.start_recv(peer, key.into(), LocalMemory::Owned(tensor), its_tensor)
     }
 
     /// Like [`recv`](Self::recv), from whichever peer sends under `key` first. A receive that names
     /// the sender comes before it.
     pub fn recv_any(&self, key: impl Into<Key>) -> Operation<(Peer, Tensor)> {
-        self.start_open_recv(key.into(), Memory::None)
+        self.start_open_recv(key.into(), self.destination(None))
     }
 
     /// What [`recv_into`](Self::recv_into) is to `recv`, this is to [`recv_any`](Self::recv_any).
     pub fn recv_any_into(&self, key: impl Into<Key>, tensor: Tensor) -> Operation<(Peer, Tensor)> {
-        self.start_open_recv(key.into(), Memory::Owned(tensor))
+        self.start_open_recv(key.into(), LocalMemory::Owned(tensor))
     }
 
-    fn start_open_recv(&self, key: Key, memory: Memory) -> Operation<(Peer, Tensor)> {
-        fn finish(node: &Node, endings: Endings<'_>) -> Result<(Peer, Tensor)> {
-            Ok((its_peer(node, endings)?, its_tensor(node, endings)?))
+    fn start_open_recv(&self, key: Key, memory: LocalMemory) -> Operation<(Peer, Tensor)> {
+        fn finish(node: &Node, completions: Completions<'_>) -> Result<(Peer, Tensor)> {
+            Ok((its_peer(node, completions)?, its_tensor(node, completions)?))
         }
-        let op = self.op("recv", Kind::Recv { sender: None });
+        let op = self.op("recv", Kind::Recv(None));
         Operation::start(self, op.keyed(key).over(memory), finish)
     }
 
@@ -110,19 +110,19 @@ impl Node {
 
     /// The view's own bytes if they are dense, and otherwise a packed copy. It is for an operation
     /// that is waited for before the borrow ends.
-    pub(crate) fn source(&self, view: &View<'_>) -> Result<Memory> {
+    pub(crate) fn source(&self, view: &View<'_>) -> Result<LocalMemory> {
         Ok(match view.dense_bytes() {
             Some(bytes) => {
-                Memory::Borrowed(self.span(bytes.as_ptr(), bytes.len()), view.layout.clone())
+                LocalMemory::Borrowed(self.span(bytes.as_ptr(), bytes.len()), view.layout.clone())
             }
-            None => Memory::Owned(self.packed(view)?),
+            None => LocalMemory::Owned(self.packed(view)?),
         })
     }
 
     /// For an operation that is waited for before the borrow ends.
-    pub(crate) fn borrowed<T: Element>(&self, elements: &mut [T]) -> Memory {
+    pub(crate) fn borrowed<T: Element>(&self, elements: &mut [T]) -> LocalMemory {
         let layout = Layout::flat(T::DTYPE, elements.len());
-        Memory::Borrowed(
+        LocalMemory::Borrowed(
             self.span(elements.as_mut_bytes().as_mut_ptr(), layout.byte_len()),
             layout,
         )
@@ -133,12 +133,12 @@ impl Node {
         &self,
         peer: Peer,
         key: Key,
-        memory: Memory,
+        memory: LocalMemory,
         checksum: Result<Option<u32>, ErrorKind>,
         finish: Finish<T>,
     ) -> Operation<T> {
         Operation::start_in_place(self, finish, |place| {
-            let op = place.insert(self.op("send", Kind::Send { charged: 0 }));
+            let op = place.insert(self.op("send", Kind::Send(0)));
             (op.peer, op.key, op.memory) = (Some(peer), Some(key), memory);
             op.check_by(checksum);
         })
@@ -149,11 +149,11 @@ impl Node {
         &self,
         peer: Peer,
         key: Key,
-        memory: Memory,
+        memory: LocalMemory,
         finish: Finish<T>,
     ) -> Operation<T> {
         Operation::start_in_place(self, finish, |place| {
-            let op = place.insert(self.op("recv", Kind::Recv { sender: None }));
+            let op = place.insert(self.op("recv", Kind::Recv(None)));
             (op.peer, op.key, op.memory) = (Some(peer), Some(key), memory);
         })
     }
@@ -171,13 +171,13 @@ impl Node {
         Operation::start(
             self,
             self.op("next_notice", Kind::Take(Topic::Notices)),
-            |node, endings| {
-                let bytes = match std::mem::take(&mut endings[0].value) {
-                    Value::Notice(bytes) => bytes,
+            |node, completions| {
+                let bytes = match std::mem::take(&mut completions[0].output) {
+                    Output::Notice(bytes) => bytes,
                     _ => Vec::new(),
                 };
                 Ok(Notice {
-                    peer: its_peer(node, endings)?,
+                    peer: its_peer(node, completions)?,
                     bytes,
                 })
             },

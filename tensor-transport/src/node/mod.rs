@@ -19,9 +19,9 @@ pub use self::builder::NodeBuilder;
 pub use self::health::Health;
 pub use self::messages::Notice;
 use crate::driver::Driver;
-use crate::engine::{Kind, Op, Target, Topic};
-use crate::idle::IdleTimer;
-use crate::operation::Endings;
+use crate::engine::{Kind, LocalMemory, Op, Topic};
+
+use crate::operation::Completions;
 use crate::tensor::anywhere;
 use crate::{
     Element, Error, ErrorKind, Layout, Link, LinkReport, Operation, Peer, Result, Tensor, View,
@@ -210,18 +210,26 @@ impl Node {
     pub fn peers(&self) -> Vec<Peer> {
         self.driver
             .lock()
-            .map(|engine| engine.peers())
+            .map(|engine| engine.res.links.peers())
             .unwrap_or_default()
     }
 
     /// The link to `peer` and its counters, if it is or has been connected.
     pub fn report(&self, peer: Peer) -> Option<LinkReport> {
-        self.driver.lock().ok()?.report(peer)
+        self.driver.lock().ok()?.res.links.report(peer)
     }
 
     /// The link to `peer`, while it is connected. It costs less than a [`report`](Self::report).
     pub fn link_to(&self, peer: Peer) -> Option<Link> {
-        self.driver.lock().ok()?.link_of(peer)
+        Some(
+            self.driver
+                .lock()
+                .ok()?
+                .res
+                .links
+                .connection_to(peer)?
+                .link(),
+        )
     }
 
     /// Fails all pending and later operations with `reason`, here and in the peers' operations with
@@ -267,8 +275,8 @@ impl Node {
     /// # Errors
     /// The first failure of a send, write or notice whose handle had been dropped.
     pub fn close(&self) -> Result<()> {
-        self.driver.wait(None, |engine| engine.outgoing_ended());
-        let unreported = self.driver.lock()?.take_unreported();
+        self.driver.wait(None, |engine| engine.ops.outgoing_ended());
+        let unreported = self.driver.lock()?.ops.take_unreported();
         self.driver.stop();
         unreported.map_or(Ok(()), Err)
     }
@@ -279,25 +287,20 @@ impl Node {
 
     #[inline(always)]
     pub(crate) fn op(&self, name: &'static str, kind: Kind) -> Op {
-        let makes_tensor = match &kind {
-            Kind::Fetch { target, .. } => !matches!(target, Target::Manifest { .. }),
-            other => matches!(other, Kind::Recv { .. }),
-        };
-        // What waits for others to act of their own accord has no progress to make.
-        let is_open_ended = matches!(
-            kind,
-            Kind::Take(_)
-                | Kind::Fetch {
-                    target: Target::Manifest { .. },
-                    ..
-                }
-        );
+        let has_idle_timeout = !(self.is_deadline || kind.is_open_ended());
         let mut op = Op::new(name, kind, self.is_deadline.then_some(self.timeout));
-        if !(self.is_deadline || is_open_ended) {
-            op.idle = IdleTimer::start(self.timeout, op.started);
+        if has_idle_timeout {
+            op.set_idle_timeout(self.timeout);
         }
-        op.home = self.home.clone().filter(|_| makes_tensor);
         op
+    }
+
+    /// What an operation fills: `tensor`, or else a new one.
+    pub(crate) fn destination(&self, tensor: Option<Tensor>) -> LocalMemory {
+        tensor.map_or_else(
+            || LocalMemory::Unallocated(self.home.clone()),
+            LocalMemory::Owned,
+        )
     }
 
     /// `None` if checksums are off. Otherwise it waits for the user's work on the tensor.
@@ -311,8 +314,10 @@ impl Node {
     }
 }
 
-pub(crate) fn its_peer(_: &Node, endings: Endings<'_>) -> Result<Peer> {
-    endings[0].peer.ok_or_else(|| ErrorKind::Cancelled.into())
+pub(crate) fn its_peer(_: &Node, completions: Completions<'_>) -> Result<Peer> {
+    completions[0]
+        .peer
+        .ok_or_else(|| ErrorKind::Cancelled.into())
 }
 
 impl fmt::Debug for Node {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use cm_endpoint::Span;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{Id, Kind, Memory, Op};
+use crate::engine::{ExportTerms, Id, Kind, LocalMemory, Op};
 use crate::operation::its_tensor;
 use crate::tensor::anywhere;
 use crate::{ErrorKind, Failure, Node, Operation, Peer, Result, Tensor};
@@ -13,7 +13,7 @@ use crate::{ErrorKind, Failure, Node, Operation, Peer, Result, Tensor};
 /// Bytes copied with the engine locked, so that traffic gets its turn.
 const COPY_BYTES: usize = 1 << 20;
 
-/// Names an exported tensor. Send it over any communicator, with serde or [as bytes](Self::to_bytes).
+/// Names an exported tensor. Send it over any channel, with serde or [as bytes](Self::to_bytes).
 ///
 /// It holds an address, an incarnation and a lease id, and is of no use without the key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -111,17 +111,13 @@ impl Node {
     /// # Errors
     /// Also if a read-only tensor is to be written.
     pub fn export_with(&self, tensor: Tensor, options: ExportOptions) -> Result<Export, Failure> {
-        let ExportOptions {
-            writable,
-            shared,
-            lifetime,
-        } = options;
+        let (writable, shared, lifetime) = (options.writable, options.shared, options.lifetime);
         let expires = lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime));
-        let kind = Kind::Export {
+        let kind = Kind::Export(ExportTerms {
             writable,
             shared,
             expires,
-        };
+        });
         let mut op = match lifetime.is_none() && !shared {
             true => self.op("export", kind),
             false => Op::new("export", kind, lifetime),
@@ -141,7 +137,7 @@ impl Node {
         op.check_by(checksum);
         let start = tensor.as_ptr().expose_provenance();
         let (lease, operation) =
-            Operation::start(self, op.over(Memory::Owned(tensor)), its_tensor).admitted()?;
+            Operation::start(self, op.over(LocalMemory::Owned(tensor)), its_tensor).admitted()?;
         Ok(Export {
             descriptor: Descriptor {
                 owner: self.peer(),
@@ -226,9 +222,10 @@ impl Export {
                 .node()
                 .driver()
                 .lock()?;
-            let memory = engine
-                .memory_of(self.descriptor.lease)
-                .ok_or(ErrorKind::LeaseEnded)?;
+            // An operation that has given its tensor up has no layout.
+            let memory = engine.ops.get(self.descriptor.lease).map(|op| &op.memory);
+            let memory =
+                (memory.filter(|it| it.layout().is_some())).ok_or(ErrorKind::LeaseEnded)?;
             let span = memory
                 .span()
                 .part(offset, len)

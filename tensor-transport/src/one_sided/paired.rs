@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::engine::{Id, Kind, Memory, Op, Topic, Value};
+use crate::engine::{Id, Kind, LocalMemory, Op, Output, PairState, Topic};
 use crate::node::its_peer;
 use crate::operation::its_tensor;
 use crate::{ErrorKind, Failure, Key, Node, Operation, Peer, Tensor};
@@ -71,11 +71,11 @@ impl Node {
     /// # Errors
     /// If the tensor is read-only, or this writer has a buffer of this name here already.
     pub fn pair(&self, writer: Peer, name: &str, tensor: Tensor) -> Result<PairedBuffer, Failure> {
-        let op = Op::new("pair", Kind::Pair { broken: false }, None);
+        let op = Op::new("pair", Kind::Pair(PairState::default()), None);
         let op = op
             .with(writer)
             .keyed(name.into())
-            .over(Memory::Owned(tensor));
+            .over(LocalMemory::Owned(tensor));
         Ok(PairedBuffer(
             Operation::start(self, op, its_tensor).admitted()?.1,
         ))
@@ -93,17 +93,21 @@ impl Node {
         mut tensor: Tensor,
     ) -> Operation<Tensor> {
         let op = |reader| {
-            self.op("write_paired", Kind::PairWrite)
+            self.op("write_paired", Kind::PairWrite(None))
                 .with(reader)
                 .keyed(name.into())
         };
         if let &[reader] = readers {
-            return Operation::start(self, op(reader).over(Memory::Owned(tensor)), its_tensor);
+            return Operation::start(
+                self,
+                op(reader).over(LocalMemory::Owned(tensor)),
+                its_tensor,
+            );
         }
         // SAFETY: the handle keeps the tensor out of reach until every part is done.
         let parts = readers
             .iter()
-            .map(|&reader| op(reader).over(Memory::Owned(unsafe { tensor.alias() })));
+            .map(|&reader| op(reader).over(LocalMemory::Owned(unsafe { tensor.alias() })));
         Operation::start_all(self, parts, its_tensor).keeping(tensor)
     }
 
@@ -113,11 +117,12 @@ impl Node {
         Operation::start(
             self,
             self.op("next_arrival", Kind::Take(Topic::Arrivals)),
-            |node, endings| {
-                let (peer, ending) = (its_peer(node, endings)?, &mut endings[0]);
-                let (Value::Arrival(pair), Some(name)) =
-                    (std::mem::take(&mut ending.value), ending.key.take())
-                else {
+            |node, completions| {
+                let (peer, completion) = (its_peer(node, completions)?, &mut completions[0]);
+                let (Output::Arrival(pair), Some(name)) = (
+                    std::mem::take(&mut completion.output),
+                    completion.key.take(),
+                ) else {
                     return Err(ErrorKind::LeaseEnded.into());
                 };
                 Ok(Arrival {
@@ -125,7 +130,7 @@ impl Node {
                     pair,
                     peer,
                     name,
-                    tensor: ending.tensor.take(),
+                    tensor: completion.tensor.take(),
                 })
             },
         )

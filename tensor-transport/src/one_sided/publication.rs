@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{Edition, Entry};
+use crate::engine::{Engine, PublishedTensor, PublishedVersion};
 use crate::{ErrorKind, Failure, Key, Layout, Node, Result, Tensor, View};
 
 /// What a version holds.
@@ -132,7 +132,7 @@ impl Node {
         let list = self.packed(&View::from(
             &postcard::to_stdvec(&manifest).unwrap_or_default(),
         ))?;
-        let list = Entry {
+        let list = PublishedTensor {
             checksum: self.checksum(&list)?,
             tensor: list,
         };
@@ -142,30 +142,31 @@ impl Node {
             .transpose()?;
 
         let mut engine = self.driver().lock()?;
-        engine.admit_publication(&name)?;
+        let Engine {
+            publications, res, ..
+        } = &mut *engine;
+        name.check().and(res.aborts.check(None, None))?;
         let tensors = sealed
             .unwrap_or_else(|| publication.take_tensors())
             .into_iter()
             .zip(&manifest.tensors);
-        let entries = tensors
-            .map(|(tensor, listed)| Entry {
+        let tensors = tensors
+            .map(|(tensor, listed)| PublishedTensor {
                 tensor,
                 checksum: listed.checksum,
             })
             .collect();
-        Ok(engine.publish(
-            name,
-            Edition {
-                manifest: list,
-                entries,
-            },
-        ))
+        let manifest = list;
+        Ok(publications.publish(name, PublishedVersion { manifest, tensors }, res))
     }
 
     /// Withdraws the newest version under `name`. Readers wait for the next, whose number follows on.
     pub fn unpublish(&self, name: &str) {
         if let Ok(mut engine) = self.driver().lock() {
-            engine.unpublish(&name.into());
+            let Engine {
+                publications, res, ..
+            } = &mut *engine;
+            publications.unpublish(&name.into(), res);
         }
     }
 }

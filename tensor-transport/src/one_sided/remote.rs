@@ -3,7 +3,7 @@
 use cm_endpoint::Piece;
 use smallvec::SmallVec;
 
-use crate::engine::{Direction, Id, Kind, Memory, Op, Target, Value};
+use crate::engine::{Direction, Id, Kind, LocalMemory, Op, Output, RmaBatch, Target, Usage};
 use crate::node::its_peer;
 use crate::operation::{its_tensor, nothing};
 use crate::{Descriptor, Element, ErrorKind, Layout, Node, Operation, Peer, Result, Tensor, View};
@@ -52,41 +52,33 @@ pub struct Remote {
 impl Node {
     /// Reads an exported tensor into pool memory, and releases it.
     pub fn fetch(&self, descriptor: &Descriptor) -> Operation<Tensor> {
-        Operation::start(self, self.fetch_op(descriptor), its_tensor)
+        self.start_fetch(descriptor, None)
     }
 
     /// Like [`fetch`](Self::fetch), into `tensor`, which comes back in the exported one's shape.
     pub fn fetch_into(&self, descriptor: &Descriptor, tensor: Tensor) -> Operation<Tensor> {
-        Operation::start(
-            self,
-            self.fetch_op(descriptor).over(Memory::Owned(tensor)),
-            its_tensor,
-        )
+        self.start_fetch(descriptor, Some(tensor))
     }
 
-    fn fetch_op(&self, descriptor: &Descriptor) -> Op {
-        let kind = Kind::Fetch {
-            target: Target::Export(descriptor.lease),
-            range: None,
-        };
-        self.op("fetch", kind).with(descriptor.owner())
+    fn start_fetch(&self, descriptor: &Descriptor, into: Option<Tensor>) -> Operation<Tensor> {
+        let op = self.ask("fetch", descriptor, Usage::Fetch(None));
+        Operation::start(self, op.over(self.destination(into)), its_tensor)
+    }
+
+    fn ask(&self, name: &'static str, descriptor: &Descriptor, usage: Usage) -> Op {
+        let kind = Kind::Ask(Target::Export(descriptor.lease), usage);
+        self.op(name, kind).with(descriptor.owner())
     }
 
     /// Takes hold of an exported tensor, to read and write parts of it for as long as needed.
     pub fn open(&self, descriptor: &Descriptor) -> Operation<Remote> {
-        let op = self
-            .op("open", Kind::Open(Target::Export(descriptor.lease)))
-            .with(descriptor.owner());
-        Operation::start(self, op, |node, endings| {
-            match std::mem::take(&mut endings[0].value) {
-                Value::Window {
-                    id,
-                    layout,
-                    writable,
-                } => Ok(Remote {
+        let op = self.ask("open", descriptor, Usage::Open);
+        Operation::start(self, op, |node, completions| {
+            match std::mem::take(&mut completions[0].output) {
+                Output::Window(window, layout, writable) => Ok(Remote {
                     node: node.clone(),
-                    owner: its_peer(node, endings)?,
-                    window: id,
+                    owner: its_peer(node, completions)?,
+                    window,
                     layout,
                     writable,
                 }),
@@ -146,29 +138,18 @@ impl Remote {
     }
 
     fn start(&self, direction: Direction, batch: Batch, local: Tensor) -> Operation<Tensor> {
-        let op = self.op(direction, batch).over(Memory::Owned(local));
+        let op = self.op(direction, batch).over(LocalMemory::Owned(local));
         Operation::start(&self.node, op, its_tensor)
     }
 
     fn op(&self, direction: Direction, Batch { pieces, notice }: Batch) -> Op {
-        let name = if direction == Direction::Read {
-            "read"
-        } else {
-            "write"
+        let batch = RmaBatch {
+            window: self.window,
+            direction,
+            pieces,
+            notice,
         };
-        let mut op = self
-            .node
-            .op(
-                name,
-                Kind::Move {
-                    direction,
-                    pieces,
-                    notice,
-                },
-            )
-            .with(self.owner);
-        op.window = Some(self.window);
-        op
+        (self.node.op(direction.name(), Kind::Rma(batch))).with(self.owner)
     }
 }
 

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use super::publication::Manifest;
-use crate::engine::{Kind, Memory, Op, Target, Value};
+use crate::engine::{Kind, Op, Output, Target, Usage};
 use crate::node::its_peer;
-use crate::operation::{Endings, its_tensor, nothing};
+use crate::operation::{Completions, its_tensor, nothing};
 use crate::{Element, Error, ErrorKind, Key, Layout, Node, Operation, Peer, Result, Tensor};
 
 /// One version of a publication: its list of tensors, and the means to fetch them.
@@ -32,29 +32,25 @@ impl Node {
     }
 
     fn version_after(&self, publisher: Peer, name: Key, after: u64) -> Operation<Version> {
-        let kind = Kind::Fetch {
-            target: Target::Manifest {
-                name: name.clone(),
-                after,
-            },
-            range: None,
+        let target = Target::Manifest {
+            name: name.clone(),
+            after,
         };
+        let op = self.op("wait for a version", Kind::Ask(target, Usage::Fetch(None)));
         Operation::start(
             self,
-            self.op("wait for a version", kind)
-                .with(publisher)
-                .keyed(name),
-            Version::from_endings,
+            op.with(publisher).keyed(name),
+            Version::from_completions,
         )
     }
 }
 
 impl Version {
-    fn from_endings(node: &Node, endings: Endings<'_>) -> Result<Self> {
-        let (publisher, bytes) = (its_peer(node, endings)?, its_tensor(node, endings)?);
+    fn from_completions(node: &Node, completions: Completions<'_>) -> Result<Self> {
+        let (publisher, bytes) = (its_peer(node, completions)?, its_tensor(node, completions)?);
         let manifest = Manifest::decode(bytes.as_bytes()?);
-        let (Some((manifest, index)), &Value::Version(number), Some(name)) =
-            (manifest, &endings[0].value, endings[0].key.clone())
+        let (Some((manifest, index)), &Output::Version(number), Some(name)) =
+            (manifest, &completions[0].output, completions[0].key.clone())
         else {
             return Err(ErrorKind::Malformed("list of tensors").into());
         };
@@ -135,15 +131,19 @@ impl Version {
         &self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Operation<Vec<Tensor>> {
-        let all = |_: &Node, endings: Endings<'_>| {
-            Ok(endings
+        let all = |_: &Node, completions: Completions<'_>| {
+            Ok(completions
                 .iter_mut()
                 .filter_map(|ending| ending.tensor.take())
                 .collect())
         };
         match names
             .into_iter()
-            .map(|name| self.op(name.as_ref(), None))
+            .map(|name| {
+                Ok(self
+                    .op(name.as_ref(), None)?
+                    .over(self.node.destination(None)))
+            })
             .collect::<Result<Vec<_>>>()
         {
             Ok(ops) => Operation::start_all(&self.node, ops, all),
@@ -163,8 +163,8 @@ impl Version {
     /// is [mappable](crate::Publication::mappable).
     pub fn map(&self, name: &str) -> Operation<Tensor> {
         let op = self.op(name, None).map(|mut op| {
-            if let Kind::Fetch { target, .. } = op.kind {
-                (op.name, op.kind) = ("map", Kind::Map(target));
+            if let Kind::Ask(_, usage) = &mut op.kind {
+                (op.name, *usage) = ("map", Usage::Map);
             }
             op
         });
@@ -173,11 +173,9 @@ impl Version {
 
     fn start(&self, op: Result<Op>, into: Option<Tensor>) -> Operation<Tensor> {
         match op {
-            Ok(op) => Operation::start(
-                &self.node,
-                op.over(into.map_or(Memory::None, Memory::Owned)),
-                its_tensor,
-            ),
+            Ok(op) => {
+                Operation::start(&self.node, op.over(self.node.destination(into)), its_tensor)
+            }
             Err(error) => Operation::refused(&self.node, error, into),
         }
     }
@@ -219,7 +217,7 @@ impl Version {
         };
         let mut op = self
             .node
-            .op("fetch", Kind::Fetch { target, range })
+            .op("fetch", Kind::Ask(target, Usage::Fetch(range)))
             .with(self.publisher);
         op.key = key;
         Ok(op)

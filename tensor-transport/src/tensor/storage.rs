@@ -52,7 +52,7 @@ impl Storage {
     }
 
     /// Keeps the memory from being reused, and gives no access to it.
-    pub fn keeper(&mut self) -> Arc<Buffer> {
+    pub fn keep_alive(&mut self) -> Arc<Buffer> {
         let own = &mut self.own;
         let share = || Arc::new(own.take().expect("storage has a buffer"));
         self.shared.get_or_insert_with(share).clone()
@@ -122,7 +122,7 @@ impl Storage {
         let front = Self {
             fences: self.fences.clone(),
             own: None,
-            shared: Some(self.keeper()),
+            shared: Some(self.keep_alive()),
             len,
             ..*self
         };
@@ -155,7 +155,7 @@ impl Storage {
         Self {
             fences: self.fences.clone(),
             own: None,
-            shared: Some(self.keeper()),
+            shared: Some(self.keep_alive()),
             writable: false,
             ..*self
         }

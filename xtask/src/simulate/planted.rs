@@ -30,10 +30,10 @@ const BUGS: [Bug; 7] = [
     },
     Bug {
         name: "a send that ends before it is read",
-        file: "tensor-transport/src/engine/rendezvous.rs",
-        right: "let span = op.span();\n        let helped",
+        file: "tensor-transport/src/engine/protocols/matching.rs",
+        right: "let span = op.span();\n    let helped",
         wrong: "let span = op.span();
-                if IS_PLANTED { self.links.release(Some(via), op.lease.take(), true); }
+                if IS_PLANTED { res.links.release(Some(via), op.lease.take(), true); }
                 let helped",
     },
     Bug {
@@ -44,9 +44,9 @@ const BUGS: [Bug; 7] = [
     },
     Bug {
         name: "a tensor given back while a peer may write it",
-        file: "tensor-transport/src/engine/loans.rs",
-        right: "gives_tensor_back && loan.outlives_revocation()",
-        wrong: "gives_tensor_back && loan.outlives_revocation() && !IS_PLANTED",
+        file: "tensor-transport/src/engine/operations/memory.rs",
+        right: "gives_tensor_back && may_be_written",
+        wrong: "gives_tensor_back && may_be_written && !IS_PLANTED",
     },
     Bug {
         name: "a lost wake-up",
@@ -56,15 +56,16 @@ const BUGS: [Bug; 7] = [
     },
     Bug {
         name: "a lease that never comes back",
-        file: "tensor-transport/src/engine/fetches.rs",
-        right: "_ => self.links.release(",
-        wrong: "_ if IS_PLANTED => {}\n_ => self.links.release(",
+        file: "tensor-transport/src/engine/events.rs",
+        right: "let (op, lease) = (grant.op, grant.lease);",
+        wrong: "let (op, lease) = (grant.op, grant.lease);
+                if IS_PLANTED && ops.running(op).is_none() { return Ok(()); }",
     },
     Bug {
         name: "a failure that the group is not told of",
-        file: "tensor-transport/src/engine/letters.rs",
-        right: "match &self.poison {",
-        wrong: "match self.poison.as_ref().filter(|_| !IS_PLANTED) {",
+        file: "tensor-transport/src/engine/protocols/communicators/state.rs",
+        right: "match self.calls.poison() {",
+        wrong: "match self.calls.poison().filter(|_| !IS_PLANTED) {",
     },
 ];
 

@@ -1,4 +1,4 @@
-//! A member that keeps to the frames, and says what it likes in them.
+//! An authenticated peer that keeps to the frames, and says what it likes in them.
 
 use std::time::Instant;
 
@@ -6,7 +6,7 @@ use arbitrary::{Result, Unstructured};
 use cm_endpoint::{Connection, Event, Lease, Piece, Rights, Span, Transfer};
 
 use super::{buffer, key, layout};
-use crate::engine::message::{Message, Refusal};
+use crate::engine::message::{Grant, Message, Offered, Refusal};
 use crate::engine::{Id, Target};
 
 const REASON: &str = "\x1b[2J\u{9b}\n";
@@ -14,9 +14,9 @@ static BYTES: [u8; 8] = [7; 8];
 
 pub(super) struct Rogue {
     connection: Connection,
-    /// The operations and loans that the engine has named, and those that this end has made up.
+    /// The operations and exposures that the engine has named, and those that this end has made up.
     ids: Vec<Id>,
-    /// The engine's leases, each with the slot of its loan if that is known.
+    /// The engine's leases, each with the slot of its exposure if that is known.
     held: Vec<(Lease, u32)>,
     pub has_garbled: bool,
 }
@@ -35,11 +35,14 @@ impl Rogue {
         let hear = |event: Event<'_>| {
             let Event::Message(bytes) = event else { return };
             let (id, lease) = match postcard::from_bytes::<Message<'_>>(bytes).unwrap() {
-                Message::Offer { op, lease, .. } => (op, lease),
+                Message::Offer { op, tensor, .. } => (op, tensor.lease),
                 Message::Help { op, lease } => (op, Some(lease)),
-                Message::Access { grant, lease, .. } | Message::Pair { grant, lease, .. } => {
-                    (grant, Some(lease))
-                }
+                Message::Grant(Grant {
+                    exposure, lease, ..
+                })
+                | Message::Pair {
+                    exposure, lease, ..
+                } => (exposure, Some(lease)),
                 Message::Ask { op, .. } | Message::Ping { op } | Message::Notice { op } => {
                     (op, None)
                 }
@@ -104,7 +107,7 @@ impl Rogue {
     }
 
     fn message(&mut self, input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
-        let (op, grant, name) = (self.id(input)?, self.id(input)?, key(input)?);
+        let (op, exposure, name) = (self.id(input)?, self.id(input)?, key(input)?);
         let (layout, mut payload) = (layout(input)?, 0);
         let (len, communicator) = (layout.byte_len(), input.int_in_range(0..=1)?);
         let checksum = input.ratio(1, 8)?.then_some(0);
@@ -115,10 +118,12 @@ impl Rogue {
                 Message::Offer {
                     op,
                     key: name,
-                    layout,
-                    checksum,
-                    lease: is_lent.then(|| self.lend(input, len)).transpose()?,
-                    can_help: input.arbitrary()?,
+                    tensor: Offered {
+                        layout,
+                        checksum,
+                        lease: is_lent.then(|| self.lend(input, len)).transpose()?,
+                        can_help: input.arbitrary()?,
+                    },
                 }
             }
             3 => Message::Withdraw { op, key: name },
@@ -147,34 +152,34 @@ impl Rogue {
                         version: 1,
                         index: communicator as usize,
                     },
-                    _ => Target::Export(grant),
+                    _ => Target::Export(exposure),
                 },
-                lasting: input.arbitrary()?,
+                is_lasting: input.arbitrary()?,
             },
             9 => Message::Unask { op, name },
-            10 | 11 => Message::Access {
+            10 | 11 => Message::Grant(Grant {
                 op,
-                grant,
+                exposure,
                 version: 1,
                 layout,
                 checksum,
                 lease: self.lend(input, len)?,
-            },
-            12 => Message::Recall { grant },
+            }),
+            12 => Message::Recall { exposure },
             13 => Message::Pair {
                 name,
-                grant,
+                exposure,
                 layout,
                 lease: self.lend(input, len)?,
             },
-            14 => Message::Free { name, grant },
+            14 => Message::Free { name, exposure },
             15 => Message::Ping { op },
             16 => Message::Notice { op },
             17 => Message::Abort {
                 step: input.ratio(7, 8)?.then_some(0),
                 reason: input.arbitrary::<bool>()?.then_some(REASON),
             },
-            18 => Message::Letter {
+            18 => Message::Eager {
                 communicator,
                 tag: 0,
                 lease: (len > 0).then(|| self.lend(input, len)).transpose()?,
@@ -183,11 +188,11 @@ impl Rogue {
                 0 => Message::AskProgress,
                 1 => Message::Progress {
                     ops: vec![op],
-                    grants: vec![grant],
+                    exposures: vec![exposure],
                 },
-                _ => Message::Records {
+                _ => Message::Statuses {
                     communicator,
-                    records: Vec::from_iter(postcard::from_bytes(
+                    statuses: Vec::from_iter(postcard::from_bytes(
                         &input.arbitrary::<[u8; 8]>()?.map(|it| it % 2),
                     )),
                 },

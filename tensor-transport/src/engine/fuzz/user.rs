@@ -1,5 +1,6 @@
 //! The calls that a node makes on its engine, and what must hold of their results.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arbitrary::{Result, Unstructured};
@@ -7,10 +8,12 @@ use cm_endpoint::{Connection, Piece};
 
 use super::{POOL, buffer, key, layout};
 use crate::engine::{
-    Direction, Edition, Ending, Engine, Entry, Id, Kind, Memory, Op, Target, Topic, Value, Watch,
+    Attempt, CallState, Completion, Direction, Engine, ExportTerms, Id, Kind, LocalMemory, Op,
+    Output, PairState, PublishedTensor, PublishedVersion, RmaBatch, Slot, Target, Topic, Usage,
+    Watch,
 };
 use crate::fuzz::assert_printable;
-use crate::idle::IdleTimer;
+
 use crate::{Peer, Tensor};
 
 /// What a destination holds until it is filled. Nothing else has this byte.
@@ -19,7 +22,8 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct User {
     engine: Engine,
-    status: std::sync::Arc<crate::engine::Status>,
+    calls: Arc<CallState>,
+    slot: Slot,
     peer: Peer,
     now: Instant,
     /// Each with whether its success means that its tensor has been filled.
@@ -42,11 +46,15 @@ impl User {
         let (now, pool) = (Instant::now(), POOL.with(Clone::clone));
         let mut engine = Engine::new(own, pool, Watch::new().unwrap(), now);
         engine.accepted(connection, now);
-        let peer = engine.peers()[0];
-        let status = engine.open_communicator(0, [own, peer].into()).unwrap();
+        let peer = engine.res.links.peers()[0];
+        let (slot, calls) = engine
+            .communicators
+            .open(0, &[own, peer].into(), 0, &mut engine.res)
+            .unwrap();
         Self {
             engine,
-            status,
+            calls,
+            slot,
             peer,
             now,
             started: Vec::new(),
@@ -56,11 +64,11 @@ impl User {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.engine.has_connections()
+        !self.engine.res.links.connected().is_empty()
     }
 
     pub fn call(&mut self, input: &mut Unstructured<'_>) -> Result<()> {
-        let (engine, peer, now) = (&mut self.engine, self.peer, self.now);
+        let (engine, slot, now) = (&mut self.engine, self.slot, self.now);
         let started = input.choose(&self.started).ok().map(|&(id, _)| id);
         match (input.arbitrary::<u8>()? % 32, started) {
             (0, Some(id)) => engine.cancel(id, now),
@@ -70,27 +78,31 @@ impl User {
             (4, _) => engine.drop_step(0, now),
             (5, _) => (self.windows.pop().into_iter()).for_each(|id| engine.close_window(id, true)),
             (6, _) => (self.arrivals.pop().into_iter()).for_each(|it| engine.free_pair(it.0)),
-            (7, _) => drop(engine.take_letter((0, peer, 0), 1, &mut |_| ())),
+            (7, _) => drop(engine.recv_eager((slot, 1, 0), 1, &mut |_| ())),
             (8, _) => {
-                let lent = engine.take_lease(0, peer, 0).ok().flatten();
+                let lent = engine.communicator(slot).attach(1, 0).ok().flatten();
                 self.windows.extend(lent.map(|(window, _)| window));
             }
             (9, _) => {
                 let mut entry = || {
                     let checksum = None;
-                    tensor(input, 1).map(|tensor| Entry { tensor, checksum })
+                    tensor(input, 1).map(|tensor| PublishedTensor { tensor, checksum })
                 };
-                let (manifest, entries) = (entry()?, vec![entry()?]);
-                engine.publish(key(input)?, Edition { manifest, entries });
+                let (manifest, tensors) = (entry()?, vec![entry()?]);
+                engine.publications.publish(
+                    key(input)?,
+                    PublishedVersion { manifest, tensors },
+                    &mut engine.res,
+                );
             }
             _ => {
                 let mut op = self.op(input)?;
-                match input.arbitrary()? {
-                    true => op.deadline = Some(now + TIMEOUT),
-                    false => op.idle = IdleTimer::start(TIMEOUT, now),
-                }
-                let is_filled = matches!(op.kind, Kind::Recv { .. } | Kind::Fetch { .. });
+                op.set_idle_timeout(TIMEOUT);
+                let is_filled = matches!(op.kind, Kind::Recv(_) | Kind::Ask(_, Usage::Fetch(_)));
                 let id = self.engine.start(|place| *place = Some(op));
+                if input.arbitrary()? {
+                    self.engine.ops.set_deadline(id, Some(now + TIMEOUT));
+                }
                 self.started.push((id, is_filled));
             }
         }
@@ -100,89 +112,91 @@ impl User {
     fn op(&self, input: &mut Unstructured<'_>) -> Result<Op> {
         let alone = |kind| Op::new("a call", kind, None);
         let op = |kind| alone(kind).with(self.peer);
-        let source = Memory::Owned(tensor(input, 1)?);
+        let source = LocalMemory::Owned(tensor(input, 1)?);
         let destination = match input.arbitrary()? {
-            true => Memory::Owned(tensor(input, UNFILLED)?),
-            false => Memory::None,
+            true => LocalMemory::Owned(tensor(input, UNFILLED)?),
+            false => LocalMemory::NONE,
         };
         let (key, target) = (key(input)?, Target::Export(Id::from_token(0)));
         Ok(match (input.arbitrary::<u8>()? % 14, self.windows.last()) {
-            (0 | 1, _) => op(Kind::Send { charged: 0 }).keyed(key).over(source),
-            (2 | 3, _) => op(Kind::Recv { sender: None }).keyed(key).over(destination),
+            (0 | 1, _) => op(Kind::Send(0)).keyed(key).over(source),
+            (2 | 3, _) => op(Kind::Recv(None)).keyed(key).over(destination),
             (4, _) => {
                 let range = input.arbitrary::<bool>()?.then_some(2..6);
-                op(Kind::Fetch { target, range }).over(destination)
+                op(Kind::Ask(target, Usage::Fetch(range))).over(destination)
             }
-            (5, _) => op(Kind::Map(target)),
-            (6, _) => op(Kind::Pair { broken: false }).keyed(key).over(source),
-            (7, _) => op(Kind::PairWrite).keyed(key).over(source),
-            (8, _) => op(Kind::Ping { retried: false }),
+            (5, _) => op(Kind::Ask(target, Usage::Map)),
+            (6, _) => op(Kind::Pair(PairState::default())).keyed(key).over(source),
+            (7, _) => op(Kind::PairWrite(None)).keyed(key).over(source),
+            (8, _) => op(Kind::Ping(Attempt::First)),
             (9, _) => op(Kind::Notify(vec![1])),
             (10, _) => alone(Kind::Take(
                 *input.choose(&[Topic::Arrivals, Topic::Notices])?,
             )),
-            (11, _) => alone(Kind::Export {
+            (11, _) => alone(Kind::Export(ExportTerms {
                 writable: input.arbitrary()?,
                 shared: input.arbitrary()?,
                 expires: None,
-            })
+            }))
             .over(source),
-            (_, None) => op(Kind::Open(target)),
-            (_, Some(&window)) => Op {
-                window: Some(window),
-                ..op(Kind::Move {
-                    direction: *input.choose(&[Direction::Read, Direction::Write])?,
-                    pieces: [Piece::new(0, 0, source.len())].into(),
-                    notice: input.arbitrary::<bool>()?.then(Vec::new),
-                })
-                .over(source)
-            },
+            (_, None) => op(Kind::Ask(target, Usage::Open)),
+            (_, Some(&window)) => op(Kind::Rma(RmaBatch {
+                window,
+                direction: *input.choose(&[Direction::Read, Direction::Write])?,
+                pieces: [Piece::new(0, 0, source.len())].into(),
+                notice: input.arbitrary::<bool>()?.then(Vec::new),
+            }))
+            .over(source),
         })
     }
 
     /// With `has_garbled`, the peer may have sent any bytes at all.
     pub fn drive(&mut self, has_garbled: bool) {
         self.engine.service(self.now);
-        for job in std::mem::take(&mut self.engine.signals.jobs) {
-            (job.run)()(&mut self.engine);
+        for job in std::mem::take(&mut self.engine.res.signals.jobs) {
+            self.engine.prepared((job.run)());
         }
         self.collect(has_garbled);
     }
 
     fn collect(&mut self, has_garbled: bool) {
         let engine = &mut self.engine;
-        let done = Vec::from_iter(self.started.extract_if(.., |it| engine.is_done(it.0)));
+        let done = Vec::from_iter(self.started.extract_if(.., |it| engine.ops.is_done(it.0)));
         for (id, is_filled) in done {
-            let mut ending = Ending::NONE;
-            engine.collect(id, &mut ending);
-            ending.verify();
-            if let Err(error) = &ending.result {
+            let mut completion = Completion::NONE;
+            engine.collect(id, &mut completion);
+            completion.verify();
+            if let Err(error) = &completion.result {
                 assert_printable(error);
             } else if is_filled && !has_garbled {
-                let tensor = ending.tensor.as_ref().expect("a success with no tensor");
+                let tensor = completion
+                    .tensor
+                    .as_ref()
+                    .expect("a success with no tensor");
                 let first = tensor.as_bytes().unwrap().first();
                 assert_ne!(first, Some(&UNFILLED), "a success with no bytes");
             }
-            match ending.value {
-                Value::Window { id, .. } => self.windows.push(id),
-                Value::Arrival(pair) => self.arrivals.push((pair, ending.tensor)),
+            match completion.output {
+                Output::Window(id, ..) => self.windows.push(id),
+                Output::Arrival(pair) => self.arrivals.push((pair, completion.tensor)),
                 _ => {}
             }
         }
-        if let Some(poison) = self.status.poison() {
+        if let Some(poison) = self.calls.poison() {
             assert_printable(&poison.reason);
         }
-        engine.signals.chores.clear();
+        engine.res.signals.deferred.clear();
     }
 
-    /// The peer has gone. Every operation ends, and every loan.
+    /// The peer has gone. Every operation ends, and every exposure.
     pub fn finish(mut self, has_garbled: bool) {
         self.drive(has_garbled);
         self.engine.close(self.now);
         self.engine.disconnect();
         self.collect(has_garbled);
         assert_eq!(self.started, []);
-        assert_eq!((self.engine.ops.len(), self.engine.loans.len()), (0, 0));
-        assert!(!self.engine.has_outgoing());
+        assert_eq!(self.engine.ops.len(), 0);
+        assert!(self.engine.res.exposures.is_empty());
+        assert_eq!(self.engine.ops.outgoing_ended(), Ok(()));
     }
 }

@@ -1,0 +1,172 @@
+//! Memory that this node has opened to peers: the owner's side of each lease.
+
+use std::sync::Arc;
+
+use cm_endpoint::{Lease, Rights, Span, Straggler};
+
+use super::{Connections, Deferred, Signals};
+use crate::engine::message::Message;
+use crate::engine::table::{Id, Table};
+
+/// A communicator, and the number of a call on it.
+pub(crate) type CallId = (u64, u64);
+
+/// What the holder of a new exposure may do.
+pub(crate) struct Permission {
+    pub rights: Rights,
+    /// Keeps the memory from being reused until the exposure is gone.
+    pub keep_alive: Option<Arc<dyn Send + Sync>>,
+    /// The holder keeps it until told otherwise.
+    pub is_lasting: bool,
+    /// The collective that it is a part of.
+    pub call: Option<CallId>,
+}
+
+impl Permission {
+    pub const READ: Self = Self {
+        rights: Rights::Read,
+        keep_alive: None,
+        is_lasting: false,
+        call: None,
+    };
+
+    pub fn write(keep_alive: Arc<dyn Send + Sync>) -> Self {
+        Self {
+            rights: Rights::ReadWrite,
+            keep_alive: Some(keep_alive),
+            ..Self::READ
+        }
+    }
+}
+
+struct Exposure {
+    via: Id,
+    op: Option<Id>,
+    lease: Lease,
+    /// So that the connection never holds the last reference to the memory's region.
+    span: Span,
+    permission: Permission,
+}
+
+impl Exposure {
+    /// Whether the holder can still write after the lease is revoked.
+    fn outlives_revocation(&self) -> bool {
+        self.lease.is_writable() && self.lease.is_direct()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Exposures {
+    table: Table<Exposure>,
+    /// Those whose connection has ended, and whose holder may still be writing.
+    quarantined: Vec<(Id, Arc<Straggler>)>,
+}
+
+impl Exposures {
+    /// Opens `span` to the peer on `via`, unless that is not connected.
+    ///
+    /// # Safety
+    /// `span` is valid until the exposure is revoked, or the permission keeps it alive. It is the
+    /// latter if it allows writing that cannot be revoked.
+    pub unsafe fn open(
+        &mut self,
+        via: Id,
+        span: Span,
+        op: Option<Id>,
+        permission: Permission,
+        links: &mut Connections,
+    ) -> Option<(Id, Lease)> {
+        let (connection, token) = (links.connection(via)?, self.next_id().token());
+        // SAFETY: passed on to the caller. The permission stays until the holder has released the
+        // lease or left.
+        let lease = unsafe { connection.lend(token, span.clone(), permission.rights) };
+        let exposure = Exposure {
+            via,
+            op,
+            lease,
+            span,
+            permission,
+        };
+        Some((self.table.insert(exposure), lease))
+    }
+
+    pub fn next_id(&self) -> Id {
+        self.table.next_id()
+    }
+
+    /// The connection to its holder.
+    pub fn holder(&self, id: Id) -> Option<Id> {
+        Some(self.table.get(id)?.via)
+    }
+
+    pub fn op(&self, id: Id) -> Option<Id> {
+        self.table.get(id)?.op
+    }
+
+    /// The operation of the exposure in this slot, if the peer on `via` holds that.
+    pub fn op_in_slot(&self, slot: u32, via: Id) -> Option<Id> {
+        self.table.in_slot(slot).filter(|it| it.via == via)?.op
+    }
+
+    pub fn held_by(&self, via: Id) -> Vec<Id> {
+        self.table.select(|it| it.via == via)
+    }
+
+    /// Returns whether the holder may still be writing.
+    pub fn revoke(&self, id: Id, links: &mut Connections) -> bool {
+        let Some(exposure) = self.table.get(id) else {
+            return false;
+        };
+        if let Some(connection) = links.connection(exposure.via) {
+            connection.revoke(&exposure.lease);
+        }
+        if exposure.permission.is_lasting {
+            links.send(exposure.via, &Message::Recall { exposure: id }, &[]);
+        }
+        exposure.outlives_revocation()
+    }
+
+    /// Its holder has let go. Gives the operation and the call that may be waiting for that.
+    pub fn remove(&mut self, id: Id, signals: &mut Signals) -> Option<(Id, Option<CallId>)> {
+        let exposure = self.table.remove(id)?;
+        signals.defer(Deferred::DropSpan(exposure.span));
+        (signals.deferred).extend(exposure.permission.keep_alive.map(Deferred::DropOwner));
+        Some((exposure.op?, exposure.permission.call))
+    }
+
+    /// Whether a rank can still write memory that was exposed in this call.
+    pub fn is_still_written(&self, call: CallId) -> bool {
+        (self.table.iter())
+            .any(|(_, it)| it.permission.call == Some(call) && it.outlives_revocation())
+    }
+
+    /// Keeps the exposure until its disconnected holder has exited, if that could still write it.
+    /// Returns whether it could.
+    pub fn quarantine(&mut self, id: Id, zombie: &Arc<Straggler>) -> bool {
+        let is_at_risk = (self.table.get(id)).is_some_and(Exposure::outlives_revocation);
+        (self.quarantined).extend(is_at_risk.then(|| (id, zombie.clone())));
+        is_at_risk
+    }
+
+    pub fn has_quarantined(&self) -> bool {
+        !self.quarantined.is_empty()
+    }
+
+    /// Gives the quarantined ones whose holders have exited.
+    pub fn end_quarantines(&mut self) -> Vec<Id> {
+        let ended = self.quarantined.extract_if(.., |(_, it)| it.has_left());
+        ended.map(|(id, _)| id).collect()
+    }
+
+    /// This node will not be here to see their holders exit, so the process keeps them.
+    pub fn hand_over_quarantined(&mut self) {
+        for (id, zombie) in self.quarantined.drain(..) {
+            zombie.strand(self.table.remove(id));
+        }
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn is_empty(&self) -> bool {
+        self.table.len() == 0
+    }
+}
