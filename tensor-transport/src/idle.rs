@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use cm_endpoint::suspension::overslept;
+
 /// A timeout is counted in so many ticks.
 const TICKS: u32 = 40;
-/// A tick that comes later than this, and than its own length, was slept through by a process that
-/// was stopped. The whole job may have been, so it does not count.
-const STOPPED: Duration = Duration::from_millis(100);
 
 /// Its owner says at each tick whether anything has advanced, so progress itself reads no clock.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +40,8 @@ impl IdleTimer {
     }
 
     pub fn tick(&mut self, now: Instant, has_advanced: bool) {
-        let was_stopped = now.saturating_duration_since(self.due) > STOPPED.max(self.interval());
+        // A process that was stopped sleeps through ticks. The whole job may have, so they do not count.
+        let was_stopped = overslept(self.due, now) > self.interval();
         self.idle_ticks = match has_advanced {
             true => 0,
             false => self.idle_ticks + u32::from(!was_stopped),

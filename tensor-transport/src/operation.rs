@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use crate::engine::{Completion, Engine, Id, Op, WaitKey};
+use crate::engine::{Completion, Engine, Id, LocalMemory, Op, WaitKey};
 use crate::{Error, ErrorKind, Failure, Node, Result, Tensor};
 
 /// The completions of an operation's parts, all of which succeeded.
@@ -228,21 +228,28 @@ impl<T> Operation<T> {
         completions.iter_mut().for_each(Completion::verify);
         if let Some(kept) = self.kept.take() {
             let mut kept = Some(*kept);
-            (completions.iter_mut()).for_each(|completion| completion.tensor = kept.take());
+            (completions.iter_mut()).for_each(|it| it.tensor = kept.take());
         }
-        let failed = self.refusal.take().or_else(|| {
-            completions
-                .iter()
-                .find_map(|completion| completion.result.clone().err())
-        });
+        let first_error = || completions.iter().find_map(|it| it.result.clone().err());
+        let failed = self.refusal.take().or_else(first_error);
         let finish = std::mem::replace(&mut self.finish, |_, _| Err(ErrorKind::Cancelled.into()));
         let result = failed.map_or_else(|| finish(&self.node, completions), Err);
         result.map_err(|error| {
-            let tensors = completions
-                .iter_mut()
-                .filter_map(|completion| completion.tensor.take());
+            let tensors = completions.iter_mut().filter_map(|it| it.tensor.take());
             Failure::new(error, tensors)
         })
+    }
+}
+
+impl Node {
+    /// Starts `op` on `tensor`, or else on a new one, and gives that back at the end.
+    pub(crate) fn start_on(&self, op: Op, tensor: Option<Tensor>) -> Operation<Tensor> {
+        Operation::start(self, op.over(self.destination(tensor)), its_tensor)
+    }
+
+    /// Blocks until `op` has finished with `memory`.
+    pub(crate) fn run_on(&self, op: Op, memory: LocalMemory) -> Result<()> {
+        Ok(Operation::start(self, op.over(memory), nothing).wait()?)
     }
 }
 
@@ -335,8 +342,6 @@ pub(crate) fn nothing(_: &Node, _: Completions<'_>) -> Result<()> {
 }
 
 pub(crate) fn its_tensor(_: &Node, completions: Completions<'_>) -> Result<Tensor> {
-    let tensor = completions
-        .first_mut()
-        .and_then(|completion| completion.tensor.take());
+    let tensor = completions.first_mut().and_then(|it| it.tensor.take());
     tensor.ok_or_else(|| ErrorKind::Cancelled.into())
 }

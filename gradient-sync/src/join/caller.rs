@@ -5,9 +5,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use tensor_transport::communicator::describe_ranks;
 use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Operation, Peer, interrupt};
 
-use super::error::list;
 use super::master::Master;
 use super::rendezvous::{
     GRACE, HEAD_START, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, park,
@@ -71,7 +71,10 @@ pub(super) fn attend(
         let reply = replying.wait().map_err(|it| abandoned(it.to_string()))?;
         match decode::<Reply<Peer>>(&reply) {
             Some(Reply::Missing(ranks)) => {
-                tracing::warn!("rank {rank} is still waiting for {} to join", list(&ranks));
+                tracing::warn!(
+                    "rank {rank} is still waiting for {} to join",
+                    describe_ranks(&ranks)
+                );
             }
             Some(Reply::Outcome(Err(error), _)) => return Err(error.into()),
             Some(Reply::Outcome(Ok(roster), id)) if roster.len() == size => {
@@ -96,7 +99,7 @@ fn reach(
     let mut first_refusal = None;
     let mut warning = Some(Instant::now() + SILENT_WAIT);
     loop {
-        let resolved = master.resolve(for_meeting.config());
+        let resolved = master.resolve(for_meeting.config_mut());
         let (addresses, is_trusted) = resolved.unwrap_or_else(|error| {
             dials.causes.last = Some(error.to_string());
             (Vec::new(), false)
@@ -229,7 +232,7 @@ fn probe(
     address: SocketAddr,
     deadline: Instant,
 ) -> tensor_transport::Error {
-    for_meeting.config().narrow_job("a probe");
+    for_meeting.config_mut().narrow_job("a probe");
     let deadline = deadline.min(Instant::now() + LAST_CALL);
     let dial = |node: Node| Ok(node.connect(address).deadline(deadline).wait()?);
     let dialled = for_meeting.no_listener().build().and_then(dial);

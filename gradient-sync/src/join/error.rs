@@ -14,7 +14,7 @@ use crate::error::printable;
 pub enum JoinError {
     #[error(
         "{} did not arrive in time{}{}; if that is only slowness, raise TENSORVERBS_TIMEOUT",
-        list(.ranks),
+        tensor_transport::communicator::describe_ranks(.ranks),
         .refusal.as_ref().map(|why| format!(", and a caller was refused ({})", printable(why))).unwrap_or_default(),
         if *.loopback_only { LOOPBACK_ONLY } else { "" }
     )]
@@ -106,13 +106,3 @@ pub enum JoinError {
 
 const LOOPBACK_ONLY: &str = "; rank 0 listened only on loopback, so if the job spans hosts, give \
     it a MASTER_ADDR or a TENSORVERBS_BIND that the others reach";
-
-pub(super) fn list(ranks: &[usize]) -> String {
-    const SHOWN: usize = 16;
-    let names = Vec::from_iter(ranks.iter().take(SHOWN).map(usize::to_string)).join(", ");
-    match ranks.len() {
-        1 => format!("rank {names}"),
-        ..=SHOWN => format!("ranks {names}"),
-        count => format!("ranks {names} and {} more", count - SHOWN),
-    }
-}

@@ -7,9 +7,9 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use rustix::process::{Resource, getrlimit};
+use tensor_transport::communicator::describe_ranks;
 use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Peer};
 
-use super::error::list;
 use super::master::Master;
 use super::rendezvous::{
     GRACE, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, new_id, park,
@@ -204,7 +204,7 @@ impl Warnings {
     /// Gives those that are due, and says when the next is.
     fn give(&mut self, callers: &[Caller<'_>], roster: &Roster<Peer>) -> Result<Option<Instant>> {
         if self.own.take_if(|due| *due <= Instant::now()).is_some() {
-            let missing = list(&roster.missing());
+            let missing = describe_ranks(&roster.missing());
             tracing::warn!("rank 0 is still waiting for {missing} to join");
         }
         while let Some(&Caller {

@@ -135,7 +135,7 @@ impl Master {
             Self::Posted(host, store) => (host, store),
         };
         let mut builder = builder.clone();
-        let config = builder.config().clone();
+        let config = builder.config_mut().clone();
         let listener = builder.default_bind(self.bind_ip()).build()?;
         if let Some(mut address) = listener.peer().address() {
             // The launcher's name for this host is better than the node's guess at its address.

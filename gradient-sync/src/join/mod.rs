@@ -190,7 +190,7 @@ impl GroupBuilder {
             let master = master_of(meeting, self.store)?;
             let mut for_meeting = node.link(Link::Tcp);
             if let Some(step) = step {
-                for_meeting.config().narrow_job(&step);
+                for_meeting.config_mut().narrow_job(&step);
             }
             match rank {
                 0 => listener::host(own, for_meeting, &master, size)?,

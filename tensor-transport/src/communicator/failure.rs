@@ -58,9 +58,8 @@ impl Communicator {
             }
             _ => format!("on rank {}, {error}", self.rank),
         };
-        engine
-            .communicator(self.slot)
-            .fail(error.rank(), &reason, true);
+        let mut state = engine.communicator(self.slot);
+        state.fail(error.rank(), &reason, true);
         error
     }
 
@@ -76,9 +75,7 @@ impl Communicator {
 
     /// Poisons the communicator for this member only: for a failure that all learn of by themselves.
     pub fn seal(&self, reason: &str) {
-        if let Ok(mut engine) = self.node.driver().lock() {
-            engine.communicator(self.slot).fail(None, reason, false);
-        }
+        self.with_state(|mut state| state.fail(None, reason, false));
     }
 
     /// For a call that has failed and dropped what it had exposed: waits briefly for the other

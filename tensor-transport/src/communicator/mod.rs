@@ -28,11 +28,13 @@ use smallvec::SmallVec;
 pub use self::memory::{copy, device_error, span_of};
 pub use self::rma::{Access, Exposed, KeepAlive, Transfer, Window};
 pub use self::task::{Hurry, Task};
-use crate::engine::{CallState, Engine, Id, Slot};
+pub use self::watchdog::describe_ranks;
+use crate::engine::{CallState, CommunicatorMut, Engine, Id, Slot};
 use crate::waker::{NodeWaker, WakeState};
 use crate::{ErrorKind, Node, Peer, Result, limits};
 
-/// One member's end of a communicator. Dropping it tells the others that this member has left.
+/// A communicator, as in MPI and NCCL: one member's end of it. Dropping it tells the others that
+/// this member has left.
 pub struct Communicator {
     node: Node,
     id: u64,
@@ -66,9 +68,8 @@ impl Node {
             name: self.peer().to_string(),
         })?;
         let members: Arc<[Peer]> = members.into();
-        let Engine {
-            communicators, res, ..
-        } = &mut *self.driver().lock()?;
+        let mut engine = self.driver().lock()?;
+        let (communicators, res) = engine.communicators();
         let (slot, calls) = communicators.open(id, &members, rank, res)?;
         Ok(Communicator {
             node: self.clone(),
@@ -131,10 +132,8 @@ impl Communicator {
     }
 
     fn say_goodbye(&self, is_dropped: bool) {
-        if let Ok(Engine {
-            communicators, res, ..
-        }) = self.node.driver().lock().as_deref_mut()
-        {
+        if let Ok(mut engine) = self.node.driver().lock() {
+            let (communicators, res) = engine.communicators();
             communicators.leave(self.slot, is_dropped, res);
         }
     }
@@ -146,7 +145,7 @@ impl Communicator {
         self.calls.advance();
     }
 
-    /// Has messages number the calls from the next one, which is 1.
+    /// Has warnings and errors number the calls from the next one, which is 1.
     pub fn start_numbering(&self) {
         let _ = self.unnumbered_calls.set(self.calls.calls());
     }
@@ -157,9 +156,14 @@ impl Communicator {
 
     /// Starts to connect to a member, so that several connections are made side by side.
     pub fn connect(&self, rank: usize) {
+        // The first call that needs the member reports the failure.
+        self.with_state(|mut state| drop(state.reach(rank)));
+    }
+
+    /// It does nothing in a forked child.
+    fn with_state(&self, action: impl FnOnce(CommunicatorMut<'_>)) {
         if let Ok(mut engine) = self.node.driver().lock() {
-            // The first call that needs the member reports the failure.
-            let _ = engine.communicator(self.slot).reach(rank);
+            action(engine.communicator(self.slot));
         }
     }
 
@@ -167,7 +171,7 @@ impl Communicator {
     #[inline]
     fn poll_with<T>(
         &self,
-        waker: Option<&Waker>,
+        waker: &Waker,
         rank: usize,
         attempt: impl FnOnce(&mut Engine) -> Result<Option<T>, ErrorKind>,
     ) -> Poll<Result<T>> {
@@ -178,7 +182,7 @@ impl Communicator {
             self.progress();
             return Poll::Ready(Ok(value));
         }
-        waker.inspect(|waker| engine.communicator(self.slot).wake_on_event(waker, None));
+        engine.communicator(self.slot).wake_on_event(waker, None);
         Poll::Pending
     }
 
@@ -188,7 +192,7 @@ impl Communicator {
         rank: usize,
         mut attempt: impl FnMut(&mut Engine) -> Result<Option<T>, ErrorKind>,
     ) -> Result<T> {
-        poll_fn(|context| self.poll_with(Some(context.waker()), rank, &mut attempt)).await
+        poll_fn(|context| self.poll_with(context.waker(), rank, &mut attempt)).await
     }
 
     /// Waits for the connection to a member, and then calls `action` once.
@@ -217,9 +221,8 @@ impl Communicator {
                 let limit = self.message_limit_in(engine, to);
                 limits::check("a message's length in bytes", len, limit)?;
             }
-            engine
-                .communicator(self.slot)
-                .send(via, tag, None, [head, payload]);
+            let mut state = engine.communicator(self.slot);
+            state.send(via, tag, None, [head, payload]);
             Ok(())
         })
         .await?
@@ -240,7 +243,7 @@ impl Communicator {
         Self::MESSAGE_LIMIT + more
     }
 
-    /// Gives `read` the next message that the member posted on this tag, at no particular alignment.
+    /// Gives `read` the next message that the member sent with this tag, at no particular alignment.
     /// The node is locked meanwhile, so `read` must be short, and must not call it or wake a task.
     ///
     /// # Errors
@@ -250,7 +253,7 @@ impl Communicator {
         poll_fn(|context| {
             let spins =
                 std::mem::take(&mut is_first_poll) && WakeState::is_blocking(context.waker());
-            self.poll_message(Some(context.waker()), (from, tag), spins, &mut read)
+            self.poll_message(context.waker(), (from, tag), spins, &mut read)
         })
         .await
     }
@@ -266,30 +269,13 @@ impl Communicator {
         tag: u64,
         read: impl FnOnce(&[u8]) -> T,
     ) -> Poll<Result<T>> {
-        self.poll_message(Some(context.waker()), (from, tag), false, &mut Some(read))
-    }
-
-    /// Like [`recv`](Self::recv), but gives `None` at once if no message is waiting. Nothing is
-    /// woken when one comes.
-    ///
-    /// # Errors
-    /// As `recv`.
-    pub fn try_recv<T>(
-        &self,
-        from: usize,
-        tag: u64,
-        read: impl FnOnce(&[u8]) -> T,
-    ) -> Result<Option<T>> {
-        match self.poll_message(None, (from, tag), false, &mut Some(read)) {
-            Poll::Ready(result) => result.map(Some),
-            Poll::Pending => Ok(None),
-        }
+        self.poll_message(context.waker(), (from, tag), false, &mut Some(read))
     }
 
     #[inline]
     fn poll_message<T>(
         &self,
-        waker: Option<&Waker>,
+        waker: &Waker,
         (from, tag): (usize, u64),
         spins: bool,
         read: &mut Option<impl FnOnce(&[u8]) -> T>,

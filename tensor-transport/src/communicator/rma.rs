@@ -1,4 +1,4 @@
-//! Memory lent between the members of a communicator.
+//! Remote memory access between the members of a communicator.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ impl KeepAlive {
     }
 }
 
-/// What a member may do with lent memory.
+/// What a member may do with exposed memory.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Access {
@@ -33,38 +33,27 @@ pub enum Access {
     Read,
     /// Read it, and write it on a link where revoking stops the writes at once.
     WriteIfRevocable,
-    /// Read and write it. A revoked holder may still be writing, so if the loan does not end well
-    /// the tensor must be dropped unread.
+    /// Read and write it. A revoked holder may still be writing, so if the [`Exposed`] does not
+    /// end well, the tensor must be dropped unread.
     Write(KeepAlive),
 }
 
-/// Memory that a member holds. It is ready when the member has released it; dropping it revokes.
+/// Memory that is open to a member. It is ready when the member has released it.
 #[derive(Debug)]
-#[must_use = "dropping a loan revokes it"]
+#[must_use = "dropping it revokes the member's access"]
 pub struct Exposed {
-    released: Awaited,
+    released: Transfer,
     lease: Option<Lease>,
 }
 
-/// A read or write that has started. Dropping it cancels, and blocks until the memory is free.
+/// A one-sided read or write that has started. Dropping it cancels, and blocks until the memory is
+/// free.
 #[derive(Debug)]
 #[must_use = "dropping a transfer cancels it"]
-pub struct Transfer(Awaited);
-
-#[derive(Debug)]
-struct Awaited {
+pub struct Transfer {
     calls: Arc<CallState>,
     rank: usize,
     operation: Operation<()>,
-}
-
-impl Awaited {
-    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.calls.wait_for(self.rank);
-        let result = ready!(Pin::new(&mut self.operation).poll(context));
-        self.calls.advance();
-        Poll::Ready(Ok(result?))
-    }
 }
 
 impl Exposed {
@@ -72,18 +61,13 @@ impl Exposed {
     pub fn is_writable(&self) -> bool {
         self.lease.is_some_and(|lease| lease.is_writable())
     }
-
-    /// Whether the member reaches the memory with no copy by this process.
-    pub fn is_direct(&self) -> bool {
-        self.lease.is_some_and(|lease| lease.is_direct())
-    }
 }
 
 impl Future for Exposed {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.get_mut().released.poll(context)
+        Pin::new(&mut self.get_mut().released).poll(context)
     }
 }
 
@@ -91,15 +75,18 @@ impl Future for Transfer {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.get_mut().0.poll(context)
+        let this = self.get_mut();
+        this.calls.wait_for(this.rank);
+        let result = ready!(Pin::new(&mut this.operation).poll(context));
+        this.calls.advance();
+        Poll::Ready(Ok(result?))
     }
 }
 
-/// A member's memory. Dropping it gives it back as failed.
+/// An RMA window on a member's memory. Dropping it gives it back as failed.
 #[derive(Debug)]
 pub struct Window {
     node: Node,
-
     calls: Arc<CallState>,
     owner: Peer,
     rank: usize,
@@ -110,16 +97,16 @@ pub struct Window {
 }
 
 impl Communicator {
-    /// Lends `span` to a member, who gets it from [`attach`](Self::attach) on the same tag.
+    /// Opens `span` to a member, who gets it from [`attach`](Self::attach) with the same tag.
     ///
     /// # Errors
     /// If the member is gone.
     ///
     /// # Safety
-    /// Until the loan is ready or dropped, `span` is valid and initialised, and writable unless
-    /// the grant is to read. Nothing else writes bytes that the member reads or touches bytes that
-    /// it writes. With [`Access::Write`] it lies in the keeper's tensor, which is dropped unread
-    /// unless the loan ends with `Ok`.
+    /// Until the result is ready or dropped, `span` is valid and initialised, and writable unless
+    /// the access is to read. Nothing else writes bytes that the member reads or touches bytes that
+    /// it writes. With [`Access::Write`] it lies in the tensor that is kept alive, which is
+    /// dropped unread unless the result ends with `Ok`.
     pub async unsafe fn expose(
         &self,
         to: usize,
@@ -146,9 +133,8 @@ impl Communicator {
                 let permission = permission.take_if(|_| !is_slow)?;
                 // SAFETY: passed on to the caller. Dropping the operation's handle ends it.
                 let (id, lease) = unsafe { engine.expose(via, span.clone(), permission) };
-                engine
-                    .communicator(self.slot)
-                    .send(via, tag, lease, [&[], &[]]);
+                let mut state = engine.communicator(self.slot);
+                state.send(via, tag, lease, [&[], &[]]);
                 Some((id, lease))
             };
             match self.once_connected(to, expose).await? {
@@ -157,7 +143,7 @@ impl Communicator {
             }
         };
         Ok(Exposed {
-            released: Awaited {
+            released: Transfer {
                 calls: self.calls.clone(),
                 rank: to,
                 operation: Operation::adopt(&self.node, id, nothing),
@@ -183,13 +169,12 @@ impl Communicator {
     async fn register(&self, to: usize, span: Span, writable: bool) -> Result<Span> {
         let memory = LocalMemory::bytes(span.clone());
         let op = Op::new("expose", Kind::Register(writable), None).with(self.member(to));
-
         let registered: Finish<_> = |_, completions| Ok(completions[0].registered.take());
         let registered = Operation::start(&self.node, op.over(memory), registered).await?;
         Ok(registered.map_or(span, |span| *span))
     }
 
-    /// The next memory that the member lends on this tag.
+    /// The next memory that the member exposes with this tag.
     ///
     /// # Errors
     /// If the member is gone.
@@ -198,7 +183,6 @@ impl Communicator {
             let attached = engine.communicator(self.slot).attach(from, tag)?;
             Ok(attached.map(|(window, lease)| Window {
                 node: self.node.clone(),
-
                 calls: self.calls.clone(),
                 owner: self.members[from],
                 rank: from,
@@ -232,7 +216,7 @@ impl Window {
         self.start(Direction::Read, local, pieces)
     }
 
-    /// Starts to write `pieces` of `local`. Messages posted after it is ready arrive after its bytes.
+    /// Starts to write `pieces` of `local`. Messages sent after it is ready arrive after its bytes.
     ///
     /// # Safety
     /// Until the result is ready or dropped, all of `local` is valid, and those pieces are unchanged.
@@ -249,11 +233,11 @@ impl Window {
         };
         let op = Op::new(direction.name(), Kind::Rma(batch), None);
         let op = op.with(self.owner).over(LocalMemory::bytes(local));
-        Transfer(Awaited {
+        Transfer {
             calls: self.calls.clone(),
             rank: self.rank,
             operation: Operation::start(&self.node, op, nothing),
-        })
+        }
     }
 
     /// Whether the lease has outlasted every read of the mapping so far. Ask before trusting or

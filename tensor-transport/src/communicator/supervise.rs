@@ -108,15 +108,11 @@ impl Communicator {
         if WakeState::of(waker).is_some_and(WakeState::is_woken) {
             return Ok(());
         }
-        if let Some(error) = self.poison().filter(|_| was_poisoned) {
+        if was_poisoned && let Some(error) = self.poison() {
             return Err(error);
         }
         let due = earliest([next_interrupt, watchdog.check(self, call)?]);
-        self.node
-            .driver()
-            .lock()?
-            .communicator(self.slot)
-            .wake_on_event(waker, due);
+        self.with_state(|mut state| state.wake_on_event(waker, due));
         if self.calls.is_poisoned() {
             waker.wake_by_ref();
         }
@@ -129,24 +125,23 @@ impl Communicator {
         poll_fn(|context| {
             let mut engine = self.node.driver().lock()?;
             if std::mem::take(&mut is_first_poll) {
-                let Engine {
-                    communicators, res, ..
-                } = &mut *engine;
+                let (communicators, res) = engine.communicators();
                 communicators.begin_flush(self.slot, res);
             }
-            let Some(rank) = engine.communicator(self.slot).unflushed_rank() else {
+            let mut state = engine.communicator(self.slot);
+            let Some(rank) = state.unflushed_rank() else {
                 return Poll::Ready(Ok(()));
             };
             self.calls.wait_for(rank);
-            engine
-                .communicator(self.slot)
-                .wake_on_event(context.waker(), None);
+            state.wake_on_event(context.waker(), None);
             drop(engine);
             let due = earliest([
                 poll_interrupt(context.waker())?,
                 watchdog.check(self, call)?,
             ]);
-            due.inspect(|&due| self.wake_at(due, context.waker()));
+            if let Some(due) = due {
+                self.wake_at(due, context.waker());
+            }
             Poll::Pending
         })
         .await
@@ -162,9 +157,8 @@ impl Communicator {
         poll_fn(|context| match self.node.driver().lock() {
             Ok(engine) if holds(&engine) => Poll::Ready(true),
             Ok(mut engine) if Instant::now() < due => {
-                engine
-                    .communicator(self.slot)
-                    .wake_on_event(context.waker(), Some(due));
+                let mut state = engine.communicator(self.slot);
+                state.wake_on_event(context.waker(), Some(due));
                 Poll::Pending
             }
             _ => Poll::Ready(false),
@@ -174,11 +168,7 @@ impl Communicator {
 
     /// The node's timer: wakes `waker` at `time`, or earlier if the communicator has an event.
     pub fn wake_at(&self, time: Instant, waker: &Waker) {
-        if let Ok(mut engine) = self.node.driver().lock() {
-            engine
-                .communicator(self.slot)
-                .wake_on_event(waker, Some(time));
-        }
+        self.with_state(|mut state| state.wake_on_event(waker, Some(time)));
     }
 
     /// Lets the thread make a pass over the connections. Await it between the pieces of a long

@@ -47,13 +47,13 @@ impl Communicator {
             None => format!("{call} is waiting for "),
         };
         for (index, alike) in late.chunk_by(|a, b| a.0 == b.0).enumerate() {
-            let ranks = || alike.iter().map(|&(_, rank)| rank);
-            let in_job =
-                || ranks().filter_map(|rank| engine.res.links.rank_in_job(self.members[rank]));
+            let ranks = Vec::from_iter(alike.iter().map(|&(_, rank)| rank));
+            let in_job = |&rank: &usize| engine.res.links.rank_in_job(self.members[rank]);
+            let in_job = Vec::from_iter(ranks.iter().filter_map(in_job));
             text += if index > 0 { ", and for " } else { "" };
-            text += &list(ranks());
-            if in_job().count() == alike.len() && !in_job().eq(ranks()) {
-                let _ = write!(text, " ({} of the job)", list(in_job()));
+            text += &describe_ranks(&ranks);
+            if in_job.len() == ranks.len() && in_job != ranks {
+                let _ = write!(text, " ({} of the job)", describe_ranks(&in_job));
             }
             text += match (alike[0].0, alike.len()) {
                 (Lateness::Absent, 1) => ", which has not called it",
@@ -68,16 +68,13 @@ impl Communicator {
     }
 }
 
-fn list(ranks: impl Iterator<Item = usize>) -> String {
-    let ranks = Vec::from_iter(ranks.map(|rank| rank.to_string()));
+/// Such as "rank 2" or "ranks 0, 1, 5", for a message. A long list ends with "and 40 more".
+pub fn describe_ranks(ranks: &[usize]) -> String {
+    let shown = Vec::from_iter(ranks.iter().take(SHOWN).map(usize::to_string)).join(", ");
     match ranks.len() {
-        1 => format!("rank {}", ranks[0]),
-        ..=SHOWN => format!("ranks {}", ranks.join(", ")),
-        count => format!(
-            "ranks {} and {} more",
-            ranks[..SHOWN].join(", "),
-            count - SHOWN
-        ),
+        1 => format!("rank {shown}"),
+        ..=SHOWN => format!("ranks {shown}"),
+        count => format!("ranks {shown} and {} more", count - SHOWN),
     }
 }
 

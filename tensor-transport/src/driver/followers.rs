@@ -28,22 +28,17 @@ struct Parker {
 }
 
 impl Parker {
+    fn lock(&self) -> std::sync::MutexGuard<'_, bool> {
+        (self.is_notified.lock()).unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn notify(&self) {
-        *self
-            .is_notified
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = true;
+        *self.lock() = true;
         self.condition.notify_one();
     }
 
     fn sleep(&self, time: Duration) {
-        let is_notified = self
-            .is_notified
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        let woken = self
-            .condition
-            .wait_timeout_while(is_notified, time, |it| !*it);
+        let woken = (self.condition).wait_timeout_while(self.lock(), time, |it| !*it);
         *woken.unwrap_or_else(PoisonError::into_inner).0 = false;
     }
 }
@@ -121,11 +116,10 @@ impl Locked<'_> {
     }
 
     pub(super) fn wake_followers(&mut self) {
+        let anything = self.has_changed().then_some(WaitKey::Anything);
         let state = &mut *self.state;
         let signals = &mut state.engine.res.signals;
         if signals.has_followers {
-            let has_worked = self.is_dirty || signals.epoch != self.epoch;
-            let anything = has_worked.then_some(WaitKey::Anything);
             (signals.announced.drain(..).chain(anything)).for_each(|it| state.followers.wake(it));
             signals.has_followers = !state.followers.is_empty();
         }

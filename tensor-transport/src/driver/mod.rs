@@ -14,7 +14,6 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
-
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -26,7 +25,6 @@ use smallvec::SmallVec;
 use self::followers::Followers;
 use self::jobs::Jobs;
 use self::wakeup::Wakeup;
-
 use crate::engine::{Deferred, Engine, WaitKey, Watch};
 use crate::{Error, Peer, Result};
 
@@ -45,7 +43,6 @@ pub(crate) struct Shared {
     pub own: Peer,
     pub pool: Pool,
     pub last_refusal: Mutex<Option<Error>>,
-
     /// When work that was left over last gave up waiting.
     gave_up_at: Mutex<Option<Instant>>,
     this: Weak<Self>,
@@ -75,7 +72,6 @@ struct State {
     followers: Followers,
     /// Counts the waits that have begun. The newest drives, and the others follow.
     tickets: u64,
-
     jobs: Jobs,
     background: Background,
     stopping: bool,
@@ -185,6 +181,15 @@ impl Drop for Locked<'_> {
 }
 
 impl Locked<'_> {
+    /// Whether anything has happened under this lock that another thread may be waiting for.
+    fn has_changed(&self) -> bool {
+        self.is_dirty || self.res.signals.epoch != self.epoch
+    }
+
+    fn wake_sleepers(&mut self) {
+        self.state.sleepers.drain(..).for_each(|it| it.notify());
+    }
+
     fn wake_others(&mut self) {
         self.wake_followers();
         self.wake_drivers();
@@ -192,33 +197,29 @@ impl Locked<'_> {
 
     /// It may unlock the engine meanwhile.
     fn wake_drivers(&mut self) {
-        let State {
-            engine,
-            sleepers,
-            background,
-            jobs,
-            ..
-        } = &mut *self.state;
-        let has_dials = engine.res.links.has_dials();
-        let (signals, shared) = (&mut engine.res.signals, self.shared);
-        if !sleepers.is_empty() && (self.is_dirty || signals.epoch != self.epoch) {
-            sleepers.drain(..).for_each(|wakeup| wakeup.notify());
+        if !self.state.sleepers.is_empty() && self.has_changed() {
+            self.wake_sleepers();
         }
+        let (state, shared) = (&mut *self.state, self.shared);
+        let (signals, has_dials) = (
+            &state.engine.res.signals,
+            state.engine.res.links.has_dials(),
+        );
         let awaited = signals.awaited > 0;
         let newly_awaited = awaited != shared.awaited.load(Relaxed) && {
             shared.awaited.store(awaited, Relaxed);
             awaited
         };
-        let needed = match background {
+        let needed = match state.background {
             Background::Busy => false,
             Background::Nap => newly_awaited || has_dials,
             Background::Watch(_) | Background::Parked => self.is_dirty || has_dials,
         };
         if needed {
-            *background = Background::Busy;
+            state.background = Background::Busy;
             shared.background_wakeup.notify();
         }
-        if !signals.deferred.is_empty() || !signals.jobs.is_empty() || jobs.has_startable() {
+        if !signals.deferred.is_empty() || !signals.jobs.is_empty() || state.jobs.has_startable() {
             self.run_deferred();
         }
     }
@@ -256,7 +257,6 @@ impl Driver {
             listener,
             listening: AtomicBool::new(true),
             last_refusal: Mutex::new(None),
-
             endpoint,
             state: Mutex::new(State {
                 engine: Engine::new(own, pool.clone(), watch.clone(), Instant::now()),
@@ -264,7 +264,6 @@ impl Driver {
                 spare_wakeups: Vec::new(),
                 followers: Followers::default(),
                 tickets: 0,
-
                 jobs: Jobs::default(),
                 background: Background::Busy,
                 stopping: false,
@@ -303,13 +302,8 @@ impl Driver {
             return;
         };
         self.wait(Some(now + LINGER), |engine| {
-            engine
-                .res
-                .links
-                .connected()
-                .is_empty()
-                .then_some(())
-                .ok_or(WaitKey::Anything)
+            let is_over = engine.res.links.connected().is_empty();
+            is_over.then_some(()).ok_or(WaitKey::Anything)
         });
         self.lock_quietly().state.stopping = true;
         self.background_wakeup.notify();

@@ -106,9 +106,8 @@ impl<'a> Setups<'a> {
     /// Sleeps on the set-ups, the listener and `others`, attends to the first two, and says which
     /// of the others are ready.
     pub fn sleep(&mut self, others: [Option<PollFd<'_>>; 2], until: Option<Instant>) -> [bool; 2] {
-        self.pause = (self.pause).filter(|&(until, count)| {
-            Instant::now() < until && self.unauthenticated().count() >= count
-        });
+        self.pause = (self.pause)
+            .filter(|&(until, count)| Instant::now() < until && self.callers().count() >= count);
         let paused_until = self.pause.map(|(until, _)| until);
         let warnings = self.pending.iter_mut().filter_map(Pending::warn_of_silence);
         let next_warning = warnings.min();
@@ -116,10 +115,7 @@ impl<'a> Setups<'a> {
         let [first, second] = others;
         let optional = [first, second, listener.map(wakeup::readable)];
         let present = optional.each_ref().map(Option::is_some);
-        let setups = self
-            .pending
-            .iter()
-            .map(|pending| wakeup::readable(&pending.setup));
+        let setups = self.pending.iter().map(|it| wakeup::readable(&it.setup));
         let mut fds: SmallVec<[PollFd<'_>; 8]> =
             optional.into_iter().flatten().chain(setups).collect();
         wakeup::sleep(&mut fds, earliest([until, paused_until, next_warning]));
@@ -138,10 +134,9 @@ impl<'a> Setups<'a> {
         [first, second]
     }
 
-    fn unauthenticated(&self) -> impl Iterator<Item = &Pending> {
-        self.pending
-            .iter()
-            .filter(|pending| pending.is_unauthenticated())
+    /// Those that have yet to prove the key.
+    fn callers(&self) -> impl Iterator<Item = &Pending> {
+        self.pending.iter().filter(|it| it.is_unauthenticated())
     }
 
     fn accept(&mut self) {
@@ -151,9 +146,9 @@ impl<'a> Setups<'a> {
                 Ok(None) => break,
                 Ok(Some(setup)) => {
                     self.add(Pending::new(setup, None));
-                    self.allowed_unauthenticated()
+                    self.allowed_callers()
                 }
-                Err(_) if self.unauthenticated().next().is_some() => self.unauthenticated().count(),
+                Err(_) if self.callers().next().is_some() => self.callers().count(),
                 Err(cause) => {
                     tracing::warn!(%cause, "not accepting connections for a moment");
                     self.pause = Some((Instant::now() + ACCEPT_PAUSE, 0));
@@ -170,13 +165,11 @@ impl<'a> Setups<'a> {
 
     /// They get a quarter of the descriptors that would be free without them. The system hands out
     /// the lowest number that is free, so theirs tell how many are in use.
-    fn allowed_unauthenticated(&self) -> usize {
-        let numbers = self
-            .unauthenticated()
-            .map(|it| it.setup.as_fd().as_raw_fd());
+    fn allowed_callers(&self) -> usize {
+        let numbers = self.callers().map(|it| it.setup.as_fd().as_raw_fd());
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let free = limit.saturating_sub(numbers.max().unwrap_or(0) as u64) as usize;
-        let room = free / DESCRIPTORS_OF_CALLER + self.unauthenticated().count();
+        let room = free / DESCRIPTORS_OF_CALLER + self.callers().count();
         (room / 4).clamp(2, limits::UNAUTHENTICATED_CALLERS)
     }
 
@@ -185,7 +178,7 @@ impl<'a> Setups<'a> {
     fn make_room(&mut self, allowed: usize) -> Option<Pause> {
         let grace = LEAST_GRACE.max(GRACE_PER_PLACE * allowed as u32);
         loop {
-            let count = Some(self.unauthenticated().count()).filter(|&count| count >= allowed)?;
+            let count = Some(self.callers().count()).filter(|&count| count >= allowed)?;
             let oldest = self.pending.iter().position(Pending::is_unauthenticated)?;
             let due = self.pending[oldest].since + grace;
             if Instant::now() < due {
@@ -193,8 +186,8 @@ impl<'a> Setups<'a> {
             }
             // Its proof may have come while this thread was busy.
             let oldest = self.pending.remove(oldest);
-            let proven = self.advance(oldest).filter(|it| !it.is_unauthenticated());
-            self.pending.extend(proven);
+            let authenticated = self.advance(oldest).filter(|it| !it.is_unauthenticated());
+            self.pending.extend(authenticated);
         }
     }
 

@@ -152,18 +152,11 @@ impl Shared {
 
     /// The engine has been armed.
     fn sleep<'a>(&'a self, mut engine: Locked<'a>, until: Option<Instant>) -> Locked<'a> {
-        let own = engine
-            .state
-            .spare_wakeups
-            .pop()
-            .or_else(|| Wakeup::new().ok().map(Arc::new));
-        if engine.is_dirty || engine.epoch != engine.res.signals.epoch {
+        let spare = engine.state.spare_wakeups.pop();
+        let own = spare.or_else(|| Wakeup::new().ok().map(Arc::new));
+        if engine.has_changed() {
             // What this thread has done concerns the other sleepers, and not itself.
-            engine
-                .state
-                .sleepers
-                .drain(..)
-                .for_each(|wakeup| wakeup.notify());
+            engine.wake_sleepers();
             engine.wake_followers();
             (engine.is_dirty, engine.epoch) = (false, engine.res.signals.epoch);
         }

@@ -1,15 +1,14 @@
 //! Driving a connection, and taking what it reports to the part that it concerns.
 
-use std::task::Poll;
+use cm_endpoint::{Event, Lease, Outcome, Span};
 
-use cm_endpoint::{Event, Outcome, Purpose, Span};
-
-use super::message::{Message, Payload, Request};
+use super::message::{Ask, Message, Payload};
+use super::operations::OpPoll;
 use super::protocols::communicators::Eager;
 use super::protocols::matching::{self, Offer};
 use super::protocols::topics::Item;
 use super::protocols::{exports, fetches, pairs};
-use super::{Engine, Id, Output, Prepared, Slot, Target, Topic};
+use super::{Engine, Id, Op, Output, Prepared, Resources, Slot, Target, Topic};
 use crate::{ErrorKind, Peer};
 
 /// An [`Event`], kept until the connection that reported it can be used to answer.
@@ -129,10 +128,8 @@ impl Engine {
     }
 
     fn receive(&mut self, via: Id, bytes: Vec<u8>) -> cm_endpoint::Result<()> {
-        let (Ok((head, payload)), Some(from)) = (
-            postcard::take_from_bytes::<Message<'_>>(&bytes),
-            self.res.links.peer(via),
-        ) else {
+        let decoded = postcard::take_from_bytes::<Message<'_>>(&bytes);
+        let (Ok((head, payload)), Some(from)) = (decoded, self.res.links.peer(via)) else {
             return Err(MALFORMED);
         };
         if !head.is_consistent(payload) {
@@ -157,54 +154,32 @@ impl Engine {
             Message::Withdraw { op, key } => {
                 self.matching.withdrawn(&(from.incarnation, key), op, res)
             }
-            Message::Help { op, lease } => match ops
-                .running(op)
-                .and_then(|it| matching::help(it, via, lease, res))
-            {
-                Some(poll) => self.apply(op, poll),
-                None => res.links.release(Some(via), Some(lease), false),
-            },
+            Message::Help { op, lease } => {
+                self.take_lease(op, via, lease, |op, res| matching::help(op, lease, res))
+            }
             Message::Answer { op, refusal } => {
                 match (ops.running(op).filter(|it| it.via == Some(via)), refusal) {
                     (Some(_), Some(refusal)) => self.end(op, Err(refusal.into())),
-                    (Some(it), None) if it.awaits_answer() => self.apply(op, Poll::Ready(Ok(()))),
+                    (Some(it), None) if it.awaits_answer() => self.end(op, Ok(())),
                     (Some(_), None) => return Err(MALFORMED),
                     (None, _) => {}
                 }
             }
 
-            Message::Ask {
-                op,
-                target,
-                is_lasting,
-            } => self.asked(Request {
-                via,
-                from,
-                op,
-                target,
-                is_lasting,
-            }),
+            Message::Ask(ask) => self.asked(via, ask),
             Message::Unask { op, name } => self.publications.reader_gave_up((via, op), &name),
             Message::Grant(grant) => {
                 let (op, lease) = (grant.op, grant.lease);
-                match (ops.running(op)).and_then(|it| fetches::granted(it, via, grant, res)) {
-                    Some(poll) => self.apply(op, poll),
-                    None => res.links.release(Some(via), Some(lease), false),
-                }
+                self.take_lease(op, via, lease, |op, res| fetches::granted(op, grant, res));
             }
-            Message::Recall { exposure } => {
+            Message::Recall(exposure) => {
                 let window = res.windows.find(via, exposure);
                 self.end_windows(window, &ErrorKind::LeaseEnded);
             }
 
-            Message::Pair {
-                name,
-                exposure,
-                layout,
-                lease,
-            } => {
+            Message::Pair(name, offer) => {
                 let key = (from.incarnation, name);
-                self.pairs.opened(&key, (via, exposure), layout, lease, res);
+                self.pairs.opened(&key, via, offer, res);
                 self.write_paired(&key);
             }
             Message::Free { name, exposure } => {
@@ -213,8 +188,8 @@ impl Engine {
                 self.write_paired(&key);
             }
 
-            Message::Ping { op } => res.links.answer(via, op, &Ok(())),
-            Message::Notice { op } => self.notified(via, from, op, payload),
+            Message::Ping(op) => res.links.answer(via, op, &Ok(())),
+            Message::Notice(op) => self.notified(via, from, op, payload),
             Message::Abort { step, reason } => {
                 if let Some(why) = res.aborts.peer_aborted(from, step, reason) {
                     self.fail_all(Some(from), step, &why);
@@ -241,22 +216,31 @@ impl Engine {
                 culprit,
                 reason,
             } => (self.communicators).poison_arrived(communicator, culprit, reason, res),
-            Message::Leave { communicator } => {
-                self.communicators.member_left(communicator, from, res)
+            Message::Leave(communicator) => self.communicators.member_left(communicator, from, res),
+            Message::Statuses(communicator, statuses) => {
+                (self.communicators).statuses_arrived(communicator, statuses, res)
             }
-            Message::Statuses {
-                communicator,
-                statuses,
-            } => (self.communicators).statuses_arrived(communicator, statuses, res),
 
             Message::AskProgress => ops.report_progress(via, res),
-            Message::Progress {
-                ops: ids,
-                exposures,
-            } => ops.progress_reported(via, (ids, exposures), res),
+            Message::Progress(ids, exposures) => ops.progress_reported(via, &ids, &exposures, res),
         }
         self.res.buffers.put(bytes);
         Ok(())
+    }
+
+    /// Gives a lease to the operation that it is meant for, or back if that has no use for it.
+    fn take_lease(
+        &mut self,
+        id: Id,
+        via: Id,
+        lease: Lease,
+        step: impl FnOnce(&mut Op, &mut Resources) -> Option<OpPoll>,
+    ) {
+        let op = self.ops.running(id).filter(|op| op.can_take_lease(via));
+        match op.and_then(|op| step(op, &mut self.res)) {
+            Some(poll) => self.apply(id, poll),
+            None => self.res.links.release(Some(via), Some(lease), false),
+        }
     }
 
     fn notified(&mut self, via: Id, from: Peer, op: Id, bytes: &[u8]) {
@@ -268,46 +252,39 @@ impl Engine {
         }
     }
 
-    /// Grants the request, once another thread has made any slow registration that it needs.
-    fn asked(&mut self, request: Request) {
-        let memory = match &request.target {
-            Target::Export(id) => {
-                (self.ops.running(*id)).and_then(|it| exports::memory(it, &request))
-            }
-            Target::Manifest { .. } => None,
-            Target::Published { name, index, .. } => {
-                self.publications.memory(name, *index).zip(Some(false))
-            }
+    /// Grants what is asked for, once another thread has made any slow registration that it needs.
+    fn asked(&mut self, via: Id, ask: Ask) {
+        let memory = match ask.target {
+            Target::Export(id) => self
+                .ops
+                .running(id)
+                .and_then(|it| exports::memory(it, &ask)),
+            _ => self.publications.memory(&ask.target),
         };
-        if let (Some((span, writable)), Some(connection)) = (memory, self.res.links.connection(request.via))
+        if let Some((span, purpose)) = memory
+            && let Some(connection) = self.res.links.connection(via)
             // SAFETY: the span holds its tensor's region, and only a writable tensor is exported so.
-            && let Some(registration) = unsafe { connection.registration(&span, Purpose::Lease(writable)) }
+            && let Some(registration) = unsafe { connection.registration(&span, purpose) }
         {
-            let job = move || Prepared::Asked(request, registration.run());
+            let job = move || Prepared::Asked(via, ask, registration.run());
             return self.res.signals.run_in_background(span.len(), job);
         }
-        self.grant(&request, None);
+        self.grant(via, &ask, None);
     }
 
     /// `registered` is the memory, if a registration has been made for this grant.
-    pub(super) fn grant(&mut self, request: &Request, registered: Option<Span>) {
-        let (reader, res) = ((request.via, request.op), &mut self.res);
-        let granted =
-            (res.aborts.check(Some(request.from), None)).and_then(|()| match &request.target {
-                Target::Export(id) => {
-                    let export = self.ops.running(*id).ok_or(ErrorKind::LeaseEnded)?;
-                    exports::grant(export, request, registered, res)
-                }
-                Target::Manifest { name, after } => (name.check())
-                    .map(|()| self.publications.grant_manifest(reader, name, *after, res)),
-                Target::Published {
-                    name,
-                    version,
-                    index,
-                } => (self.publications).grant_tensor(reader, name, *version, *index, res),
-            });
+    pub(super) fn grant(&mut self, via: Id, ask: &Ask, registered: Option<Span>) {
+        let res = &mut self.res;
+        let allowed = res.aborts.check(res.links.peer(via), None);
+        let granted = allowed.and_then(|()| match ask.target {
+            Target::Export(id) => {
+                let export = self.ops.running(id).ok_or(ErrorKind::LeaseEnded)?;
+                exports::grant(export, via, ask, registered, res)
+            }
+            _ => self.publications.grant(via, ask, res),
+        });
         if granted.is_err() {
-            res.links.answer(request.via, request.op, &granted);
+            res.links.answer(via, ask.op, &granted);
         }
     }
 }

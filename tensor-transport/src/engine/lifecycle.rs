@@ -152,20 +152,14 @@ impl Engine {
         match &op.kind {
             Connect(addresses) if op.peer.is_none() => res.links.dial_all(addresses, id),
             Connect(_) | Register(_) => poll = Poll::Ready(Ok(())),
-            Ping(_) => op.tell_peer(&Message::Ping { op: id }, &[], res),
-            Notify(bytes) => op.tell_peer(&Message::Notice { op: id }, bytes, res),
+            Ping(_) => op.tell_peer(&Message::Ping(id), &[], res),
+            Notify(bytes) => op.tell_peer(&Message::Notice(id), bytes, res),
             &Take(topic) => poll = self.topics.take(topic, op),
             Send(_) => self.matching.send(op, res),
             Recv(_) => poll = self.matching.recv(op, res),
             Export(_) | Expose => {}
             Ask(target, usage) => fetches::ask(op, target, usage, res),
-            Rma(batch) => match fetches::transfer_of(op, batch, res) {
-                Ok((via, transfer)) => {
-                    op.via = Some(via);
-                    poll = op.start_transfer(transfer, res);
-                }
-                Err(why) => poll = Poll::Ready(Err(why)),
-            },
+            Rma(_) => poll = fetches::move_batch(op, res),
             Pair(_) => poll = pairs::open(op, res),
             PairWrite(_) => {
                 if let Some(key) = op.peer_key() {
@@ -213,9 +207,9 @@ impl Engine {
                     None => return self.launch_if_ready(id),
                 }
             }
-            Prepared::Asked(request, span) => {
-                if res.links.is_connected(request.via) {
-                    self.grant(&request, Some(span.clone()));
+            Prepared::Asked(via, ask, span) => {
+                if res.links.is_connected(via) {
+                    self.grant(via, &ask, Some(span.clone()));
                 }
                 return self.res.signals.defer(Deferred::DropSpan(span));
             }
@@ -235,7 +229,7 @@ impl Engine {
                 Recv(_) if !op.exposures().is_empty() => {}
                 Rma(batch) => match batch.notice.as_ref().filter(|_| op.is_running()) {
                     // The peer's answer ends it.
-                    Some(notice) => op.tell_peer(&Message::Notice { op: id }, notice, res),
+                    Some(notice) => op.tell_peer(&Message::Notice(id), notice, res),
                     None => self.end(id, Ok(())),
                 },
                 Recv(_) | Ask(..) | PairWrite(_) => self.end(id, Ok(())),
@@ -362,9 +356,9 @@ impl Engine {
 
     /// Takes out an operation that is done.
     pub fn collect(&mut self, id: Id, completion: &mut Completion) {
-        self.ops
-            .get(id)
-            .inspect(|op| self.matching.note_collected(op));
+        if let Some(op) = self.ops.get(id) {
+            self.matching.note_collected(op);
+        }
         self.ops.collect(id, completion, &self.res);
     }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::Id;
 use super::protocols::communicators::RankStatus;
 use super::resources::Resources;
-use crate::{ErrorKind, Key, Layout, Peer};
+use crate::{ErrorKind, Key, Layout};
 
 /// Reasons are cut to this many characters, so that every message fits every link.
 const REASON_CHARS: usize = 1000;
@@ -36,48 +36,32 @@ pub(crate) enum Message<'a, K = Key, L = Layout> {
         refusal: Option<Refusal>,
     },
 
-    /// A lasting lease is held until the holder or the owner ends it, and may allow writing.
-    Ask {
-        op: Id,
-        target: Target,
-        is_lasting: bool,
-    },
+    Ask(Ask),
     /// No longer waits for a newer version.
     Unask {
         op: Id,
         name: Key,
     },
     Grant(Grant),
-    /// The owner wants a lasting lease back.
-    Recall {
-        exposure: Id,
-    },
+    /// The owner wants a lasting exposure back.
+    Recall(Id),
 
-    Pair {
-        name: Key,
-        exposure: Id,
-        layout: Layout,
-        lease: Lease,
-    },
+    Pair(Key, PairOffer),
     /// The reader has let go of a paired buffer.
     Free {
         name: Key,
         exposure: Id,
     },
 
-    Ping {
-        op: Id,
-    },
-    Notice {
-        op: Id,
-    },
+    Ping(Id),
+    Notice(Id),
     /// Without a reason, it lifts an earlier abort of the step.
     Abort {
         step: Option<u64>,
         reason: Option<&'a str>,
     },
 
-    /// A communicator's: its payload, or a lease.
+    /// These four begin with a communicator's id. This one has a payload, or a lease.
     Eager {
         communicator: u64,
         tag: u64,
@@ -88,20 +72,12 @@ pub(crate) enum Message<'a, K = Key, L = Layout> {
         culprit: Option<usize>,
         reason: &'a str,
     },
-    Leave {
-        communicator: u64,
-    },
-    Statuses {
-        communicator: u64,
-        statuses: Vec<RankStatus>,
-    },
+    Leave(u64),
+    Statuses(u64, Vec<RankStatus>),
 
     AskProgress,
     /// The operations and exposures of the node that asked, on which the other has worked since.
-    Progress {
-        ops: Vec<Id>,
-        exposures: Vec<Id>,
-    },
+    Progress(Vec<Id>, Vec<Id>),
 }
 
 impl Message<'_> {
@@ -109,9 +85,8 @@ impl Message<'_> {
     pub fn is_consistent(&self, payload: &[u8]) -> bool {
         let (layout, lease) = match self {
             Self::Offer { tensor, .. } => (&tensor.layout, tensor.lease.as_ref()),
-            Self::Grant(Grant { layout, lease, .. }) | Self::Pair { layout, lease, .. } => {
-                (layout, Some(lease))
-            }
+            Self::Grant(Grant { layout, lease, .. })
+            | Self::Pair(_, PairOffer { layout, lease, .. }) => (layout, Some(lease)),
             _ => return true,
         };
         lease.map_or(payload.len(), Lease::len) == layout.byte_len()
@@ -138,13 +113,20 @@ pub(crate) struct Grant {
     pub lease: Lease,
 }
 
-/// An `Ask`, as it has arrived.
-pub(crate) struct Request {
-    pub via: Id,
-    pub from: Peer,
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Ask {
     pub op: Id,
     pub target: Target,
+    /// A lasting lease is held until the holder or the owner ends it, and may allow writing.
     pub is_lasting: bool,
+}
+
+/// The reader's end of a paired buffer.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PairOffer {
+    pub exposure: Id,
+    pub layout: Layout,
+    pub lease: Lease,
 }
 
 /// What follows the head of a message that has arrived.
@@ -232,9 +214,6 @@ impl From<Refusal> for ErrorKind {
 
 /// `reason`, short enough to send and safe to print on a terminal.
 pub(super) fn printable(reason: &str) -> String {
-    reason
-        .chars()
-        .take(REASON_CHARS)
-        .map(|c| if c.is_control() { ' ' } else { c })
-        .collect()
+    let start = reason.chars().take(REASON_CHARS);
+    String::from_iter(start.map(|c| if c.is_control() { ' ' } else { c }))
 }

@@ -63,8 +63,8 @@ type PeerKey = (Incarnation, Key);
 pub(crate) struct Engine {
     pub res: Resources,
     pub ops: Operations,
-    pub communicators: Communicators,
-    pub publications: Publications,
+    communicators: Communicators,
+    publications: Publications,
     launch_queue: LaunchQueue,
     matching: Matching,
     pairs: Pairs,
@@ -101,6 +101,14 @@ impl Engine {
     #[inline]
     pub fn communicator(&mut self, slot: Slot) -> CommunicatorMut<'_> {
         self.communicators.get(slot, &mut self.res)
+    }
+
+    pub fn communicators(&mut self) -> (&mut Communicators, &mut Resources) {
+        (&mut self.communicators, &mut self.res)
+    }
+
+    pub fn publications(&mut self) -> (&mut Publications, &mut Resources) {
+        (&mut self.publications, &mut self.res)
     }
 
     /// The fences that operations wait for. Whoever takes one out puts it back, or calls

@@ -81,7 +81,7 @@ impl Engine {
             (via, Err(cause)) => self.connection_ended(via, cause),
             (via, Ok(parked)) => {
                 res.aborts.repeat(via, peer, &mut res.links);
-                self.communicators.repeat_last_words(via, peer, res);
+                self.communicators.repeat_final_messages(via, peer, res);
                 if let Some(connection) =
                     res.links.connection(via).filter(|_| res.aborts.is_closed())
                 {

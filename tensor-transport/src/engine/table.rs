@@ -131,9 +131,6 @@ impl<T> Table<T> {
 
     /// The ids of the entries that pass `test`, for loops that change the table.
     pub fn select(&self, mut test: impl FnMut(&T) -> bool) -> Vec<Id> {
-        self.iter()
-            .filter(|(_, value)| test(value))
-            .map(|(id, _)| id)
-            .collect()
+        Vec::from_iter(self.iter().filter_map(|(id, it)| test(it).then_some(id)))
     }
 }

@@ -7,13 +7,11 @@ use std::time::Duration;
 
 use cm_endpoint::environment::{address_in, parsed, seconds, switch, variable};
 use cm_endpoint::{Config, Endpoint, LinkChoice};
-use mr_registry::Pool;
+use mr_registry::{DEFAULT_TIMEOUT, Pool};
 
 use super::address::{Listening, parse_ports};
 use crate::driver::Driver;
 use crate::{Node, Peer, Result};
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The settings of a new [`Node`].
 ///
@@ -96,7 +94,6 @@ impl NodeBuilder {
     }
 
     /// Like [`bind`](Self::bind), unless an address or an interface is chosen some other way.
-    #[doc(hidden)]
     pub fn default_bind(mut self, address: IpAddr) -> Self {
         self.listening.default_bind = Some(address);
         self
@@ -156,9 +153,8 @@ impl NodeBuilder {
         self
     }
 
-    /// For the join, which signs with the key and keeps its callers apart by job id.
-    #[doc(hidden)]
-    pub fn config(&mut self) -> &mut Config {
+    /// The key, the job id and the choice of link, to read or to change.
+    pub fn config_mut(&mut self) -> &mut Config {
         &mut self.config
     }
 
@@ -168,11 +164,8 @@ impl NodeBuilder {
     /// If it cannot listen as asked, or the process is out of descriptors or threads.
     pub fn build(self) -> Result<Node> {
         let endpoint = Endpoint::new(self.config)?;
-        let (listener, address) = self
-            .listens
-            .then(|| self.listening.open(&endpoint))
-            .transpose()?
-            .unzip();
+        let listening = self.listens.then(|| self.listening.open(&endpoint));
+        let (listener, address) = listening.transpose()?.unzip();
         let own = Peer {
             incarnation: endpoint.incarnation(),
             address,

@@ -7,7 +7,8 @@ use crate::engine::{Kind, LocalMemory, Output, Topic};
 use crate::operation::{Completions, Finish, its_tensor, nothing};
 use crate::{Element, ErrorKind, Key, Layout, Node, Operation, Peer, Result, Tensor, View};
 
-/// A few bytes from a peer, such as "these pages have been written".
+/// A notification: a few bytes from a peer, such as "these pages have been written".
+#[doc(alias = "notification")]
 #[derive(Clone, Debug)]
 pub struct Notice {
     peer: Peer,
@@ -29,14 +30,8 @@ impl Notice {
 impl Node {
     /// Sends `tensor`, and gives it back once `peer` has accepted it, whatever its size.
     pub fn send(&self, peer: Peer, key: impl Into<Key>, tensor: Tensor) -> Operation<Tensor> {
-        let checksum = self.checksum(&tensor);
-        self.start_send(
-            peer,
-            key.into(),
-            LocalMemory::Owned(tensor),
-            checksum,
-            its_tensor,
-        )
+        let (checksum, memory) = (self.checksum(&tensor), LocalMemory::Owned(tensor));
+        self.start_send(peer, key.into(), memory, checksum, its_tensor)
     }
 
     /// Sends borrowed elements, and blocks until `peer` has accepted them.
@@ -58,9 +53,8 @@ impl Node {
                 .filter(|_| self.checksums)
                 .map(crc32fast::hash),
         };
-        Ok(self
-            .start_send(peer, key.into(), memory, Ok(checksum), nothing)
-            .wait()?)
+        let sending = self.start_send(peer, key.into(), memory, Ok(checksum), nothing);
+        Ok(sending.wait()?)
     }
 
     /// Receives the next tensor that `peer` sends under `key`, into pool memory.
@@ -122,10 +116,8 @@ impl Node {
     /// For an operation that is waited for before the borrow ends.
     pub(crate) fn borrowed<T: Element>(&self, elements: &mut [T]) -> LocalMemory {
         let layout = Layout::flat(T::DTYPE, elements.len());
-        LocalMemory::Borrowed(
-            self.span(elements.as_mut_bytes().as_mut_ptr(), layout.byte_len()),
-            layout,
-        )
+        let span = self.span(elements.as_mut_bytes().as_mut_ptr(), layout.byte_len());
+        LocalMemory::Borrowed(span, layout)
     }
 
     #[inline(always)]
@@ -168,19 +160,13 @@ impl Node {
 
     /// The next notice from any peer. It has no timeout but one that it is given.
     pub fn next_notice(&self) -> Operation<Notice> {
-        Operation::start(
-            self,
-            self.op("next_notice", Kind::Take(Topic::Notices)),
-            |node, completions| {
-                let bytes = match std::mem::take(&mut completions[0].output) {
-                    Output::Notice(bytes) => bytes,
-                    _ => Vec::new(),
-                };
-                Ok(Notice {
-                    peer: its_peer(node, completions)?,
-                    bytes,
-                })
-            },
-        )
+        let op = self.op("next_notice", Kind::Take(Topic::Notices));
+        Operation::start(self, op, |node, completions| {
+            let peer = its_peer(node, completions)?;
+            match std::mem::take(&mut completions[0].output) {
+                Output::Notice(bytes) => Ok(Notice { peer, bytes }),
+                _ => Err(ErrorKind::Cancelled.into()),
+            }
+        })
     }
 }

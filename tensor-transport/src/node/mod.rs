@@ -58,7 +58,7 @@ impl Node {
     }
 
     /// Whether the address in [`peer`](Self::peer) comes from a setting, and is not a guess.
-    #[doc(hidden)]
+    /// Whoever passes a guess on to other hosts may know a better address.
     pub fn is_address_chosen(&self) -> bool {
         self.address_chosen
     }
@@ -162,8 +162,7 @@ impl Node {
     }
 
     /// Describes `len` bytes at `start`, with the region that holds them if the pool's registry
-    /// knows one.
-    #[doc(hidden)]
+    /// knows one. A [communicator](crate::communicator) moves memory in a region with no copy.
     pub fn span(&self, start: *const u8, len: usize) -> Span {
         Span::find(start, len, self.pool().registry())
     }
@@ -171,23 +170,15 @@ impl Node {
     /// Connects to whoever listens at `address`, trying a name's addresses side by side. Looking
     /// the name up blocks.
     pub fn connect(&self, address: impl ToSocketAddrs) -> Operation<Peer> {
-        let found = address.to_socket_addrs().map(Vec::from_iter);
-        match found.and_then(|all| {
-            if all.is_empty() {
-                Err(io::ErrorKind::NotFound.into())
-            } else {
-                Ok(all)
+        let cause = match address.to_socket_addrs().map(Vec::from_iter) {
+            Ok(all) if all.is_empty() => io::ErrorKind::NotFound.into(),
+            Ok(all) => {
+                return Operation::start(self, self.op("connect", Kind::Connect(all)), its_peer);
             }
-        }) {
-            Ok(addresses) => {
-                Operation::start(self, self.op("connect", Kind::Connect(addresses)), its_peer)
-            }
-            Err(cause) => Operation::refused(
-                self,
-                Error::from(ErrorKind::Resolve(cause.into())).during("connect"),
-                None,
-            ),
-        }
+            Err(cause) => cause,
+        };
+        let error = Error::from(ErrorKind::Resolve(cause.into())).during("connect");
+        Operation::refused(self, error, None)
     }
 
     /// The next peer that has dialled this node and is still connected. Peers are let in whether or
@@ -208,10 +199,7 @@ impl Node {
 
     /// The peers that are connected now.
     pub fn peers(&self) -> Vec<Peer> {
-        self.driver
-            .lock()
-            .map(|engine| engine.res.links.peers())
-            .unwrap_or_default()
+        (self.driver.lock()).map_or(Vec::new(), |engine| engine.res.links.peers())
     }
 
     /// The link to `peer` and its counters, if it is or has been connected.
@@ -221,15 +209,8 @@ impl Node {
 
     /// The link to `peer`, while it is connected. It costs less than a [`report`](Self::report).
     pub fn link_to(&self, peer: Peer) -> Option<Link> {
-        Some(
-            self.driver
-                .lock()
-                .ok()?
-                .res
-                .links
-                .connection_to(peer)?
-                .link(),
-        )
+        let mut engine = self.driver.lock().ok()?;
+        Some(engine.res.links.connection_to(peer)?.link())
     }
 
     /// Fails all pending and later operations with `reason`, here and in the peers' operations with
@@ -308,16 +289,14 @@ impl Node {
         let checksum = || {
             tensor.storage.fences.wait_at_most(self.timeout)?;
             // SAFETY: the tensor is borrowed and its fences are passed, so nothing writes it.
-            unsafe { anywhere::checksum(&tensor.storage.settled()?) }
+            unsafe { anywhere::checksum(&tensor.storage.synchronized()?) }
         };
         self.checksums.then(checksum).transpose()
     }
 }
 
 pub(crate) fn its_peer(_: &Node, completions: Completions<'_>) -> Result<Peer> {
-    completions[0]
-        .peer
-        .ok_or_else(|| ErrorKind::Cancelled.into())
+    (completions[0].peer).ok_or_else(|| ErrorKind::Cancelled.into())
 }
 
 impl fmt::Debug for Node {

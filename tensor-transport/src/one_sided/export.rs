@@ -5,18 +5,20 @@ use std::time::{Duration, Instant};
 use cm_endpoint::Span;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{ExportTerms, Id, Kind, LocalMemory, Op};
-use crate::operation::its_tensor;
+use super::out_of_range;
+use crate::engine::{ExportTerms, Id, Kind, Op};
 use crate::tensor::anywhere;
 use crate::{ErrorKind, Failure, Node, Operation, Peer, Result, Tensor};
 
 /// Bytes copied with the engine locked, so that traffic gets its turn.
 const COPY_BYTES: usize = 1 << 20;
 
-/// Names an exported tensor. Send it over any channel, with serde or [as bytes](Self::to_bytes).
+/// A remote memory descriptor, which names an exported tensor. Send it over any channel, with serde
+/// or [as bytes](Self::to_bytes).
 ///
 /// It holds an address, an incarnation and a lease id, and is of no use without the key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[doc(alias = "remote memory descriptor")]
 pub struct Descriptor {
     owner: Peer,
     pub(super) lease: Id,
@@ -98,10 +100,11 @@ pub struct Export {
 }
 
 impl Node {
-    /// Opens `tensor` to one holder, who [fetches](Self::fetch) it.
+    /// Exposes `tensor` to one holder, who [fetches](Self::fetch) it.
     ///
     /// # Errors
     /// If the node has been closed or aborted.
+    #[doc(alias = "expose")]
     pub fn export(&self, tensor: Tensor) -> Result<Export, Failure> {
         self.export_with(tensor, ExportOptions::new())
     }
@@ -123,21 +126,13 @@ impl Node {
             false => Op::new("export", kind, lifetime),
         };
         // A holder may ask at any moment from now on.
-        let checksum = tensor
-            .storage
-            .fences
-            .wait_at_most(self.timeout())
-            .and_then(|()| {
-                if writable {
-                    Ok(None)
-                } else {
-                    self.checksum(&tensor)
-                }
-            });
-        op.check_by(checksum);
+        let passed = tensor.storage.fences.wait_at_most(self.timeout());
+        op.check_by(passed.and_then(|()| match writable {
+            true => Ok(None),
+            false => self.checksum(&tensor),
+        }));
         let start = tensor.as_ptr().expose_provenance();
-        let (lease, operation) =
-            Operation::start(self, op.over(LocalMemory::Owned(tensor)), its_tensor).admitted()?;
+        let (lease, operation) = self.start_on(op, Some(tensor)).admitted()?;
         Ok(Export {
             descriptor: Descriptor {
                 owner: self.peer(),
@@ -186,10 +181,8 @@ impl Export {
     pub fn read_bytes(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         // SAFETY: `copy` gives valid bytes `there`, and as many from `at` on lie in `into`.
         self.copy(offset, into.len(), |there, at| unsafe {
-            anywhere::copy(
-                there,
-                &Span::foreign(into.as_mut_ptr().add(at), there.len()),
-            )
+            let here = Span::foreign(into.as_mut_ptr().add(at), there.len());
+            anywhere::copy(there, &here)
         })
     }
 
@@ -214,27 +207,15 @@ impl Export {
         len: usize,
         mut piece: impl FnMut(&Span, usize) -> Result<(), ErrorKind>,
     ) -> Result<()> {
+        let operation = self.operation.as_ref().ok_or(ErrorKind::LeaseEnded)?;
         for at in (0..len.max(1)).step_by(COPY_BYTES) {
-            let engine = self
-                .operation
-                .as_ref()
-                .ok_or(ErrorKind::LeaseEnded)?
-                .node()
-                .driver()
-                .lock()?;
+            let engine = operation.node().driver().lock()?;
             // An operation that has given its tensor up has no layout.
-            let memory = engine.ops.get(self.descriptor.lease).map(|op| &op.memory);
-            let memory =
-                (memory.filter(|it| it.layout().is_some())).ok_or(ErrorKind::LeaseEnded)?;
-            let span = memory
-                .span()
-                .part(offset, len)
-                .ok_or(cm_endpoint::Error::OutOfRange {
-                    side: "exported",
-                    offset: offset as u64,
-                    len: len as u64,
-                    size: memory.len() as u64,
-                })?;
+            let op = engine.ops.get(self.descriptor.lease);
+            let op = op.filter(|op| op.memory.layout().is_some());
+            let whole = op.ok_or(ErrorKind::LeaseEnded)?.memory.span();
+            let span = whole.part(offset, len);
+            let span = span.ok_or_else(|| out_of_range("exported", offset, len, whole.len()))?;
             let there = span.part(at, COPY_BYTES.min(len - at));
             there.map_or(Ok(()), |there| piece(&there, at))?;
         }

@@ -13,3 +13,13 @@ pub(crate) use publication::Manifest;
 pub use publication::Publication;
 pub use remote::{Batch, Remote};
 pub use version::Version;
+
+fn out_of_range(side: &'static str, offset: usize, len: usize, size: usize) -> crate::ErrorKind {
+    let [offset, len, size] = [offset, len, size].map(|it| it as u64);
+    crate::ErrorKind::Connection(cm_endpoint::Error::OutOfRange {
+        side,
+        offset,
+        len,
+        size,
+    })
+}

@@ -7,7 +7,8 @@ use crate::node::its_peer;
 use crate::operation::its_tensor;
 use crate::{ErrorKind, Failure, Key, Node, Operation, Peer, Tensor};
 
-/// The reader's end of a pair. Dropping it ends the pair.
+/// The target of a persistent put with signal: the reader's end of a pair. Dropping it ends the pair.
+#[doc(alias("persistent put", "put with signal"))]
 #[derive(Debug)]
 #[must_use = "dropping a paired buffer ends the pair"]
 pub struct PairedBuffer(Operation<Tensor>);
@@ -21,7 +22,9 @@ impl PairedBuffer {
     }
 }
 
-/// A paired buffer that has just been written. It is not written again until this is dropped.
+/// The signal of a persistent put: a paired buffer has just been written. It is not written again
+/// until this is dropped.
+#[doc(alias = "put with signal")]
 pub struct Arrival {
     node: Node,
     pair: Id,
@@ -72,13 +75,8 @@ impl Node {
     /// If the tensor is read-only, or this writer has a buffer of this name here already.
     pub fn pair(&self, writer: Peer, name: &str, tensor: Tensor) -> Result<PairedBuffer, Failure> {
         let op = Op::new("pair", Kind::Pair(PairState::default()), None);
-        let op = op
-            .with(writer)
-            .keyed(name.into())
-            .over(LocalMemory::Owned(tensor));
-        Ok(PairedBuffer(
-            Operation::start(self, op, its_tensor).admitted()?.1,
-        ))
+        let op = op.with(writer).keyed(name.into());
+        Ok(PairedBuffer(self.start_on(op, Some(tensor)).admitted()?.1))
     }
 
     /// Writes `tensor` into the buffer of this name at each of `readers`, and gives it back when it
@@ -98,11 +96,7 @@ impl Node {
                 .keyed(name.into())
         };
         if let &[reader] = readers {
-            return Operation::start(
-                self,
-                op(reader).over(LocalMemory::Owned(tensor)),
-                its_tensor,
-            );
+            return self.start_on(op(reader), Some(tensor));
         }
         // SAFETY: the handle keeps the tensor out of reach until every part is done.
         let parts = readers
@@ -114,25 +108,20 @@ impl Node {
     /// The next write to any of this node's paired buffers. If a pair has broken, as when its writer
     /// dies, one call fails with an error that names the writer and the buffer.
     pub fn next_arrival(&self) -> Operation<Arrival> {
-        Operation::start(
-            self,
-            self.op("next_arrival", Kind::Take(Topic::Arrivals)),
-            |node, completions| {
-                let (peer, completion) = (its_peer(node, completions)?, &mut completions[0]);
-                let (Output::Arrival(pair), Some(name)) = (
-                    std::mem::take(&mut completion.output),
-                    completion.key.take(),
-                ) else {
-                    return Err(ErrorKind::LeaseEnded.into());
-                };
-                Ok(Arrival {
-                    node: node.clone(),
-                    pair,
-                    peer,
-                    name,
-                    tensor: completion.tensor.take(),
-                })
-            },
-        )
+        let op = self.op("next_arrival", Kind::Take(Topic::Arrivals));
+        Operation::start(self, op, |node, completions| {
+            let (peer, completion) = (its_peer(node, completions)?, &mut completions[0]);
+            let (&Output::Arrival(pair), Some(name)) = (&completion.output, completion.key.take())
+            else {
+                return Err(ErrorKind::LeaseEnded.into());
+            };
+            Ok(Arrival {
+                node: node.clone(),
+                pair,
+                peer,
+                name,
+                tensor: completion.tensor.take(),
+            })
+        })
     }
 }

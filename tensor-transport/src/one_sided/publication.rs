@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{Engine, PublishedTensor, PublishedVersion};
+use crate::engine::{PublishedTensor, PublishedVersion};
 use crate::{ErrorKind, Failure, Key, Layout, Node, Result, Tensor, View};
 
 /// What a version holds.
@@ -91,17 +91,10 @@ impl Publication {
     }
 
     fn sealed_copies(&self, node: &Node) -> Result<Vec<Tensor>> {
-        let tensors = || self.tensors.iter().map(|(_, tensor)| tensor);
-        let sealed = node.pool().registry().seal(
-            &tensors()
-                .map(Tensor::as_bytes)
-                .collect::<Result<Vec<_>>>()?,
-        )?;
-        sealed
-            .into_iter()
-            .zip(tensors())
-            .map(|(buffer, tensor)| Tensor::from_buffer(buffer, tensor.layout.clone()))
-            .collect()
+        let bytes = Result::<Vec<_>>::from_iter(self.tensors.iter().map(|(_, it)| it.as_bytes()))?;
+        let sealed = node.pool().registry().seal(&bytes)?.into_iter();
+        let layouts = self.tensors.iter().map(|(_, it)| it.layout.clone());
+        Result::from_iter((sealed.zip(layouts)).map(|(it, layout)| Tensor::from_buffer(it, layout)))
     }
 
     fn take_tensors(&mut self) -> Vec<Tensor> {
@@ -118,54 +111,36 @@ impl Node {
     /// # Errors
     /// If two tensors have one name, or the node has been closed or aborted.
     pub fn publish(&self, name: &str, mut publication: Publication) -> Result<u64, Failure> {
-        self.try_publish(name.into(), &mut publication)
-            .map_err(|error| {
-                Failure::new(
-                    error.during("publish").with(None, Some(name.into())),
-                    publication.take_tensors(),
-                )
-            })
+        let published = self.try_publish(name.into(), &mut publication);
+        published.map_err(|error| {
+            let error = error.during("publish").with(None, Some(name.into()));
+            Failure::new(error, publication.take_tensors())
+        })
     }
 
     fn try_publish(&self, name: Key, publication: &mut Publication) -> Result<u64> {
         let manifest = publication.manifest(self)?;
-        let list = self.packed(&View::from(
-            &postcard::to_stdvec(&manifest).unwrap_or_default(),
-        ))?;
-        let list = PublishedTensor {
-            checksum: self.checksum(&list)?,
-            tensor: list,
-        };
-        let sealed = publication
-            .mappable
-            .then(|| publication.sealed_copies(self))
-            .transpose()?;
+        let encoded = postcard::to_stdvec(&manifest).unwrap_or_default();
+        let tensor = self.packed(&View::from(&encoded))?;
+        let (checksum, listed) = (self.checksum(&tensor)?, manifest.tensors.iter());
+        let manifest = PublishedTensor { tensor, checksum };
+        let sealed = (publication.mappable).then(|| publication.sealed_copies(self));
+        let sealed = sealed.transpose()?;
 
         let mut engine = self.driver().lock()?;
-        let Engine {
-            publications, res, ..
-        } = &mut *engine;
+        let (publications, res) = engine.publications();
         name.check().and(res.aborts.check(None, None))?;
-        let tensors = sealed
-            .unwrap_or_else(|| publication.take_tensors())
-            .into_iter()
-            .zip(&manifest.tensors);
-        let tensors = tensors
-            .map(|(tensor, listed)| PublishedTensor {
-                tensor,
-                checksum: listed.checksum,
-            })
-            .collect();
-        let manifest = list;
+        let tensors = sealed.unwrap_or_else(|| publication.take_tensors());
+        let tensors = tensors.into_iter().zip(listed.map(|it| it.checksum));
+        let tensors =
+            Vec::from_iter(tensors.map(|(tensor, checksum)| PublishedTensor { tensor, checksum }));
         Ok(publications.publish(name, PublishedVersion { manifest, tensors }, res))
     }
 
     /// Withdraws the newest version under `name`. Readers wait for the next, whose number follows on.
     pub fn unpublish(&self, name: &str) {
         if let Ok(mut engine) = self.driver().lock() {
-            let Engine {
-                publications, res, ..
-            } = &mut *engine;
+            let (publications, res) = engine.publications();
             publications.unpublish(&name.into(), res);
         }
     }

@@ -3,12 +3,12 @@
 use cm_endpoint::Piece;
 use smallvec::SmallVec;
 
-use crate::engine::{Direction, Id, Kind, LocalMemory, Op, Output, RmaBatch, Target, Usage};
+use crate::engine::{Direction, Id, Kind, Op, Output, RmaBatch, Target, Usage};
 use crate::node::its_peer;
-use crate::operation::{its_tensor, nothing};
 use crate::{Descriptor, Element, ErrorKind, Layout, Node, Operation, Peer, Result, Tensor, View};
 
-/// Scattered pieces, such as the pages of a KV cache, that move in one call.
+/// A scatter-gather list: pieces, such as the pages of a KV cache, that move in one call.
+#[doc(alias("scatter-gather list", "SGL"))]
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     pieces: SmallVec<[Piece; 1]>,
@@ -34,13 +34,16 @@ impl Batch {
     }
 }
 
-/// A peer's exported tensor, held open. Dropping it releases the lease, once the operations that
+/// An RMA window: a peer's exported tensor, held open.
+///
+/// Dropping it releases the lease, once the operations that
 /// have started are over. If a write has failed, the owner's [`released`](crate::Export::released)
 /// fails too.
 ///
 /// On RDMA and shared memory, the owner's CPU takes no part in a read or a write between pool
 /// tensors.
 #[derive(Debug)]
+#[doc(alias = "RMA window")]
 pub struct Remote {
     node: Node,
     owner: Peer,
@@ -52,17 +55,13 @@ pub struct Remote {
 impl Node {
     /// Reads an exported tensor into pool memory, and releases it.
     pub fn fetch(&self, descriptor: &Descriptor) -> Operation<Tensor> {
-        self.start_fetch(descriptor, None)
+        self.start_on(self.ask("fetch", descriptor, Usage::Fetch(None)), None)
     }
 
     /// Like [`fetch`](Self::fetch), into `tensor`, which comes back in the exported one's shape.
     pub fn fetch_into(&self, descriptor: &Descriptor, tensor: Tensor) -> Operation<Tensor> {
-        self.start_fetch(descriptor, Some(tensor))
-    }
-
-    fn start_fetch(&self, descriptor: &Descriptor, into: Option<Tensor>) -> Operation<Tensor> {
         let op = self.ask("fetch", descriptor, Usage::Fetch(None));
-        Operation::start(self, op.over(self.destination(into)), its_tensor)
+        self.start_on(op, Some(tensor))
     }
 
     fn ask(&self, name: &'static str, descriptor: &Descriptor, usage: Usage) -> Op {
@@ -107,12 +106,12 @@ impl Remote {
     /// Reads the batch into `local`, which comes back when all of it has arrived. If a piece lies
     /// outside either tensor, none moves.
     pub fn read(&self, batch: Batch, local: Tensor) -> Operation<Tensor> {
-        self.start(Direction::Read, batch, local)
+        (self.node).start_on(self.op(Direction::Read, batch), Some(local))
     }
 
     /// Writes the batch from `local`, which comes back when all of it is in the owner's memory.
     pub fn write(&self, batch: Batch, local: Tensor) -> Operation<Tensor> {
-        self.start(Direction::Write, batch, local)
+        (self.node).start_on(self.op(Direction::Write, batch), Some(local))
     }
 
     /// Like [`read`](Self::read) into borrowed elements, and blocks.
@@ -120,10 +119,8 @@ impl Remote {
     /// # Errors
     /// If a piece is out of range, the lease has ended, or the node's timeout passes.
     pub fn read_slice<T: Element>(&self, batch: Batch, local: &mut [T]) -> Result<()> {
-        let op = self
-            .op(Direction::Read, batch)
-            .over(self.node.borrowed(local));
-        Ok(Operation::start(&self.node, op, nothing).wait()?)
+        let op = self.op(Direction::Read, batch);
+        self.node.run_on(op, self.node.borrowed(local))
     }
 
     /// Like [`write`](Self::write) from borrowed elements in their logical order, and blocks.
@@ -131,15 +128,8 @@ impl Remote {
     /// # Errors
     /// As [`read_slice`](Self::read_slice), and if the tensor may not be written.
     pub fn write_from<'a>(&self, batch: Batch, local: impl Into<View<'a>>) -> Result<()> {
-        let op = self
-            .op(Direction::Write, batch)
-            .over(self.node.source(&local.into())?);
-        Ok(Operation::start(&self.node, op, nothing).wait()?)
-    }
-
-    fn start(&self, direction: Direction, batch: Batch, local: Tensor) -> Operation<Tensor> {
-        let op = self.op(direction, batch).over(LocalMemory::Owned(local));
-        Operation::start(&self.node, op, its_tensor)
+        let op = self.op(Direction::Write, batch);
+        self.node.run_on(op, self.node.source(&local.into())?)
     }
 
     fn op(&self, direction: Direction, Batch { pieces, notice }: Batch) -> Op {

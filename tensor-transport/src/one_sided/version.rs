@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
+use super::out_of_range;
 use super::publication::Manifest;
 use crate::engine::{Kind, Op, Output, Target, Usage};
 use crate::node::its_peer;
-use crate::operation::{Completions, its_tensor, nothing};
+use crate::operation::{Completions, Finish, its_tensor};
 use crate::{Element, Error, ErrorKind, Key, Layout, Node, Operation, Peer, Result, Tensor};
 
 /// One version of a publication: its list of tensors, and the means to fetch them.
@@ -109,8 +110,7 @@ impl Version {
     /// # Errors
     /// If there is no such tensor, it does not fit, or the version has been superseded.
     pub fn fetch_slice<T: Element>(&self, name: &str, elements: &mut [T]) -> Result<()> {
-        let op = self.op(name, None)?.over(self.node.borrowed(elements));
-        Ok(Operation::start(&self.node, op, nothing).wait()?)
+        (self.node).run_on(self.op(name, None)?, self.node.borrowed(elements))
     }
 
     /// Reads a range of one tensor's bytes into a new `u8` tensor.
@@ -120,10 +120,8 @@ impl Version {
 
     /// Fills `tensor`, whatever its dtype, with one tensor's bytes from `offset` on.
     pub fn fetch_bytes_into(&self, name: &str, offset: usize, tensor: Tensor) -> Operation<Tensor> {
-        self.start(
-            self.op(name, Some(offset..offset.saturating_add(tensor.byte_len()))),
-            Some(tensor),
-        )
+        let range = offset..offset.saturating_add(tensor.byte_len());
+        self.start(self.op(name, Some(range)), Some(tensor))
     }
 
     /// Reads these tensors side by side, and gives them in the same order.
@@ -131,21 +129,11 @@ impl Version {
         &self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Operation<Vec<Tensor>> {
-        let all = |_: &Node, completions: Completions<'_>| {
-            Ok(completions
-                .iter_mut()
-                .filter_map(|ending| ending.tensor.take())
-                .collect())
-        };
-        match names
-            .into_iter()
-            .map(|name| {
-                Ok(self
-                    .op(name.as_ref(), None)?
-                    .over(self.node.destination(None)))
-            })
-            .collect::<Result<Vec<_>>>()
-        {
+        let all: Finish<_> =
+            |_, all| Ok(all.iter_mut().filter_map(|it| it.tensor.take()).collect());
+        let ops = names.into_iter().map(|name| self.op(name.as_ref(), None));
+        let ops = ops.map(|op| Ok(op?.over(self.node.destination(None))));
+        match ops.collect::<Result<Vec<_>>>() {
             Ok(ops) => Operation::start_all(&self.node, ops, all),
             Err(error) => Operation::refused(&self.node, error, None),
         }
@@ -173,9 +161,7 @@ impl Version {
 
     fn start(&self, op: Result<Op>, into: Option<Tensor>) -> Operation<Tensor> {
         match op {
-            Ok(op) => {
-                Operation::start(&self.node, op.over(self.node.destination(into)), its_tensor)
-            }
+            Ok(op) => self.node.start_on(op, into),
             Err(error) => Operation::refused(&self.node, error, into),
         }
     }
@@ -183,43 +169,35 @@ impl Version {
     fn op(&self, name: &str, range: Option<Range<usize>>) -> Result<Op> {
         // The key only names the tensor in errors, and a name may be longer than a key.
         let key = Some(Key::from(name)).filter(|key| key.check().is_ok());
-        let refuse = |kind: ErrorKind| {
-            Error::from(kind)
-                .during("fetch")
-                .with(Some(self.publisher), key.clone())
-        };
-        let &index = self.index.get(name).ok_or_else(|| {
-            refuse(ErrorKind::NotFound {
-                what: "tensor",
-                name: name.into(),
-            })
-        })?;
-        let size = self.manifest.tensors[index].layout.byte_len();
-        if let Some(Range { start, end }) = range
-            .clone()
-            .filter(|range| range.start > range.end || range.end > size)
-        {
-            let (offset, len) = (start as u64, end.saturating_sub(start) as u64);
-            return Err(refuse(
-                cm_endpoint::Error::OutOfRange {
-                    side: "published",
-                    offset,
-                    len,
-                    size: size as u64,
-                }
-                .into(),
-            ));
-        }
+        let refuse =
+            |kind| (Error::from(kind).during("fetch")).with(Some(self.publisher), key.clone());
+        let index = self.find(name, range.as_ref()).map_err(refuse)?;
         let target = Target::Published {
             name: self.name.clone(),
             version: self.number,
             index,
         };
-        let mut op = self
-            .node
-            .op("fetch", Kind::Ask(target, Usage::Fetch(range)))
-            .with(self.publisher);
+        let kind = Kind::Ask(target, Usage::Fetch(range));
+        let mut op = self.node.op("fetch", kind).with(self.publisher);
         op.key = key;
         Ok(op)
+    }
+
+    /// The place in the list of a tensor that has this name and these bytes.
+    fn find(&self, name: &str, range: Option<&Range<usize>>) -> Result<usize, ErrorKind> {
+        let &index = self.index.get(name).ok_or_else(|| ErrorKind::NotFound {
+            what: "tensor",
+            name: name.into(),
+        })?;
+        let size = self.manifest.tensors[index].layout.byte_len();
+        match range {
+            Some(&Range { start, end }) if start > end || end > size => Err(out_of_range(
+                "published",
+                start,
+                end.saturating_sub(start),
+                size,
+            )),
+            _ => Ok(index),
+        }
     }
 }

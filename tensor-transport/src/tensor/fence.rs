@@ -2,12 +2,10 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use mr_registry::Fence;
 use mr_registry::device::{poll, timeout};
-use parking_lot::Mutex;
+use mr_registry::{Fence, Quarantine};
 
 use crate::ErrorKind;
 
@@ -15,24 +13,17 @@ use crate::ErrorKind;
 pub(crate) const LOOK_INTERVAL: Duration = Duration::from_micros(100);
 
 /// The memory of tensors that were dropped while a stream still used them.
-static IN_USE: Mutex<Vec<(Fences, Box<dyn Send>)>> = Mutex::new(Vec::new());
-static IS_ANY_IN_USE: AtomicBool = AtomicBool::new(false);
+static IN_USE: Quarantine<Fences> = Quarantine::new();
 
-/// Frees what the streams have finished with. That can run its owners' code, so no lock is held.
+/// Frees what the streams have finished with.
 pub(crate) fn free_unused() {
-    if IS_ANY_IN_USE.load(Relaxed) {
-        let mut in_use = IN_USE.lock();
-        let unused = Vec::from_iter(in_use.extract_if(.., |(fences, _)| !fences.is_in_use()));
-        IS_ANY_IN_USE.store(!in_use.is_empty(), Relaxed);
-        drop(in_use);
-        drop(unused);
-    }
+    IN_USE.sweep(|fences| !fences.is_in_use());
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Fences(Option<Arc<Link>>);
+pub(crate) struct Fences(Option<Arc<FenceNode>>);
 
-struct Link {
+struct FenceNode {
     fence: Box<dyn Fence>,
     earlier: Fences,
 }
@@ -41,7 +32,7 @@ impl Fences {
     pub fn add(&mut self, fence: Box<dyn Fence>) {
         let earlier = Some(std::mem::take(self)).filter(|it| !matches!(it.are_passed(), Ok(true)));
         let earlier = earlier.unwrap_or_default();
-        self.0 = Some(Arc::new(Link { fence, earlier }));
+        self.0 = Some(Arc::new(FenceNode { fence, earlier }));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -55,8 +46,8 @@ impl Fences {
     }
 
     fn each(&self) -> impl Iterator<Item = &dyn Fence> {
-        std::iter::successors(self.0.as_deref(), |link| link.earlier.0.as_deref())
-            .map(|link| &*link.fence)
+        std::iter::successors(self.0.as_deref(), |node| node.earlier.0.as_deref())
+            .map(|node| &*node.fence)
     }
 
     /// A device that has failed uses no memory any more, and a fence that panics counts as that.
@@ -67,9 +58,7 @@ impl Fences {
 
     /// Keeps `memory` until the fences are passed, without waiting for that.
     pub fn outlast(self, memory: impl Send + 'static) {
-        let mut in_use = IN_USE.lock();
-        in_use.push((self, Box::new(memory)));
-        IS_ANY_IN_USE.store(true, Relaxed);
+        IN_USE.hold(self, memory);
     }
 
     pub fn wait_at_most(&self, timeout: Duration) -> Result<(), ErrorKind> {
@@ -81,14 +70,14 @@ impl Fences {
 
     /// A tensor belongs to no node, so its own calls have the timeout of the process.
     #[inline]
-    pub fn settle(&self) -> Result<(), ErrorKind> {
+    pub fn synchronize(&self) -> Result<(), ErrorKind> {
         match self.0 {
             Some(_) => self.wait_at_most(timeout()),
             None => Ok(()),
         }
     }
 
-    /// The engine asks this in the middle of its own work, which a panic must not cut short.
+    /// A thread asks this in the middle of the node's work, which a panic must not cut short.
     pub fn are_passed(&self) -> Result<bool, ErrorKind> {
         let asked = catch_unwind(AssertUnwindSafe(|| self.is_passed()));
         Ok(asked.map_err(|_| ErrorKind::FencePanicked)??)

@@ -97,12 +97,14 @@ impl Tensor {
         self.storage.location()
     }
 
-    /// Says that work on a device uses the tensor until `fence`. The next operation on it begins
-    /// only then, without blocking its caller, and its memory is not freed before.
+    /// Waits for an event, and records a stream: work on a device uses the tensor until `fence`. The
+    /// next operation on it begins only then, without blocking its caller, and its memory is not
+    /// freed before.
     ///
     /// Exporting, publishing and sending with checksums on do block until then, as does host access.
     /// Host access fails once it has waited for `TENSORVERBS_TIMEOUT`.
     #[must_use]
+    #[doc(alias("wait_event", "record_stream"))]
     pub fn after(mut self, fence: impl Fence) -> Self {
         free_unused();
         self.storage.fences.add(Box::new(fence));
@@ -137,7 +139,7 @@ impl Tensor {
     /// If the dtype or the number of elements differs, this tensor is read-only, or a device fails.
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {
         source.layout.check_fits(&self.layout)?;
-        self.fill_from(&source.storage.settled()?)
+        self.fill_from(&source.storage.synchronized()?)
     }
 
     /// `source` has the tensor's size, and the caller has borrowed it.
@@ -148,7 +150,7 @@ impl Tensor {
         }
         // SAFETY: the lengths match, and writable storage, which is borrowed exclusively, is the
         // only way to its bytes.
-        Ok(unsafe { anywhere::copy(source, &self.storage.settled()?) }?)
+        Ok(unsafe { anywhere::copy(source, &self.storage.synchronized()?) }?)
     }
 
     /// A copy of the elements on the heap, wherever the tensor is.
@@ -160,7 +162,7 @@ impl Tensor {
         let mut elements = vec![T::new_zeroed(); self.element_count()];
         let to = Span::foreign(elements.as_mut_ptr().cast(), self.byte_len());
         // SAFETY: the vector has the tensor's size, and any bytes make an element.
-        unsafe { anywhere::copy(&self.storage.settled()?, &to) }?;
+        unsafe { anywhere::copy(&self.storage.synchronized()?, &to) }?;
         Ok(elements)
     }
 

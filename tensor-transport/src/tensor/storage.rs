@@ -69,9 +69,9 @@ impl Storage {
     }
 
     /// The memory, once the user's work on it is over. It is for a blocking call.
-    pub fn settled(&self) -> Result<Span, ErrorKind> {
+    pub fn synchronized(&self) -> Result<Span, ErrorKind> {
         self.check_not_inherited()?;
-        self.fences.settle()?;
+        self.fences.synchronize()?;
         Ok(self.span())
     }
 
@@ -95,7 +95,7 @@ impl Storage {
 
     fn check_host(&self) -> Result<()> {
         self.buffer().region().check_host_access()?;
-        Ok(self.fences.settle()?)
+        Ok(self.fences.synchronize()?)
     }
 
     pub fn bytes(&self) -> Result<&[u8]> {

@@ -98,9 +98,9 @@ fn a_mapping_does_not_outlive_its_lease(borrowed: Window) {
     mapping.as_ptr();
 }
 
-fn a_letter_does_not_outlive_its_reading(communicator: &Communicator) {
+fn a_message_does_not_outlive_its_reading(communicator: &Communicator) {
     let kept = std::cell::Cell::new(&[0u8][..]);
-    communicator.try_recv(1, 0, |letter| kept.set(letter)); //~ E0521
+    communicator.recv(1, 0, |message| kept.set(message)); //~ E0521
 }
 
 fn a_task_borrows_nothing(communicator: std::sync::Arc<Communicator>, values: &mut [f32]) {

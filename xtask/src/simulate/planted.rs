@@ -31,10 +31,9 @@ const BUGS: [Bug; 7] = [
     Bug {
         name: "a send that ends before it is read",
         file: "tensor-transport/src/engine/protocols/matching.rs",
-        right: "let span = op.span();\n    let helped",
-        wrong: "let span = op.span();
-                if IS_PLANTED { res.links.release(Some(via), op.lease.take(), true); }
-                let helped",
+        right: "let asks = can_help ||",
+        wrong: "if IS_PLANTED { res.links.release(Some(via), op.lease.take(), true); }
+                let asks = can_help ||",
     },
     Bug {
         name: "a READ that is trusted after its lease has ended",

@@ -6,7 +6,7 @@ use arbitrary::{Result, Unstructured};
 use cm_endpoint::{Connection, Event, Lease, Piece, Rights, Span, Transfer};
 
 use super::{buffer, key, layout};
-use crate::engine::message::{Grant, Message, Offered, Refusal};
+use crate::engine::message::{Ask, Grant, Message, Offered, PairOffer, Refusal};
 use crate::engine::{Id, Target};
 
 const REASON: &str = "\x1b[2J\u{9b}\n";
@@ -40,10 +40,13 @@ impl Rogue {
                 Message::Grant(Grant {
                     exposure, lease, ..
                 })
-                | Message::Pair {
-                    exposure, lease, ..
-                } => (exposure, Some(lease)),
-                Message::Ask { op, .. } | Message::Ping { op } | Message::Notice { op } => {
+                | Message::Pair(
+                    _,
+                    PairOffer {
+                        exposure, lease, ..
+                    },
+                ) => (exposure, Some(lease)),
+                Message::Ask(Ask { op, .. }) | Message::Ping(op) | Message::Notice(op) => {
                     (op, None)
                 }
                 _ => return,
@@ -140,7 +143,7 @@ impl Rogue {
                     _ => None,
                 },
             },
-            7 | 8 => Message::Ask {
+            7 | 8 => Message::Ask(Ask {
                 op,
                 target: match input.arbitrary::<u8>()? % 4 {
                     0 => Target::Manifest {
@@ -155,7 +158,7 @@ impl Rogue {
                     _ => Target::Export(exposure),
                 },
                 is_lasting: input.arbitrary()?,
-            },
+            }),
             9 => Message::Unask { op, name },
             10 | 11 => Message::Grant(Grant {
                 op,
@@ -165,16 +168,18 @@ impl Rogue {
                 checksum,
                 lease: self.lend(input, len)?,
             }),
-            12 => Message::Recall { exposure },
-            13 => Message::Pair {
+            12 => Message::Recall(exposure),
+            13 => Message::Pair(
                 name,
-                exposure,
-                layout,
-                lease: self.lend(input, len)?,
-            },
+                PairOffer {
+                    exposure,
+                    layout,
+                    lease: self.lend(input, len)?,
+                },
+            ),
             14 => Message::Free { name, exposure },
-            15 => Message::Ping { op },
-            16 => Message::Notice { op },
+            15 => Message::Ping(op),
+            16 => Message::Notice(op),
             17 => Message::Abort {
                 step: input.ratio(7, 8)?.then_some(0),
                 reason: input.arbitrary::<bool>()?.then_some(REASON),
@@ -186,18 +191,15 @@ impl Rogue {
             },
             _ if input.arbitrary()? => match input.arbitrary::<u8>()? % 3 {
                 0 => Message::AskProgress,
-                1 => Message::Progress {
-                    ops: vec![op],
-                    exposures: vec![exposure],
-                },
-                _ => Message::Statuses {
+                1 => Message::Progress(vec![op], vec![exposure]),
+                _ => Message::Statuses(
                     communicator,
-                    statuses: Vec::from_iter(postcard::from_bytes(
+                    Vec::from_iter(postcard::from_bytes(
                         &input.arbitrary::<[u8; 8]>()?.map(|it| it % 2),
                     )),
-                },
+                ),
             },
-            _ if input.arbitrary()? => Message::Leave { communicator },
+            _ if input.arbitrary()? => Message::Leave(communicator),
             _ => Message::Poison {
                 communicator,
                 culprit: Some(len),

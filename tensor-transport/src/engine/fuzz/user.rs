@@ -47,10 +47,8 @@ impl User {
         let mut engine = Engine::new(own, pool, Watch::new().unwrap(), now);
         engine.accepted(connection, now);
         let peer = engine.res.links.peers()[0];
-        let (slot, calls) = engine
-            .communicators
-            .open(0, &[own, peer].into(), 0, &mut engine.res)
-            .unwrap();
+        let (communicators, res) = engine.communicators();
+        let (slot, calls) = communicators.open(0, &[own, peer].into(), 0, res).unwrap();
         Self {
             engine,
             calls,

@@ -159,6 +159,18 @@ impl Kind {
         }
     }
 
+    /// How many bytes it moves, if its memory has `len`.
+    pub(super) fn moved_bytes(&self, len: usize) -> usize {
+        match self {
+            Rma(batch) => {
+                let lengths = batch.pieces.iter().map(|piece| piece.byte_len() as usize);
+                lengths.fold(0, usize::saturating_add)
+            }
+            Send(_) | Recv(_) | Export(_) | Ask(..) | Pair(_) | PairWrite(_) | Take(_) => len,
+            Connect(_) | Ping(_) | Notify(_) | Expose | Allocate(_) | Register(_) => 0,
+        }
+    }
+
     /// The window that it keeps open until it is done.
     #[inline]
     pub fn window(&self) -> Option<Id> {

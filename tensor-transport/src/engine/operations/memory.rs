@@ -2,11 +2,11 @@
 
 use std::task::Poll;
 
-use cm_endpoint::{Lease, Span, Transfer};
+use cm_endpoint::{Lease, Piece, Span, Transfer};
 use mr_registry::{Location, Pool};
 
 use super::op::MemoryUse;
-use super::{Kind, Op, OpPoll};
+use super::{Op, OpPoll};
 use crate::engine::Id;
 use crate::engine::resources::{Permission, Resources};
 use crate::tensor::anywhere;
@@ -84,11 +84,7 @@ impl Op {
 
     /// How many bytes it moves.
     pub(super) fn bytes(&self) -> usize {
-        let Kind::Rma(batch) = &self.kind else {
-            return self.memory.len();
-        };
-        let lengths = batch.pieces.iter().map(|piece| piece.byte_len() as usize);
-        lengths.fold(0, usize::saturating_add)
+        self.kind.moved_bytes(self.memory.len())
     }
 
     pub fn is_preparing(&self) -> bool {
@@ -112,15 +108,18 @@ impl Op {
     /// Starts a transfer over its memory, whose token is its id.
     pub fn start_transfer(&mut self, transfer: Transfer, res: &mut Resources) -> OpPoll {
         let connection = self.via.and_then(|via| res.links.connection(via));
+        let connection = connection.ok_or(cm_endpoint::Error::Closed)?;
         // SAFETY: the operation has the sole use of its memory, and is not done, nor is its lease
         // or window released, while it is transferring.
-        unsafe {
-            connection
-                .ok_or(cm_endpoint::Error::Closed)?
-                .start(transfer)
-        }?;
+        unsafe { connection.start(transfer) }?;
         self.memory_use = MemoryUse::Transferring;
         Poll::Pending
+    }
+
+    /// Starts to read `piece` of a lease into its memory.
+    pub fn start_read(&mut self, lease: &Lease, piece: Piece, res: &mut Resources) -> OpPoll {
+        let read = Transfer::read(self.id.token(), lease, self.span(), &[piece]);
+        self.start_transfer(read, res)
     }
 
     /// The link has reported its transfer's end, or has gone.
@@ -139,14 +138,12 @@ impl Op {
         &mut self,
         via: Id,
         span: Span,
-        permission: Permission,
+        mut permission: Permission,
         res: &mut Resources,
     ) -> Option<(Id, Lease)> {
+        permission.op = Some(self.id);
         // SAFETY: an operation revokes its exposures before it is done.
-        let opened = unsafe {
-            res.exposures
-                .open(via, span, Some(self.id), permission, &mut res.links)
-        };
+        let opened = unsafe { res.expose(via, span, permission) };
         opened.inspect(|&(exposure, _)| self.exposures.push(exposure))
     }
 

@@ -194,8 +194,9 @@ impl Op {
 
     /// Sends a message to its peer, if that is connected.
     pub fn tell_peer(&self, message: &Message<'_>, payload: &[u8], res: &mut Resources) {
-        self.via
-            .inspect(|&via| res.links.send(via, message, payload));
+        if let Some(via) = self.via {
+            res.links.send(via, message, payload);
+        }
     }
 
     pub fn error(&self, kind: ErrorKind) -> Error {

@@ -9,7 +9,7 @@ use super::kind::Role;
 use super::op::MemoryUse;
 use super::{Kind, LocalMemory, Op, OpPoll};
 use crate::engine::Id;
-use crate::engine::message::Request;
+use crate::engine::message::Ask;
 use crate::engine::resources::Resources;
 use crate::{ErrorKind, Layout, Tensor};
 
@@ -26,8 +26,8 @@ pub(crate) enum Prepared {
     Allocated(Id, Result<Tensor, ErrorKind>, Box<dyn Continuation>),
     /// Without a continuation, the operation has yet to launch.
     Registered(Id, Span, Option<Box<dyn Continuation>>),
-    /// Memory that a peer has asked for.
-    Asked(Request, Span),
+    /// Memory that the peer on this connection has asked for.
+    Asked(Id, Ask, Span),
 }
 
 impl Op {
@@ -49,13 +49,10 @@ impl Op {
             Role::Control | Role::Notifies | Role::Exports(_) => return None,
         };
         let via = (self.via).or_else(|| Some(res.windows.get(window?).ok()?.0))?;
+        let connection = res.links.connection(via)?;
         // SAFETY: the span holds an owned tensor's region, and an operation that borrows its memory
         // is not done while it is being prepared.
-        unsafe {
-            res.links
-                .connection(via)?
-                .registration(&self.memory.span(), purpose)
-        }
+        unsafe { connection.registration(&self.memory.span(), purpose) }
     }
 
     #[inline]

@@ -129,18 +129,12 @@ impl Operations {
             }
         }
         let mut asked = BTreeSet::new();
-        for op in self
-            .table
-            .values_mut()
-            .filter(|op| op.timers.idle.is_some())
-        {
+        let timed = |op: &&mut Op| op.timers.idle.is_some();
+        for op in self.table.values_mut().filter(timed) {
             let oldest = op.via.and_then(|via| activities.get(&via)?.oldest);
             op.timers.has_advanced |= oldest.is_some_and(|oldest| oldest <= op.timers.started);
-            asked.extend(
-                op.exposures
-                    .iter()
-                    .filter_map(|&it| res.exposures.holder(it)),
-            );
+            let holder = |&exposure| res.exposures.holder(exposure);
+            asked.extend(op.exposures.iter().filter_map(holder));
             asked.extend(op.via.filter(|_| op.kind.role() == Role::Offers));
         }
         for via in asked {
@@ -158,18 +152,19 @@ impl Operations {
         let ops = ops.chunks(IDS_PER_MESSAGE).map(|it| (it.into(), vec![]));
         let exposures = (exposures.chunks(IDS_PER_MESSAGE)).map(|it| (vec![], it.into()));
         for (ops, exposures) in ops.chain(exposures) {
-            (res.links).send(via, &Message::Progress { ops, exposures }, &[]);
+            (res.links).send(via, &Message::Progress(ops, exposures), &[]);
         }
     }
 
     pub(in crate::engine) fn progress_reported(
         &mut self,
         via: Id,
-        (ops, exposures): (Vec<Id>, Vec<Id>),
+        ops: &[Id],
+        exposures: &[Id],
         res: &mut Resources,
     ) {
-        let owners = exposures.into_iter().filter_map(|it| res.exposures.op(it));
-        for id in owners.chain(ops) {
+        let owners = exposures.iter().filter_map(|&it| res.exposures.op(it));
+        for id in owners.chain(ops.iter().copied()) {
             if let Some(op) = self.table.get_mut(id) {
                 op.timers.has_advanced = true;
                 res.links.note_progress(via, op.timers.started);

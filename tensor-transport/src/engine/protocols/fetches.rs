@@ -4,23 +4,19 @@ use std::task::Poll;
 
 use cm_endpoint::{Mapping, Piece, Transfer};
 
-use crate::engine::message::{Grant, Message};
+use crate::engine::message::{Ask, Grant, Message};
 use crate::engine::operations::OpPoll;
 use crate::engine::resources::Resources;
-use crate::engine::{Direction, Id, Kind, LocalMemory, Op, Output, RmaBatch, Target, Usage};
+use crate::engine::{Direction, Kind, LocalMemory, Op, Output, Target, Usage};
 use crate::{DType, ErrorKind, Layout, Tensor};
 
 pub(crate) fn ask(op: &Op, target: &Target, usage: &Usage, res: &mut Resources) {
-    let (target, is_lasting) = (target.clone(), matches!(usage, Usage::Open));
-    op.tell_peer(
-        &Message::Ask {
-            op: op.id,
-            target,
-            is_lasting,
-        },
-        &[],
-        res,
-    );
+    let ask = Ask {
+        op: op.id,
+        target: target.clone(),
+        is_lasting: matches!(usage, Usage::Open),
+    };
+    op.tell_peer(&Message::Ask(ask), &[], res);
 }
 
 pub(crate) fn ask_ended(op: &Op, target: &Target, res: &mut Resources) {
@@ -31,8 +27,8 @@ pub(crate) fn ask_ended(op: &Op, target: &Target, res: &mut Resources) {
 }
 
 /// `None` if the operation has no use for the grant.
-pub(crate) fn granted(op: &mut Op, via: Id, grant: Grant, res: &mut Resources) -> Option<OpPoll> {
-    let (Kind::Ask(_, usage), true) = (&op.kind, op.can_take_lease(via)) else {
+pub(crate) fn granted(op: &mut Op, grant: Grant, res: &mut Resources) -> Option<OpPoll> {
+    let (Kind::Ask(_, usage), Some(via)) = (&op.kind, op.via) else {
         return None;
     };
     let (mut layout, lease) = (grant.layout, grant.lease);
@@ -58,27 +54,20 @@ pub(crate) fn granted(op: &mut Op, via: Id, grant: Grant, res: &mut Resources) -
                 (Some(range), None) => layout = Layout::flat(DType::U8, range.len()),
                 (None, _) => op.checksum = grant.checksum,
             }
-            let piece = Piece::new(
-                0,
-                range.as_ref().map_or(0, |it| it.start),
-                layout.byte_len(),
-            );
+            let start = range.as_ref().map_or(0, |range| range.start);
+            let piece = Piece::new(0, start, layout.byte_len());
             op.with_destination(layout, res, move |op, res| {
-                op.start_transfer(
-                    Transfer::read(op.id.token(), &lease, op.span(), &[piece]),
-                    res,
-                )
+                op.start_read(&lease, piece, res)
             })
         }
     })
 }
 
-/// The transfer that moves a batch, and the connection that it is for.
-pub(crate) fn transfer_of(
-    op: &Op,
-    batch: &RmaBatch,
-    res: &Resources,
-) -> Result<(Id, Transfer), ErrorKind> {
+/// Starts the transfer of a batch, if its window still stands.
+pub(crate) fn move_batch(op: &mut Op, res: &mut Resources) -> OpPoll {
+    let Kind::Rma(batch) = &op.kind else {
+        return Poll::Pending;
+    };
     let ((via, lease), token) = (res.windows.get(batch.window)?, op.id.token());
     let transfer = match batch.direction {
         Direction::Read => Transfer::read(token, &lease, op.span(), &batch.pieces),
@@ -88,5 +77,6 @@ pub(crate) fn transfer_of(
             write => write,
         },
     };
-    Ok((via, transfer))
+    op.via = Some(via);
+    op.start_transfer(transfer, res)
 }

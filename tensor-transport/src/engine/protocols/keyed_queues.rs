@@ -26,11 +26,8 @@ impl<K: Hash + Eq, I: Hash + Eq, T> KeyedQueues<K, I, T> {
     pub fn push(&mut self, key: K, id: I, value: T) {
         match self.0.entry(key) {
             Entry::Occupied(queue) => {
-                queue
-                    .into_mut()
-                    .rest
-                    .get_or_insert_default()
-                    .insert(id, value);
+                let rest = queue.into_mut().rest.get_or_insert_default();
+                rest.insert(id, value);
             }
             Entry::Vacant(queue) => drop(queue.insert(Fifo {
                 first: (id, value),

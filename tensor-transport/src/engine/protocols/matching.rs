@@ -138,8 +138,8 @@ impl Matching {
 
     pub fn withdrawn(&mut self, key: &PeerKey, op: Id, res: &mut Resources) {
         if let Some((_, offer)) = self.unexpected.remove(key, op) {
-            res.links
-                .release(Some(offer.via), offer.tensor.lease, false);
+            let lease = offer.tensor.lease;
+            res.links.release(Some(offer.via), lease, false);
         }
     }
 
@@ -171,14 +171,11 @@ impl Matching {
             // After a leased tensor has arrived, the release says so.
             (Some(_), Some(Ok(()))) if op.lease.is_some() => {}
             (Some((sender, via)), Some(result)) => res.links.answer(via, sender, result),
-            _ => {
-                match (op.peer_key(), &op.key) {
-                    (Some(key), _) => self.posted.remove(&key, op.id),
-                    (None, key) => key
-                        .as_ref()
-                        .and_then(|it| self.posted_for_any.remove(it, op.id)),
-                };
-            }
+            _ => match (op.peer_key(), &op.key) {
+                (Some(key), _) => drop(self.posted.remove(&key, op.id)),
+                (None, Some(key)) => drop(self.posted_for_any.remove(key, op.id)),
+                (None, None) => {}
+            },
         }
     }
 
@@ -207,13 +204,18 @@ fn meet_any(op: &mut Op, offer: Offer, res: &mut Resources) -> OpPoll {
 
 fn meet(op: &mut Op, offer: Offer, res: &mut Resources) -> OpPoll {
     let (via, sender, payload) = (offer.via, offer.op, offer.payload);
-    let (lease, can_help) = (offer.tensor.lease, offer.tensor.can_help);
+    let can_help = offer.tensor.can_help;
     op.kind = Kind::Recv(Some(sender));
-    (op.via, op.lease, op.checksum) = (Some(via), lease, offer.tensor.checksum);
+    (op.via, op.lease, op.checksum) = (Some(via), offer.tensor.lease, offer.tensor.checksum);
     op.with_destination(offer.tensor.layout, res, move |op, res| {
-        let poll = match lease {
+        let poll = match op.lease {
             None => copy_in(op, via, payload.bytes(), res),
-            Some(lease) => read_in(op, via, sender, &lease, can_help, res),
+            Some(lease) => {
+                let asks = can_help || lease.is_on_device();
+                let helped = asks.then(|| ask_for_help(op, sender, res)).flatten();
+                let own_part = Piece::new(0, 0, lease.len() - helped.unwrap_or(0));
+                op.start_read(&lease, own_part, res)
+            }
         };
         payload.recycle(res);
         poll
@@ -227,39 +229,18 @@ fn copy_in(op: &Op, via: Id, bytes: &[u8], res: &mut Resources) -> OpPoll {
     Poll::Ready(unsafe { anywhere::copy(&anywhere::span_of(bytes), &op.memory.span()) })
 }
 
-fn read_in(
-    op: &mut Op,
-    via: Id,
-    sender: Id,
-    lease: &Lease,
-    can_help: bool,
-    res: &mut Resources,
-) -> OpPoll {
-    let span = op.span();
-    let helped =
-        (can_help || lease.is_on_device()).then(|| ask_for_help(op, via, sender, lease, res));
-    let own_part = Piece::new(0, 0, lease.len() - helped.flatten().unwrap_or(0));
-    op.start_transfer(Transfer::read(op.id.token(), lease, span, &[own_part]), res)
-}
-
 /// Where a core does the copying, has the sender's do half. A device at the sender does it all.
 /// Returns the size of the sender's part.
-fn ask_for_help(
-    op: &mut Op,
-    via: Id,
-    sender: Id,
-    source: &Lease,
-    res: &mut Resources,
-) -> Option<usize> {
-    let tensor = (op.memory.tensor()).filter(|_| source.len() >= SHARED_COPY_BYTES)?;
+fn ask_for_help(op: &mut Op, sender: Id, res: &mut Resources) -> Option<usize> {
+    let source = op.lease.filter(|it| it.len() >= SHARED_COPY_BYTES)?;
+    let (via, tensor) = (op.via?, op.memory.tensor()?);
     let buffer = tensor.storage.keep_alive();
     buffer.region().shared_file()?;
     let connection = res.links.connection(via)?;
+    let middle = (source.len() / 2).next_multiple_of(CACHE_LINE);
     let start = match source.is_on_device() {
         true => connection.shares_memory().then_some(0)?,
-        false => {
-            (connection.map(source)).map(|_| (source.len() / 2).next_multiple_of(CACHE_LINE))?
-        }
+        false => connection.map(&source).map(|_| middle)?,
     };
     let half = tensor.storage.span().part(start, source.len() - start)?;
     // SAFETY: `buffer` holds the tensor's memory, and the receiver's own transfer stops at `start`.
@@ -269,13 +250,10 @@ fn ask_for_help(
 }
 
 /// The receiver asks a send to write the end of its tensor. `None` if this cannot do so.
-pub(crate) fn help(op: &mut Op, via: Id, lease: Lease, res: &mut Resources) -> Option<OpPoll> {
-    let can_help = matches!(op.kind, Kind::Send(_)) && op.can_take_lease(via);
-    let start = (op.memory.len().checked_sub(lease.len())).filter(|_| can_help)?;
+pub(crate) fn help(op: &mut Op, lease: Lease, res: &mut Resources) -> Option<OpPoll> {
+    let Kind::Send(_) = op.kind else { return None };
+    let piece = Piece::new(op.memory.len().checked_sub(lease.len())?, 0, lease.len());
     op.lease = Some(lease);
-    let piece = Piece::new(start, 0, lease.len());
-    Some(op.start_transfer(
-        Transfer::write(op.id.token(), &lease, op.span(), &[piece]),
-        res,
-    ))
+    let write = Transfer::write(op.id.token(), &lease, op.span(), &[piece]);
+    Some(op.start_transfer(write, res))
 }

@@ -6,14 +6,14 @@
 use std::collections::VecDeque;
 use std::task::Poll;
 
-use cm_endpoint::{Lease, Piece, Transfer};
+use cm_endpoint::{Piece, Transfer};
 
 use super::topics::Item;
-use crate::engine::message::Message;
+use crate::engine::message::{Message, PairOffer};
 use crate::engine::operations::{OpPoll, Operations};
 use crate::engine::resources::{Permission, Resources};
 use crate::engine::{Id, Kind, Map, Op, Output, PairState, PeerKey};
-use crate::{ErrorKind, Layout, Tensor, limits};
+use crate::{ErrorKind, limits};
 
 #[derive(Default)]
 pub(crate) struct Pairs {
@@ -24,17 +24,11 @@ pub(crate) struct Pairs {
 
 #[derive(Default)]
 struct Writer {
-    /// `None` until the reader has set its end up.
-    buffer: Option<RemoteBuffer>,
-    writes: VecDeque<Id>,
-}
-
-struct RemoteBuffer {
-    window: Id,
-    exposure: Id,
-    layout: Layout,
+    /// The window on the reader's end, once that is set up.
+    buffer: Option<(Id, PairOffer)>,
     /// The write that has the buffer until the reader frees it.
     taken_by: Option<Id>,
+    writes: VecDeque<Id>,
 }
 
 fn state_of(op: &mut Op) -> Option<&mut PairState> {
@@ -42,16 +36,6 @@ fn state_of(op: &mut Op) -> Option<&mut PairState> {
         return None;
     };
     Some(state)
-}
-
-fn item_of(op: &Op, tensor: Option<Tensor>, output: Result<Output, ErrorKind>) -> Item {
-    let (peer, key) = (op.peer, op.key.clone());
-    Item {
-        peer,
-        key,
-        tensor,
-        output,
-    }
 }
 
 /// Gives the reader's memory to the writer.
@@ -69,16 +53,12 @@ pub(crate) fn open(op: &mut Op, res: &mut Resources) -> OpPoll {
     // SAFETY: the permission holds the operation's memory, which is shown only between a write's
     // notice and the `Free` that allows the next.
     if let Some((exposure, lease)) = unsafe { op.expose(via, span, permission, res) } {
-        op.tell_peer(
-            &Message::Pair {
-                name,
-                exposure,
-                layout,
-                lease,
-            },
-            &[],
-            res,
-        );
+        let offer = PairOffer {
+            exposure,
+            layout,
+            lease,
+        };
+        res.links.send(via, &Message::Pair(name, offer), &[]);
     }
     Poll::Pending
 }
@@ -87,11 +67,11 @@ pub(crate) fn open(op: &mut Op, res: &mut Resources) -> OpPoll {
 pub(crate) fn written(op: &mut Op, via: Id, res: &mut Resources) -> Option<Item> {
     let state = state_of(op).filter(|it| !it.is_broken && !it.is_viewed)?;
     state.is_viewed = true;
-    res.links
-        .count(via, |it| it.received += op.memory.len() as u64);
+    let len = op.memory.len() as u64;
+    res.links.count(via, |it| it.received += len);
     // SAFETY: the writer waits for `Free`, and the owner for `is_viewed`, until the alias has gone.
     let tensor = op.memory.tensor().map(|tensor| unsafe { tensor.alias() });
-    Some(item_of(op, tensor, Ok(Output::Arrival(op.id))))
+    Some(Item::about(op, tensor, Ok(Output::Arrival(op.id))))
 }
 
 /// Its arrival has gone.
@@ -109,7 +89,7 @@ pub(crate) fn free(op: &mut Op, res: &mut Resources) {
 pub(crate) fn mark_broken(op: &mut Op, why: &ErrorKind, res: &mut Resources) -> Option<Item> {
     state_of(op).filter(|it| !it.is_broken)?.is_broken = true;
     op.revoke_exposures(res);
-    Some(item_of(op, None, Err(why.clone())))
+    Some(Item::about(op, None, Err(why.clone())))
 }
 
 impl Pairs {
@@ -128,32 +108,22 @@ impl Pairs {
     }
 
     /// The reader has set its end up.
-    pub fn opened(
-        &mut self,
-        key: &PeerKey,
-        (via, exposure): (Id, Id),
-        layout: Layout,
-        lease: Lease,
-        res: &mut Resources,
-    ) {
-        let window = res.windows.open(via, exposure, lease);
-        let buffer = RemoteBuffer {
-            window,
-            exposure,
-            layout,
-            taken_by: None,
-        };
+    pub fn opened(&mut self, key: &PeerKey, via: Id, offer: PairOffer, res: &mut Resources) {
+        let window = res.windows.open(via, offer.exposure, offer.lease);
         let writer = self.writers.entry(key.clone()).or_default();
-        if let Some(replaced) = writer.buffer.replace(buffer) {
-            res.windows.close(replaced.window, false, &mut res.links);
+        writer.taken_by = None;
+        if let Some((replaced, _)) = writer.buffer.replace((window, offer)) {
+            res.windows.close(replaced, false, &mut res.links);
         }
     }
 
     pub fn freed(&mut self, key: &PeerKey, exposure: Id, ops: &mut Operations) {
-        let buffer = self.writers.get_mut(key).and_then(|it| it.buffer.as_mut());
-        let write = buffer
-            .filter(|it| it.exposure == exposure)
-            .and_then(|it| it.taken_by.take());
+        let is_its = |it: &&mut Writer| {
+            it.buffer
+                .as_ref()
+                .is_some_and(|it| it.1.exposure == exposure)
+        };
+        let write = (self.writers.get_mut(key).filter(is_its)).and_then(|it| it.taken_by.take());
         // A NIC may report a write after the answer to it, and the reader may be gone by then.
         if let Some(write) = write.and_then(|id| ops.running(id)) {
             write.fix_result(Ok(()));
@@ -171,22 +141,19 @@ impl Pairs {
         ops: &mut Operations,
         res: &mut Resources,
     ) -> Option<(Id, OpPoll)> {
-        let writer = self.writers.get_mut(key)?;
-        let buffer = writer.buffer.as_mut().filter(|it| it.taken_by.is_none())?;
-        let (via, lease) = res.windows.get(buffer.window).ok()?;
+        let writer = (self.writers.get_mut(key)).filter(|it| it.taken_by.is_none())?;
+        let &(window, ref offer) = writer.buffer.as_ref()?;
+        let (via, lease) = res.windows.get(window).ok()?;
         let op = ops.running(writer.writes.pop_front()?)?;
-        if let Err(why) = op.memory.layout()?.check_fits(&buffer.layout) {
+        if let Err(why) = op.memory.layout()?.check_fits(&offer.layout) {
             return Some((op.id, Poll::Ready(Err(why))));
         }
-        buffer.taken_by = Some(op.id);
-        (op.via, op.kind) = (Some(via), Kind::PairWrite(Some(buffer.window)));
-        res.windows.enter(buffer.window);
-        let whole = Piece::new(0, 0, lease.len());
+        writer.taken_by = Some(op.id);
+        (op.via, op.kind) = (Some(via), Kind::PairWrite(Some(window)));
+        res.windows.enter(window);
+        let (whole, notice) = (Piece::new(0, 0, lease.len()), offer.exposure.slot());
         let write = Transfer::write(op.id.token(), &lease, op.span(), &[whole]);
-        Some((
-            op.id,
-            op.start_transfer(write.notice(buffer.exposure.slot()), res),
-        ))
+        Some((op.id, op.start_transfer(write.notice(notice), res)))
     }
 
     /// For a write that has ended before its turn.
@@ -207,7 +174,7 @@ impl Pairs {
     pub fn forget_ended(&mut self, res: &mut Resources) -> Vec<(Id, ErrorKind)> {
         let mut failed = Vec::new();
         self.writers.retain(|_, writer| {
-            let window = writer.buffer.as_ref().map(|it| it.window);
+            let window = writer.buffer.as_ref().map(|it| it.0);
             let Some((window, Err(why))) = window.map(|it| (it, res.windows.get(it))) else {
                 return true;
             };

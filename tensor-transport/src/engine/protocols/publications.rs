@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use cm_endpoint::Span;
+use cm_endpoint::{Purpose, Span};
 
-use crate::engine::message::{Grant, Message};
+use crate::engine::message::{Ask, Grant, Message, Target};
 use crate::engine::resources::{Deferred, Permission, Resources};
 use crate::engine::{Id, Map};
 use crate::{ErrorKind, Key, Tensor};
@@ -39,10 +39,7 @@ impl PublicationState {
         let (span, mut permission) = (it.tensor.storage.span(), Permission::READ);
         permission.keep_alive = Some(newest.clone());
         // SAFETY: the permission holds the version, which owns the tensor and never writes it.
-        let (exposure, lease) = unsafe {
-            res.exposures
-                .open(via, span, None, permission, &mut res.links)
-        }?;
+        let (exposure, lease) = unsafe { res.expose(via, span, permission) }?;
         let layout = it.tensor.layout.clone();
         let grant = Grant {
             op,
@@ -94,32 +91,40 @@ impl Publications {
         self.0.drain().for_each(|(_, mut it)| it.withdraw(res));
     }
 
-    /// The memory that a grant of this tensor would open.
-    pub fn memory(&self, name: &Key, index: usize) -> Option<Span> {
-        let newest = self.0.get(name)?.newest.as_ref()?;
-        Some(newest.tensors.get(index)?.tensor.storage.span())
+    /// The memory that a grant would open, unless that is only a manifest.
+    pub fn memory(&self, target: &Target) -> Option<(Span, Purpose)> {
+        let Target::Published { name, index, .. } = target else {
+            return None;
+        };
+        let it = self.0.get(name)?.newest.as_ref()?.tensors.get(*index)?;
+        Some((it.tensor.storage.span(), Purpose::Lease(false)))
     }
 
-    /// Grants the manifest of the first version after `after`, now or when there is one.
-    pub fn grant_manifest(&mut self, reader: Reader, name: &Key, after: u64, res: &mut Resources) {
-        let state = self.0.entry(name.clone()).or_default();
-        match state.newest.is_some() && state.number > after {
-            true => drop(state.grant(reader, None, res)),
-            false => state.waiting_readers.push((reader, after)),
-        }
-    }
-
-    pub fn grant_tensor(
-        &self,
-        reader: Reader,
-        name: &Key,
-        version: u64,
-        index: usize,
-        res: &mut Resources,
-    ) -> Result<(), ErrorKind> {
-        let state = (self.0.get(name)).filter(|it| it.number == version && it.newest.is_some());
-        let state = state.ok_or(ErrorKind::Superseded { version })?;
-        (state.grant(reader, Some(index), res)).ok_or(ErrorKind::LeaseEnded)
+    /// A manifest is granted once there is a version that the reader does not have.
+    pub fn grant(&mut self, via: Id, ask: &Ask, res: &mut Resources) -> Result<(), ErrorKind> {
+        let reader = (via, ask.op);
+        let granted = match ask.target {
+            Target::Manifest { ref name, after } => {
+                name.check()?;
+                let state = self.0.entry(name.clone()).or_default();
+                if state.newest.is_none() || state.number <= after {
+                    state.waiting_readers.push((reader, after));
+                    return Ok(());
+                }
+                state.grant(reader, None, res)
+            }
+            Target::Published {
+                ref name,
+                version,
+                index,
+            } => {
+                let state = self.0.get(name).filter(|it| it.newest.is_some());
+                let state = state.filter(|it| it.number == version);
+                (state.ok_or(ErrorKind::Superseded { version })?).grant(reader, Some(index), res)
+            }
+            Target::Export(_) => None,
+        };
+        granted.ok_or(ErrorKind::LeaseEnded)
     }
 
     pub fn reader_gave_up(&mut self, reader: Reader, name: &Key) {

@@ -27,6 +27,15 @@ impl Item {
         }
     }
 
+    pub fn about(op: &Op, tensor: Option<Tensor>, output: Result<Output, ErrorKind>) -> Self {
+        Self {
+            peer: op.peer,
+            key: op.key.clone(),
+            tensor,
+            output,
+        }
+    }
+
     /// Makes it the result of `op`.
     pub fn give_to(self, op: &mut Op) -> OpPoll {
         (op.peer, op.key) = (self.peer, self.key);
@@ -35,17 +44,12 @@ impl Item {
     }
 
     /// The inverse of [`give_to`](Self::give_to).
-    pub fn taken_by(op: Op) -> Self {
+    pub fn taken_by(mut op: Op) -> Self {
         let result = op.result().cloned().unwrap_or(Ok(()));
-        let tensor = match op.memory {
-            LocalMemory::Owned(tensor) => Some(tensor),
-            _ => None,
-        };
-        Self {
-            peer: op.peer,
-            key: op.key,
-            tensor,
-            output: result.map(|()| op.output),
+        let output = result.map(|()| std::mem::take(&mut op.output));
+        match op.memory.take() {
+            LocalMemory::Owned(tensor) => Self::about(&op, Some(tensor), output),
+            _ => Self::about(&op, None, output),
         }
     }
 }

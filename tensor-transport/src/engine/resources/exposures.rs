@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cm_endpoint::{Lease, Rights, Span, Straggler};
 
-use super::{Connections, Deferred, Signals};
+use super::{Connections, Deferred, Resources, Signals};
 use crate::engine::message::Message;
 use crate::engine::table::{Id, Table};
 
@@ -18,7 +18,8 @@ pub(crate) struct Permission {
     pub keep_alive: Option<Arc<dyn Send + Sync>>,
     /// The holder keeps it until told otherwise.
     pub is_lasting: bool,
-    /// The collective that it is a part of.
+    /// The operation and the collective that it is a part of.
+    pub op: Option<Id>,
     pub call: Option<CallId>,
 }
 
@@ -27,6 +28,7 @@ impl Permission {
         rights: Rights::Read,
         keep_alive: None,
         is_lasting: false,
+        op: None,
         call: None,
     };
 
@@ -41,7 +43,6 @@ impl Permission {
 
 struct Exposure {
     via: Id,
-    op: Option<Id>,
     lease: Lease,
     /// So that the connection never holds the last reference to the memory's region.
     span: Span,
@@ -62,34 +63,34 @@ pub(crate) struct Exposures {
     quarantined: Vec<(Id, Arc<Straggler>)>,
 }
 
-impl Exposures {
+impl Resources {
     /// Opens `span` to the peer on `via`, unless that is not connected.
     ///
     /// # Safety
     /// `span` is valid until the exposure is revoked, or the permission keeps it alive. It is the
     /// latter if it allows writing that cannot be revoked.
-    pub unsafe fn open(
+    pub unsafe fn expose(
         &mut self,
         via: Id,
         span: Span,
-        op: Option<Id>,
         permission: Permission,
-        links: &mut Connections,
     ) -> Option<(Id, Lease)> {
-        let (connection, token) = (links.connection(via)?, self.next_id().token());
+        let (connection, table) = (self.links.connection(via)?, &mut self.exposures.table);
         // SAFETY: passed on to the caller. The permission stays until the holder has released the
         // lease or left.
-        let lease = unsafe { connection.lend(token, span.clone(), permission.rights) };
+        let lease =
+            unsafe { connection.lend(table.next_id().token(), span.clone(), permission.rights) };
         let exposure = Exposure {
             via,
-            op,
             lease,
             span,
             permission,
         };
-        Some((self.table.insert(exposure), lease))
+        Some((table.insert(exposure), lease))
     }
+}
 
+impl Exposures {
     pub fn next_id(&self) -> Id {
         self.table.next_id()
     }
@@ -100,12 +101,13 @@ impl Exposures {
     }
 
     pub fn op(&self, id: Id) -> Option<Id> {
-        self.table.get(id)?.op
+        self.table.get(id)?.permission.op
     }
 
     /// The operation of the exposure in this slot, if the peer on `via` holds that.
     pub fn op_in_slot(&self, slot: u32, via: Id) -> Option<Id> {
-        self.table.in_slot(slot).filter(|it| it.via == via)?.op
+        let exposure = self.table.in_slot(slot).filter(|it| it.via == via)?;
+        exposure.permission.op
     }
 
     pub fn held_by(&self, via: Id) -> Vec<Id> {
@@ -121,7 +123,7 @@ impl Exposures {
             connection.revoke(&exposure.lease);
         }
         if exposure.permission.is_lasting {
-            links.send(exposure.via, &Message::Recall { exposure: id }, &[]);
+            links.send(exposure.via, &Message::Recall(id), &[]);
         }
         exposure.outlives_revocation()
     }
@@ -131,7 +133,7 @@ impl Exposures {
         let exposure = self.table.remove(id)?;
         signals.defer(Deferred::DropSpan(exposure.span));
         (signals.deferred).extend(exposure.permission.keep_alive.map(Deferred::DropOwner));
-        Some((exposure.op?, exposure.permission.call))
+        Some((exposure.permission.op?, exposure.permission.call))
     }
 
     /// Whether a rank can still write memory that was exposed in this call.

@@ -123,13 +123,7 @@ impl CommunicatorMut<'_> {
         for ranks in std::mem::take(&mut self.state.gossip.unsent).chunks(STATUSES_PER_MESSAGE) {
             let statuses = Vec::from_iter(ranks.iter().map(|it| self.state.gossip.statuses[it].0));
             let communicator = self.state.id;
-            (self.state).tell_others(
-                &Message::Statuses {
-                    communicator,
-                    statuses,
-                },
-                self.res,
-            );
+            (self.state).tell_others(&Message::Statuses(communicator, statuses), self.res);
         }
     }
 

@@ -76,7 +76,7 @@ impl Communicators {
         res.links.number_peers(members);
         (state.membership, state.members, state.rank) = (Membership::Open, members.clone(), rank);
         state.inboxes.order_by_rank(members, res);
-        state.say_last_word(res);
+        state.send_final_message(res);
         Ok((slot, state.calls.clone()))
     }
 
@@ -89,7 +89,7 @@ impl Communicators {
             Membership::Left
         };
         state.inboxes.shut(res);
-        state.say_last_word(res);
+        state.send_final_message(res);
         state.wake(res);
         self.flushing.retain(|&it| it != slot);
         self.list_if_disused(slot);
@@ -148,9 +148,12 @@ impl Communicators {
     }
 
     /// Tells a peer that has just connected what it has missed.
-    pub fn repeat_last_words(&self, via: Id, peer: Peer, res: &mut Resources) {
+    pub fn repeat_final_messages(&self, via: Id, peer: Peer, res: &mut Resources) {
         for (_, state) in &self.states {
-            if let Some(message) = state.last_word().filter(|_| state.members.contains(&peer)) {
+            if let Some(message) = state
+                .final_message()
+                .filter(|_| state.members.contains(&peer))
+            {
                 res.links.send(via, &message, &[]);
             }
         }

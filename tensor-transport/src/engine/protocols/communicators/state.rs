@@ -55,7 +55,7 @@ impl CommunicatorState {
     }
 
     /// What a rank that connects now has missed.
-    pub fn last_word(&self) -> Option<Message<'_>> {
+    pub fn final_message(&self) -> Option<Message<'_>> {
         let communicator = self.id;
         match self.calls.poison() {
             Some(poison) if poison.spreads => Some(Message::Poison {
@@ -64,7 +64,7 @@ impl CommunicatorState {
                 reason: &poison.reason,
             }),
             _ => matches!(self.membership, Membership::Left | Membership::Dropped)
-                .then_some(Message::Leave { communicator }),
+                .then_some(Message::Leave(communicator)),
         }
     }
 
@@ -75,8 +75,8 @@ impl CommunicatorState {
         }
     }
 
-    pub fn say_last_word(&self, res: &mut Resources) {
-        self.last_word().inspect(|it| self.tell_others(it, res));
+    pub fn send_final_message(&self, res: &mut Resources) {
+        self.final_message().inspect(|it| self.tell_others(it, res));
     }
 
     /// Says whether the flush has ended.
@@ -159,16 +159,11 @@ impl CommunicatorMut<'_> {
 
     /// Opens a window on the rank's next lease.
     pub fn attach(&mut self, rank: usize, tag: u64) -> Result<Option<(Id, Lease)>, ErrorKind> {
-        let Some(Eager {
-            via,
-            lease: Some(lease),
-            payload,
-            ..
-        }) = self.state.inbox(rank)?.pop(tag, true)
-        else {
+        let Some(message) = self.state.inbox(rank)?.pop(tag, true) else {
             return self.reach(rank).map(|_| None);
         };
-        payload.recycle(self.res);
+        let (via, lease) = (message.via, message.lease.ok_or(ErrorKind::LeaseEnded)?);
+        message.payload.recycle(self.res);
         if !self.res.links.is_connected(via) {
             self.reach(rank)?;
             return Err(ErrorKind::LeaseEnded);
@@ -196,7 +191,7 @@ impl CommunicatorMut<'_> {
         }) {
             // Their owners keep their tensors until they have them back, and this rank may be late.
             self.state.inboxes.give_leases_back(self.res);
-            self.state.say_last_word(self.res);
+            self.state.send_final_message(self.res);
             self.state.wake(self.res);
         }
     }

@@ -43,11 +43,8 @@ impl Connections {
     /// The connection to `peer`, which is dialled if there is none.
     pub fn reach(&mut self, peer: Peer) -> Result<Id, ErrorKind> {
         if let Some(&via) = self.primary.get(&peer.incarnation) {
-            if let Some(entry) = self
-                .table
-                .get_mut(via)
-                .filter(|it| it.waits_to_be_dialled())
-            {
+            let entry = self.table.get_mut(via);
+            if let Some(entry) = entry.filter(|it| it.waits_to_be_dialled()) {
                 entry.peer = peer;
                 self.dials.extend(entry.dial(via));
             }

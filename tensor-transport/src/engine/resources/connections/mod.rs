@@ -237,10 +237,7 @@ impl Connections {
     }
 
     pub fn say_goodbye(&mut self) {
-        let connections = self
-            .table
-            .values_mut()
-            .filter_map(|it| it.connection.as_mut());
-        connections.for_each(Connection::close);
+        let entries = self.table.values_mut();
+        (entries.filter_map(|it| it.connection.as_mut())).for_each(Connection::close);
     }
 }

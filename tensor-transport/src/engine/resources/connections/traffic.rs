@@ -7,7 +7,7 @@ use cm_endpoint::Connection;
 
 use super::Connections;
 use crate::Peer;
-use crate::engine::{Id, Map, earliest};
+use crate::engine::{Id, Map};
 
 /// What is known about the connection to a peer.
 #[derive(Clone, Debug)]
@@ -73,6 +73,10 @@ pub(crate) struct Activity {
 }
 
 impl Traffic {
+    fn note_progress(&mut self, started: Instant) {
+        self.oldest = Some(self.oldest.map_or(started, |it| it.min(started)));
+    }
+
     pub(super) fn report(&self, connection: &Connection) -> LinkReport {
         let counters = connection.stats();
         let earlier = |count: fn(&LinkReport) -> u64| self.earlier.as_ref().map_or(0, count);
@@ -111,7 +115,7 @@ impl Connections {
     /// Counts an operation that has succeeded.
     pub fn count_transfer(&mut self, via: Id, is_outgoing: bool, bytes: usize, started: Instant) {
         self.count(via, |traffic| {
-            traffic.oldest = Some(traffic.oldest.map_or(started, |it| it.min(started)));
+            traffic.note_progress(started);
             match is_outgoing {
                 true => traffic.sent += bytes as u64,
                 false => traffic.received += bytes as u64,
@@ -121,18 +125,12 @@ impl Connections {
 
     /// An operation that started then has advanced.
     pub fn note_progress(&mut self, via: Id, started: Instant) {
-        self.count(via, |it| it.oldest = earliest([it.oldest, Some(started)]));
+        self.count(via, |traffic| traffic.note_progress(started));
     }
 
     pub fn moved_bytes(&self, via: Id) -> Option<u64> {
-        Some(
-            self.table
-                .get(via)?
-                .connection
-                .as_ref()?
-                .stats()
-                .moved_bytes,
-        )
+        let connection = self.table.get(via)?.connection.as_ref()?;
+        Some(connection.stats().moved_bytes)
     }
 
     pub fn survey(&mut self) -> Map<Id, Activity> {
