@@ -20,7 +20,6 @@ use std::time::{Duration, Instant};
 use cm_endpoint::{Endpoint, Listener};
 use mr_registry::Pool;
 use parking_lot::{Mutex, MutexGuard};
-use smallvec::SmallVec;
 
 use self::followers::Followers;
 use self::jobs::Jobs;
@@ -69,6 +68,7 @@ struct State {
     /// Waiters that are asleep on the connections.
     sleepers: Vec<Arc<Wakeup>>,
     spare_wakeups: Vec<Arc<Wakeup>>,
+    spare_deferred: Vec<Deferred>,
     followers: Followers,
     /// Counts the waits that have begun. The newest drives, and the others follow.
     tickets: u64,
@@ -224,16 +224,18 @@ impl Locked<'_> {
         }
     }
 
-    /// Out of line, since most locks have none and the list is large.
+    /// Out of line, since most locks have none.
     #[inline(never)]
     fn run_deferred(&mut self) {
-        let deferred: SmallVec<[Deferred; 4]> = self.res.signals.deferred.drain(..).collect();
+        let spare = std::mem::take(&mut self.state.spare_deferred);
+        let mut deferred = std::mem::replace(&mut self.res.signals.deferred, spare);
         let State { engine, jobs, .. } = &mut *self.state;
         let jobs = jobs.admit(engine.res.signals.jobs.drain(..));
         MutexGuard::unlocked(&mut self.state, || {
             (jobs.into_iter().flatten()).for_each(|job| jobs::start(&self.shared.this, job));
-            deferred.into_iter().for_each(Deferred::run);
+            deferred.drain(..).for_each(Deferred::run);
         });
+        self.state.spare_deferred = deferred;
     }
 }
 
@@ -262,6 +264,7 @@ impl Driver {
                 engine: Engine::new(own, pool.clone(), watch.clone(), Instant::now()),
                 sleepers: Vec::new(),
                 spare_wakeups: Vec::new(),
+                spare_deferred: Vec::new(),
                 followers: Followers::default(),
                 tickets: 0,
                 jobs: Jobs::default(),
