@@ -15,6 +15,18 @@ use crate::{Result, interrupt};
 /// What a collective is called in warnings and errors, with its arguments.
 type Description<'a> = &'a (dyn Display + Sync);
 
+/// The next call would take the messages of one that was dropped halfway for its own.
+struct Unfinished<'a>(&'a Communicator);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        // A task's panic is reported to all ranks, which a seal would prevent.
+        if !std::thread::panicking() {
+            self.0.seal("a collective was dropped before it ended");
+        }
+    }
+}
+
 impl Communicator {
     /// Polls any future on this thread, and drives the node while it is pending.
     ///
@@ -48,7 +60,8 @@ impl Communicator {
     }
 
     /// Runs `work` as one collective, and ends once what it has sent has been handed to the links.
-    /// `call` describes it, with its arguments. A communicator runs one at a time.
+    /// `call` describes it, with its arguments. A communicator runs one at a time, and is
+    /// [sealed](Self::seal) if one is dropped halfway.
     ///
     /// # Errors
     /// If `work` fails, no rank advances for `timeout`, or it cannot finish because another rank
@@ -61,6 +74,7 @@ impl Communicator {
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         self.calls.enter();
+        let unfinished = Unfinished(self);
         // `work` outlives a failure's report, so that peers hear the cause before they see its
         // memory revoked.
         let (mut work, mut watchdog) = (pin!(work), Watchdog::new(timeout));
@@ -72,10 +86,12 @@ impl Communicator {
             outcome = self.flush(&mut watchdog, call).await.and(outcome);
         }
         self.calls.leave();
-        match outcome {
+        let outcome = match outcome {
             Ok(value) => Ok(value),
             Err(error) => Err(self.await_cause_and_fail(operation, error).await),
-        }
+        };
+        std::mem::forget(unfinished);
+        outcome
     }
 
     #[inline]

@@ -1,7 +1,6 @@
 //! Timing a collective out, and saying who is late.
 
 use std::fmt::{Display, Write};
-
 use std::time::{Duration, Instant};
 
 use super::Communicator;

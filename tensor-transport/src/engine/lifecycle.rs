@@ -70,12 +70,8 @@ impl Engine {
     }
 
     fn admit(&mut self, id: Id) -> Result<(), ErrorKind> {
-        let count = self.ops.len();
-        limits::check(
-            "the number of pending operations",
-            count,
-            limits::PENDING_OPERATIONS,
-        )?;
+        let (count, limit) = (self.ops.len(), limits::PENDING_OPERATIONS);
+        limits::check("the number of pending operations", count, limit)?;
         let op = self.ops.running(id).ok_or(ErrorKind::Cancelled)?;
         op.key.as_ref().map_or(Ok(()), |key| key.check())?;
         if let LocalMemory::Owned(tensor) = &op.memory {

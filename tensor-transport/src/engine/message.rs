@@ -53,6 +53,7 @@ pub(crate) enum Message<'a, K = Key, L = Layout> {
         exposure: Id,
     },
 
+    /// Each of these two has its operation, which the answer ends.
     Ping(Id),
     Notice(Id),
     /// Without a reason, it lifts an earlier abort of the step.

@@ -20,7 +20,6 @@ pub use self::health::Health;
 pub use self::messages::Notice;
 use crate::driver::Driver;
 use crate::engine::{Kind, LocalMemory, Op, Topic};
-
 use crate::operation::Completions;
 use crate::tensor::anywhere;
 use crate::{

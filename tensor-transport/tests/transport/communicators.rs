@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::task::Poll;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use tensor_transport::communicator::{Access, Communicator, Task};
@@ -139,7 +139,10 @@ fn any_future_works_in_a_blocking_call_and_in_a_task() {
 
     let (tell, ended) = std::sync::mpsc::channel();
     let spawned = work(own.clone(), elsewhere);
-    let task = Task::new(own, async move { tell.send(spawned.await).unwrap() });
+    let task = Task::new(own, async move {
+        spawned.await;
+        tell.send(()).unwrap();
+    });
     task.resume();
     ended.recv_timeout(Duration::from_secs(60)).unwrap();
 }
@@ -174,4 +177,16 @@ async fn a_collective_runs_on_another_executor() {
         own.supervise("swap", &"swap", None, work).await.unwrap()
     };
     assert_eq!(tokio::join!(swap(&first), swap(&second)), (1, 0));
+}
+
+#[test]
+fn a_collective_that_is_dropped_halfway_fails_the_next() {
+    let [own, other] = members([node(Link::Shm), node(Link::Shm)]);
+    let mut first = Box::pin(own.supervise("first", &"first", None, own.recv(1, 0, |_| ())));
+    let polled = first.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+    assert!(polled.is_pending());
+    drop(first);
+    (other.run("first", &"first", other.send(0, 0, &[], &[]))).unwrap();
+    let second = own.run("second", &"second", own.recv(1, 0, |_| ()));
+    assert_fails!(second, ErrorKind::Poisoned(_));
 }

@@ -13,7 +13,6 @@ use crate::engine::{
     Watch,
 };
 use crate::fuzz::assert_printable;
-
 use crate::{Peer, Tensor};
 
 /// What a destination holds until it is filled. Nothing else has this byte.

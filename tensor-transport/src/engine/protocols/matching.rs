@@ -68,11 +68,8 @@ fn offer_of(op: &Op, lease: Option<Lease>, can_help: bool) -> Option<Message<'_,
 impl Matching {
     pub fn send(&self, op: &mut Op, res: &mut Resources) {
         let Some(via) = op.via else { return };
-        let (len, can_help) = (
-            op.memory.len(),
-            self.sender_waited || op.memory.is_borrowed(),
-        );
-        let charged = len + OFFER_BYTES;
+        let can_help = self.sender_waited || op.memory.is_borrowed();
+        let (len, charged) = (op.memory.len(), op.memory.len() + OFFER_BYTES);
         let bytes = match len {
             0 => Some(&[][..]),
             // SAFETY: it is host memory, and nothing writes a send's memory until it is done.

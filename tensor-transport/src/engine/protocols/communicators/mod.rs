@@ -150,9 +150,8 @@ impl Communicators {
     /// Tells a peer that has just connected what it has missed.
     pub fn repeat_final_messages(&self, via: Id, peer: Peer, res: &mut Resources) {
         for (_, state) in &self.states {
-            if let Some(message) = state
-                .final_message()
-                .filter(|_| state.members.contains(&peer))
+            if let Some(message) = state.final_message()
+                && state.members.contains(&peer)
             {
                 res.links.send(via, &message, &[]);
             }
