@@ -27,6 +27,13 @@ impl<'a> DeviceSlice<'a> {
         Ok(Self { span, borrow }.part(bytes))
     }
 
+    /// # Safety
+    /// `span` is valid for `'a`, and nothing writes it.
+    pub unsafe fn from_span(span: Span) -> Self {
+        let borrow = PhantomData;
+        Self { span, borrow }
+    }
+
     pub fn on_host(bytes: &'a [u8]) -> Self {
         Self {
             span: Span::foreign(bytes.as_ptr(), bytes.len()),

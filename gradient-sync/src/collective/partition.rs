@@ -77,10 +77,11 @@ impl Partition {
         match self.bounds {
             Bounds::Even(count) => rank * count,
             Bounds::Shards(count) => {
-                let per_line = ALIGNMENT.div_ceil(self.element);
-                let lines = count.div_ceil(per_line);
+                // The sizes are powers of two, and a call asks this often enough to feel divisions.
+                let shift = ALIGNMENT.ilog2().saturating_sub(self.element.ilog2());
+                let lines = count.div_ceil(1 << shift);
                 let line = rank * (lines / self.ranks) + rank.min(lines % self.ranks);
-                count.min(line * per_line)
+                count.min(line << shift)
             }
             Bounds::Listed(ref starts) => starts[rank],
         }

@@ -63,23 +63,13 @@ impl Slice {
 
 #[derive(Clone, Debug)]
 pub(super) enum Action {
-    /// Opens a slice to a rank until the call ends. If that may write it, this rank must not use
-    /// what it receives there.
-    Expose {
-        slice: Slice,
-        to: usize,
-        is_writable: bool,
-    },
+    /// Opens a slice to a rank until the call ends, and for writing too if true. This rank must
+    /// then not use what it receives there.
+    Expose(Slice, usize, bool),
     /// The consistency check. It also fails unless the ranks' checksums add up to 0.
-    Check {
-        checksum: Option<u64>,
-    },
-    /// Takes what a rank has exposed. No fetch from it is longer than `fetch_len`.
-    Attach {
-        from: usize,
-        buffer: BufferId,
-        fetch_len: usize,
-    },
+    Check(Option<u64>),
+    /// Takes what a rank has exposed. No fetch from it is longer than so many bytes.
+    Attach(usize, BufferId, usize),
     /// The bytes travel in messages unless their buffer is exposed to the receiver. They are then
     /// written if the receiver allows it, and otherwise it is told that it may read them. What a
     /// rank sends another from one buffer is a stream, which the two may cut differently.
@@ -106,6 +96,17 @@ pub(super) enum Action {
     /// An empty message to this rank, and the wait for one from it.
     Signal(usize),
     Await(usize),
+}
+
+impl Action {
+    /// The rank that an action of the setup needs a connection to.
+    pub fn peer(&self) -> Option<usize> {
+        match *self {
+            Self::Expose(_, rank, _) | Self::Attach(rank, ..) => Some(rank),
+            Self::Send { to, .. } => Some(to.rank),
+            _ => None,
+        }
+    }
 }
 
 /// One pass from many sources to many targets.
@@ -142,28 +143,29 @@ impl Round {
         self.slices.clear();
     }
 
+    /// Whether the action after this send continues its stream.
+    pub fn has_sequel(&self, position: usize) -> bool {
+        let stream = |position: usize| match self.actions.get(position)? {
+            Action::Send { from, to } => Some((from.buffer, to.rank)),
+            _ => None,
+        };
+        stream(position) == stream(position + 1)
+    }
+
     pub fn push(&mut self, action: Action) {
         self.actions.push(action);
     }
 
     pub fn expose(&mut self, slice: Slice, to: usize, is_writable: bool) {
-        self.push(Action::Expose {
-            slice,
-            to,
-            is_writable,
-        });
+        self.push(Action::Expose(slice, to, is_writable));
     }
 
     pub fn check(&mut self) {
-        self.push(Action::Check { checksum: None });
+        self.push(Action::Check(None));
     }
 
     pub fn attach(&mut self, from: usize, buffer: BufferId, fetch_len: usize) {
-        self.push(Action::Attach {
-            from,
-            buffer,
-            fetch_len,
-        });
+        self.push(Action::Attach(from, buffer, fetch_len));
     }
 
     /// Sends to the same place on `rank`.

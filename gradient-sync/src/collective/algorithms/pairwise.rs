@@ -62,7 +62,7 @@ impl Schedule for Pairwise<'_> {
             }
         }
         let checksum = matches!(self.work, Work::AllToAll(_)).then(|| self.checksum());
-        round.push(Action::Check { checksum });
+        round.push(Action::Check(checksum));
         for from in self.topology.others() {
             if self.pieces(from)[1].len() > EAGER_BYTES {
                 round.attach(from, BufferId::Input, 0);

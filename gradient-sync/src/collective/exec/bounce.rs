@@ -9,7 +9,6 @@ use smallvec::SmallVec;
 use tensor_transport::Location;
 
 use super::memory::Role;
-use super::run::Run;
 use super::staging::CACHED_BYTES;
 use super::{
     Arithmetic, ChunkKernel, Executor, Operand, Operands, ReduceOnly, ReduceSpec, Sources,
@@ -66,7 +65,7 @@ impl Executor {
         spec: ReduceSpec<'_>,
         mut values: Operand<'_>,
     ) -> Result<()> {
-        let (len, size) = (values.len(), self.topology.size);
+        let (len, rank, size) = (values.len(), self.topology.rank, self.topology.size);
         let bounces = values.is_foreign(self.communicator.node());
         // If one rank needs segments, all must make them.
         let mut bouncing = [0];
@@ -79,68 +78,42 @@ impl Executor {
         } else {
             size * SEGMENTS_SHARD
         };
+        let (element, origin) = (spec.reduction.element_size(), spec.origin(true));
+        let mut copy = None;
+        if bounces {
+            let place = (Location::Host, Role::Output);
+            copy = Some(self.workspace.take(place, segment.min(len)).await?);
+        }
         for bytes in chunks(0..len, segment) {
-            let element = spec.reduction.element_size();
-            let shards = Partition::shards(bytes.len() / element, element, size);
-            let mut values = values.part(bytes);
-            if bounces {
-                (self.bounce(call, spec, &shards, values.bytes_mut()?)).await?;
-            } else {
-                (self.all_reduce(call, spec, &shards, values, &mut ReduceOnly)).await?;
+            let (len, mut values) = (bytes.len(), values.part(bytes));
+            let shards = &Partition::shards(len / element, element, size);
+            let sharding = (Algorithm::Direct, shards, origin, Destination::Everyone);
+            let Some(copy) = &mut copy else {
+                let (operands, kernel) = (Operands::new(None, values), &mut ReduceOnly);
+                let arithmetic = Arithmetic::new(Some(spec), kernel);
+                (self.run_sharded(call, sharding, operands, arithmetic)).await?;
+                continue;
+            };
+            let (values, own) = (values.bytes_mut()?, shards.bytes_of(rank));
+            let others = [0..own.start, own.end..len];
+            for part in others.clone() {
+                copy_slice(&values[part.clone()], &mut copy.as_bytes_mut()?[part]);
+            }
+            let (shard, first) = (&mut values[own], shards.start(rank));
+            let kernel = &mut InPlace {
+                shard,
+                first,
+                element,
+                rank,
+            };
+            let operands = Operands::new(None, Operand::Owned(copy, 0..len));
+            let arithmetic = Arithmetic::new(Some(spec), kernel);
+            (self.run_sharded(call, sharding, operands, arithmetic)).await?;
+            for part in others {
+                copy_slice(&copy.as_bytes()?[part.clone()], &mut values[part]);
             }
         }
+        self.workspace.keep(Role::Output, copy);
         Ok(())
-    }
-
-    async fn bounce(
-        &mut self,
-        call: Call,
-        spec: ReduceSpec<'_>,
-        shards: &Partition,
-        values: &mut [u8],
-    ) -> Result<()> {
-        let (rank, len, place) = (
-            self.topology.rank,
-            values.len(),
-            (Location::Host, Role::Output),
-        );
-        let mut copy = self.workspace.take(place, len).await?;
-        let own = shards.bytes_of(rank);
-        let others = [0..own.start, own.end..len];
-        for part in others.clone() {
-            copy_slice(&values[part.clone()], &mut copy.as_bytes_mut()?[part]);
-        }
-        let mut kernel = InPlace {
-            shard: &mut values[own],
-            first: shards.start(rank),
-            element: shards.element,
-            rank,
-        };
-        let operand = Operand::Owned(&mut copy, 0..len);
-        (self.all_reduce(call, spec, shards, operand, &mut kernel)).await?;
-        for part in others {
-            copy_slice(&copy.as_bytes()?[part.clone()], &mut values[part]);
-        }
-        self.workspace.keep(Role::Output, Some(copy));
-        Ok(())
-    }
-
-    async fn all_reduce(
-        &mut self,
-        call: Call,
-        spec: ReduceSpec<'_>,
-        shards: &Partition,
-        values: Operand<'_>,
-        kernel: &mut dyn ChunkKernel,
-    ) -> Result<()> {
-        let arithmetic = Arithmetic::new(Some(spec), kernel);
-        let run = Run::new(self, call, Operands::new(None, values), true, arithmetic)?;
-        (run.sharded(
-            Algorithm::Direct,
-            shards,
-            spec.origin(true),
-            Destination::Everyone,
-        ))
-        .await
     }
 }

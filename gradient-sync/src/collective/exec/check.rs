@@ -94,6 +94,18 @@ impl Executor {
         Ok(())
     }
 
+    /// A check that fails unless the checksums add up to 0. The caller then finds out why.
+    pub(super) async fn check_parts(&mut self, call: Call, checksum: u64) -> Result<()> {
+        let (mut sum, [from, to, sent, expected]) = ([checksum], [0; 4]);
+        self.check_and_sum(call, &mut sum).await?;
+        (sum == [0]).then_some(()).ok_or(Error::PartsDiffer {
+            from,
+            to,
+            sent,
+            expected,
+        })
+    }
+
     /// Fails with the first piece of an all-to-all on whose length two ranks disagree.
     pub(super) async fn find_differing_parts(
         &mut self,

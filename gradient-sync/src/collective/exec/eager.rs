@@ -1,12 +1,16 @@
-//! The collectives whose data is small enough to travel with the consistency check.
+//! Data that travels in messages: with the consistency check if it is small enough, or after it.
 
 use tensor_transport::DType;
+use tensor_transport::communicator::{Span, copy};
 
 use super::check::Payload;
-use super::{Executor, Operands};
+use super::operand::pieces;
+use super::{Executor, Operands, send};
 use crate::collective::plan::{Work, reduction_of};
+use crate::collective::schedule::Slice;
 use crate::collective::{Destination, Plan, bytes_of};
-use crate::{ReduceOp, Result};
+use crate::device_slice::DeviceSlice;
+use crate::{Error, ReduceOp, Result};
 
 impl Executor {
     fn take_message(&mut self) -> Vec<u8> {
@@ -91,5 +95,44 @@ impl Executor {
             }
             Work::AllToAll(_) => unreachable!("its pieces travel apart"),
         }
+    }
+
+    /// `to` names the receiver, and the sender's buffer.
+    ///
+    /// # Safety
+    /// `span` is valid, and nothing writes it.
+    pub(super) async unsafe fn send_in_messages(&mut self, span: &Span, to: Slice) -> Result<()> {
+        for piece in pieces(span, self.topology.eager_limit) {
+            // SAFETY: passed on to the caller.
+            let piece = unsafe { DeviceSlice::from_span(piece) };
+            let bytes = piece.read(&mut self.message)?;
+            send(&self.communicator, to.rank, to.buffer as u64, &[], bytes).await?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `span` is valid, and nothing else touches it.
+    pub(super) async unsafe fn recv_in_messages(&mut self, from: Slice, span: &Span) -> Result<()> {
+        let (rank, tag, room) = (from.rank, from.buffer as u64, &mut self.message);
+        for place in pieces(span, self.topology.eager_limit) {
+            let store = |message: &[u8]| {
+                (message.len() == place.len())
+                    .then_some(())
+                    .ok_or(Error::Garbled { rank })?;
+                // SAFETY: the caller vouches for the place, which has this length.
+                Ok::<_, Error>(unsafe {
+                    copy(&Span::foreign(message.as_ptr(), message.len()), &place)
+                }?)
+            };
+            if place.device().is_none() {
+                self.communicator.recv(rank, tag, store).await??;
+            } else {
+                // A copy to a device would take too long with the node locked.
+                (self.communicator.recv(rank, tag, |it| it.clone_into(room))).await?;
+                store(room)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -110,20 +110,16 @@ impl Workspace {
         Ok(self.communicator.allocate(pool, len).await?)
     }
 
+    #[inline]
     pub fn keep(&mut self, role: Role, tensor: Option<Tensor>) {
+        let Some(tensor) = tensor else { return };
         // In a shortage, which may end, the pool makes slabs that no peer can map.
-        let is_private = |tensor: &Tensor| {
-            let region = self
-                .communicator
-                .node()
-                .pool()
-                .registry()
-                .find(tensor.as_ptr(), 1);
-            region.is_some_and(|it| it.device().is_none() && it.shared_file().is_none())
-        };
+        let region = (self.communicator.node().pool().registry()).find(tensor.as_ptr(), 1);
+        let is_private =
+            region.is_some_and(|it| it.device().is_none() && it.shared_file().is_none());
         let is_bounded = matches!(role, Role::Scratch | Role::Fetched);
-        let tensor =
-            tensor.filter(|it| (is_bounded || it.byte_len() <= LONGEST_KEPT) && !is_private(it));
-        (self.tensors).extend(tensor.map(|it| ((it.location(), role), it)));
+        if (is_bounded || tensor.byte_len() <= LONGEST_KEPT) && !is_private {
+            self.tensors.push(((tensor.location(), role), tensor));
+        }
     }
 }

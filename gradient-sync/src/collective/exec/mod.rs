@@ -6,6 +6,7 @@ mod eager;
 mod kernel;
 mod memory;
 mod operand;
+mod rma;
 mod run;
 mod staging;
 mod wake;
@@ -20,9 +21,11 @@ pub(crate) use self::kernel::{Arithmetic, ChunkKernel, ReduceOnly, ReduceSpec, S
 pub(crate) use self::memory::Backend;
 use self::memory::{Role, Workspace};
 pub(crate) use self::operand::{Operand, Operands};
-use self::run::{Run, Tables};
-use super::algorithms::{Origin, Pairwise};
+use self::rma::Rma;
+use self::run::{Pointers, Run};
+use super::algorithms::{Origin, Pairwise, ShardedSchedule, Sharding};
 use super::plan::Work;
+use super::schedule::Round;
 use super::select::{Algorithm, Family, select};
 use super::{Call, Destination, Partition, Plan, Planner, Topology};
 use crate::{Error, ReduceOp, Result};
@@ -55,7 +58,9 @@ pub(crate) struct Executor {
     topology: Arc<Topology>,
     /// The data of one message.
     message: Vec<u8>,
-    tables: Tables,
+    round: Round,
+    pointers: Pointers,
+    rma: Rma,
     workspace: Workspace,
 }
 
@@ -65,7 +70,9 @@ impl Executor {
             communicator: communicator.clone(),
             topology: topology.clone(),
             message: Vec::new(),
-            tables: Tables::default(),
+            round: Round::default(),
+            pointers: Pointers::default(),
+            rma: Rma::new(communicator.clone()),
             workspace: Workspace::new(communicator.clone()),
         }
     }
@@ -131,8 +138,26 @@ impl Executor {
     ) -> Result<()> {
         let algorithm = select(Family::Update, shards.len(), &self.topology);
         let origin = (arithmetic.spec).map_or(Origin::Kernel, |spec| spec.origin(false));
-        let run = Run::new(self, call, operands, true, arithmetic)?;
-        run.sharded(algorithm, shards, origin, destination).await
+        let sharding = (algorithm, shards, origin, destination);
+        self.run_sharded(call, sharding, operands, arithmetic).await
+    }
+
+    async fn run_sharded(
+        &mut self,
+        call: Call,
+        (algorithm, shards, origin, destination): (Algorithm, &Partition, Origin, Destination),
+        operands: Operands<'_>,
+        arithmetic: Arithmetic<'_>,
+    ) -> Result<()> {
+        let sharding = Sharding {
+            topology: &self.topology.clone(),
+            shards,
+            origin,
+            destination,
+            is_on_device: operands.location() != Location::Host,
+        };
+        let schedule = ShardedSchedule::new(algorithm, sharding);
+        (Run::new(self, call, operands, arithmetic)?.follow(schedule.get())).await
     }
 
     /// The operands are where the algorithm needs them.
@@ -159,16 +184,17 @@ impl Executor {
             Work::Scatter(parts, _) | Work::AllToAll([parts, _]) => (parts, Origin::Part),
             Work::Barrier | Work::Abort(_) | Work::Refuse(_) => unreachable!("they have no data"),
         };
-        let (topology, writes) = (self.topology.clone(), plan.writes_output(rank));
+        operands.writes_output = plan.writes_output(rank);
         let kernel = &mut ReduceOnly;
-        let run = Run::new(self, call, operands, writes, Arithmetic::new(None, kernel))?;
+        let arithmetic = Arithmetic::new(None, kernel);
         if algorithm != Algorithm::Pairwise {
-            return (run.sharded(algorithm, shards, origin, Destination::Everyone)).await;
+            let sharding = (algorithm, shards, origin, Destination::Everyone);
+            return self.run_sharded(call, sharding, operands, arithmetic).await;
         }
-        match (
-            run.follow(&Pairwise::new(&topology, &plan.work)).await,
-            &plan.work,
-        ) {
+        let topology = self.topology.clone();
+        let schedule = Pairwise::new(&topology, &plan.work);
+        let outcome = (Run::new(self, call, operands, arithmetic)?.follow(&schedule)).await;
+        match (outcome, &plan.work) {
             (Err(Error::PartsDiffer { .. }), Work::AllToAll(parts)) => {
                 self.find_differing_parts(call, parts).await
             }
@@ -203,15 +229,9 @@ impl Executor {
             Some(tensor) => Operands::new(Some(operands.output), Operand::Owned(tensor, 0..len)),
             None => operands,
         };
-        let kernel = &mut ReduceOnly;
-        let run = Run::new(
-            self,
-            call,
-            operands,
-            true,
-            Arithmetic::new(Some(spec), kernel),
-        )?;
-        run.sharded(algorithm, shards, origin, destination).await?;
+        let (sharding, kernel) = ((algorithm, shards, origin, destination), &mut ReduceOnly);
+        let arithmetic = Arithmetic::new(Some(spec), kernel);
+        (self.run_sharded(call, sharding, operands, arithmetic)).await?;
         self.workspace.keep(Role::Result, elsewhere);
         Ok(())
     }

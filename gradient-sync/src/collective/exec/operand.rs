@@ -5,7 +5,8 @@ use std::ops::Range;
 use tensor_transport::communicator::{Access, KeepAlive, Span, span_of};
 use tensor_transport::{ErrorKind, Location, Node, Result, Tensor};
 
-use crate::collective::Plan;
+use crate::collective::schedule::BufferId;
+use crate::collective::{Plan, chunks};
 
 pub(crate) enum Operand<'a> {
     /// The caller has it back whatever happens, so no peer may write to it directly.
@@ -105,15 +106,6 @@ impl<'a> Operand<'a> {
         };
         Ok(Span::find(start, self.len(), node.pool().registry()))
     }
-
-    /// The most that a peer may be allowed to do with the memory.
-    pub(super) fn access(&mut self) -> Access {
-        match self {
-            Self::Borrowed(_) => Access::WriteIfRevocable,
-            Self::Owned(tensor, _) if tensor.is_writable() => Access::Write(KeepAlive::of(tensor)),
-            Self::ReadOnly(_) | Self::Owned(..) => Access::Read,
-        }
-    }
 }
 
 pub(crate) struct Operands<'a> {
@@ -121,16 +113,17 @@ pub(crate) struct Operands<'a> {
     pub(super) input: Option<Operand<'a>>,
     pub(super) output: Operand<'a>,
     pub(super) part: Option<Range<usize>>,
+    pub(super) writes_output: bool,
 }
 
 impl<'a> Operands<'a> {
     #[inline]
     pub fn new(input: Option<Operand<'a>>, output: Operand<'a>) -> Self {
-        let part = None;
         Self {
             input,
             output,
-            part,
+            part: None,
+            writes_output: true,
         }
     }
 
@@ -139,8 +132,36 @@ impl<'a> Operands<'a> {
         Self::new((!plan.is_in_place).then_some(input), output)
     }
 
+    /// The input's memory and the output's.
+    pub(super) fn spans(&mut self, node: &Node) -> Result<[Span; 2]> {
+        let output = self.output.span(node, self.writes_output)?;
+        let part = self.part.clone().unwrap_or(0..output.len());
+        let input = match &mut self.input {
+            Some(input) => input.span(node, false)?,
+            None => (output.part(part.start, part.len())).expect("the plan has checked the part"),
+        };
+        Ok([input, output])
+    }
+
+    /// The most that a peer may be allowed to do with a buffer.
+    pub(super) fn access(&mut self, buffer: BufferId) -> Access {
+        let input = self.input.as_mut().filter(|_| buffer == BufferId::Input);
+        match input.unwrap_or(&mut self.output) {
+            Operand::Borrowed(_) => Access::WriteIfRevocable,
+            Operand::Owned(tensor, _) if tensor.is_writable() => {
+                Access::Write(KeepAlive::of(tensor))
+            }
+            Operand::ReadOnly(_) | Operand::Owned(..) => Access::Read,
+        }
+    }
+
     /// Where the arithmetic runs.
     pub(super) fn location(&self) -> Location {
         self.input.as_ref().unwrap_or(&self.output).location()
     }
+}
+
+/// Cuts `span` into pieces of `len`, of which the last may be shorter.
+pub(super) fn pieces(span: &Span, len: usize) -> impl Iterator<Item = Span> {
+    chunks(0..span.len(), len).filter_map(|bytes| span.part(bytes.start, bytes.len()))
 }

@@ -4,11 +4,12 @@ use tensor_transport::communicator::{Communicator, Span, copy, span_of};
 use tensor_transport::{Location, Tensor};
 
 use super::memory::Role;
+use super::operand::pieces;
 use super::{Executor, Operand, Operands};
 use crate::Result;
 use crate::collective::plan::Work;
 use crate::collective::select::Algorithm;
-use crate::collective::{Destination, Plan, chunks};
+use crate::collective::{Destination, Plan};
 
 /// While a copy stays in cache, it costs less than serving the memory to each peer on this host.
 pub(super) const CACHED_BYTES: usize = 4 << 20;
@@ -180,16 +181,14 @@ impl<'a> YieldingCopier<'a> {
             .device()
             .or(to.device())
             .map_or(COPY_BYTES, |_| from.len());
-        for bytes in chunks(0..from.len(), step) {
+        for (from, to) in pieces(from, step).zip(pieces(to, step)) {
             if self.since_yield >= COPY_BYTES {
                 self.since_yield = 0;
                 self.communicator.yield_now().await;
             }
-            let [from, to] =
-                [from, to].map(|it| it.part(bytes.start, bytes.len()).expect("both are as long"));
             // SAFETY: passed on to the caller.
             unsafe { copy(&from, &to) }?;
-            self.since_yield += bytes.len();
+            self.since_yield += from.len();
         }
         Ok(())
     }

@@ -281,18 +281,14 @@ impl Model {
     fn perform(&mut self, rank: usize, action: Action) -> Option<()> {
         let is_early = matches!(
             action,
-            Action::Expose { .. } | Action::Send { .. } | Action::Check { .. }
+            Action::Expose(..) | Action::Send { .. } | Action::Check(_)
         );
         assert!(
             is_early || self.checked == self.ranks.len(),
             "{action:?} precedes the check"
         );
         match action {
-            Action::Expose {
-                slice,
-                to,
-                is_writable,
-            } => {
+            Action::Expose(slice, to, is_writable) => {
                 let exposed = (self.own_cells(rank, slice), is_writable);
                 assert!(
                     self.ranks[rank]
@@ -302,7 +298,7 @@ impl Model {
                 );
                 self.traffic(rank, to).messages += 1;
             }
-            Action::Check { .. } => {
+            Action::Check(_) => {
                 if !std::mem::replace(&mut self.ranks[rank].has_checked, true) {
                     self.checked += 1;
                     if self.checked == self.ranks.len() {
@@ -315,18 +311,14 @@ impl Model {
                 }
                 return (self.checked == self.ranks.len()).then_some(());
             }
-            Action::Attach { from, buffer, .. } => {
+            Action::Attach(from, buffer, _) => {
                 assert!(self.ranks[from].exposed.contains_key(&(rank, buffer)));
                 assert!(self.ranks[rank].attached.insert((from, buffer)));
                 self.traffic(rank, from);
             }
             Action::Send { from, to } => {
                 let own = &self.ranks[rank];
-                let has_sequel = matches!(
-                    own.program.actions.get(own.next + 1),
-                    Some(Action::Send { from: next, to: next_to })
-                        if (next.buffer, next_to.rank) == (from.buffer, to.rank)
-                );
+                let has_sequel = own.program.has_sequel(own.next);
                 let ends_round = own.round_starts.binary_search(&(own.next + 1)).is_ok();
                 self.send(rank, from, to, has_sequel && !ends_round);
             }
