@@ -82,8 +82,7 @@ impl Communicator {
     /// ranks to let go of what they may write, and says whether they have. Its tensors are then
     /// safe to use.
     pub async fn released(&self) -> bool {
-        let call = (self.id, self.calls.calls());
-        let is_released = |engine: &Engine| !engine.res.exposures.is_still_written(call);
+        let is_released = |engine: &Engine| !engine.res.exposures.is_still_written(self.id);
         self.wait_at_most(AWAIT_RELEASE, is_released).await
     }
 }

@@ -3,7 +3,8 @@
 //! This is the layer that collectives are written on. A collective is an `async` block over a
 //! [`Communicator`], which [`Communicator::supervise`] runs to its end. A thread can
 //! [block on](Communicator::block_on) that, or leave it to a [`Task`]. All the futures here are
-//! ordinary ones, so any other executor will do too. Programs that only move tensors need none of it.
+//! ordinary ones, so any other executor will do too, but only `supervise` times them out. Programs
+//! that only move tensors need none of it.
 
 mod failure;
 mod memory;
@@ -14,8 +15,8 @@ mod watchdog;
 
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -44,6 +45,7 @@ pub struct Communicator {
     calls: Arc<CallState>,
     unnumbered_calls: OnceLock<u64>,
     timeout_nanos: AtomicU64,
+    is_in_call: AtomicBool,
     /// Kept so that a blocking call allocates nothing.
     blocking_waker: Mutex<NodeWaker>,
     /// To be woken after a task's poll.
@@ -59,14 +61,19 @@ impl Node {
     /// Opens a communicator. Every member gives the same `id` and list, where its index is its rank.
     ///
     /// # Errors
-    /// If this node is not in the list, or has used the id before. An id must never be used again,
-    /// though the node remembers only the last 256 that have ended.
+    /// If the list lacks this node or has a member twice, or the node has used the id before. An id
+    /// must never be used again, though the node remembers only the last 256 that have ended.
     pub fn communicator(&self, id: u64, members: Vec<Peer>) -> Result<Communicator> {
         let rank = members.iter().position(|&member| member == self.peer());
         let rank = rank.ok_or_else(|| ErrorKind::NotFound {
             what: "member",
             name: self.peer().to_string(),
         })?;
+        let mut seen = foldhash::HashSet::default();
+        if let Some(member) = members.iter().find(|&member| !seen.insert(member)) {
+            let (what, name) = ("member", member.to_string());
+            return Err(ErrorKind::Duplicate { what, name }.into());
+        }
         let members: Arc<[Peer]> = members.into();
         let mut engine = self.driver().lock()?;
         let (communicators, res) = engine.communicators();
@@ -80,6 +87,7 @@ impl Node {
             calls,
             unnumbered_calls: OnceLock::new(),
             timeout_nanos: nanos_in(self.timeout()).into(),
+            is_in_call: AtomicBool::new(false),
             blocking_waker: Mutex::new(self.driver().waker(id, None)),
             wakers: Mutex::default(),
         })
@@ -183,7 +191,8 @@ impl Communicator {
             return Poll::Ready(Ok(value));
         }
         engine.communicator(self.slot).wake_on_event(waker, None);
-        Poll::Pending
+        self.poison()
+            .map_or(Poll::Pending, |it| Poll::Ready(Err(it)))
     }
 
     /// Waits until `attempt` gives a value.

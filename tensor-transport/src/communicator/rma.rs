@@ -34,7 +34,7 @@ pub enum Access {
     /// Read it, and write it on a link where revoking stops the writes at once.
     WriteIfRevocable,
     /// Read and write it. A revoked holder may still be writing, so if the [`Exposed`] does not
-    /// end well, the tensor must be dropped unread.
+    /// end well, the tensor must be dropped unread, unless it is [released](Communicator::released).
     Write(KeepAlive),
 }
 
@@ -106,7 +106,7 @@ impl Communicator {
     /// Until the result is ready or dropped, `span` is valid and initialised, and writable unless
     /// the access is to read. Nothing else writes bytes that the member reads or touches bytes that
     /// it writes. With [`Access::Write`] it lies in the tensor that is kept alive, which is
-    /// dropped unread unless the result ends with `Ok`.
+    /// dropped unread unless the result ends with `Ok` or [`released`](Self::released) says true.
     pub async unsafe fn expose(
         &self,
         to: usize,
@@ -122,7 +122,7 @@ impl Communicator {
             },
             Access::Write(KeepAlive(buffer)) => Permission::write(buffer),
         };
-        permission.call = Some((self.id, self.calls.calls()));
+        permission.communicator = Some(self.id);
         let writable = permission.rights == Rights::ReadWrite;
         let (mut span, mut permission, mut may_register) = (span, Some(permission), true);
         let (id, lease) = loop {

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -16,14 +17,16 @@ use crate::{Result, interrupt};
 type Description<'a> = &'a (dyn Display + Sync);
 
 /// The next call would take the messages of one that was dropped halfway for its own.
-struct Unfinished<'a>(&'a Communicator);
+struct Unfinished<'a>(&'a Communicator, &'static str);
 
 impl Drop for Unfinished<'_> {
     fn drop(&mut self) {
-        // A task's panic is reported to all ranks, which a seal would prevent.
-        if !std::thread::panicking() {
-            self.0.seal("a collective was dropped before it ended");
-        }
+        let reason = match std::thread::panicking() {
+            true => "it panicked",
+            false => "it was dropped before it ended",
+        };
+        self.0.abort(self.1, reason);
+        self.0.is_in_call.store(false, Release);
     }
 }
 
@@ -60,8 +63,8 @@ impl Communicator {
     }
 
     /// Runs `work` as one collective, and ends once what it has sent has been handed to the links.
-    /// `call` describes it, with its arguments. A communicator runs one at a time, and is
-    /// [sealed](Self::seal) if one is dropped halfway.
+    /// `call` describes it, with its arguments. It [aborts](Self::abort) the communicator if it is
+    /// dropped halfway, panics, or starts beside another.
     ///
     /// # Errors
     /// If `work` fails, no rank advances for `timeout`, or it cannot finish because another rank
@@ -73,8 +76,11 @@ impl Communicator {
         timeout: Option<Duration>,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
+        if self.is_in_call.swap(true, Acquire) {
+            return Err(self.abort(operation, "it began beside another collective"));
+        }
         self.calls.enter();
-        let unfinished = Unfinished(self);
+        let unfinished = Unfinished(self, operation);
         // `work` outlives a failure's report, so that peers hear the cause before they see its
         // memory revoked.
         let (mut work, mut watchdog) = (pin!(work), Watchdog::new(timeout));
@@ -91,6 +97,7 @@ impl Communicator {
             Err(error) => Err(self.await_cause_and_fail(operation, error).await),
         };
         std::mem::forget(unfinished);
+        self.is_in_call.store(false, Release);
         outcome
     }
 

@@ -162,8 +162,8 @@ impl fmt::Debug for Task {
 }
 
 impl Communicator {
-    /// For a [`Task`]'s future: wakes `waker` once this poll is over, since a waker may wait for
-    /// the task on the spot.
+    /// Only for the future of this communicator's one [`Task`]: wakes `waker` once this poll is
+    /// over, since a waker may wait for the task on the spot.
     pub fn wake_later(&self, waker: Waker) {
         self.wakers.lock().push(waker);
     }

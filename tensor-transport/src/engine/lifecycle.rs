@@ -240,12 +240,12 @@ impl Engine {
 
     pub(super) fn exposure_released(&mut self, exposure: Id, succeeded: bool) {
         let res = &mut self.res;
-        let Some((id, call)) = res.exposures.remove(exposure, &mut res.signals) else {
+        let Some((id, communicator)) = res.exposures.remove(exposure, &mut res.signals) else {
             return;
         };
         let Some(op) = self.ops.get_mut(id).filter(|op| !op.is_done()) else {
             // A call that has failed may be waiting to give its tensors back.
-            return (call.into_iter()).for_each(|(it, _)| self.communicators.wake(it, res));
+            return (communicator.into_iter()).for_each(|it| self.communicators.wake(it, res));
         };
         op.exposure_released(exposure);
         let result = succeeded.then_some(()).ok_or(ErrorKind::LeaseEnded);

@@ -180,13 +180,33 @@ async fn a_collective_runs_on_another_executor() {
 }
 
 #[test]
-fn a_collective_that_is_dropped_halfway_fails_the_next() {
+fn a_collective_that_is_dropped_halfway_fails_the_next_on_every_rank() {
     let [own, other] = members([node(Link::Shm), node(Link::Shm)]);
     let mut first = Box::pin(own.supervise("first", &"first", None, own.recv(1, 0, |_| ())));
     let polled = first.as_mut().poll(&mut Context::from_waker(Waker::noop()));
     assert!(polled.is_pending());
     drop(first);
-    (other.run("first", &"first", other.send(0, 0, &[], &[]))).unwrap();
+    let heard = other.block_on(other.recv(0, 0, |_| ())).unwrap();
+    assert!(heard.unwrap_err().to_string().contains("dropped"));
     let second = own.run("second", &"second", own.recv(1, 0, |_| ()));
     assert_fails!(second, ErrorKind::Poisoned(_));
+}
+
+#[tokio::test]
+async fn two_collectives_at_once_both_fail() {
+    let [own, _other] = members([node(Link::Shm), node(Link::Shm)]);
+    let call = || own.supervise("a call", &"a call", None, own.recv(1, 0, |_| ()));
+    let (first, second) = tokio::join!(call(), call());
+    for outcome in [first, second] {
+        assert!(outcome.unwrap_err().to_string().contains("beside another"));
+    }
+}
+
+#[test]
+fn a_member_may_be_listed_only_once() {
+    let own = node(Link::Shm);
+    assert_fails!(
+        own.communicator(7, vec![own.peer(); 2]),
+        ErrorKind::Duplicate { .. }
+    );
 }

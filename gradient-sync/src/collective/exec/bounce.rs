@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use tensor_transport::Location;
 
 use super::memory::Role;
-use super::staging::CACHED_BYTES;
+use super::operand::CACHED_BYTES;
 use super::{
     Arithmetic, ChunkKernel, Executor, Operand, Operands, ReduceOnly, ReduceSpec, Sources,
 };

@@ -27,8 +27,10 @@ use super::algorithms::{Origin, Pairwise, ShardedSchedule, Sharding};
 use super::plan::Work;
 use super::schedule::Round;
 use super::select::{Algorithm, Family, select};
-use super::{Call, Destination, Partition, Plan, Planner, Topology};
+use super::{Call, Destination, Partition, Plan, Planner, Topology, chunks};
 use crate::{Error, ReduceOp, Result};
+
+const REDUCE_SEGMENT: usize = 32 << 20;
 
 /// The tags of messages that are about no [buffer](super::schedule::BufferId).
 mod tag {
@@ -208,31 +210,43 @@ impl Executor {
         algorithm: Algorithm,
         spec: ReduceSpec<'_>,
         (shards, mut destination): (&Partition, Destination),
-        operands: Operands<'_>,
+        mut operands: Operands<'_>,
     ) -> Result<()> {
         if self.can_bounce(algorithm, destination) {
             return self.all_reduce_among_few(call, spec, operands.output).await;
         }
         let origin = spec.origin(destination == Destination::Everyone);
-        // A reduce leaves the other ranks' values as they are, so their results go elsewhere.
-        let (mut elsewhere, mut len) = (None, shards.bytes_of(self.topology.rank).len());
-        if let Destination::Root(root) = destination {
-            if algorithm == Algorithm::Hierarchical {
-                (destination, len) = (Destination::Everyone, shards.len());
-            }
-            if root != self.topology.rank {
-                let place = (operands.output.location(), Role::Result);
-                elsewhere = Some(self.workspace.take(place, len).await?);
-            }
-        }
-        let operands = match &mut elsewhere {
-            Some(tensor) => Operands::new(Some(operands.output), Operand::Owned(tensor, 0..len)),
-            None => operands,
+        let kernel = &mut ReduceOnly;
+        let Destination::Root(root) = destination else {
+            let sharding = (algorithm, shards, origin, destination);
+            let arithmetic = Arithmetic::new(Some(spec), kernel);
+            return self.run_sharded(call, sharding, operands, arithmetic).await;
         };
-        let (sharding, kernel) = ((algorithm, shards, origin, destination), &mut ReduceOnly);
-        let arithmetic = Arithmetic::new(Some(spec), kernel);
-        (self.run_sharded(call, sharding, operands, arithmetic)).await?;
-        self.workspace.keep(Role::Result, elsewhere);
+        // The other ranks' values stay as they are, so their results go elsewhere. In two levels they
+        // pass on all results, and the call goes in segments so that those need little room.
+        let (rank, size, mut segment) = (self.topology.rank, self.topology.size, shards.len());
+        if algorithm == Algorithm::Hierarchical {
+            (destination, segment) = (Destination::Everyone, REDUCE_SEGMENT);
+        }
+        for bytes in chunks(0..shards.len(), segment) {
+            let shards = &Partition::shards(bytes.len() / shards.element, shards.element, size);
+            let len = match destination {
+                Destination::Everyone => shards.len(),
+                _ => shards.bytes_of(rank).len(),
+            };
+            let (values, mut elsewhere) = (operands.output.part(bytes), None);
+            let operands = if rank == root {
+                Operands::new(None, values)
+            } else {
+                let tensor = self.workspace.take((values.location(), Role::Result), len);
+                let results = Operand::Owned(elsewhere.insert(tensor.await?), 0..len);
+                Operands::new(Some(values), results)
+            };
+            let sharding = (algorithm, shards, origin, destination);
+            let arithmetic = Arithmetic::new(Some(spec), kernel);
+            (self.run_sharded(call, sharding, operands, arithmetic)).await?;
+            self.workspace.keep(Role::Result, elsewhere);
+        }
         Ok(())
     }
 }

@@ -2,11 +2,15 @@
 
 use std::ops::Range;
 
+use mr_registry::{Buffer, Region, Subregion};
 use tensor_transport::communicator::{Access, KeepAlive, Span, span_of};
 use tensor_transport::{ErrorKind, Location, Node, Result, Tensor};
 
 use crate::collective::schedule::BufferId;
 use crate::collective::{Plan, chunks};
+
+/// While a copy stays in cache, it costs less than registering the memory or serving it to each peer.
+pub(super) const CACHED_BYTES: usize = 4 << 20;
 
 pub(crate) enum Operand<'a> {
     /// The caller has it back whatever happens, so no peer may write to it directly.
@@ -17,17 +21,10 @@ pub(crate) enum Operand<'a> {
 }
 
 impl<'a> Operand<'a> {
-    /// A transient tensor of the host's counts as a slice, so that no peer writes it directly.
     #[inline]
     pub fn of(tensor: &'a mut Tensor) -> Self {
         let len = tensor.byte_len();
-        match tensor.is_writable() {
-            _ if !tensor.is_transient() || tensor.as_bytes().is_err() => {
-                Self::Owned(tensor, 0..len)
-            }
-            true => Self::Borrowed(tensor.as_bytes_mut().unwrap_or_default()),
-            false => Self::ReadOnly(tensor.as_bytes().unwrap_or_default()),
-        }
+        Self::Owned(tensor, 0..len)
     }
 
     /// An empty one if there is none.
@@ -66,12 +63,16 @@ impl<'a> Operand<'a> {
 
     /// Whether a peer could reach it only if it were registered for this one call.
     pub(super) fn is_foreign(&self, node: &Node) -> bool {
-        match (self, self.bytes()) {
-            (Self::Owned(tensor, _), _) => tensor.is_transient(),
-            (_, bytes) => {
-                bytes.is_ok_and(|it| node.pool().registry().find(it.as_ptr(), it.len()).is_none())
-            }
+        let is_listed =
+            |bytes: &[u8]| (node.pool().registry().find(bytes.as_ptr(), bytes.len())).is_some();
+        match self {
+            Self::Owned(..) => self.is_transient(),
+            _ => !self.bytes().is_ok_and(is_listed),
         }
+    }
+
+    pub(super) fn is_transient(&self) -> bool {
+        matches!(self, Self::Owned(tensor, _) if tensor.is_transient())
     }
 
     #[inline]
@@ -133,11 +134,18 @@ impl<'a> Operands<'a> {
     }
 
     /// The input's memory and the output's.
-    pub(super) fn spans(&mut self, node: &Node) -> Result<[Span; 2]> {
-        let output = self.output.span(node, self.writes_output)?;
+    pub(super) fn spans(&mut self, node: &Node, has_rdma: bool) -> Result<[Span; 2]> {
+        let span = |operand: &mut Operand<'_>, is_written| {
+            let span = operand.span(node, is_written)?;
+            match has_rdma && span.len() > CACHED_BYTES && operand.is_foreign(node) {
+                true => in_one_region(&span, is_written),
+                false => Ok(span),
+            }
+        };
+        let output = span(&mut self.output, self.writes_output)?;
         let part = self.part.clone().unwrap_or(0..output.len());
         let input = match &mut self.input {
-            Some(input) => input.span(node, false)?,
+            Some(input) => span(input, false)?,
             None => (output.part(part.start, part.len())).expect("the plan has checked the part"),
         };
         Ok([input, output])
@@ -148,6 +156,10 @@ impl<'a> Operands<'a> {
         let input = self.input.as_mut().filter(|_| buffer == BufferId::Input);
         match input.unwrap_or(&mut self.output) {
             Operand::Borrowed(_) => Access::WriteIfRevocable,
+            // A framework has its memory back whatever happens, as with a slice.
+            Operand::Owned(tensor, _) if tensor.is_writable() && tensor.is_transient() => {
+                Access::WriteIfRevocable
+            }
             Operand::Owned(tensor, _) if tensor.is_writable() => {
                 Access::Write(KeepAlive::of(tensor))
             }
@@ -159,6 +171,18 @@ impl<'a> Operands<'a> {
     pub(super) fn location(&self) -> Location {
         self.input.as_ref().unwrap_or(&self.output).location()
     }
+}
+
+/// Gives foreign memory a region, so that a call registers it once, and not for each peer and chunk.
+fn in_one_region(span: &Span, is_written: bool) -> Result<Span> {
+    let access = mr_registry::Access::RemoteRead;
+    // SAFETY: the operand is borrowed for the call. A revoked lease may keep the registration for
+    // longer, but that only pins pages, whose bytes the peer then discards.
+    let buffer = unsafe {
+        let region = Region::from_raw(span.as_ptr(), span.len(), access, is_written);
+        Buffer::from_subregion(&Subregion::new(region, 0..span.len())?, ())
+    };
+    Ok(Span::of(&buffer))
 }
 
 /// Cuts `span` into pieces of `len`, of which the last may be shorter.

@@ -52,7 +52,8 @@ impl<'a> Run<'a> {
         mut operands: Operands<'a>,
         Arithmetic { spec, kernel }: Arithmetic<'b>,
     ) -> Result<Self> {
-        let [input, output] = operands.spans(executor.communicator.node())?;
+        let (node, links) = (executor.communicator.node(), executor.topology.links);
+        let [input, output] = operands.spans(node, links.rdma)?;
         let none = || Span::foreign(std::ptr::null(), 0);
         Ok(Self {
             executor,

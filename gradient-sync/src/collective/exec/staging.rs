@@ -4,15 +4,13 @@ use tensor_transport::communicator::{Communicator, Span, copy, span_of};
 use tensor_transport::{Location, Tensor};
 
 use super::memory::Role;
-use super::operand::pieces;
+use super::operand::{CACHED_BYTES, pieces};
 use super::{Executor, Operand, Operands};
 use crate::Result;
 use crate::collective::plan::Work;
 use crate::collective::select::Algorithm;
 use crate::collective::{Destination, Plan};
 
-/// While a copy stays in cache, it costs less than serving the memory to each peer on this host.
-pub(super) const CACHED_BYTES: usize = 4 << 20;
 /// The most that the host copies between two passes over its connections.
 const COPY_BYTES: usize = 1 << 20;
 
@@ -95,11 +93,11 @@ impl Executor {
             first.location()
         };
         let location = usage.location.unwrap_or(own);
-        // A NIC reaches only registered memory, and a device's is mapped anew for each region. On
-        // shared memory, a reader copies from the pool to wherever it likes.
+        // Transient memory is never registered or mapped, and a long slice gets no copy. On shared
+        // memory, a reader copies from the pool to wherever it likes.
         let is_faster = location != Location::Host
-            || links.rdma
-            || links.shm && usage.is_read && len <= CACHED_BYTES;
+            || links.rdma && first.is_transient()
+            || (links.rdma || links.shm && usage.is_read) && len <= CACHED_BYTES;
         let is_needed = list.len() > 1
             || location != first.location()
             || usage.is_exposed && !is_short && is_faster && first.is_foreign(node);

@@ -8,9 +8,6 @@ use super::{Connections, Deferred, Resources, Signals};
 use crate::engine::message::Message;
 use crate::engine::table::{Id, Table};
 
-/// A communicator, and the number of a call on it.
-pub(crate) type CallId = (u64, u64);
-
 /// What the holder of a new exposure may do.
 pub(crate) struct Permission {
     pub rights: Rights,
@@ -20,7 +17,7 @@ pub(crate) struct Permission {
     pub is_lasting: bool,
     /// The operation and the collective that it is a part of.
     pub op: Option<Id>,
-    pub call: Option<CallId>,
+    pub communicator: Option<u64>,
 }
 
 impl Permission {
@@ -29,7 +26,7 @@ impl Permission {
         keep_alive: None,
         is_lasting: false,
         op: None,
-        call: None,
+        communicator: None,
     };
 
     pub fn write(keep_alive: Arc<dyn Send + Sync>) -> Self {
@@ -129,17 +126,18 @@ impl Exposures {
     }
 
     /// Its holder has let go. Gives the operation and the call that may be waiting for that.
-    pub fn remove(&mut self, id: Id, signals: &mut Signals) -> Option<(Id, Option<CallId>)> {
+    pub fn remove(&mut self, id: Id, signals: &mut Signals) -> Option<(Id, Option<u64>)> {
         let exposure = self.table.remove(id)?;
         signals.defer(Deferred::DropSpan(exposure.span));
         (signals.deferred).extend(exposure.permission.keep_alive.map(Deferred::DropOwner));
-        Some((exposure.permission.op?, exposure.permission.call))
+        Some((exposure.permission.op?, exposure.permission.communicator))
     }
 
-    /// Whether a rank can still write memory that was exposed in this call.
-    pub fn is_still_written(&self, call: CallId) -> bool {
-        (self.table.iter())
-            .any(|(_, it)| it.permission.call == Some(call) && it.outlives_revocation())
+    /// Whether a rank can still write memory that was exposed on this communicator.
+    pub fn is_still_written(&self, communicator: u64) -> bool {
+        (self.table.iter()).any(|(_, it)| {
+            it.permission.communicator == Some(communicator) && it.outlives_revocation()
+        })
     }
 
     /// Keeps the exposure until its disconnected holder has exited, if that could still write it.

@@ -89,6 +89,7 @@ impl Communicators {
             Membership::Left
         };
         state.inboxes.shut(res);
+        state.unflushed.clear();
         state.send_final_message(res);
         state.wake(res);
         self.flushing.retain(|&it| it != slot);
