@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use crate::engine::{Completion, Engine, Id, LocalMemory, Op, WaitKey};
+use crate::waker::WakeState;
 use crate::{Error, ErrorKind, Failure, Node, Result, Tensor};
 
 /// The completions of an operation's parts, all of which succeeded.
@@ -306,8 +307,15 @@ impl<T> Future for Operation<T> {
         if let Ok(mut engine) = driver.lock()
             && !collected.take(&mut engine, &mut this.parts, &mut this.done)
         {
-            engine.wake_when_done(this.parts[this.done], context.waker());
-            return Poll::Pending;
+            // A blocked collective's peer is often only a moment behind, and to wait costs as much.
+            let looks = WakeState::is_blocking(context.waker())
+                .then(|| driver.looks_at_one_connection(&engine));
+            if !(looks.is_some_and(|looks| engine.spin(looks))
+                && collected.take(&mut engine, &mut this.parts, &mut this.done))
+            {
+                engine.wake_when_done(this.parts[this.done], context.waker());
+                return Poll::Pending;
+            }
         }
         Poll::Ready(this.result(collected.completions()))
     }
