@@ -14,6 +14,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message explains its fields")]
+// With a one-byte tag, each layer that passes a result on copies it at odd offsets, which stalls.
+#[repr(u64)]
 pub enum Error {
     /// A rank died, left or timed out, memory ran out, or an earlier call had failed.
     #[error(transparent)]
