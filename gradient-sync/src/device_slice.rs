@@ -4,11 +4,16 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use tensor_transport::communicator::{Span, copy, span_of};
-use tensor_transport::{Element, ErrorKind, Location, Tensor};
+use tensor_transport::{Element, ErrorKind, Layout, Location, Pool, Tensor};
 use zerocopy::IntoBytes;
 
 use crate::Result;
 use crate::collective::chunks;
+
+/// A tensor in `pool`, which may be the host's or a device's.
+pub(crate) fn allocate(pool: &Pool, layout: Layout) -> Result<Tensor, tensor_transport::Error> {
+    Tensor::from_buffer(pool.alloc(layout.byte_len())?, layout)
+}
 
 #[derive(Clone)]
 pub(crate) struct DeviceSlice<'a> {

@@ -6,6 +6,8 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use tensor_transport::{DType, Layout};
+
 /// The error is a description, which ranks pass on to each other.
 pub(crate) type Result<T> = std::result::Result<T, String>;
 
@@ -21,6 +23,11 @@ pub(crate) const BLOCK: usize = 1 << 20;
 /// Says what could not be done to which file.
 pub(crate) fn cannot<E: Display>(action: &str, path: &Path) -> impl Fn(E) -> String {
     move |cause| format!("cannot {action} {path:?}: {cause}")
+}
+
+/// The layout of a tensor that a file or a user has described.
+pub(crate) fn layout_of(name: &str, dtype: DType, shape: &[usize]) -> Result<Layout> {
+    Layout::new(dtype, shape).map_err(|error| format!("the shape of {name:?} is refused: {error}"))
 }
 
 /// Fails if `path` is absent only because it, or a folder above it, is a link that leads nowhere.

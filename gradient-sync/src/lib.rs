@@ -16,15 +16,16 @@ pub mod model;
 mod optimizer;
 mod reduce_op;
 mod server;
+mod tensor_file;
 #[cfg(test)]
 mod tests;
 mod tree;
 
 pub use collective::{Call, Parts};
-pub use error::{Error, Result};
+pub use error::{Error, JoinError, Result};
 pub use failure::Failure;
 pub use group::{Collective, Group, Request};
-pub use join::{GroupBuilder, JoinError, Store};
+pub use join::{GroupBuilder, Store};
 pub use kernels::instruction_set;
 pub use optimizer::{Adam, AdamW, Optimizer, Sgd, Step};
 pub use reduce_op::ReduceOp;

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use tensor_transport::{DType, Layout};
 
 use super::shard::read_checked;
-use super::{Manifest, Values, shard_path};
-use crate::disk::{Progress, Result, Sink};
-use crate::model::{TensorFile, is_convertible};
+use super::{Manifest, ParameterEntry, Values, shard_path};
+use crate::disk::{Progress, Result, Sink, layout_of};
+use crate::tensor_file::{TensorFile, is_convertible};
 
 /// Shards that stay open once they have been read from, so that a save cannot take them away.
 const OPEN_SHARDS: usize = 64;
@@ -35,13 +35,10 @@ impl Checkpoint {
         if !matches!(master, DType::F32 | DType::F64) || !is_convertible(master, weights) {
             return Err(format!("it holds {weights} weights as {master} values"));
         }
-        let described = |name: &String, dtype, shape: &[usize]| match Layout::new(dtype, shape) {
-            Ok(layout) => Ok((name.clone(), layout)),
-            Err(error) => Err(format!("the shape of {name:?} is refused: {error}")),
-        };
-        let parameters = manifest.parameters.iter();
-        let mut tensors: Vec<_> =
-            Result::from_iter(parameters.map(|it| described(&it.name, weights, &it.shape)))?;
+        let mut tensors = Vec::new();
+        for ParameterEntry { name, shape, .. } in &manifest.parameters {
+            tensors.push((name.clone(), layout_of(name, weights, shape)?));
+        }
         let mut pieces = vec![Vec::new(); tensors.len()];
         for (rank, shard) in manifest.shards.iter().enumerate() {
             for piece in &shard.pieces {
@@ -49,9 +46,9 @@ impl Checkpoint {
             }
         }
         for entry in manifest.untrained.iter().flatten() {
-            let (name, layout) = described(&entry.name, dtype_named(&entry.dtype)?, &entry.shape)?;
+            let layout = layout_of(&entry.name, dtype_named(&entry.dtype)?, &entry.shape)?;
             pieces.push(vec![(0, 0..layout.element_count())]);
-            tensors.push((name, layout));
+            tensors.push((entry.name.clone(), layout));
         }
         Ok(Self {
             folder: folder.into(),
@@ -123,8 +120,6 @@ impl Checkpoint {
 }
 
 fn dtype_named(name: &str) -> Result<DType> {
-    let dtype = DType::ALL.iter().find(|dtype| dtype.name() == name);
-    dtype
-        .copied()
-        .ok_or_else(|| format!("it holds {name:?} values, which is no dtype"))
+    let dtype = DType::ALL.iter().copied().find(|it| it.name() == name);
+    dtype.ok_or_else(|| format!("it holds {name:?} values, which is no dtype"))
 }

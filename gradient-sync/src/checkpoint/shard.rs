@@ -11,7 +11,7 @@ use tensor_transport::{DType, Layout};
 use crate::collective::bytes_of;
 use crate::device_slice::DeviceSlice;
 use crate::disk::{BLOCK, Progress, Result, Sink, cannot};
-use crate::model::{Header, TensorFile};
+use crate::tensor_file::{Header, TensorFile};
 
 /// One sync of a whole shard could outlast the timeout of the ranks that wait for it.
 const SYNCED_AT_ONCE: usize = 64 << 20;

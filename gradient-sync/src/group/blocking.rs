@@ -6,8 +6,8 @@ use zerocopy::IntoBytes;
 use super::tensors::{self, Tensors};
 #[cfg(doc)]
 use crate::Error;
-use crate::collective::{Extent, Operand, Plan};
-use crate::{Failure, Group, Parts, ReduceOp, Result};
+use crate::collective::{Extent, Plan};
+use crate::{Failure, Group, Parts, ReduceOp, Request, Result};
 
 fn extent<T: Element>(values: &[T]) -> Extent {
     (T::DTYPE, values.len())
@@ -19,7 +19,7 @@ impl Group {
     /// # Errors
     /// If the ranks disagree, or one of them dies, leaves or keeps the others waiting for the timeout.
     pub fn barrier(&self) -> Result<()> {
-        self.carry_out::<u8>(&Plan::BARRIER, &[], &mut [])
+        self.guard()?.carry_out(&Plan::BARRIER, &[], &mut [])
     }
 
     /// Copies `root`'s values over those of every other rank.
@@ -27,7 +27,7 @@ impl Group {
     /// # Errors
     /// As [`barrier`](Self::barrier), and [`Error::NoSuchRank`].
     pub fn broadcast<T: Element>(&self, values: &mut [T], root: usize) -> Result<()> {
-        self.carry_out(&self.planner().broadcast(extent(values), root), &[], values)
+        self.on_slices(Request::Broadcast { root }, &[], values)
     }
 
     /// Combines every rank's values, element by element, and gives each rank the result in place.
@@ -38,7 +38,7 @@ impl Group {
     /// # Errors
     /// As [`barrier`](Self::barrier), and [`Error::Unsupported`].
     pub fn all_reduce<T: Element>(&self, values: &mut [T], op: ReduceOp) -> Result<()> {
-        self.carry_out(&self.planner().all_reduce(extent(values), op), &[], values)
+        self.on_slices(Request::AllReduce { op }, &[], values)
     }
 
     /// Like [`all_reduce`](Self::all_reduce), for a tensor of any dtype, on the host or a GPU. This
@@ -47,10 +47,8 @@ impl Group {
     /// # Errors
     /// As `all_reduce`, with the tensor unless a frozen peer may still write to it.
     pub fn all_reduce_tensor(&self, tensor: Tensor, op: ReduceOp) -> Result<Tensor, Failure> {
-        self.in_place(
-            &self.planner().all_reduce(tensors::extent(&tensor), op),
-            tensor,
-        )
+        let plan = self.planner().all_reduce(tensors::extent(&tensor), op);
+        self.in_place(&plan, tensor)
     }
 
     /// Like [`all_reduce_tensor`](Self::all_reduce_tensor), for a [`broadcast`](Self::broadcast).
@@ -59,19 +57,15 @@ impl Group {
     /// # Errors
     /// As `broadcast`, with the tensor unless a frozen peer may still write to it.
     pub fn broadcast_tensor(&self, tensor: Tensor, root: usize) -> Result<Tensor, Failure> {
-        self.in_place(
-            &self.planner().broadcast(tensors::extent(&tensor), root),
-            tensor,
-        )
+        let plan = self.planner().broadcast(tensors::extent(&tensor), root);
+        self.in_place(&plan, tensor)
     }
 
     fn in_place(&self, plan: &Plan, tensor: Tensor) -> Result<Tensor, Failure> {
         let mut tensors = Tensors::new([], [tensor]);
         self.carry_out_on(plan, &mut tensors)?;
-        Ok(tensors
-            .output
-            .pop()
-            .expect("a call that succeeds keeps its tensors"))
+        let output = tensors.output.pop();
+        Ok(output.expect("a call that succeeds keeps its tensors"))
     }
 
     /// A failure takes the tensors.
@@ -95,11 +89,7 @@ impl Group {
     /// # Errors
     /// As `all_reduce`, and [`Error::NoSuchRank`].
     pub fn reduce<T: Element>(&self, values: &mut [T], op: ReduceOp, root: usize) -> Result<()> {
-        self.carry_out(
-            &self.planner().reduce(extent(values), op, root),
-            &[],
-            values,
-        )
+        self.on_slices(Request::Reduce { op, root }, &[], values)
     }
 
     /// Combines every rank's `all`, with the bits of [`all_reduce`](Self::all_reduce), and gives each
@@ -114,10 +104,7 @@ impl Group {
         parts: Parts<'_>,
         op: ReduceOp,
     ) -> Result<()> {
-        let plan = self
-            .planner()
-            .reduce_scatter(extent(all), extent(own), parts, op);
-        self.carry_out(&plan, all, own)
+        self.on_slices(Request::ReduceScatter { parts, op }, all, own)
     }
 
     /// Puts every rank's `own` into its part of every rank's `all`.
@@ -125,8 +112,7 @@ impl Group {
     /// # Errors
     /// As [`barrier`](Self::barrier), and [`Error::Length`].
     pub fn all_gather<T: Element>(&self, own: &[T], all: &mut [T], parts: Parts<'_>) -> Result<()> {
-        let plan = self.planner().gather(extent(own), extent(all), parts, None);
-        self.carry_out(&plan, own, all)
+        self.on_slices(Request::AllGather { parts }, own, all)
     }
 
     /// Like [`all_gather`](Self::all_gather), to `root` alone. The others' `all` is not used.
@@ -140,10 +126,7 @@ impl Group {
         parts: Parts<'_>,
         root: usize,
     ) -> Result<()> {
-        let plan = self
-            .planner()
-            .gather(extent(own), extent(all), parts, Some(root));
-        self.carry_out(&plan, own, all)
+        self.on_slices(Request::Gather { parts, root }, own, all)
     }
 
     /// Gives each rank its part of `root`'s `all`, in `own`. The others' `all` is not used.
@@ -157,10 +140,7 @@ impl Group {
         parts: Parts<'_>,
         root: usize,
     ) -> Result<()> {
-        let plan = self
-            .planner()
-            .scatter(extent(all), extent(own), parts, root);
-        self.carry_out(&plan, all, own)
+        self.on_slices(Request::Scatter { parts, root }, all, own)
     }
 
     /// Gives each rank its part of `send`, and fills each rank's part of `receive` with what that
@@ -175,10 +155,11 @@ impl Group {
         receive: &mut [T],
         receive_parts: Parts<'_>,
     ) -> Result<()> {
-        let plan = self
-            .planner()
-            .all_to_all((extent(send), send_parts), (extent(receive), receive_parts));
-        self.carry_out(&plan, send, receive)
+        let request = Request::AllToAll {
+            send_parts,
+            receive_parts,
+        };
+        self.on_slices(request, send, receive)
     }
 
     /// Like [`all_to_all`](Self::all_to_all), where no rank knows how much it will get. Returns what
@@ -192,16 +173,13 @@ impl Group {
         counts: &[usize],
     ) -> Result<(Vec<T>, Vec<usize>)> {
         let (mut guard, planner) = (self.guard()?, self.planner());
-        let mut exchange = |plan: Plan, send: &[u8], receive: &mut [u8]| {
-            guard.carry_out(&plan, Operand::ReadOnly(send), Operand::Borrowed(receive))
-        };
         let (ones, mut expected) = (vec![1; self.size()], vec![0u64; self.size()]);
         let sent = Vec::from_iter(counts.iter().map(|&count| count as u64));
         let plan = planner.all_to_all(
             (extent(&sent), Parts::Of(&ones)),
             (extent(&expected), Parts::Even),
         );
-        exchange(plan, sent.as_bytes(), expected.as_mut_bytes())?;
+        guard.carry_out(&plan, sent.as_bytes(), expected.as_mut_bytes())?;
 
         let expected = Vec::from_iter(expected.into_iter().map(|count| count as usize));
         let total = expected
@@ -216,13 +194,18 @@ impl Group {
             (extent(send), Parts::Of(counts)),
             (extent(&received), Parts::Of(&expected)),
         );
-        exchange(plan, send.as_bytes(), received.as_mut_bytes())?;
+        guard.carry_out(&plan, send.as_bytes(), received.as_mut_bytes())?;
         Ok((received, expected))
     }
 
-    fn carry_out<T: Element>(&self, plan: &Plan, input: &[T], output: &mut [T]) -> Result<()> {
-        let output = Operand::Borrowed(output.as_mut_bytes());
-        let input = Operand::ReadOnly(input.as_bytes());
-        self.guard()?.carry_out(plan, input, output)
+    #[inline(always)]
+    fn on_slices<T: Element>(
+        &self,
+        call: Request<'_>,
+        input: &[T],
+        output: &mut [T],
+    ) -> Result<()> {
+        let plan = call.plan(self.planner(), extent(input), extent(output));
+        (self.guard()?).carry_out(&plan, input.as_bytes(), output.as_mut_bytes())
     }
 }

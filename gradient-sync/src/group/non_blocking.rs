@@ -4,7 +4,7 @@ use tensor_transport::Tensor;
 
 use super::tensors::{Tensors, extent};
 use crate::collective::Plan;
-use crate::{Collective, Group, Parts, ReduceOp};
+use crate::{Collective, Group, Parts, ReduceOp, Request};
 
 /// Each of these starts the call that it is named after, on tensors of any dtype, and gives them
 /// back at the end in the order of its arguments. A tensor that is only read may be read-only.
@@ -17,17 +17,17 @@ impl Group {
 
     /// Starts a [`broadcast`](Self::broadcast).
     pub fn start_broadcast(&self, tensor: Tensor, root: usize) -> Collective<Tensor> {
-        self.start_in_place(self.planner().broadcast(extent(&tensor), root), tensor)
+        self.start_in_place(Request::Broadcast { root }, tensor)
     }
 
     /// Starts an [`all_reduce`](Self::all_reduce).
     pub fn start_all_reduce(&self, tensor: Tensor, op: ReduceOp) -> Collective<Tensor> {
-        self.start_in_place(self.planner().all_reduce(extent(&tensor), op), tensor)
+        self.start_in_place(Request::AllReduce { op }, tensor)
     }
 
     /// Starts a [`reduce`](Self::reduce).
     pub fn start_reduce(&self, tensor: Tensor, op: ReduceOp, root: usize) -> Collective<Tensor> {
-        self.start_in_place(self.planner().reduce(extent(&tensor), op, root), tensor)
+        self.start_in_place(Request::Reduce { op, root }, tensor)
     }
 
     /// Starts a [`reduce_scatter`](Self::reduce_scatter).
@@ -38,10 +38,7 @@ impl Group {
         parts: Parts<'_>,
         op: ReduceOp,
     ) -> Collective<(Tensor, Tensor)> {
-        let plan = self
-            .planner()
-            .reduce_scatter(extent(&all), extent(&own), parts, op);
-        self.start_apart(plan, all, own)
+        self.start_apart(Request::ReduceScatter { parts, op }, all, own)
     }
 
     /// Starts an [`all_gather`](Self::all_gather).
@@ -51,10 +48,7 @@ impl Group {
         all: Tensor,
         parts: Parts<'_>,
     ) -> Collective<(Tensor, Tensor)> {
-        let plan = self
-            .planner()
-            .gather(extent(&own), extent(&all), parts, None);
-        self.start_apart(plan, own, all)
+        self.start_apart(Request::AllGather { parts }, own, all)
     }
 
     /// Starts a [`gather`](Self::gather). Except on the root, `all` may be empty.
@@ -65,10 +59,7 @@ impl Group {
         parts: Parts<'_>,
         root: usize,
     ) -> Collective<(Tensor, Tensor)> {
-        let plan = self
-            .planner()
-            .gather(extent(&own), extent(&all), parts, Some(root));
-        self.start_apart(plan, own, all)
+        self.start_apart(Request::Gather { parts, root }, own, all)
     }
 
     /// Starts a [`scatter`](Self::scatter). Except on the root, `all` may be empty.
@@ -79,10 +70,7 @@ impl Group {
         parts: Parts<'_>,
         root: usize,
     ) -> Collective<(Tensor, Tensor)> {
-        let plan = self
-            .planner()
-            .scatter(extent(&all), extent(&own), parts, root);
-        self.start_apart(plan, all, own)
+        self.start_apart(Request::Scatter { parts, root }, all, own)
     }
 
     /// Starts an [`all_to_all`](Self::all_to_all).
@@ -93,25 +81,26 @@ impl Group {
         receive: Tensor,
         receive_parts: Parts<'_>,
     ) -> Collective<(Tensor, Tensor)> {
-        let plan = self.planner().all_to_all(
-            (extent(&send), send_parts),
-            (extent(&receive), receive_parts),
-        );
-        self.start_apart(plan, send, receive)
+        let request = Request::AllToAll {
+            send_parts,
+            receive_parts,
+        };
+        self.start_apart(request, send, receive)
     }
 
-    fn start_in_place(&self, plan: Plan, tensor: Tensor) -> Collective<Tensor> {
-        Collective::start(self, plan, Tensors::new([], [tensor]), |mut it| {
-            it.output.pop()
-        })
+    fn start_in_place(&self, request: Request<'_>, tensor: Tensor) -> Collective<Tensor> {
+        let plan = request.plan(self.planner(), extent(&tensor), extent(&tensor));
+        let tensors = Tensors::new([], [tensor]);
+        Collective::start(self, plan, tensors, |mut it| it.output.pop())
     }
 
     fn start_apart(
         &self,
-        plan: Plan,
+        request: Request<'_>,
         input: Tensor,
         output: Tensor,
     ) -> Collective<(Tensor, Tensor)> {
+        let plan = request.plan(self.planner(), extent(&input), extent(&output));
         Collective::start(self, plan, Tensors::new([input], [output]), |mut it| {
             it.input.pop().zip(it.output.pop())
         })

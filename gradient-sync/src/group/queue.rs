@@ -11,12 +11,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use slab::Slab;
-use tensor_transport::communicator::Hurry;
-use tensor_transport::communicator::{Communicator, Task};
+use tensor_transport::communicator::{Communicator, Hurry, Task};
 
-use super::supervise;
+use super::supervise::supervise;
 use super::tensors::Tensors;
-use crate::collective::{Executor, Plan};
+use crate::collective::{Executor, Plan, Topology};
 use crate::{Failure, Result};
 
 /// A claim on the result of a call.
@@ -88,15 +87,12 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(communicator: &Arc<Communicator>, executor: Executor) -> Self {
+    pub fn new(communicator: &Arc<Communicator>, topology: &Arc<Topology>) -> Self {
         let shared = Arc::<Shared>::default();
-        Self {
-            task: Task::new(
-                communicator.clone(),
-                serve(communicator.clone(), executor, shared.clone()),
-            ),
-            shared,
-        }
+        let executor = Executor::new(communicator, topology);
+        let serving = serve(communicator.clone(), executor, shared.clone());
+        let task = Task::new(communicator.clone(), serving);
+        Self { task, shared }
     }
 
     /// The caller then calls [`resume`](Self::resume).
@@ -200,23 +196,18 @@ async fn serve(communicator: Arc<Communicator>, mut executor: Executor, shared: 
     loop {
         // Whoever adds a call or lets one go resumes the task.
         let next = || shared.calls.lock().next();
-        let Waiting {
-            ticket,
-            plan,
-            mut tensors,
-            timeout,
-        } = poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
-        communicator.set_timeout(timeout);
+        let mut call = poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
+        communicator.set_timeout(call.timeout);
         let outcome = {
-            let work = pin!(tensors.carry_out(&plan, &mut executor));
-            supervise(&communicator, plan.call, work).await
+            let work = pin!(call.tensors.carry_out(&call.plan, &mut executor));
+            supervise(&communicator, call.plan.call, work).await
         };
         let result = match outcome {
-            Ok(()) => Ok(tensors),
-            Err(error) if communicator.released().await => Err(tensors.fail(error)),
+            Ok(()) => Ok(call.tensors),
+            Err(error) if communicator.released().await => Err(call.tensors.fail(error)),
             Err(error) => Err(Failure::new(error, [])),
         };
-        if shared.end(&communicator, ticket.slot, result) {
+        if shared.end(&communicator, call.ticket.slot, result) {
             communicator.yield_now().await;
         }
     }

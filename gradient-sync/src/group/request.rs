@@ -2,8 +2,8 @@
 
 use tensor_transport::{DType, Tensor};
 
-use super::tensors::{Tensors, extent_of};
-use crate::collective::{Plan, Planner};
+use super::tensors::Tensors;
+use crate::collective::{Extent, Plan, Planner};
 use crate::{Collective, Failure, Group, Parts, ReduceOp};
 
 /// Which collective [`Group::call`] makes. Each is the method of the same name, whose first buffer
@@ -54,10 +54,10 @@ pub enum Request<'a> {
 }
 
 impl Request<'_> {
-    fn plan(self, planner: Planner, tensors: &Tensors) -> Plan {
-        let dtype = tensors.all().next().map_or(DType::U8, Tensor::dtype);
-        let [input, output] = [&tensors.input, &tensors.output].map(|it| extent_of(it, dtype));
-        let plan = match self {
+    /// Each form of each collective gets its plan here. Inlining leaves a caller only its own arm.
+    #[inline(always)]
+    pub(super) fn plan(self, planner: Planner, input: Extent, output: Extent) -> Plan {
+        match self {
             Self::Barrier => Plan::BARRIER,
             Self::Broadcast { root } => planner.broadcast(output, root),
             Self::AllReduce { op } => planner.all_reduce(output, op),
@@ -78,7 +78,13 @@ impl Request<'_> {
                 send_parts,
                 receive_parts,
             } => planner.all_to_all((input, send_parts), (output, receive_parts)),
-        };
+        }
+    }
+
+    fn plan_on_lists(self, planner: Planner, tensors: &Tensors) -> Plan {
+        let dtype = tensors.all().next().map_or(DType::U8, Tensor::dtype);
+        let extent = |list: &[Tensor]| (dtype, list.iter().map(Tensor::element_count).sum());
+        let plan = self.plan(planner, extent(&tensors.input), extent(&tensors.output));
         plan.expecting(dtype, tensors.all().map(Tensor::dtype))
     }
 }
@@ -98,7 +104,7 @@ impl Group {
         outputs: impl IntoIterator<Item = Tensor>,
     ) -> Result<Vec<Tensor>, Failure> {
         let mut tensors = Tensors::new(inputs, outputs);
-        let plan = request.plan(self.planner(), &tensors);
+        let plan = request.plan_on_lists(self.planner(), &tensors);
         self.carry_out_on(&plan, &mut tensors)?;
         Ok(tensors.into_all().collect())
     }
@@ -111,7 +117,7 @@ impl Group {
         outputs: impl IntoIterator<Item = Tensor>,
     ) -> Collective<Vec<Tensor>> {
         let tensors = Tensors::new(inputs, outputs);
-        let plan = request.plan(self.planner(), &tensors);
+        let plan = request.plan_on_lists(self.planner(), &tensors);
         Collective::start(self, plan, tensors, |it| Some(it.into_all().collect()))
     }
 }

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use tensor_transport::ErrorKind;
 
-use super::queue::{Queue, Ticket};
+use super::queue::Ticket;
 use super::tensors::Tensors;
 use crate::collective::Plan;
 use crate::{Error, Failure, Group, Result};
 
-/// A collective that has started, and goes on whether or not anyone waits for it.
+/// The work handle of a collective that has started, and goes on whether or not anyone waits.
 ///
 /// [`wait`](Self::wait) for it, or `.await` it on any executor. A group's calls end in the order in
 /// which they were started, and their handles may be waited for in any.
@@ -21,6 +21,7 @@ use crate::{Error, Failure, Group, Result};
 /// the last handle to the group waits for the call while any rank advances in it, and gives a rank
 /// that is late one second.
 #[must_use = "a collective's result says whether it worked"]
+#[doc(alias = "Work")]
 pub struct Collective<T> {
     group: Group,
     /// An error if the call never started, or if its result has been taken.
@@ -36,7 +37,7 @@ impl<T> Collective<T> {
         unpack: fn(Tensors) -> Option<T>,
     ) -> Self {
         let queue = group.queue();
-        let sole_use = (!group.1.queues).then(|| group.0.executor.try_lock());
+        let sole_use = (!group.queues).then(|| group.shared.executor.try_lock());
         let ticket = match sole_use {
             Some(None) => Err(tensors.fail(Error::Busy)),
             _ => Ok(queue.push(plan, tensors, group.timeout())),
@@ -50,21 +51,17 @@ impl<T> Collective<T> {
         }
     }
 
-    fn queue(&self) -> &Queue {
-        self.group.queue()
-    }
-
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
         self.ticket
             .as_ref()
-            .map_or(true, |ticket| self.queue().has_ended(ticket))
+            .map_or(true, |ticket| self.group.queue().has_ended(ticket))
     }
 
     /// Works on the call for at most `time`, and says whether it has [finished](Self::is_finished).
     /// If not, it goes on.
     pub fn wait_for(&self, time: Duration) -> bool {
-        (self.ticket.as_ref()).map_or(true, |ticket| self.queue().wait_for(ticket, time))
+        (self.ticket.as_ref()).map_or(true, |ticket| self.group.queue().wait_for(ticket, time))
     }
 
     /// Blocks until the call ends. This thread does the work meanwhile.
@@ -73,7 +70,7 @@ impl<T> Collective<T> {
     /// As the call's blocking form, with its tensors unless a frozen peer may still write to them.
     pub fn wait(mut self) -> Result<T, Failure> {
         if let Ok(ticket) = &self.ticket {
-            (self.queue().wait(ticket)).map_err(|error| Failure::new(error, []))?;
+            (self.group.queue().wait(ticket)).map_err(|error| Failure::new(error, []))?;
         }
         self.take_result()
     }
@@ -84,7 +81,7 @@ impl<T> Collective<T> {
 
     fn take_result(&mut self) -> Result<T, Failure> {
         let ticket = self.take_ticket()?;
-        let tensors = self.queue().collect(ticket).transpose()?;
+        let tensors = self.group.queue().collect(ticket).transpose()?;
         let value = tensors.and_then(self.unpack);
         value.ok_or_else(|| Failure::new(Error::Transport(ErrorKind::Cancelled.into()), []))
     }
@@ -95,7 +92,7 @@ impl<T> Future for Collective<T> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         match &self.ticket {
-            Ok(ticket) if self.queue().wake_at_end(ticket, context.waker()) => Poll::Pending,
+            Ok(ticket) if self.group.queue().wake_at_end(ticket, context.waker()) => Poll::Pending,
             _ => Poll::Ready(self.get_mut().take_result()),
         }
     }
@@ -104,7 +101,7 @@ impl<T> Future for Collective<T> {
 impl<T> Drop for Collective<T> {
     fn drop(&mut self) {
         if let Ok(ticket) = self.take_ticket() {
-            self.queue().collect(ticket);
+            self.group.queue().collect(ticket);
         }
     }
 }

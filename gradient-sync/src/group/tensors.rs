@@ -1,7 +1,7 @@
 //! The tensors of a call, wherever they are.
 
 use smallvec::SmallVec;
-use tensor_transport::{DType, Tensor};
+use tensor_transport::Tensor;
 
 use crate::collective::{Executor, Extent, Operand, Plan};
 use crate::{Error, Failure, Result};
@@ -11,10 +11,6 @@ type List = SmallVec<[Tensor; 1]>;
 
 pub(super) fn extent(tensor: &Tensor) -> Extent {
     (tensor.dtype(), tensor.element_count())
-}
-
-pub(super) fn extent_of(list: &[Tensor], dtype: DType) -> Extent {
-    (dtype, list.iter().map(Tensor::element_count).sum())
 }
 
 /// A call that works in place has only an output, and a barrier has neither.

@@ -13,7 +13,7 @@ use super::rendezvous::{
     GRACE, HEAD_START, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, park,
     start_node, timeout_of, unparker,
 };
-use super::roster::{Hello, Reply, members};
+use super::roster::{Hello, Reply, peers};
 use crate::error::printable;
 use crate::{Error, JoinError, Result};
 
@@ -30,7 +30,8 @@ pub(super) fn attend(
     let caller = for_meeting.clone().no_listener().build()?;
     let mut dials = Dials {
         pending: Vec::new(),
-        causes: Causes::default(),
+        telling_cause: None,
+        last_cause: None,
         deadline: Instant::now() + timeout_of(&caller),
     };
     let listener = reach(&caller, for_meeting, master, rank, &mut dials)?;
@@ -39,9 +40,7 @@ pub(super) fn attend(
     // Of several dials that reached rank 0, only the connection knows which one made it.
     let connected = caller.peers().into_iter().find(|&peer| peer == listener);
     let dialled = connected.and_then(|peer| peer.address());
-    let route = caller
-        .report(listener)
-        .and_then(|report| report.local_address);
+    let route = caller.report(listener).and_then(|it| it.local_address);
     let (route, dialled) = (route.zip(dialled)).ok_or_else(|| abandoned("it hung up".into()))?;
     let own_ip = match route.ip().to_canonical() {
         // Other hosts may be in the job, and will look for this rank where they find rank 0.
@@ -49,11 +48,11 @@ pub(super) fn attend(
         ip => ip,
     };
     let is_new = own.is_new();
-    let (node, entry) = start_node(own, own_ip)?;
+    let (node, member) = start_node(own, own_ip)?;
     let hello = Hello {
         rank,
         size,
-        entry,
+        member,
         is_local: route.ip().is_loopback() || route.ip() == dialled.ip(),
         is_new,
         timeout: deadline.saturating_duration_since(Instant::now()),
@@ -69,7 +68,7 @@ pub(super) fn attend(
             interrupt::poll()?;
         }
         let reply = replying.wait().map_err(|it| abandoned(it.to_string()))?;
-        match decode::<Reply<Peer>>(&reply) {
+        match decode::<Reply>(&reply) {
             Some(Reply::Missing(ranks)) => {
                 tracing::warn!(
                     "rank {rank} is still waiting for {} to join",
@@ -78,7 +77,7 @@ pub(super) fn attend(
             }
             Some(Reply::Outcome(Err(error), _)) => return Err(error.into()),
             Some(Reply::Outcome(Ok(roster), id)) if roster.len() == size => {
-                let members = members(roster, dialled.ip());
+                let members = peers(roster, dialled.ip());
                 return Ok(Met { node, id, members });
             }
             _ => return Err(Error::Garbled { rank: 0 }),
@@ -101,7 +100,7 @@ fn reach(
     loop {
         let resolved = master.resolve(for_meeting.config_mut());
         let (addresses, is_trusted) = resolved.unwrap_or_else(|error| {
-            dials.causes.last = Some(error.to_string());
+            dials.last_cause = Some(error.to_string());
             (Vec::new(), false)
         });
         for address in addresses {
@@ -117,7 +116,7 @@ fn reach(
             {
                 return Err(error.into());
             }
-            dials.causes.add(&error, dials.deadline);
+            dials.note(&error);
         }
         if let Some(listener) = dials.wait(pause, |_| false)? {
             return Ok(listener);
@@ -127,12 +126,12 @@ fn reach(
             return Err(Error::Join(JoinError::NoAnswer {
                 address: master.to_string(),
                 timeout: caller.timeout(),
-                cause: dials.trouble(),
+                cause: dials.cause(),
             }));
         }
         if warning.take_if(|due| *due <= Instant::now()).is_some() {
-            let trouble = printable(&dials.trouble());
-            tracing::warn!("rank {rank} is still waiting for rank 0 at {master} ({trouble})");
+            let cause = printable(&dials.cause());
+            tracing::warn!("rank {rank} is still waiting for rank 0 at {master} ({cause})");
         }
     }
 }
@@ -140,7 +139,10 @@ fn reach(
 /// Dials of rank 0, side by side, so that an address that drops packets holds up no other.
 struct Dials {
     pending: Vec<(SocketAddr, Operation<Peer>)>,
-    causes: Causes,
+    /// The first failure that was more than nobody being there, which is all that dials find once
+    /// rank 0 has given up.
+    telling_cause: Option<String>,
+    last_cause: Option<String>,
     deadline: Instant,
 }
 
@@ -167,7 +169,7 @@ impl Dials {
                     Poll::Pending => self.pending.push((address, dial)),
                     Poll::Ready(Ok(listener)) => return Ok(Some(listener)),
                     Poll::Ready(Err(it)) if is_final(it.error()) => return Err(it.into()),
-                    Poll::Ready(Err(it)) => self.causes.add(it.error(), self.deadline),
+                    Poll::Ready(Err(it)) => self.note(it.error()),
                 }
             }
             if Instant::now() >= until || is_over(self) {
@@ -177,49 +179,34 @@ impl Dials {
         }
     }
 
-    fn trouble(&self) -> String {
-        match (self.causes.words(), self.pending.first()) {
-            (Some(words), _) => words,
-            (None, Some((address, _))) => {
-                format!("nothing comes back from {address}, as when a firewall drops packets")
-            }
-            (None, None) => "the name has no address".into(),
-        }
-    }
-}
-
-/// Why the dials of rank 0 have failed.
-#[derive(Default)]
-struct Causes {
-    /// The first that was more than nobody being there, which is all that dials find once rank 0
-    /// has given up.
-    telling: Option<String>,
-    last: Option<String>,
-}
-
-impl Causes {
-    fn add(&mut self, error: &tensor_transport::Error, deadline: Instant) {
+    fn note(&mut self, error: &tensor_transport::Error) {
         // The deadline may cut the last try short, and the one before it says more.
-        if self.last.is_some() && Instant::now() >= deadline {
+        if self.last_cause.is_some() && Instant::now() >= self.deadline {
             return;
         }
-        if let ErrorKind::Connection(ConnectionError::Unreachable { address, cause, .. }) =
-            error.kind()
-        {
+        self.last_cause = Some(match error.kind() {
             // Its own advice is about the addresses of nodes, and not about the master's.
-            self.last = Some(format!("cannot reach {address}: {cause}"));
-        } else {
-            self.last = Some(error.to_string());
-            self.telling.get_or_insert_with(|| error.to_string());
-        }
+            ErrorKind::Connection(ConnectionError::Unreachable { address, cause, .. }) => {
+                format!("cannot reach {address}: {cause}")
+            }
+            _ => {
+                self.telling_cause.get_or_insert_with(|| error.to_string());
+                error.to_string()
+            }
+        });
     }
 
-    fn words(&self) -> Option<String> {
-        match (&self.telling, &self.last) {
-            (Some(telling), Some(last)) if telling != last => {
-                Some(format!("{telling}; later, {last}"))
+    /// Why rank 0 has not answered.
+    fn cause(&self) -> String {
+        match (&self.telling_cause, &self.last_cause, self.pending.first()) {
+            (Some(telling), Some(last), _) if telling != last => {
+                format!("{telling}; later, {last}")
             }
-            (_, last) => last.clone(),
+            (_, Some(last), _) => last.clone(),
+            (_, None, Some((address, _))) => {
+                format!("nothing comes back from {address}, as when a firewall drops packets")
+            }
+            (_, None, None) => "the name has no address".into(),
         }
     }
 }

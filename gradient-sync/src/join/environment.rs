@@ -5,12 +5,10 @@ use std::path::PathBuf;
 use cm_endpoint::environment::{age, launchers_job_id, variable};
 use siphasher::sip::SipHasher13;
 
-use super::launcher::{Launcher, Place};
+use super::launcher::{Launch, Launcher};
 use super::slurm;
-use crate::{Error, Result};
-
-/// Ranks travel as 32 bits, and rank 0 keeps a table of them.
-pub(super) const MAX_SIZE: usize = 1 << 20;
+use super::variables::Variables;
+use crate::Result;
 
 const HAS_AGENT: &str = "TORCHELASTIC_USE_AGENT_STORE";
 
@@ -46,59 +44,21 @@ pub(super) enum Meeting {
     File(Option<String>, PathBuf),
 }
 
-/// A variable that is set.
-#[derive(Clone)]
-pub(super) struct Variable {
-    pub name: &'static str,
-    pub value: String,
-}
-
-impl Variable {
-    pub fn count(&self) -> Option<usize> {
-        self.value.parse().ok()
-    }
-
-    pub fn number(self, least: usize, most: usize) -> Result<usize> {
-        let number = self.count().filter(|n| (least..=most).contains(n));
-        number.ok_or_else(|| Error::Setting {
-            name: self.name,
-            value: self.value,
-            expected: format!("a number from {least} to {most}"),
-        })
-    }
-}
-
-/// The environment: [`variable`], [`age`] and [`launchers_job_id`], or a test's in their place.
-pub(super) struct Variables<'a> {
-    pub value: &'a dyn Fn(&str) -> Option<String>,
-    pub age: &'a dyn Fn(&[&str]) -> usize,
-    pub job_id: &'a dyn Fn() -> Option<String>,
-}
-
 impl Variables<'_> {
-    pub fn get(&self, name: &str) -> Option<String> {
-        (self.value)(name)
-    }
-
-    pub fn first_of(&self, names: &[&'static str]) -> Option<Variable> {
-        let read = |&name: &&'static str| self.get(name).map(|value| Variable { name, value });
-        names.iter().find_map(read)
-    }
-
     pub fn placement(&self) -> Result<Placement> {
-        let place = Place::from(self)?;
+        let launch = Launch::of(self)?;
         let mut meeting = Meeting::Unknown("MASTER_ADDR");
-        let mut is_step = place.numbered_by == Launcher::Slurm;
-        for &launcher in &place.launchers {
-            meeting = self.meeting(launcher, place.size)?;
+        let mut is_step = launch.numbered_by == Launcher::Slurm;
+        for &launcher in &launch.launchers {
+            meeting = self.meeting(launcher, launch.size)?;
             if !matches!(meeting, Meeting::Unknown(_)) {
                 is_step |= launcher == Launcher::Slurm;
                 break;
             }
         }
         Ok(Placement {
-            rank: place.rank,
-            size: place.size,
+            rank: launch.rank,
+            size: launch.size,
             meeting,
             step: slurm::step(self).filter(|_| is_step),
         })

@@ -1,21 +1,22 @@
-//! Entry points for the fuzzers, on what a join reads from peers, stores and launchers.
+//! Member points for the fuzzers, on what a join reads from peers, stores and launchers.
 
 use std::io::{self, Read, Write};
 use std::net::Ipv4Addr;
 
-use tensor_transport::{Config, Peer, Secret};
+use tensor_transport::{Config, Secret};
 
-use super::environment::{MAX_SIZE, Variables};
+use super::launcher::MAX_SIZE;
 use super::master::read_posted;
-use super::roster::{Hello, Outcome, Reply, Roster, members};
+use super::roster::{Hello, Outcome, Reply, Roster, peers};
 use super::store::LONGEST_VALUE;
-use super::{master_of, torch_agent};
+use super::variables::Variables;
+use super::{builder::master_of, torch_agent};
 use crate::fuzz::assert_printable;
 
 /// Reads the input as rank 0's reply, and as the greetings that rank 0 makes one of.
 pub fn roster(input: &[u8]) {
-    let take = |outcome: Outcome<Peer>| match outcome {
-        Ok(entries) => Some(members(entries, Ipv4Addr::LOCALHOST.into()).len()),
+    let take = |outcome: Outcome| match outcome {
+        Ok(members) => Some(peers(members, Ipv4Addr::LOCALHOST.into()).len()),
         Err(error) => {
             assert_printable(error);
             None
@@ -29,7 +30,7 @@ pub fn roster(input: &[u8]) {
     };
     let size = 1 + input.len() % 3;
     let mut roster = Roster::new(size);
-    while let Ok((hello, after)) = postcard::take_from_bytes::<Hello<Peer>>(rest) {
+    while let Ok((hello, after)) = postcard::take_from_bytes::<Hello>(rest) {
         roster.add(hello);
         rest = after;
     }

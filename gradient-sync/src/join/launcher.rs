@@ -2,9 +2,12 @@
 
 use std::fmt;
 
-use super::environment::{MAX_SIZE, Variable, Variables};
 use super::slurm;
+use super::variables::{Variable, Variables};
 use crate::{Error, JoinError, Result};
+
+/// Ranks travel as 32 bits, and rank 0 keeps a table of them.
+pub(super) const MAX_SIZE: usize = 1 << 20;
 
 /// The rank in an indexed Kubernetes job.
 const POD_INDEX: &str = "JOB_COMPLETION_INDEX";
@@ -97,8 +100,8 @@ impl fmt::Display for LauncherVariables {
     }
 }
 
-/// This process's rank among so many.
-pub(super) struct Place {
+/// How this process was started: by which launchers, and as which rank among so many.
+pub(super) struct Launch {
     pub rank: usize,
     pub size: usize,
     /// The innermost launcher, and then those that agree with it.
@@ -107,15 +110,11 @@ pub(super) struct Place {
     pub numbered_by: Launcher,
 }
 
-impl Place {
-    pub fn from(variables: &Variables<'_>) -> Result<Self> {
+impl Launch {
+    pub fn of(variables: &Variables<'_>) -> Result<Self> {
         let claims = Launcher::ALL.map(|launcher| LauncherVariables::of(launcher, variables));
-        let mut claims = Vec::from_iter(
-            claims
-                .into_iter()
-                .flatten()
-                .map(|it| (it.age(variables), it)),
-        );
+        let claims = claims.into_iter().flatten();
+        let mut claims = Vec::from_iter(claims.map(|it| (it.age(variables), it)));
         claims.sort_by_key(|&(age, _)| age);
         let Some(((least_age, innermost), others)) = claims.split_first() else {
             return Self::unclaimed(variables);

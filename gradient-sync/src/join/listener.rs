@@ -15,14 +15,15 @@ use super::rendezvous::{
     GRACE, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, new_id, park,
     start_node, timeout_of, unparker,
 };
-use super::roster::{Entry, Hello, Reply, Roster, members};
+use super::roster::{Hello, Member, Reply, Roster, peers};
 use crate::{Error, Result};
 
 /// A rank that has greeted.
 struct Caller<'a> {
     listener: &'a Node,
     peer: Peer,
-    since: Instant,
+    /// When it is to hear who is missing, unless it has.
+    warning: Option<Instant>,
 }
 
 pub(super) fn host(
@@ -37,7 +38,7 @@ pub(super) fn host(
         ip if ip.is_loopback() => ip,
         _ => Ipv4Addr::LOCALHOST.into(),
     };
-    let desks = master.open_desks(&for_meeting).inspect_err(|error| {
+    let listeners = master.open_listeners(&for_meeting).inspect_err(|error| {
         if let Master::Known(..) = master
             && let Some(address) = taken_address(error)
             && let Err(error) = warn_rival(for_meeting, address, size)
@@ -52,18 +53,16 @@ pub(super) fn host(
         .then(start)
         .transpose()?;
     let mut roster = Roster::new(size);
-    let callers = collect(&desks, &mut roster);
-    master.close_desks(&desks);
+    let callers = collect(&listeners, &mut roster);
+    master.close_listeners(&listeners);
     let callers = callers?;
     let are_all_new = own.is_new() && roster.are_all_new();
     let (node, own) = early.map_or_else(start, Ok)?;
 
-    let refusal = desks.iter().find_map(Node::last_refusal);
-    let addresses = desks
-        .iter()
-        .filter_map(|listener| listener.peer().address());
-    let is_hidden = ip.is_loopback() || desks[0].is_address_chosen();
-    let loopback_only = is_hidden && { addresses }.all(|it| it.ip().is_loopback());
+    let refusal = listeners.iter().find_map(Node::last_refusal);
+    let mut addresses = listeners.iter().filter_map(|it| it.peer().address());
+    let is_hidden = ip.is_loopback() || listeners[0].is_address_chosen();
+    let loopback_only = is_hidden && addresses.all(|it| it.ip().is_loopback());
     let outcome = roster.outcome(own, refusal.map(|it| it.to_string()), loopback_only);
     let id = new_id(&node, are_all_new);
     let reply = Reply::Outcome(outcome.clone(), id);
@@ -81,7 +80,7 @@ pub(super) fn host(
             tracing::debug!(error = %failure.error(), "a rank did not take the roster");
         }
     }
-    let members = members(outcome?, here);
+    let members = peers(outcome?, here);
     Ok(Met { node, id, members })
 }
 
@@ -94,11 +93,9 @@ fn taken_address(error: &Error) -> Option<SocketAddr> {
         ErrorKind::Connection(ConnectionError::Listen { address, cause, .. })
             if cause.kind() == io::ErrorKind::AddrInUse =>
         {
-            let here = (Ipv4Addr::LOCALHOST, address.port()).into();
-            Some(if address.ip().is_unspecified() {
-                here
-            } else {
-                *address
+            Some(match address.ip().is_unspecified() {
+                true => (Ipv4Addr::LOCALHOST, address.port()).into(),
+                false => *address,
             })
         }
         _ => None,
@@ -112,7 +109,7 @@ fn warn_rival(for_meeting: NodeBuilder, address: SocketAddr, size: usize) -> Res
     let hello = Hello {
         rank: 0,
         size,
-        entry: Entry {
+        member: Member {
             peer: caller.peer(),
             address,
         },
@@ -141,16 +138,16 @@ fn check_open_files(size: usize) -> Result<()> {
 }
 
 /// Takes greetings from all callers at once, so that a silent one holds up no other.
-fn collect<'a>(desks: &'a [Node], roster: &mut Roster<Peer>) -> Result<Vec<Caller<'a>>> {
-    let timeout = timeout_of(&desks[0]);
+fn collect<'a>(listeners: &'a [Node], roster: &mut Roster) -> Result<Vec<Caller<'a>>> {
+    let timeout = timeout_of(&listeners[0]);
     let mut deadline = Instant::now() + timeout;
     let waker = unparker();
     let context = &mut Context::from_waker(&waker);
     let (mut callers, mut greetings) = (Vec::new(), Vec::new());
-    let mut accepting = Vec::from_iter(desks.iter().map(Node::accept));
-    let mut warnings = Warnings::new();
+    let mut accepting = Vec::from_iter(listeners.iter().map(Node::accept));
+    let mut own_warning = Some(Instant::now() + SILENT_WAIT);
     loop {
-        for (listener, accepting) in desks.iter().zip(&mut accepting) {
+        for (listener, accepting) in listeners.iter().zip(&mut accepting) {
             while let Poll::Ready(accepted) = Pin::new(&mut *accepting).poll(context) {
                 let peer = accepted?;
                 greetings.push((listener, peer, listener.recv(peer, HELLO)));
@@ -161,67 +158,50 @@ fn collect<'a>(desks: &'a [Node], roster: &mut Roster<Peer>) -> Result<Vec<Calle
             let Poll::Ready(received) = Pin::new(greeting).poll(context) else {
                 return true;
             };
-            if let Some(hello) = received.ok().as_ref().and_then(decode::<Hello<Peer>>) {
+            if let Some(hello) = received.ok().as_ref().and_then(decode::<Hello>) {
                 roster.add(hello);
-                let since = Instant::now();
+                let now = Instant::now();
                 callers.push(Caller {
                     listener,
                     peer,
-                    since,
+                    warning: Some(now + SILENT_WAIT),
                 });
-                let limit = if roster.is_doomed() {
-                    LAST_CALL
-                } else {
-                    timeout
+                let limit = match roster.is_doomed() {
+                    true => LAST_CALL,
+                    false => timeout,
                 };
-                deadline = deadline.min(since + hello.timeout.min(limit));
+                deadline = deadline.min(now + hello.timeout.min(limit));
             }
             false
         });
         if (roster.is_full() && !roster.is_doomed()) || Instant::now() >= deadline {
             return Ok(callers);
         }
-        let next = warnings.give(&callers, roster)?;
-        let until = next.map_or(deadline, |next| next.min(deadline));
-        deadline += park(until)?;
+        warn_of_missing(roster, &mut own_warning, &mut callers)?;
+        let warnings = callers.iter().flat_map(|it| it.warning).chain(own_warning);
+        deadline += park(warnings.fold(deadline, Instant::min))?;
     }
 }
 
-/// Has each rank that has waited long say once for whom.
-struct Warnings {
-    own: Option<Instant>,
-    callers_told: usize,
-}
-
-impl Warnings {
-    fn new() -> Self {
-        Self {
-            own: Some(Instant::now() + SILENT_WAIT),
-            callers_told: 0,
-        }
+/// Has each rank that has waited long say once for whom. `own` is when rank 0 does.
+fn warn_of_missing(
+    roster: &Roster,
+    own: &mut Option<Instant>,
+    callers: &mut [Caller<'_>],
+) -> Result<()> {
+    let now = Instant::now();
+    if own.take_if(|due| *due <= now).is_some() {
+        let missing = describe_ranks(&roster.missing());
+        tracing::warn!("rank 0 is still waiting for {missing} to join");
     }
-
-    /// Gives those that are due, and says when the next is.
-    fn give(&mut self, callers: &[Caller<'_>], roster: &Roster<Peer>) -> Result<Option<Instant>> {
-        if self.own.take_if(|due| *due <= Instant::now()).is_some() {
-            let missing = describe_ranks(&roster.missing());
-            tracing::warn!("rank 0 is still waiting for {missing} to join");
-        }
-        while let Some(&Caller {
-            listener,
-            peer,
-            since,
-        }) = callers.get(self.callers_told)
-        {
-            if since.elapsed() < SILENT_WAIT {
-                return Ok(self.own.or(Some(since + SILENT_WAIT)));
-            }
-            let event = encode(listener, &Reply::<Peer>::Missing(roster.missing()))?;
-            if let Err(failure) = listener.send(peer, REPLY, event).timeout(GRACE).wait() {
+    for caller in callers {
+        if caller.warning.take_if(|due| *due <= now).is_some() {
+            let reply = encode(caller.listener, &Reply::Missing(roster.missing()))?;
+            let sending = caller.listener.send(caller.peer, REPLY, reply);
+            if let Err(failure) = sending.timeout(GRACE).wait() {
                 tracing::debug!(error = %failure.error(), "a rank did not hear who is missing");
             }
-            self.callers_told += 1;
         }
-        Ok(self.own)
     }
+    Ok(())
 }

@@ -54,7 +54,7 @@ impl Host {
 
     /// Where rank 0 waits, if its node is bound to `chosen`. Ranks that come by this host's name or
     /// address must find it too, as when that is on Ethernet and the node on InfiniBand.
-    fn desk_ips(&self, chosen: Option<IpAddr>) -> Vec<IpAddr> {
+    fn listener_ips(&self, chosen: Option<IpAddr>) -> Vec<IpAddr> {
         let default = self.bind_ip();
         let stands_for = |ip| (self.resolve(0)).is_ok_and(|all| all.contains(&(ip, 0).into()));
         match chosen {
@@ -122,15 +122,12 @@ impl Master {
     }
 
     /// Starts the nodes at which rank 0 takes the others' greetings, one for each address.
-    pub fn open_desks(&self, builder: &NodeBuilder) -> Result<Vec<Node>> {
+    pub fn open_listeners(&self, builder: &NodeBuilder) -> Result<Vec<Node>> {
         let (host, store) = match self {
             Self::Known(host, port) => {
                 let open = |ip| Ok(builder.clone().listen((ip, *port).into()).build()?);
-                return host
-                    .desk_ips(chosen_ip(builder)?)
-                    .into_iter()
-                    .map(open)
-                    .collect();
+                let ips = host.listener_ips(chosen_ip(builder)?);
+                return ips.into_iter().map(open).collect();
             }
             Self::Posted(host, store) => (host, store),
         };
@@ -150,9 +147,9 @@ impl Master {
         Ok(vec![listener])
     }
 
-    /// A rank that has the roster may leave and join anew, and must not find these desks.
-    pub fn close_desks(&self, desks: &[Node]) {
-        desks.iter().for_each(Node::stop_listening);
+    /// A rank that has the roster may leave and join anew, and must not find these listeners.
+    pub fn close_listeners(&self, listeners: &[Node]) {
+        listeners.iter().for_each(Node::stop_listening);
         if let Self::Posted(_, store) = self
             && let Err(error) = store.set(ADDRESS_KEY, &[])
         {
@@ -183,10 +180,8 @@ fn chosen_ip(builder: &NodeBuilder) -> Result<Option<IpAddr>> {
     let everywhere = IpAddr::from(Ipv4Addr::UNSPECIFIED);
     // A node that advertises no address of its own shows where it listens.
     let trial = builder.clone().advertise((everywhere, 0).into());
-    let trial = trial
-        .default_bind(Ipv4Addr::LOCALHOST.into())
-        .ports(0..=0)
-        .build()?;
+    let trial = trial.default_bind(Ipv4Addr::LOCALHOST.into());
+    let trial = trial.ports(0..=0).build()?;
     Ok(match trial.peer().address().map(|address| address.ip()) {
         ip if trial.is_address_chosen() => ip,
         Some(IpAddr::V4(ip)) if !ip.is_loopback() => Some(everywhere),
@@ -239,7 +234,7 @@ mod tests {
             ("192.0.2.1", "192.0.2.1", "[192.0.2.1]"),
             ("192.0.2.1", "198.51.100.1", "[0.0.0.0]"),
         ] {
-            let ips = Host::new(host).unwrap().desk_ips(bind.parse().ok());
+            let ips = Host::new(host).unwrap().listener_ips(bind.parse().ok());
             assert_eq!(format!("{ips:?}"), expected);
         }
     }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tensor_transport::{Node, NodeBuilder, Peer, Tensor, interrupt};
 
-use super::roster::Entry;
+use super::roster::Member;
 use crate::collective::hash;
 use crate::{Error, Result};
 
@@ -38,6 +38,14 @@ impl Own {
     pub fn is_new(&self) -> bool {
         matches!(self, Self::New(_))
     }
+
+    /// A new node listens on `ip`, unless the user has chosen an address.
+    pub fn start(self, ip: IpAddr) -> Result<Node> {
+        Ok(match self {
+            Self::New(builder) => builder.default_bind(ip).build()?,
+            Self::Existing(node) => node,
+        })
+    }
 }
 
 /// What a meeting gives a rank.
@@ -55,11 +63,8 @@ pub(super) fn new_id(node: &Node, are_all_new: bool) -> u64 {
         return 0;
     }
     let name = node.peer().incarnation().to_string();
-    hash(
-        name.bytes()
-            .map(usize::from)
-            .chain([JOINS.fetch_add(1, Ordering::Relaxed)]),
-    )
+    let number = JOINS.fetch_add(1, Ordering::Relaxed);
+    hash(name.bytes().map(usize::from).chain([number]))
 }
 
 /// A waker that unparks this thread.
@@ -90,13 +95,9 @@ pub(super) fn timeout_of(node: &Node) -> Duration {
     node.timeout().min(Duration::from_secs(1 << 30))
 }
 
-/// Starts the group's node, on `ip` unless the user has chosen an address.
-pub(super) fn start_node(own: Own, ip: IpAddr) -> Result<(Node, Entry<Peer>)> {
-    let is_new = own.is_new();
-    let node = match own {
-        Own::New(builder) => builder.default_bind(ip).build()?,
-        Own::Existing(node) => node,
-    };
+/// Starts the group's node, and says how the others reach it.
+pub(super) fn start_node(own: Own, ip: IpAddr) -> Result<(Node, Member)> {
+    let (is_new, node) = (own.is_new(), own.start(ip)?);
     let peer = node.peer();
     let mut address = peer.address().ok_or_else(|| Error::Setting {
         name: "the group's node",
@@ -110,7 +111,7 @@ pub(super) fn start_node(own: Own, ip: IpAddr) -> Result<(Node, Entry<Peer>)> {
             false => ip,
         });
     }
-    Ok((node, Entry { peer, address }))
+    Ok((node, Member { peer, address }))
 }
 
 pub(super) fn encode(node: &Node, message: &impl Serialize) -> Result<Tensor> {

@@ -8,12 +8,12 @@ use tensor_transport::Peer;
 
 use crate::JoinError;
 
-/// How a rank introduces itself. `P` is its identity, which the roster only passes on.
+/// How a rank introduces itself.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Hello<P> {
+pub(super) struct Hello {
     pub rank: usize,
     pub size: usize,
-    pub entry: Entry<P>,
+    pub member: Member,
     /// Whether it runs on rank 0's host.
     pub is_local: bool,
     /// Whether its node was made for this join, and so has no communicator yet.
@@ -24,13 +24,13 @@ pub(super) struct Hello<P> {
 
 /// A rank in the roster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Entry<P> {
-    pub peer: P,
+pub(super) struct Member {
+    pub peer: Peer,
     /// An unspecified IP address means "wherever you reached rank 0".
     pub address: SocketAddr,
 }
 
-impl<P> Entry<P> {
+impl Member {
     /// Where a rank that reached rank 0 at `master` finds this one.
     pub fn address_from(&self, master: IpAddr) -> SocketAddr {
         if self.address.ip().is_unspecified() {
@@ -41,30 +41,31 @@ impl<P> Entry<P> {
     }
 }
 
-pub(super) fn members(roster: Vec<Entry<Peer>>, master: IpAddr) -> Vec<Peer> {
-    let member = |entry: Entry<Peer>| entry.peer.with_address(entry.address_from(master));
-    roster.into_iter().map(member).collect()
+/// The ranks' handles, for a rank that reached rank 0 at `master`.
+pub(super) fn peers(roster: Vec<Member>, master: IpAddr) -> Vec<Peer> {
+    let peer = |member: Member| member.peer.with_address(member.address_from(master));
+    roster.into_iter().map(peer).collect()
 }
 
-pub(super) type Outcome<P> = Result<Vec<Entry<P>>, JoinError>;
+pub(super) type Outcome = Result<Vec<Member>, JoinError>;
 
 /// What rank 0 says to a rank that has greeted it.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Reply<P> {
+pub(super) enum Reply {
     /// These ranks have yet to come. The outcome follows.
     Missing(Vec<usize>),
     /// With the group's id.
-    Outcome(Outcome<P>, u64),
+    Outcome(Outcome, u64),
 }
 
-pub(super) struct Roster<P> {
+pub(super) struct Roster {
     /// Rank 0's own stays empty.
-    places: Vec<Option<Hello<P>>>,
+    places: Vec<Option<Hello>>,
     arrivals: usize,
     problem: Option<JoinError>,
 }
 
-impl<P: Copy> Roster<P> {
+impl Roster {
     pub fn new(size: usize) -> Self {
         Self {
             places: vec![None; size],
@@ -73,7 +74,7 @@ impl<P: Copy> Roster<P> {
         }
     }
 
-    pub fn add(&mut self, hello: Hello<P>) {
+    pub fn add(&mut self, hello: Hello) {
         self.arrivals += 1;
         let (rank, size, expected) = (hello.rank, hello.size, self.places.len());
         let problem = match self.places.get_mut(rank).filter(|_| size == expected) {
@@ -105,13 +106,8 @@ impl<P: Copy> Roster<P> {
         Vec::from_iter((1..self.places.len()).filter(|&rank| self.places[rank].is_none()))
     }
 
-    /// `own` is rank 0's entry. The others explain missing ranks, as in [`JoinError::Missing`].
-    pub fn outcome(
-        mut self,
-        own: Entry<P>,
-        refusal: Option<String>,
-        loopback_only: bool,
-    ) -> Outcome<P> {
+    /// `own` is rank 0's member. The others explain missing ranks, as in [`JoinError::Missing`].
+    pub fn outcome(self, own: Member, refusal: Option<String>, loopback_only: bool) -> Outcome {
         if let Some(problem) = self.problem {
             return Err(problem);
         }
@@ -123,23 +119,15 @@ impl<P: Copy> Roster<P> {
                 loopback_only,
             });
         }
-        self.places[0] = Some(Hello {
-            rank: 0,
-            size: self.places.len(),
-            entry: own,
-            is_local: true,
-            is_new: true,
-            timeout: Duration::MAX,
-        });
         let hellos = || self.places.iter().flatten();
-        let hidden = hellos().find(|hello| hello.entry.address.ip().is_loopback());
-        if let (Some(hidden), Some(remote)) = (hidden, hellos().find(|hello| !hello.is_local)) {
-            return Err(JoinError::Loopback {
-                rank: hidden.rank,
-                other: if hidden.is_local { remote.rank } else { 0 },
-            });
+        let members = Vec::from_iter([own].into_iter().chain(hellos().map(|it| it.member)));
+        let hidden = members.iter().position(|it| it.address.ip().is_loopback());
+        if let (Some(rank), Some(remote)) = (hidden, hellos().find(|hello| !hello.is_local)) {
+            let is_local = self.places[rank].is_none_or(|hello| hello.is_local);
+            let other = if is_local { remote.rank } else { 0 };
+            return Err(JoinError::Loopback { rank, other });
         }
-        Ok(hellos().map(|hello| hello.entry).collect())
+        Ok(members)
     }
 }
 
@@ -147,34 +135,34 @@ impl<P: Copy> Roster<P> {
 mod tests {
     use super::*;
 
-    fn entry(address: &str) -> Entry<()> {
-        Entry {
-            peer: (),
+    fn member(address: &str) -> Member {
+        Member {
+            peer: crate::fuzz::ranks::alone().transport().peer(),
             address: address.parse().unwrap(),
         }
     }
 
     /// Each arrival is a rank, a size, an address, and whether it is on rank 0's host.
-    fn outcome(size: usize, arrivals: &[(usize, usize, &str, bool)]) -> Outcome<()> {
+    fn outcome(size: usize, arrivals: &[(usize, usize, &str, bool)]) -> Outcome {
         let mut roster = Roster::new(size);
         for &(rank, size, address, is_local) in arrivals {
             roster.add(Hello {
                 rank,
                 size,
-                entry: entry(address),
+                member: member(address),
                 is_local,
                 is_new: true,
                 timeout: Duration::ZERO,
             });
         }
-        roster.outcome(entry("0.0.0.0:10"), None, false)
+        roster.outcome(member("0.0.0.0:10"), None, false)
     }
 
     #[test]
     fn ranks_beside_rank_0_are_found_where_rank_0_was() {
         let roster = outcome(3, &[(2, 3, "192.0.2.2:12", false), (1, 3, "[::]:11", true)]).unwrap();
         let seen_from = |master: [u8; 4]| {
-            let address = |entry: &Entry<()>| entry.address_from(master.into()).to_string();
+            let address = |member: &Member| member.address_from(master.into()).to_string();
             Vec::from_iter(roster.iter().map(address)).join(" ")
         };
         assert_eq!(

@@ -1,6 +1,6 @@
 //! What Slurm's variables mean.
 
-use super::environment::Variables;
+use super::variables::Variables;
 
 /// Ports made from a job's number. Linux gives outgoing connections higher ones.
 const PORTS: std::ops::Range<u64> = 20000..32000;
@@ -8,11 +8,8 @@ const PORTS: std::ops::Range<u64> = 20000..32000;
 const FIRST_SPECIAL_STEP: u64 = 0xffff_fff0;
 
 pub(super) fn step(variables: &Variables<'_>) -> Option<String> {
-    Some(
-        variables
-            .first_of(&["SLURM_STEP_ID", "SLURM_STEPID"])?
-            .value,
-    )
+    let step = variables.first_of(&["SLURM_STEP_ID", "SLURM_STEPID"])?;
+    Some(step.value)
 }
 
 fn number(variables: &Variables<'_>, name: &str) -> Option<u64> {
@@ -44,11 +41,8 @@ fn is_typed_in_a_task(variables: &Variables<'_>) -> bool {
 
 /// Whether task 0 is sure to be on the first of the step's nodes, which Slurm lists in sorted order.
 pub(super) fn starts_on_first_node(variables: &Variables<'_>) -> bool {
-    let is_arbitrary = |it: String| it.starts_with("arbitrary");
-    !variables
-        .get("SLURM_DISTRIBUTION")
-        .is_some_and(is_arbitrary)
-        && variables.get("SLURM_HET_SIZE").is_none()
+    let distribution = variables.get("SLURM_DISTRIBUTION").unwrap_or_default();
+    !distribution.starts_with("arbitrary") && variables.get("SLURM_HET_SIZE").is_none()
 }
 
 /// The step's first node.

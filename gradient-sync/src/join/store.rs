@@ -7,7 +7,8 @@ use std::{fmt, fs};
 /// Far more than a signed address takes. No more of a value is read.
 pub(super) const LONGEST_VALUE: u64 = 1024;
 
-/// A key-value store that every rank can reach, such as etcd, Redis or a shared folder.
+/// A rendezvous store: a key-value store that every rank can reach, such as etcd, Redis or a
+/// shared folder.
 ///
 /// Only rank 0's address passes through it, signed with the key. So the store need not be private:
 /// whoever can write to it can fail a join, but cannot enter it. Each job needs its own keys, and

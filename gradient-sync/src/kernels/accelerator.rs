@@ -7,12 +7,11 @@ use tensor_transport::gpu_direct::kernels::{
     self as device, Reduction, SQUARES_PER_SUM, Shard, Update,
 };
 use tensor_transport::gpu_direct::{self, Stream};
-use tensor_transport::{DType, Gpu, Layout, Pool, Tensor};
+use tensor_transport::{DType, Gpu, Layout, Pool};
 
-use super::{Arrays, Fold};
-use crate::device_slice::{DeviceSlice, DeviceSliceMut};
-use crate::optimizer::Formula;
-use crate::{Error, ReduceOp, Result, Step};
+use super::Fold;
+use crate::device_slice::{DeviceSlice, DeviceSliceMut, allocate};
+use crate::{Error, ReduceOp, Result};
 
 pub(crate) struct Accelerator {
     gpu: Gpu,
@@ -27,17 +26,13 @@ impl Accelerator {
         Ok(Self { gpu, stream })
     }
 
-    fn id(&self) -> DeviceId {
-        self.gpu.id()
-    }
-
     pub fn pool(&self) -> &Pool {
         self.gpu.pool()
     }
 
     fn finish(&self, launched: gpu_direct::Result<()>) -> Result<()> {
         let finished = launched.and(self.stream.synchronize());
-        finished.map_err(|error| blame(self.id(), error))
+        finished.map_err(|error| blame(self.gpu.id(), error))
     }
 
     /// # Safety
@@ -49,15 +44,15 @@ impl Accelerator {
         targets: &[*mut u8],
         count: usize,
     ) -> Result<()> {
-        let mut reduction =
-            Reduction::new(element(fold.dtype), operator(fold.op)).divided_by(fold.divisor);
+        let (dtype, op) = (device_dtype(fold.reduction.dtype), fold.reduction.op);
+        let mut reduction = Reduction::new(dtype, operator(op)).divided_by(fold.divisor);
         if !fold.weights.is_empty() {
             reduction = reduction.weighted(fold.weights);
         }
-        if fold.form.takes_partials {
+        if fold.takes_partials {
             reduction = reduction.of_partials();
         }
-        if fold.form.gives_partial {
+        if !fold.reduction.rounds {
             reduction = reduction.unrounded();
         }
         // SAFETY: passed on to the caller, whose memory outlasts the kernel.
@@ -74,70 +69,22 @@ impl Accelerator {
     /// Returns at once.
     ///
     /// # Safety
-    /// The arrays are on this GPU, and are the kernel's alone until [`synchronize`](Self::synchronize).
-    pub unsafe fn start_update(
-        &self,
-        formula: Formula,
-        step: Step,
-        scale: f64,
-        arrays: &Arrays<'_>,
-    ) -> Result<()> {
-        let (number, rate) = (step.number(), step.learning_rate());
-        let update = match formula {
-            Formula::Sgd {
-                momentum,
-                nesterov,
-                decay,
-            } => Update::sgd(rate, momentum, nesterov, decay),
-            Formula::Adam {
-                betas,
-                epsilon,
-                decay,
-                is_decoupled: false,
-            } => Update::adam(number, rate, betas, epsilon, decay),
-            Formula::Adam {
-                betas,
-                epsilon,
-                decay,
-                ..
-            } => Update::adamw(number, rate, betas, epsilon, decay),
-        };
-        let shard = Shard::new(
-            element(arrays.dtype),
-            arrays.weights,
-            arrays.gradients,
-            arrays.count,
-        )
-        .state(arrays.state);
-        let shard = arrays.master.map_or(shard, |master| shard.master(master));
+    /// The shard is on this GPU, and is the kernel's alone until [`synchronize`](Self::synchronize).
+    pub unsafe fn start_update(&self, update: &Update, shard: &Shard<'_>) -> Result<()> {
         // SAFETY: passed on to the caller.
-        let launched = unsafe {
-            self.gpu
-                .update(self.stream.as_raw(), &update.gradient_scale(scale), &shard)
-        };
-        launched.map_err(|error| blame(self.id(), error))
+        let launched = unsafe { self.gpu.update(self.stream.as_raw(), update, shard) };
+        launched.map_err(|error| blame(self.gpu.id(), error))
     }
 
     /// `values` are on this GPU.
     pub fn sum_of_squares(&self, dtype: DType, values: &DeviceSlice<'_>) -> Result<f64> {
         let count = values.len() / dtype.size();
         let layout = Layout::new(DType::F64, [count.div_ceil(SQUARES_PER_SUM)])?;
-        let room = self
-            .pool()
-            .alloc(layout.byte_len())
-            .map_err(tensor_transport::Error::from)?;
-        let sums = Tensor::from_buffer(room, layout)?;
-        let (stream, element) = (self.stream.as_raw(), element(dtype));
+        let sums = allocate(self.pool(), layout)?;
+        let (stream, dtype) = (self.stream.as_raw(), device_dtype(dtype));
+        let (from, to) = (values.as_ptr(), sums.as_ptr().cast());
         // SAFETY: the values are borrowed, and the sums have room for each run of them.
-        self.finish(unsafe {
-            self.gpu.sum_squares(
-                stream,
-                element,
-                values.as_ptr(),
-                count,
-                sums.as_ptr().cast(),
-            )
-        })?;
+        self.finish(unsafe { self.gpu.sum_squares(stream, dtype, from, count, to) })?;
         Ok(sums.to_vec::<f64>()?.into_iter().sum())
     }
 
@@ -148,20 +95,15 @@ impl Accelerator {
         residuals: &DeviceSliceMut<'_>,
         rounded: &DeviceSliceMut<'_>,
     ) -> Result<()> {
-        let (count, from) = (
-            gradients.len() / size_of::<f32>(),
-            gradients.as_ptr().cast(),
-        );
+        let count = gradients.len() / size_of::<f32>();
         assert_eq!(
             (residuals.len(), rounded.len()),
             (gradients.len(), count * size_of::<u16>())
         );
+        let (stream, from) = (self.stream.as_raw(), gradients.as_ptr().cast());
         let (residuals, rounded) = (residuals.as_ptr().cast(), rounded.as_ptr().cast());
         // SAFETY: all three hold `count` elements, and are borrowed until the kernel is done.
-        self.finish(unsafe {
-            self.gpu
-                .compress(self.stream.as_raw(), from, residuals, rounded, count)
-        })
+        self.finish(unsafe { self.gpu.compress(stream, from, residuals, rounded, count) })
     }
 }
 
@@ -169,7 +111,7 @@ fn blame(device: DeviceId, error: gpu_direct::Error) -> Error {
     Error::Transport(tensor_transport::communicator::device_error(device, error))
 }
 
-fn element(dtype: DType) -> device::DType {
+pub(crate) fn device_dtype(dtype: DType) -> device::DType {
     match dtype {
         DType::Bool => device::DType::Bool,
         DType::U8 => device::DType::U8,

@@ -25,10 +25,9 @@ impl Precision {
     pub fn of(stored: DType) -> Self {
         Self {
             stored,
-            master: if stored == DType::F64 {
-                stored
-            } else {
-                DType::F32
+            master: match stored {
+                DType::F64 => DType::F64,
+                _ => DType::F32,
             },
             conversion: Reduction::new(stored, ReduceOp::Sum).expect("floats have a sum"),
         }
@@ -53,6 +52,7 @@ impl Precision {
     }
 
     /// What [`round`](Self::round) does, for a device.
+    #[cfg(feature = "cuda")]
     pub fn rounding(self) -> Fold<'static> {
         self.conversion.of_parts(1)
     }

@@ -4,9 +4,8 @@
 //! with an add nor reorders float arithmetic, so the copies can differ only in which NaN they
 //! produce, and every result passes through [`Canonical`] to remove that difference.
 
-#[cfg_attr(not(feature = "cuda"), path = "no_accelerator.rs")]
+#[cfg(feature = "cuda")]
 mod accelerator;
-mod arrays;
 mod dispatch;
 mod fold;
 mod formats;
@@ -19,8 +18,8 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use accelerator::Accelerator;
-pub(crate) use arrays::Arrays;
+#[cfg(feature = "cuda")]
+pub(crate) use accelerator::{Accelerator, device_dtype};
 pub(crate) use dispatch::InstructionSet;
 pub(crate) use formats::{Canonical, Float};
 pub(crate) use gradients::{Precision, cast, cast_mut, compress};

@@ -3,7 +3,7 @@
 use tensor_transport::DType;
 
 use super::InstructionSet;
-use super::fold::{Kernel, Pass};
+use super::fold::Pass;
 use super::table::Kernels;
 use crate::ReduceOp;
 
@@ -18,35 +18,22 @@ pub(crate) struct Reduction {
     set: InstructionSet,
     /// A bitwise operation treats an integer as several bytes. Otherwise this is 1.
     lanes_per_element: usize,
-    dtype: DType,
-    op: ReduceOp,
-    rounds: bool,
+    pub(super) dtype: DType,
+    pub(super) op: ReduceOp,
+    /// Whether the targets of its folds hold stored elements, and not partial results.
+    pub(super) rounds: bool,
 }
 
 /// One pass over the values of some ranks or hosts.
 #[derive(Clone, Copy)]
-#[cfg_attr(
-    not(feature = "cuda"),
-    expect(dead_code, reason = "a GPU picks its own kernel")
-)]
 pub(crate) struct Fold<'a> {
-    kernel: Kernel,
-    set: InstructionSet,
-    lanes_per_element: usize,
+    pub(super) reduction: Reduction,
+    /// Whether the sources hold partial results, and not stored elements.
+    pub(super) takes_partials: bool,
     /// Bytes per element of a source.
     pub source_size: usize,
     pub(super) weights: &'a [f64],
     pub(super) divisor: usize,
-    pub(super) dtype: DType,
-    pub(super) op: ReduceOp,
-    pub(super) form: Form,
-}
-
-/// Whether a pass's sources and its targets hold partial results, and not stored elements.
-#[derive(Clone, Copy)]
-pub(super) struct Form {
-    pub takes_partials: bool,
-    pub gives_partial: bool,
 }
 
 impl Fold<'_> {
@@ -60,15 +47,22 @@ impl Fold<'_> {
     /// not otherwise overlap one.
     pub(crate) unsafe fn run(&self, sources: &[*const u8], targets: &[*mut u8], count: usize) {
         assert!(!sources.is_empty(), "a reduction needs a source");
+        let Reduction { kernels, set, .. } = self.reduction;
+        let kernel = match (self.takes_partials, self.reduction.rounds) {
+            (false, true) => kernels.reduce,
+            (false, false) => kernels.widen,
+            (true, false) => kernels.combine,
+            (true, true) => kernels.finish,
+        };
         let pass = Pass {
             sources,
             weights: self.weights,
             targets,
-            count: count * self.lanes_per_element,
+            count: count * self.reduction.lanes_per_element,
             divisor: self.divisor,
         };
         // SAFETY: the caller's contract is the kernel's.
-        unsafe { (self.kernel)(self.set, &pass) };
+        unsafe { kernel(set, &pass) };
     }
 }
 
@@ -124,35 +118,21 @@ impl Reduction {
     }
 
     fn fold(self, takes_partials: bool, weights: &[f64], total: usize) -> Fold<'_> {
-        let form = Form {
-            takes_partials,
-            gives_partial: !self.rounds,
-        };
         Fold {
-            kernel: match (form.takes_partials, form.gives_partial) {
-                (false, false) => self.kernels.reduce,
-                (false, true) => self.kernels.widen,
-                (true, true) => self.kernels.combine,
-                (true, false) => self.kernels.finish,
-            },
-            set: self.set,
-            lanes_per_element: self.lanes_per_element,
-            source_size: if takes_partials {
-                self.accumulator_size()
-            } else {
-                self.element_size()
+            reduction: self,
+            takes_partials,
+            source_size: match takes_partials {
+                true => self.accumulator_size(),
+                false => self.element_size(),
             },
             weights,
             divisor: if self.op == ReduceOp::Avg { total } else { 1 },
-            dtype: self.dtype,
-            op: self.op,
-            form,
         }
     }
 
     /// Bytes per element of a rank's values.
     pub(crate) fn element_size(&self) -> usize {
-        self.kernels.stored_size * self.lanes_per_element
+        self.dtype.size()
     }
 
     /// Whether partial results are wider than the elements.

@@ -5,9 +5,8 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::file::TensorFile;
-use super::header::LONGEST_HEADER;
 use crate::disk::{self, Progress, Result, cannot};
+use crate::tensor_file::{LONGEST_HEADER, TensorFile};
 
 const USUAL_FILE: &str = "model.safetensors";
 const USUAL_INDEX: &str = "model.safetensors.index.json";
@@ -48,10 +47,8 @@ fn choose_in(folder: &Path) -> Result<PathBuf> {
     names.retain(|name| !name.starts_with('.'));
     let ending_in =
         |end| Vec::from_iter(names.iter().filter(|it| it.to_lowercase().ends_with(end)));
-    let (indexes, files) = (
-        ending_in(".safetensors.index.json"),
-        ending_in(".safetensors"),
-    );
+    let indexes = ending_in(".safetensors.index.json");
+    let files = ending_in(".safetensors");
     let name = match (&indexes[..], &files[..]) {
         // Saving one file where there were shards leaves their index behind.
         _ if names.contains(USUAL_FILE) => USUAL_FILE,

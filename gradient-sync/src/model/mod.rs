@@ -13,27 +13,11 @@
 //! # }
 //! ```
 
-mod dtypes;
-mod file;
-mod header;
 mod index;
 mod reader;
 mod writer;
 
-use std::path::Path;
-
-pub(crate) use self::dtypes::{convert, is_convertible};
-pub(crate) use self::file::TensorFile;
-pub use self::header::Header;
 pub use self::reader::ModelReader;
 pub use self::writer::ModelWriter;
 pub(crate) use self::writer::pytorch_metadata;
-use crate::Error;
-
-fn refusal(action: &'static str, path: &Path) -> impl Fn(String) -> Error {
-    move |problem| Error::Model {
-        action,
-        path: path.into(),
-        problem,
-    }
-}
+pub use crate::tensor_file::Header;

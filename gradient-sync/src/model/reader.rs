@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 
 use tensor_transport::{DType, Layout};
 
-use super::dtypes::{convert, is_convertible};
-use super::file::TensorFile;
-use super::{Header, ModelWriter, index, pytorch_metadata, refusal};
+use super::index;
+use super::writer::{ModelWriter, pytorch_metadata, refusal};
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
 use crate::checkpoint::{Checkpoint, Values, manifest_if_checkpoint};
 use crate::disk::{self, Progress, Sink};
+use crate::tensor_file::{Header, TensorFile, convert, is_convertible};
 
 /// A model whose headers have been read and checked. Its tensors are read only when asked for.
 #[derive(Debug)]
@@ -21,11 +21,11 @@ pub struct ModelReader {
     path: PathBuf,
     /// Each with the index of its file, or its place among a checkpoint's tensors.
     tensors: BTreeMap<String, (Layout, usize)>,
-    source: Source,
+    storage: Storage,
 }
 
 #[derive(Debug)]
-enum Source {
+enum Storage {
     Files(Vec<TensorFile>),
     Checkpoint(Box<Checkpoint>),
 }
@@ -50,7 +50,7 @@ impl ModelReader {
 
     /// The files' metadata. An entry on which shards differ describes them, and is left out.
     pub fn metadata(&self) -> BTreeMap<String, String> {
-        let Source::Files(files) = &self.source else {
+        let Storage::Files(files) = &self.storage else {
             return pytorch_metadata();
         };
         let entries = || files.iter().flat_map(|file| file.header.metadata());
@@ -65,8 +65,8 @@ impl ModelReader {
 
     /// The header of the model's file, if the model is the whole of one file.
     pub fn header(&self) -> Option<&Header> {
-        match &self.source {
-            Source::Files(files) if files.len() == 1 => Some(&files[0].header),
+        match &self.storage {
+            Storage::Files(files) if files.len() == 1 => Some(&files[0].header),
             _ => None,
         }
         .filter(|header| header.tensors().len() == self.tensors.len())
@@ -79,9 +79,8 @@ impl ModelReader {
     pub fn read_into(&mut self, name: &str, bytes: &mut [u8]) -> Result<()> {
         let read = match self.layout(name).cloned() {
             Some(layout) if layout.byte_len() == bytes.len() => {
-                let (dtype, all) = (layout.dtype(), 0..layout.element_count());
-                self.read(name, all, dtype, &|| {}, &mut |at, block| {
-                    bytes[at * dtype.size()..][..block.len()].copy_from_slice(block);
+                self.read_all(name, &layout, &|| {}, &mut |at, block| {
+                    bytes[at * layout.dtype().size()..][..block.len()].copy_from_slice(block);
                     Ok(())
                 })
             }
@@ -109,14 +108,8 @@ impl ModelReader {
         writer.start(&header)?;
         for (name, layout) in header.tensors() {
             let mut write = |_, block: &[u8]| writer.write(block).map_err(|it| it.to_string());
-            self.read(
-                name,
-                0..layout.element_count(),
-                layout.dtype(),
-                &|| {},
-                &mut write,
-            )
-            .map_err(refusal("export", &self.path))?;
+            self.read_all(name, layout, &|| {}, &mut write)
+                .map_err(refusal("export", &self.path))?;
         }
         writer.commit()
     }
@@ -128,29 +121,29 @@ impl ModelReader {
         progress: Progress<'_>,
     ) -> disk::Result<Self> {
         let mut tensors = BTreeMap::new();
-        let source = if let Some(text) = manifest {
+        let storage = if let Some(text) = manifest {
             let checkpoint = Checkpoint::open(path, text)?;
             for (place, (name, layout)) in checkpoint.tensors.iter().enumerate() {
                 if (tensors.insert(name.clone(), (layout.clone(), place))).is_some() {
                     return Err(format!("it lists {name:?} twice"));
                 }
             }
-            Source::Checkpoint(checkpoint.into())
+            Storage::Checkpoint(checkpoint.into())
         } else {
-            let (files, listed): (Vec<_>, Vec<_>) =
-                index::open(path, progress)?.into_iter().unzip();
-            for (number, (file, names)) in files.iter().zip(listed).enumerate() {
+            let mut files = Vec::new();
+            for (file, names) in index::open(path, progress)? {
                 for name in names {
                     let (layout, _) = file.header.find(&name).expect("the index was checked");
-                    tensors.insert(name, (layout.clone(), number));
+                    tensors.insert(name, (layout.clone(), files.len()));
                 }
+                files.push(file);
             }
-            Source::Files(files)
+            Storage::Files(files)
         };
         Ok(Self {
             path: path.into(),
             tensors,
-            source,
+            storage,
         })
     }
 
@@ -158,17 +151,36 @@ impl ModelReader {
         self.tensors.get(name).map(|(layout, _)| layout)
     }
 
-    pub(crate) fn checkpoint(&mut self) -> Option<&mut Checkpoint> {
-        match &mut self.source {
-            Source::Checkpoint(checkpoint) => Some(checkpoint),
-            Source::Files(_) => None,
+    pub(crate) fn checkpoint(&self) -> Option<&Checkpoint> {
+        match &self.storage {
+            Storage::Checkpoint(checkpoint) => Some(checkpoint),
+            Storage::Files(_) => None,
         }
     }
 
     /// The checkpoint that the model is, and the place in it of a tensor that it has.
     pub(crate) fn in_checkpoint(&mut self, name: &str) -> (&mut Checkpoint, usize) {
-        let (_, place) = self.tensors[name];
-        (self.checkpoint().expect("the caller has looked"), place)
+        let Storage::Checkpoint(checkpoint) = &mut self.storage else {
+            unreachable!("the caller has looked");
+        };
+        (checkpoint, self.tensors[name].1)
+    }
+
+    /// As [`read`](Self::read), for the whole tensor in the dtype of `layout`.
+    pub(crate) fn read_all(
+        &mut self,
+        name: &str,
+        layout: &Layout,
+        progress: Progress<'_>,
+        sink: Sink<'_>,
+    ) -> disk::Result<()> {
+        self.read(
+            name,
+            0..layout.element_count(),
+            layout.dtype(),
+            progress,
+            sink,
+        )
     }
 
     /// Gives `sink` some elements of a tensor that the model has, as `dtype`. From a checkpoint, they
@@ -183,9 +195,9 @@ impl ModelReader {
     ) -> disk::Result<()> {
         let (ref layout, place) = self.tensors[name];
         let (mut room, mut overflow) = (Vec::new(), Ok(()));
-        let stored = match &self.source {
-            Source::Files(_) => layout.dtype(),
-            Source::Checkpoint(checkpoint) => checkpoint.stored_dtype(place),
+        let stored = match &self.storage {
+            Storage::Files(_) => layout.dtype(),
+            Storage::Checkpoint(checkpoint) => checkpoint.stored_dtype(place),
         };
         let mut converting = |at, block: &[u8]| {
             progress();
@@ -196,9 +208,9 @@ impl ModelReader {
             }
             Ok(())
         };
-        match &mut self.source {
-            Source::Files(files) => files[place].read(name, elements, &mut converting),
-            Source::Checkpoint(checkpoint) => {
+        match &mut self.storage {
+            Storage::Files(files) => files[place].read(name, elements, &mut converting),
+            Storage::Checkpoint(checkpoint) => {
                 checkpoint.read(Values::Weights, place, elements, progress, &mut converting)
             }
         }?;

@@ -8,10 +8,8 @@ use std::path::{Path, PathBuf};
 use atomic_write_file::AtomicWriteFile;
 use atomic_write_file::unix::OpenOptionsExt as _;
 
-use super::{Header, refusal};
-#[cfg(doc)]
-use crate::Error;
-use crate::Result;
+use crate::tensor_file::Header;
+use crate::{Error, Result};
 
 /// What transformers looks for in a file's metadata.
 pub(crate) fn pytorch_metadata() -> BTreeMap<String, String> {
@@ -38,7 +36,7 @@ impl ModelWriter {
         let path = path.as_ref();
         Ok(Self {
             path: path.into(),
-            file: BufWriter::new(open(path).map_err(cannot_write(path))?),
+            file: BufWriter::new(open(path).map_err(refusal("write", path))?),
             left: None,
         })
     }
@@ -52,7 +50,7 @@ impl ModelWriter {
             None => self.file.write_all(&header.to_bytes()),
             Some(_) => Err(io::Error::other("it has a header already")),
         }
-        .map_err(cannot_write(&self.path))
+        .map_err(refusal("write", &self.path))
     }
 
     /// Writes the next bytes of the tensors.
@@ -66,7 +64,7 @@ impl ModelWriter {
             Some(_) => self.file.write_all(bytes),
             None => Err(io::Error::other("no header has room for these bytes")),
         }
-        .map_err(cannot_write(&self.path))?;
+        .map_err(refusal("write", &self.path))?;
         self.left = left;
         Ok(())
     }
@@ -81,12 +79,16 @@ impl ModelWriter {
             _ => Err(io::Error::other("it is not complete")),
         }
         .and_then(AtomicWriteFile::commit)
-        .map_err(cannot_write(&self.path))
+        .map_err(refusal("write", &self.path))
     }
 }
 
-fn cannot_write(path: &Path) -> impl Fn(io::Error) -> crate::Error {
-    move |cause| refusal("write", path)(cause.to_string())
+pub(super) fn refusal<E: ToString>(action: &'static str, path: &Path) -> impl Fn(E) -> Error {
+    move |problem| Error::Model {
+        action,
+        path: path.into(),
+        problem: problem.to_string(),
+    }
 }
 
 fn open(path: &Path) -> io::Result<AtomicWriteFile> {

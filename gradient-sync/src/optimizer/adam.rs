@@ -1,7 +1,7 @@
 //! Adam, with its weight decay in the gradient or apart from it.
 
+use super::interface::{Step, optimizer, require_non_negative};
 use super::sgd::penalised;
-use super::{Formula, Step, optimizer, require_non_negative};
 use crate::kernels::{Float, InstructionSet};
 
 /// Adam, as `torch.optim.Adam`. It keeps two values of state per weight.
@@ -18,13 +18,13 @@ pub struct Adam(pub(super) Settings);
 #[must_use]
 pub struct AdamW(pub(super) Settings);
 
-#[derive(Clone, Debug)]
-pub(super) struct Settings {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
     learning_rate: f64,
-    betas: [f64; 2],
-    epsilon: f64,
-    weight_decay: f64,
-    is_decoupled: bool,
+    pub betas: [f64; 2],
+    pub epsilon: f64,
+    pub weight_decay: f64,
+    pub is_decoupled: bool,
 }
 
 macro_rules! adam {
@@ -73,15 +73,6 @@ adam!(
 impl Settings {
     pub fn state_names(&self) -> &'static [&'static str] {
         &["exp_avg", "exp_avg_sq"]
-    }
-
-    pub fn formula(&self) -> Formula {
-        Formula::Adam {
-            betas: self.betas,
-            epsilon: self.epsilon,
-            decay: self.weight_decay,
-            is_decoupled: self.is_decoupled,
-        }
     }
 
     fn validate(&self) -> Result<(), String> {

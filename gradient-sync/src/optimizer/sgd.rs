@@ -1,6 +1,6 @@
 //! Stochastic gradient descent.
 
-use super::{Formula, Step, optimizer, require_non_negative};
+use super::interface::{Step, optimizer, require_non_negative};
 use crate::kernels::{Float, InstructionSet};
 
 /// Stochastic gradient descent, as `torch.optim.SGD` without dampening.
@@ -12,12 +12,12 @@ use crate::kernels::{Float, InstructionSet};
 #[must_use]
 pub struct Sgd(pub(super) Settings);
 
-#[derive(Clone, Debug)]
-pub(super) struct Settings {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
     learning_rate: f64,
-    momentum: f64,
-    nesterov: bool,
-    weight_decay: f64,
+    pub momentum: f64,
+    pub nesterov: bool,
+    pub weight_decay: f64,
 }
 
 impl Sgd {
@@ -58,14 +58,6 @@ impl Settings {
         match self.momentum {
             0.0 => &[],
             _ => &["momentum_buffer"],
-        }
-    }
-
-    pub fn formula(&self) -> Formula {
-        Formula::Sgd {
-            momentum: self.momentum,
-            nesterov: self.nesterov,
-            decay: self.weight_decay,
         }
     }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use tensor_transport::{DType, Pool, Tensor};
 
 use super::buckets::zeros;
-use super::layout::Layout;
+use super::layout::ModelLayout;
 use crate::Result;
 use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 
@@ -18,11 +18,11 @@ pub(super) struct Backup {
 }
 
 impl Backup {
-    pub fn new(pool: &Pool, layout: &Layout) -> Result<Self> {
+    pub fn new(pool: &Pool, layout: &ModelLayout) -> Result<Self> {
         let mut end = 0;
         let places = Vec::from_iter(layout.parameters.iter().map(|parameter| {
             let start = end;
-            end += layout.stored(&parameter.own).len();
+            end += parameter.bytes(&parameter.own).len();
             start..end
         }));
         Ok(Self {
@@ -33,10 +33,10 @@ impl Backup {
     }
 
     /// Copies the rank's own part of a parameter, once in a step.
-    pub fn take(&mut self, layout: &Layout, weights: &[Tensor], index: usize) -> Result<()> {
+    pub fn take(&mut self, layout: &ModelLayout, weights: &[Tensor], index: usize) -> Result<()> {
         if !self.is_taken[index] {
             let parameter = &layout.parameters[index];
-            let own = DeviceSlice::of(&weights[parameter.bucket], layout.stored(&parameter.own))?;
+            let own = parameter.slice(weights, &parameter.own)?;
             DeviceSliceMut::of(&mut self.copies, self.places[index].clone())?.copy_from(&own)?;
             self.is_taken[index] = true;
         }
@@ -49,11 +49,12 @@ impl Backup {
         self.is_taken[index].then(copy).transpose()
     }
 
-    pub fn restore(&mut self, layout: &Layout, weights: &mut [Tensor]) -> Result<()> {
+    pub fn restore(&mut self, layout: &ModelLayout, weights: &mut [Tensor]) -> Result<()> {
         for (index, parameter) in layout.parameters.iter().enumerate() {
             if let Some(copy) = self.of(index)? {
-                let own = layout.stored(&parameter.own);
-                DeviceSliceMut::of(&mut weights[parameter.bucket], own)?.copy_from(&copy)?;
+                parameter
+                    .slice_mut(weights, &parameter.own)?
+                    .copy_from(&copy)?;
             }
         }
         self.forget();

@@ -5,12 +5,14 @@ use std::time::Duration;
 use fixedbitset::FixedBitSet;
 use tensor_transport::{Fence, Tensor};
 
-use super::buckets::GradBucket;
-use super::layout::Layout;
+use super::buckets::GradientBucket;
+use super::layout::ModelLayout;
 use super::memory::ServerMemory;
 use super::overlap::Overlap;
 use crate::collective::{Backend, bytes_of};
-use crate::device_slice::{DeviceSlice, DeviceSliceMut};
+#[cfg(feature = "cuda")]
+use crate::device_slice::DeviceSlice;
+use crate::device_slice::DeviceSliceMut;
 use crate::kernels::{cast, cast_mut, compress};
 use crate::{Error, Result};
 
@@ -27,7 +29,6 @@ pub(super) struct Marks {
     pub of: Vec<Mark>,
     /// For each bucket, how many of its parameters are marked.
     marked: Vec<usize>,
-    has_any: bool,
     /// Whether a parameter's gradients are known to be zeros, so that they need not be zeroed again.
     is_blank: Vec<bool>,
     /// The same for their compressed copy.
@@ -38,13 +39,12 @@ pub(super) struct Marks {
 }
 
 impl Marks {
-    pub fn new(layout: &Layout, timeout: Duration) -> Self {
+    pub fn new(layout: &ModelLayout, timeout: Duration) -> Self {
         Self {
             of: vec![Mark::Untouched; layout.parameters.len()],
-            is_blank: (layout.parameters.iter().map(|it| !it.declared.is_foreign)).collect(),
+            is_blank: (layout.parameters.iter().map(|it| !it.is_foreign)).collect(),
             is_rounded_blank: vec![true; layout.parameters.len()],
             marked: vec![0; layout.buckets.len()],
-            has_any: false,
             samples: 1,
             timeout,
         }
@@ -53,7 +53,7 @@ impl Marks {
     pub fn clear(&mut self) {
         self.of.fill(Mark::Untouched);
         self.marked.fill(0);
-        (self.has_any, self.samples) = (false, 1);
+        self.samples = 1;
     }
 
     /// For a step that stopped at any point.
@@ -74,7 +74,7 @@ impl Marks {
     }
 
     pub fn expect_none(&self, action: &'static str) -> Result<()> {
-        match self.has_any {
+        match self.marked.iter().any(|&count| count > 0) {
             true => Err(Error::OutOfTurn {
                 action,
                 when: "between marking a gradient and the step",
@@ -85,17 +85,17 @@ impl Marks {
 }
 
 pub(super) struct Backward<'a> {
-    pub layout: &'a Layout,
+    pub layout: &'a ModelLayout,
     backend: &'a Backend,
     pub marks: &'a mut Marks,
-    grads: &'a mut [Option<GradBucket>],
+    buckets: &'a mut [Option<GradientBucket>],
     residuals: &'a mut [Tensor],
     overlap: Option<&'a Overlap>,
 }
 
 impl<'a> Backward<'a> {
     pub fn split(
-        layout: &'a Layout,
+        layout: &'a ModelLayout,
         backend: &'a Backend,
         marks: &'a mut Marks,
         memory: &'a mut ServerMemory,
@@ -104,7 +104,7 @@ impl<'a> Backward<'a> {
             layout,
             backend,
             marks,
-            grads: &mut memory.grads,
+            buckets: &mut memory.gradients,
             residuals: &mut memory.residuals,
             overlap: memory.overlap.as_ref(),
         };
@@ -122,62 +122,47 @@ impl<'a> Backward<'a> {
 
     /// The bytes of open parameters, whose indices all differ.
     pub fn bytes_of<const N: usize>(&mut self, indices: [usize; N]) -> Result<[&mut [u8]; N]> {
-        indices
-            .into_iter()
-            .try_for_each(|it| self.start_from_zero(it))?;
+        for index in indices {
+            self.start_from_zero(index)?;
+        }
         let mut order: [usize; N] = std::array::from_fn(|place| place);
         order.sort_unstable_by_key(|&place| indices[place]);
         let mut parts = [(); N].map(|()| <&mut [u8]>::default());
-        let mut grads = self.grads.iter_mut().enumerate();
+        let mut buckets = self.buckets.iter_mut().enumerate();
         // What is left of the bucket that the last part came from, and where in it that starts.
         let (mut bucket, mut rest, mut rest_at) = (None, &mut [][..], 0);
         for place in order {
             self.marks.borrow(indices[place]);
             let parameter = &self.layout.parameters[indices[place]];
             if bucket.replace(parameter.bucket) != Some(parameter.bucket) {
-                let grads = grads
-                    .find(|(number, _)| *number == parameter.bucket)
-                    .and_then(|(_, grads)| grads.as_mut());
-                (rest, rest_at) = (
-                    grads
-                        .expect("a bucket stays until all of it is marked")
-                        .gradients
-                        .as_bytes_mut()?,
-                    0,
-                );
+                let slot = buckets.find(|(number, _)| *number == parameter.bucket);
+                let gradients = slot.and_then(|(_, slot)| slot.as_mut());
+                let gradients = gradients.expect("a bucket stays until all of it is marked");
+                (rest, rest_at) = (gradients.values.as_bytes_mut()?, 0);
             }
-            let bytes = self.layout.stored(&parameter.range);
+            let bytes = parameter.bytes(&parameter.range);
             (parts[place], rest) = rest[bytes.start - rest_at..].split_at_mut(bytes.len());
             rest_at = bytes.end;
         }
         Ok(parts)
     }
 
-    /// The gradients of an open parameter, wherever they are.
-    pub fn stretch_of(&mut self, index: usize) -> Result<DeviceSliceMut<'_>> {
-        self.start_from_zero(index)?;
-        self.for_overwriting(index)
-    }
-
-    /// As [`stretch_of`](Self::stretch_of), with whatever the last step left there.
-    pub fn for_overwriting(&mut self, index: usize) -> Result<DeviceSliceMut<'_>> {
+    /// The gradients of an open parameter, wherever they are, and whatever they hold.
+    pub fn borrow(&mut self, index: usize) -> Result<DeviceSliceMut<'_>> {
         self.marks.borrow(index);
         let parameter = &self.layout.parameters[index];
-        DeviceSliceMut::of(
-            &mut GradBucket::at(self.grads, parameter.bucket).gradients,
-            self.layout.stored(&parameter.range),
-        )
+        let gradients = &mut GradientBucket::at(self.buckets, parameter.bucket).values;
+        DeviceSliceMut::of(gradients, parameter.bytes(&parameter.range))
     }
 
     /// Whether a parameter is in pool memory, where nobody has had a chance to write it in this step.
     fn is_unwritten(&self, index: usize) -> bool {
-        self.marks.of[index] == Mark::Untouched
-            && !self.layout.parameters[index].declared.is_foreign
+        self.marks.of[index] == Mark::Untouched && !self.layout.parameters[index].is_foreign
     }
 
     /// Clears what the last step left, on the first use in this one. On a device each call costs
     /// more than its bytes, so the neighbours in the bucket are cleared in the same one.
-    fn start_from_zero(&mut self, index: usize) -> Result<()> {
+    pub fn start_from_zero(&mut self, index: usize) -> Result<()> {
         let is_stale = |&index: &usize| self.is_unwritten(index) && !self.marks.is_blank[index];
         if !is_stale(&index) {
             return Ok(());
@@ -191,25 +176,25 @@ impl<'a> Backward<'a> {
         let first = index - (reach.start..index).rev().take_while(is_stale).count();
         let last = index + (index + 1..reach.end).take_while(is_stale).count();
         let elements = parameters[first].range.start..parameters[last].range.end;
-        let gradients = &mut GradBucket::at(self.grads, bucket).gradients;
-        DeviceSliceMut::of(gradients, self.layout.stored(&elements))?.zero()?;
+        let gradients = &mut GradientBucket::at(self.buckets, bucket).values;
+        DeviceSliceMut::of(gradients, parameters[index].bytes(&elements))?.zero()?;
         self.marks.is_blank[first..=last].fill(true);
         Ok(())
     }
 
     /// Keeps an open parameter's bucket from travelling before `fence`.
     pub fn fence(&mut self, index: usize, fence: impl Fence) {
-        let slot = &mut self.grads[self.layout.parameters[index].bucket];
-        *slot = slot.take().map(|grads| GradBucket {
-            gradients: grads.gradients.after(fence),
-            ..grads
+        let slot = &mut self.buckets[self.layout.parameters[index].bucket];
+        *slot = slot.take().map(|bucket| GradientBucket {
+            values: bucket.values.after(fence),
+            ..bucket
         });
     }
 
     pub fn zero(&mut self) -> Result<()> {
         self.marks.expect_none("zero the gradients")?;
-        for grads in self.grads.iter_mut().flatten() {
-            DeviceSliceMut::all_of(&mut grads.gradients)?.zero()?;
+        for bucket in self.buckets.iter_mut().flatten() {
+            DeviceSliceMut::all_of(&mut bucket.values)?.zero()?;
         }
         for index in 0..self.marks.of.len() {
             self.marks.is_blank[index] = self.is_unwritten(index);
@@ -223,18 +208,15 @@ impl<'a> Backward<'a> {
         let bucket = self.layout.parameters[index].bucket;
         let is_full = self.marks.marked[bucket] == self.layout.buckets[bucket].parameters.len();
         if let Some(overlap) = self.overlap.filter(|_| is_full) {
-            overlap.offer(bucket, self.grads[bucket].take(), self.marks.samples);
+            overlap.offer(bucket, self.buckets[bucket].take(), self.marks.samples);
         }
         Ok(())
     }
 
     /// Marks every parameter that is still open. A framework writes its own buffers unseen.
     pub fn close_all(&mut self) -> Result<()> {
-        for index in 0..self.marks.of.len() {
-            match (
-                self.marks.of[index],
-                self.layout.parameters[index].declared.is_foreign,
-            ) {
+        for (index, parameter) in self.layout.parameters.iter().enumerate() {
+            match (self.marks.of[index], parameter.is_foreign) {
                 (Mark::Ready | Mark::Absent, _) => {}
                 (Mark::Untouched, false) => self.close(index, Mark::Absent)?,
                 _ => self.close(index, Mark::Ready)?,
@@ -246,25 +228,22 @@ impl<'a> Backward<'a> {
     /// Puts in the bucket what is to be summed for this parameter.
     fn close(&mut self, index: usize, mark: Mark) -> Result<()> {
         // A mean over no samples may well be NaN, which a weight of zero would not hide.
-        let mark = if self.marks.samples == 0 {
-            Mark::Absent
-        } else {
-            mark
+        let mark = match self.marks.samples {
+            0 => Mark::Absent,
+            _ => mark,
         };
         if mark == Mark::Ready {
             self.start_from_zero(index)?;
         }
         let parameter = &self.layout.parameters[index];
-        let (GradBucket { gradients, rounded }, bytes) = (
-            GradBucket::at(self.grads, parameter.bucket),
-            self.layout.stored(&parameter.range),
-        );
+        let GradientBucket { values, rounded } = GradientBucket::at(self.buckets, parameter.bucket);
+        let bytes = parameter.bytes(&parameter.range);
         let halved = bytes_of(&parameter.range, size_of::<u16>());
         match (rounded, mark) {
             (None, Mark::Absent) if !self.marks.is_blank[index] => {
-                gradients.synchronize(self.marks.timeout)?;
-                DeviceSliceMut::of(gradients, bytes)?.zero()?;
-                self.marks.is_blank[index] = !parameter.declared.is_foreign;
+                values.synchronize(self.marks.timeout)?;
+                DeviceSliceMut::of(values, bytes)?.zero()?;
+                self.marks.is_blank[index] = !parameter.is_foreign;
             }
             (None, _) => {}
             (Some(rounded), Mark::Absent) => {
@@ -276,15 +255,16 @@ impl<'a> Backward<'a> {
             (Some(rounded), _) => {
                 self.marks.is_rounded_blank[index] = false;
                 let residuals = &mut self.residuals[parameter.bucket];
-                gradients.synchronize(self.marks.timeout)?;
+                values.synchronize(self.marks.timeout)?;
                 match self.backend {
                     Backend::Host => compress(
-                        cast(&gradients.as_bytes()?[bytes.clone()]),
+                        cast(&values.as_bytes()?[bytes.clone()]),
                         cast_mut(&mut residuals.as_bytes_mut()?[bytes]),
                         cast_mut(&mut rounded.as_bytes_mut()?[halved]),
                     ),
+                    #[cfg(feature = "cuda")]
                     Backend::Device(accelerator) => accelerator.compress(
-                        &DeviceSlice::of(gradients, bytes.clone())?,
+                        &DeviceSlice::of(values, bytes.clone())?,
                         &DeviceSliceMut::of(residuals, bytes)?,
                         &DeviceSliceMut::of(rounded, halved)?,
                     )?,
@@ -293,7 +273,6 @@ impl<'a> Backward<'a> {
         }
         self.marks.of[index] = mark;
         self.marks.marked[parameter.bucket] += 1;
-        self.marks.has_any = true;
         Ok(())
     }
 }

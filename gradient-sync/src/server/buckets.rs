@@ -1,31 +1,29 @@
 //! The tensors of buckets.
 
-use tensor_transport::{DType, Pool, Tensor};
+use tensor_transport::{DType, Layout, Pool, Tensor};
 
 use super::layout::Bucket;
 use crate::Result;
 
 /// A bucket's gradients.
-pub(super) struct GradBucket {
-    pub gradients: Tensor,
+pub(super) struct GradientBucket {
+    pub values: Tensor,
     /// What travels in their place, if they are compressed.
     pub rounded: Option<Tensor>,
 }
 
-impl GradBucket {
+impl GradientBucket {
     /// The gradients of a bucket, within a step that has taken every bucket back.
-    pub fn at(grads: &mut [Option<Self>], bucket: usize) -> &mut Self {
-        grads[bucket].as_mut().expect("the overlap has ended")
+    pub fn at(buckets: &mut [Option<Self>], bucket: usize) -> &mut Self {
+        buckets[bucket].as_mut().expect("the overlap has ended")
     }
 }
 
 pub(super) fn zeros(pool: &Pool, dtype: DType, count: usize) -> Result<Tensor> {
-    let layout = tensor_transport::Layout::new(dtype, [count])?;
+    let layout = Layout::new(dtype, [count])?;
     let buffer = pool.alloc_lasting(layout.byte_len());
-    Ok(Tensor::from_buffer(
-        buffer.map_err(tensor_transport::Error::from)?,
-        layout,
-    )?)
+    let buffer = buffer.map_err(tensor_transport::Error::from)?;
+    Ok(Tensor::from_buffer(buffer, layout)?)
 }
 
 /// One buffer of zeros, cut into these buckets.

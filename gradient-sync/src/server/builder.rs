@@ -28,14 +28,17 @@ impl<T: Element> Initial for Cow<'_, [T]> {
     }
 }
 
-impl<'a, T: Weight> ServerBuilder<'a, T> {
-    pub(super) fn new(group: &'a Group) -> Self {
-        Self {
+impl<T: Weight> ParameterServer<T> {
+    /// Starts to describe a server for `group`.
+    pub fn builder(group: &Group) -> ServerBuilder<'_, T> {
+        ServerBuilder {
             spec: ServerSpec::new(group, T::DTYPE),
             weight: PhantomData,
         }
     }
+}
 
+impl<'a, T: Weight> ServerBuilder<'a, T> {
     /// Adds a flat parameter in pool memory, from a `Vec` or a slice.
     pub fn parameter(self, name: impl Into<String>, initial: impl Into<Cow<'a, [T]>>) -> Self {
         let initial = initial.into();
@@ -65,11 +68,9 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
         gradients: Tensor,
         parameters: impl IntoIterator<Item = (impl Into<String>, impl AsRef<[usize]>)>,
     ) -> Self {
-        let parameters = parameters
-            .into_iter()
-            .map(|(name, shape)| (name.into(), shape.as_ref().to_vec()));
-        self.spec
-            .add_foreign([weights, gradients], parameters.collect());
+        let parameters = parameters.into_iter();
+        let parameters = parameters.map(|(name, shape)| (name.into(), shape.as_ref().to_vec()));
+        (self.spec).add_foreign([weights, gradients], parameters.collect());
         self
     }
 
@@ -114,9 +115,8 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
         parameters: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
         let members = parameters.into_iter().map(Into::into).collect();
-        self.spec
-            .groups
-            .push((ParameterGroup::new(name.into(), optimizer), members));
+        let group = ParameterGroup::new(name.into(), optimizer);
+        self.spec.groups.push((group, members));
         self
     }
 

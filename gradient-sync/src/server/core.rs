@@ -2,18 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use tensor_transport::Tensor;
-
-use super::backward::{Backward, Marks};
-use super::fingerprint::Settings;
-use super::layout::Layout;
+use super::backward::Marks;
+use super::layout::ModelLayout;
 use super::memory::ServerMemory;
 use super::rule::ParameterGroup;
+use super::settings::ServerSettings;
 use super::tally::StepTally;
-use super::untrained::UntrainedStore;
-use super::update::Pieces;
+use super::untrained::UntrainedTensors;
+use super::update::Tiles;
 use crate::collective::{Backend, Call, ServerCall};
-use crate::{Error, Failure, Group, Result};
+use crate::{Error, Group, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -27,10 +25,11 @@ pub(super) enum Phase {
 
 pub(super) struct Core {
     pub group: Group,
-    number: u32,
-    pub settings: Settings,
+    /// Tells the servers of one group apart.
+    pub number: u32,
+    pub settings: ServerSettings,
     pub backend: Backend,
-    pub layout: Layout,
+    pub layout: ModelLayout,
     pub groups: Vec<ParameterGroup>,
     pub loss_scale: f64,
     /// The loss scale of the gradients that compression left its residuals of.
@@ -38,47 +37,18 @@ pub(super) struct Core {
     pub metadata: BTreeMap<String, String>,
     /// `None` within a step, and after one that failed while it handed out the weights.
     pub memory: Option<ServerMemory>,
-    pub untrained: UntrainedStore,
+    pub untrained: UntrainedTensors,
     pub phase: Phase,
     pub steps: u64,
     /// How often each parameter has been updated.
     pub updates: Vec<u64>,
     pub marks: Marks,
     pub tally: StepTally,
-    pub pieces: Box<Pieces>,
+    pub tiles: Box<Tiles>,
 }
 
 impl Core {
-    pub fn new(
-        group: Group,
-        number: u32,
-        (settings, backend): (Settings, Backend),
-        layout: Layout,
-        groups: Vec<ParameterGroup>,
-        (memory, untrained): (ServerMemory, UntrainedStore),
-    ) -> Self {
-        Self {
-            updates: vec![0; layout.parameters.len()],
-            marks: Marks::new(&layout, group.transport().timeout()),
-            tally: StepTally::new(&layout),
-            pieces: Box::default(),
-            group,
-            number,
-            settings,
-            backend,
-            layout,
-            groups,
-            loss_scale: 1.0,
-            residual_scale: 1.0,
-            metadata: BTreeMap::new(),
-            memory: Some(memory),
-            untrained,
-            phase: Phase::Whole,
-            steps: 0,
-        }
-    }
-
-    pub fn call(&self, kind: ServerCall) -> Call {
+    pub fn signature(&self, kind: ServerCall) -> Call {
         Call::of_server(kind, self.number, self.steps)
     }
 
@@ -101,7 +71,7 @@ impl Core {
     }
 
     /// Whether the gradients may be written, or summed.
-    fn expect_gradients(&self, action: &'static str) -> Result<()> {
+    pub fn expect_gradients(&self, action: &'static str) -> Result<()> {
         match self.whole_memory(action)?.lacks_gradients() {
             true => Err(Error::StepFailed),
             false => Ok(()),
@@ -119,14 +89,6 @@ impl Core {
         Ok(())
     }
 
-    pub fn split(&mut self) -> Result<(&[Tensor], &UntrainedStore, Backward<'_>)> {
-        self.prepare_gradients("use the gradients")?;
-        let memory = self.memory.as_mut().ok_or(Error::StepFailed)?;
-        let (weights, backward) =
-            Backward::split(&self.layout, &self.backend, &mut self.marks, memory);
-        Ok((weights, &self.untrained, backward))
-    }
-
     /// Gives up a step that can never end, and leaves the weights as they were before it. No peer
     /// has been let at them, and none writes gradients.
     pub fn abandon_step(&mut self) {
@@ -135,26 +97,34 @@ impl Core {
             return;
         };
         if let Some(overlap) = memory.overlap.take() {
-            overlap.stop(&mut memory.grads);
+            overlap.stop(&mut memory.gradients);
         }
-        if self.phase == Phase::Summed {
-            let backup = memory.backup.as_mut();
-            self.phase = match backup.map(|it| it.restore(&self.layout, &mut memory.weights)) {
-                None | Some(Ok(())) => Phase::Whole,
-                Some(Err(_)) => Phase::Torn,
-            };
+        if self.phase == Phase::Summed
+            && let Err(error) = self.discard_sums()
+        {
+            tracing::debug!(%error, "the weights from before the step could not be restored");
         }
+    }
+
+    /// Goes back from between the halves of a step. A failure leaves the weights torn.
+    pub fn discard_sums(&mut self) -> Result<()> {
+        let memory = self.memory.as_mut().ok_or(Error::StepFailed)?;
+        self.phase = Phase::Torn;
+        if let Some(backup) = &mut memory.backup {
+            backup.restore(&self.layout, &mut memory.weights)?;
+        }
+        self.phase = Phase::Whole;
+        Ok(())
     }
 
     pub fn find_group(&self, name: &str) -> Result<usize> {
         let names = || self.groups.iter().map(|group| &group.name);
-        names()
-            .position(|it| it == name)
-            .ok_or_else(|| Error::Setting {
-                name: "the parameter group",
-                value: name.into(),
-                expected: format!("one of {:?}", Vec::from_iter(names())),
-            })
+        let index = names().position(|it| it == name);
+        index.ok_or_else(|| Error::Setting {
+            name: "the parameter group",
+            value: name.into(),
+            expected: format!("one of {:?}", Vec::from_iter(names())),
+        })
     }
 
     pub fn set_learning_rate(&mut self, name: Option<&str>, rate: f64) -> Result<()> {
@@ -165,35 +135,13 @@ impl Core {
                 expected: "finite and not negative".into(),
             });
         }
-        name.map(|name| self.find_group(name)).transpose()?;
-        let is_meant = |group: &&mut ParameterGroup| name.is_none_or(|name| name == group.name);
-        self.groups
-            .iter_mut()
-            .filter(is_meant)
-            .for_each(|group| group.learning_rate = rate);
-        Ok(())
-    }
-
-    pub fn set_loss_scale(&mut self, scale: f64) -> Result<()> {
-        if !(scale.is_normal() && scale > 0.0) {
-            return Err(Error::Setting {
-                name: "the loss scale",
-                value: scale.to_string(),
-                expected: "finite and above 0".into(),
-            });
+        let meant = match name {
+            Some(name) => self.find_group(name).map(|index| index..index + 1)?,
+            None => 0..self.groups.len(),
+        };
+        for group in &mut self.groups[meant] {
+            group.learning_rate = rate;
         }
-        self.loss_scale = scale;
         Ok(())
-    }
-
-    pub fn into_buffers(mut self) -> Result<Vec<(Tensor, Tensor)>, Failure> {
-        self.abandon_step();
-        let is_whole = self.expect_gradients("give the buffers back");
-        let buffers = self.memory.map(|it| it.into_buffers(&self.layout, None));
-        let mut buffers = buffers.into_iter().flatten().flatten();
-        match is_whole {
-            Ok(()) => Ok(std::iter::from_fn(|| buffers.next().zip(buffers.next())).collect()),
-            Err(error) => Err(Failure::new(error, buffers)),
-        }
     }
 }

@@ -7,16 +7,17 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 
-use fixedbitset::FixedBitSet;
+use tensor_transport::Tensor;
 
-use super::fingerprint::Settings;
+use super::settings::ServerSettings;
+use crate::checkpoint::Values;
 use crate::collective::{ALIGNMENT, Partition, bytes_of};
+use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::kernels::Precision;
 use crate::{Error, Result};
 
-/// A parameter as the builder was given it.
 #[derive(Clone)]
-pub(super) struct Declared {
+pub(super) struct Parameter {
     pub name: String,
     pub shape: Vec<usize>,
     pub arena: usize,
@@ -24,28 +25,100 @@ pub(super) struct Declared {
     pub is_foreign: bool,
     pub group: Option<usize>,
     pub state_names: &'static [&'static str],
-}
+    pub precision: Precision,
 
-impl Declared {
-    pub fn count(&self) -> usize {
-        self.shape
-            .iter()
-            .fold(1, |count, &len| len.saturating_mul(count))
-    }
-}
-
-#[derive(Clone)]
-pub(super) struct Parameter {
-    pub declared: Declared,
+    // The layout fills in the rest.
     pub bucket: usize,
     /// Its elements in the bucket.
     pub range: Range<usize>,
     /// Those that this rank owns.
     pub own: Range<usize>,
-    /// Where its rows start in the state, in bytes, and how far apart they are. With 16-bit
-    /// weights, the master weights come first.
-    state_at: usize,
-    row_len: usize,
+    /// Where its rows start in the state, in bytes. A row has one value for each own element.
+    pub state_at: usize,
+}
+
+impl Parameter {
+    pub fn count(&self) -> usize {
+        (self.shape.iter()).fold(1, |count, &len| len.saturating_mul(count))
+    }
+
+    /// The bytes of these elements of its bucket.
+    pub fn bytes(&self, elements: &Range<usize>) -> Range<usize> {
+        bytes_of(elements, self.precision.stored.size())
+    }
+
+    /// These elements of its bucket, among `buckets` of the stored type.
+    pub fn slice<'a>(
+        &self,
+        buckets: &'a [Tensor],
+        elements: &Range<usize>,
+    ) -> Result<DeviceSlice<'a>> {
+        DeviceSlice::of(&buckets[self.bucket], self.bytes(elements))
+    }
+
+    pub fn slice_mut<'a>(
+        &self,
+        buckets: &'a mut [Tensor],
+        elements: &Range<usize>,
+    ) -> Result<DeviceSliceMut<'a>> {
+        DeviceSliceMut::of(&mut buckets[self.bucket], self.bytes(elements))
+    }
+
+    /// The row with the master weights, if the weights have 16 bits.
+    pub fn master_row(&self) -> Option<usize> {
+        self.precision.is_mixed().then_some(0)
+    }
+
+    /// The rows with the optimizer's state, which are the last.
+    pub fn state_rows(&self) -> Range<usize> {
+        let first = usize::from(self.precision.is_mixed());
+        first..first + self.state_names.len()
+    }
+
+    /// What its owners keep of it, and so what a checkpoint has.
+    pub fn kept_values(&self) -> impl Iterator<Item = Values<'static>> {
+        let state = self.state_names.iter().map(|name| Values::State(name));
+        [Values::Weights].into_iter().chain(state)
+    }
+
+    /// The row with these values, if they are in the state.
+    pub fn row_of(&self, values: Values<'_>) -> Option<usize> {
+        let mut rows = self.state_rows().zip(self.state_names);
+        match values {
+            Values::Weights => self.master_row(),
+            Values::State(name) => rows.find(|it| *it.1 == name).map(|(row, _)| row),
+            Values::Residual => None,
+        }
+    }
+
+    /// How far apart the rows are, in bytes.
+    fn row_len(&self) -> usize {
+        (self.own.len() * self.precision.master.size()).next_multiple_of(ALIGNMENT)
+    }
+
+    /// The bytes in the state of one row's values for `elements`, which this rank owns.
+    pub fn in_row(&self, row: usize, elements: &Range<usize>) -> Range<usize> {
+        let size = self.precision.master.size();
+        let start = self.state_at + row * self.row_len() + (elements.start - self.own.start) * size;
+        start..start + elements.len() * size
+    }
+
+    /// The bytes of a whole row in the state.
+    pub fn row(&self, row: usize) -> Range<usize> {
+        self.in_row(row, &self.own)
+    }
+
+    /// Every row's values for `elements`, which this rank owns and are not none.
+    pub fn rows_in<'a>(
+        &self,
+        state: &'a mut [u8],
+        elements: &Range<usize>,
+    ) -> impl Iterator<Item = &'a mut [u8]> + use<'a> {
+        let first = self.in_row(0, elements);
+        let part = first.start - self.state_at..first.end - self.state_at;
+        let rows = state[self.state_at..].chunks_exact_mut(self.row_len());
+        (rows.take(self.state_rows().end)).map(move |row| &mut row[part.clone()])
+    }
 }
 
 #[derive(Clone)]
@@ -57,7 +130,7 @@ pub(super) struct Bucket {
 }
 
 #[derive(Clone)]
-pub(super) struct Layout {
+pub(super) struct ModelLayout {
     pub precision: Precision,
     pub parameters: Vec<Parameter>,
     pub buckets: Vec<Bucket>,
@@ -67,11 +140,11 @@ pub(super) struct Layout {
     ranks: usize,
 }
 
-impl Layout {
+impl ModelLayout {
     /// The shapes are those of memory that exists. The error describes a name that is used twice.
     pub fn new(
-        declared: Vec<Declared>,
-        settings: &Settings,
+        parameters: Vec<Parameter>,
+        settings: &ServerSettings,
         rank: usize,
         ranks: usize,
     ) -> Result<Self, String> {
@@ -83,21 +156,17 @@ impl Layout {
             indices: HashMap::new(),
             ranks,
         };
-        for (index, declared) in declared.into_iter().enumerate() {
-            if layout
-                .indices
-                .insert(declared.name.clone(), index)
-                .is_some()
-            {
-                return Err(format!("two parameters are named {:?}", declared.name));
+        for (index, parameter) in parameters.into_iter().enumerate() {
+            let name = &parameter.name;
+            if layout.indices.insert(name.clone(), index).is_some() {
+                return Err(format!("two parameters are named {name:?}"));
             }
-            layout.place(declared, settings.bucket_bytes / settings.dtype.size());
+            layout.place(parameter, settings.bucket_bytes / settings.dtype.size());
         }
         for index in 0..layout.parameters.len() {
-            let (piece, precision) = (layout.piece_of(index, rank), layout.precision);
-            let parameter = &mut layout.parameters[index];
-            parameter.own = parameter.range.start + piece.start..parameter.range.start + piece.end;
-            parameter.row_len = (piece.len() * precision.master.size()).next_multiple_of(ALIGNMENT);
+            let shard = layout.shard_of(index, rank);
+            let Parameter { range, own, .. } = &mut layout.parameters[index];
+            *own = range.start + shard.start..range.start + shard.end;
         }
         layout.place_state();
         Ok(layout)
@@ -107,8 +176,8 @@ impl Layout {
     pub fn with_state(&self, group: usize, names: &'static [&'static str]) -> Self {
         let mut layout = self.clone();
         for parameter in &mut layout.parameters {
-            if parameter.declared.group == Some(group) {
-                parameter.declared.state_names = names;
+            if parameter.group == Some(group) {
+                parameter.state_names = names;
             }
         }
         layout.place_state();
@@ -119,40 +188,30 @@ impl Layout {
         self.state_len = 0;
         for parameter in &mut self.parameters {
             parameter.state_at = self.state_len;
-            self.state_len += parameter.row_len * parameter.rows(self.precision);
+            self.state_len += parameter.row_len() * parameter.state_rows().end;
         }
     }
 
-    fn place(&mut self, declared: Declared, bucket_count: usize) {
-        let (index, count) = (self.parameters.len(), declared.count());
-        let has_room = |bucket: &Bucket| {
-            bucket.arena == declared.arena && bucket.count + count <= bucket_count
-        };
+    fn place(&mut self, mut parameter: Parameter, bucket_count: usize) {
+        let (index, arena, count) = (self.parameters.len(), parameter.arena, parameter.count());
+        let has_room = |it: &Bucket| it.arena == arena && it.count + count <= bucket_count;
         if !self.buckets.last().is_some_and(has_room) {
             self.buckets.push(Bucket {
-                arena: declared.arena,
+                arena,
                 parameters: index..index,
                 count: 0,
             });
         }
-        let number = self.buckets.len() - 1;
-        let bucket = &mut self.buckets[number];
-        let range = bucket.count..bucket.count + count;
+        parameter.bucket = self.buckets.len() - 1;
+        let bucket = &mut self.buckets[parameter.bucket];
+        parameter.range = bucket.count..bucket.count + count;
         bucket.parameters.end += 1;
-        bucket.count = match declared.is_foreign {
-            true => range.end,
-            false => range
-                .end
-                .next_multiple_of(ALIGNMENT / self.precision.stored.size()),
-        };
-        self.parameters.push(Parameter {
-            declared,
-            bucket: number,
-            range,
-            own: 0..0,
-            state_at: 0,
-            row_len: 0,
-        });
+        bucket.count += count;
+        if !parameter.is_foreign {
+            let line = ALIGNMENT / self.precision.stored.size();
+            bucket.count = bucket.count.next_multiple_of(line);
+        }
+        self.parameters.push(parameter);
     }
 
     pub fn find(&self, name: &str) -> Result<usize> {
@@ -160,41 +219,21 @@ impl Layout {
         index.ok_or_else(|| Error::NoSuchParameter { name: name.into() })
     }
 
+    pub fn parameter(&self, name: &str) -> Result<&Parameter> {
+        Ok(&self.parameters[self.find(name)?])
+    }
+
     pub fn shards(&self, bucket: usize) -> Partition {
-        Partition::shards(
-            self.buckets[bucket].count,
-            self.precision.stored.size(),
-            self.ranks,
-        )
+        let element = self.precision.stored.size();
+        Partition::shards(self.buckets[bucket].count, element, self.ranks)
     }
 
     /// The elements of a parameter that `rank` owns, counted from the parameter's first.
-    pub fn piece_of(&self, index: usize, rank: usize) -> Range<usize> {
+    pub fn shard_of(&self, index: usize, rank: usize) -> Range<usize> {
         let Parameter { bucket, range, .. } = &self.parameters[index];
         let shard = self.shards(*bucket).elements_of(rank);
         let within = |at: usize| at.clamp(range.start, range.end) - range.start;
         within(shard.start)..within(shard.end)
-    }
-
-    /// The `live` parameters that have elements in a chunk of a bucket, each with those elements.
-    pub fn parts_in<'a>(
-        &'a self,
-        bucket: usize,
-        chunk: &'a Range<usize>,
-        live: &'a FixedBitSet,
-    ) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let indices = self.buckets[bucket].parameters.clone();
-        let passed =
-            self.parameters[indices.clone()].partition_point(|it| it.range.end <= chunk.start);
-        (indices.start + passed..indices.end)
-            .take_while(|&index| self.parameters[index].range.start < chunk.end)
-            .filter(|&index| live.contains(index))
-            .filter_map(|index| Some((index, shared(&self.parameters[index].range, chunk)?)))
-    }
-
-    /// The bytes of these elements of a bucket.
-    pub fn stored(&self, elements: &Range<usize>) -> Range<usize> {
-        bytes_of(elements, self.precision.stored.size())
     }
 
     /// The buckets of each arena.
@@ -203,45 +242,15 @@ impl Layout {
     }
 }
 
-impl Parameter {
-    pub fn rows(&self, precision: Precision) -> usize {
-        usize::from(precision.is_mixed()) + self.declared.state_names.len()
-    }
-
-    /// The bytes in the state of one row's values for `elements`, which this rank owns.
-    pub fn row(&self, precision: Precision, row: usize, elements: &Range<usize>) -> Range<usize> {
-        let start = self.state_at
-            + row * self.row_len
-            + (elements.start - self.own.start) * precision.master.size();
-        start..start + elements.len() * precision.master.size()
-    }
-
-    /// Every row's values for `elements`, which this rank owns and are not none.
-    pub fn rows_in<'a>(
-        &self,
-        precision: Precision,
-        state: &'a mut [u8],
-        elements: &Range<usize>,
-    ) -> impl Iterator<Item = &'a mut [u8]> + use<'a> {
-        let first = self.row(precision, 0, elements);
-        let part = first.start - self.state_at..first.end - self.state_at;
-        let rows = state[self.state_at..].chunks_exact_mut(self.row_len);
-        rows.take(self.rows(precision))
-            .map(move |row| &mut row[part.clone()])
-    }
-}
-
 /// The elements that two ranges share.
 pub(super) fn shared(one: &Range<usize>, other: &Range<usize>) -> Option<Range<usize>> {
     Some(one.start.max(other.start)..one.end.min(other.end)).filter(|range| !range.is_empty())
 }
 
-impl fmt::Debug for Layout {
+impl fmt::Debug for ModelLayout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let declared = self.parameters.iter().map(|parameter| &parameter.declared);
-        f.debug_map()
-            .entries(declared.map(|it| (&it.name, &it.shape)))
-            .finish()
+        let shapes = self.parameters.iter().map(|it| (&it.name, &it.shape));
+        f.debug_map().entries(shapes).finish()
     }
 }
 
@@ -259,23 +268,28 @@ mod tests {
             bucket_bytes in 0usize..2000,
             ranks in 1usize..10,
         ) {
-            let settings = Settings { bucket_bytes, ..Settings::new(DType::BF16) };
+            let settings = ServerSettings { bucket_bytes, ..ServerSettings::new(DType::BF16) };
             let mut ends = vec![0; counts.len()];
             for rank in 0..ranks {
-                let declared = counts.iter().enumerate().map(|(index, &(count, is_foreign))| Declared {
+                let declared = counts.iter().enumerate().map(|(index, &(count, is_foreign))| Parameter {
                     name: index.to_string(),
                     shape: vec![count],
                     arena: if is_foreign { index + 1 } else { 0 },
                     is_foreign,
                     group: None,
                     state_names: &["only"],
+                    precision: Precision::of(DType::BF16),
+                    bucket: 0,
+                    range: 0..0,
+                    own: 0..0,
+                    state_at: 0,
                 });
-                let layout = Layout::new(declared.collect(), &settings, rank, ranks).unwrap();
+                let layout = ModelLayout::new(declared.collect(), &settings, rank, ranks).unwrap();
                 let mut state_len = 0;
                 for (index, parameter) in layout.parameters.iter().enumerate() {
-                    let piece = layout.piece_of(index, rank);
+                    let piece = layout.shard_of(index, rank);
                     prop_assert_eq!((piece.start, piece.len()), (ends[index], parameter.own.len()));
-                    prop_assert!(parameter.declared.is_foreign || parameter.range.start % 32 == 0);
+                    prop_assert!(parameter.is_foreign || parameter.range.start % 32 == 0);
                     ends[index] = piece.end;
                     state_len += 2 * (4 * piece.len()).next_multiple_of(ALIGNMENT);
                 }

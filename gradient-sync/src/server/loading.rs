@@ -1,53 +1,79 @@
 //! Each rank reads what it owns of a checkpoint or a model: once to check, and once to keep.
 
-use std::ops::Range;
 use std::path::Path;
 
-use tensor_transport::DType;
+use tensor_transport::Layout;
 
 use super::core::{Core, Phase};
-use super::layout::shared;
-use super::matching::Unmatched;
+use super::layout::{ModelLayout, Parameter};
+use super::matching::{Scope, Unmatched};
 use super::memory::ServerMemory;
 use super::on_disk::{DiskCall, refusal};
-use crate::checkpoint::{Manifest, Values, manifest_if_checkpoint, read_manifest};
-use crate::collective::{ServerCall, bytes_of};
-use crate::device_slice::DeviceSliceMut;
+use crate::checkpoint::{Checkpoint, Manifest, Values, manifest_if_checkpoint, read_manifest};
+use crate::collective::ServerCall;
 use crate::disk::{self, Progress};
-use crate::model::{ModelReader, convert};
-use crate::{Error, Result};
+use crate::group::CompoundCall;
+use crate::model::ModelReader;
+use crate::tensor_file::convert;
+use crate::{Error, Group, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Scope {
-    Everything,
-    /// The rest starts afresh.
-    Weights,
-    /// The same, of only those tensors that both sides have.
-    MatchingWeights,
-}
-
-/// A model that fits the server.
-struct Found {
+/// A model on disk, and what this rank wants of it.
+struct Loader<'a> {
     model: ModelReader,
-    unmatched: Unmatched,
     scope: Scope,
+    group: &'a Group,
     /// Whether this rank reads all the weights, for want of others to hand them out.
     is_alone: bool,
+    wants_residuals: bool,
 }
 
-/// Some master values of a parameter, from its element `first` on.
-struct Block<'a> {
-    parameter: usize,
-    values: Values<'a>,
-    row: Option<usize>,
-    first: usize,
-    bytes: &'a [u8],
+impl Loader<'_> {
+    /// The checkpoint, if training resumes from it.
+    fn resumed(&self) -> Option<&Checkpoint> {
+        (self.model.checkpoint()).filter(|_| self.scope == Scope::Everything)
+    }
+
+    /// Gives `sink` what this rank needs of the parameters, as blocks of master values, each with
+    /// the index of its first element.
+    fn read_parameters(
+        &mut self,
+        layout: &ModelLayout,
+        progress: Progress<'_>,
+        mut sink: impl FnMut(&Parameter, Values<'_>, usize, &[u8]) -> disk::Result<()>,
+    ) -> disk::Result<()> {
+        let (rank, size) = (self.group.rank(), self.group.size());
+        let manifest = self.resumed().map(|it| &it.manifest);
+        // A residual is one rank's own, and means nothing among other ranks.
+        let has_residuals = manifest.is_some_and(|it| it.has_residuals && it.shards.len() == size);
+        let residuals = (has_residuals && self.wants_residuals).then_some(Values::Residual);
+        for (index, parameter) in layout.parameters.iter().enumerate() {
+            let name = &parameter.name;
+            if self.model.layout(name).is_none() {
+                continue;
+            }
+            for values in parameter.kept_values().chain(residuals) {
+                let sink = &mut |first, bytes: &[u8]| sink(parameter, values, first, bytes);
+                let own = layout.shard_of(index, rank);
+                if let Values::Weights = values {
+                    let all = 0..parameter.range.len();
+                    let elements = if self.is_alone { all } else { own };
+                    (self.model).read(name, elements, layout.precision.master, progress, sink)?;
+                } else if self.scope == Scope::Everything {
+                    let (checkpoint, place) = self.model.in_checkpoint(name);
+                    match values {
+                        Values::Residual => checkpoint.read_residual(rank, place, progress, sink),
+                        _ => checkpoint.read(values, place, own, progress, sink),
+                    }?;
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Core {
     pub fn load(&mut self, path: &Path, scope: Scope) -> Result<Unmatched> {
-        let call = self.call(ServerCall::Load);
-        let none = || refusal(call, path, 0, "there is none".into());
+        let none = || refusal("load", path)(0, "there is none".into());
         self.load_if_present(path, scope)?.ok_or_else(none)
     }
 
@@ -60,9 +86,10 @@ impl Core {
             Ok(_) | Err(Error::StepFailed) => {}
             Err(error) => return Err(error),
         }
+        let guard = (!is_alone).then(|| group.guard()).transpose()?;
         let mut ranks = DiskCall {
-            guard: (!is_alone).then(|| group.guard()).transpose()?,
-            call: self.call(ServerCall::Load),
+            call: guard.map(|it| CompoundCall::new(it, self.signature(ServerCall::Load))),
+            action: "load",
             rank: group.rank(),
             path,
         };
@@ -70,164 +97,108 @@ impl Core {
         if manifest.is_none() && scope == Scope::Everything {
             return Ok(None);
         }
-        let mut model = ranks
+        let model = ranks
             .each(|progress| ModelReader::with_manifest(path, manifest.as_deref(), progress))?;
-        let own = fingerprint(&model, scope);
+        let own = checksum(&model, scope);
         let is_same = ranks.leaders(own.clone())? == own;
-        let mut found = ranks.each(|progress| {
+        let mut loader = Loader {
+            model,
+            scope,
+            group: &group,
+            is_alone,
+            wants_residuals: self.settings.compresses,
+        };
+        let unmatched = ranks.each(|progress| {
             if !is_same {
                 return Err("the model, or the kind of load, is not the same as on rank 0".into());
             }
-            let unmatched = self.inspect(&mut model, scope)?;
-            let mut found = Found {
-                model,
-                unmatched,
-                scope,
-                is_alone,
-            };
-            self.check(&mut found, progress).map(|()| found)
+            let unmatched = self.inspect(&loader)?;
+            self.check(&mut loader, progress).map(|()| unmatched)
         })?;
 
         self.phase = Phase::Torn;
-        ranks.each(|progress| self.keep(&mut found, progress))?;
-        self.keep_counts(&mut found);
-        if let Some(guard) = &mut ranks.guard {
+        ranks.each(|progress| self.keep(&mut loader, progress))?;
+        // The counts change only once every rank has its values, since each call compares the steps.
+        self.marks.clear();
+        self.updates.fill(0);
+        self.steps = 0;
+        if let Some(checkpoint) = loader.resumed() {
+            self.resume(&checkpoint.manifest);
+        }
+        if let Some(call) = &mut ranks.call {
             for (index, it) in self.layout.parameters.iter().enumerate() {
-                (self.tally.live).set(index, found.model.layout(&it.declared.name).is_some());
+                (self.tally.live).set(index, loader.model.layout(&it.name).is_some());
             }
-            self.hand_out(guard, ranks.call, false)?;
+            self.hand_out(call, false)?;
         }
         self.phase = Phase::Whole;
-        Ok(Some(found.unmatched))
+        Ok(Some(unmatched))
     }
 
-    fn inspect(&self, model: &mut ModelReader, scope: Scope) -> disk::Result<Unmatched> {
-        let (master, is_resumed) = (self.layout.precision.master, scope == Scope::Everything);
-        if let Some(checkpoint) = model.checkpoint()
-            && is_resumed
-            && checkpoint.master != master
-        {
+    fn inspect(&self, loader: &Loader<'_>) -> disk::Result<Unmatched> {
+        let master = self.layout.precision.master;
+        if let Some(checkpoint) = loader.resumed().filter(|it| it.master != master) {
             return Err(format!(
                 "it holds {:?} values, and this server needs {master}; load_weights converts the \
                  weights alone",
                 checkpoint.manifest.dtype
             ));
         }
-        let unmatched = self.match_tensors(model, scope)?;
-        let has_weights = self.whole_memory("load").is_ok();
-        if scope != Scope::MatchingWeights || !(has_weights || unmatched.missing.is_empty()) {
+        let unmatched = self.match_tensors(&loader.model, loader.scope)?;
+        let ends_whole = self.whole_memory("load").is_ok() || unmatched.missing.is_empty();
+        if loader.scope != Scope::MatchingWeights || !ends_whole {
             unmatched.expect_none()?;
         }
-        if let Some(checkpoint) = model.checkpoint().filter(|_| is_resumed) {
+        if let Some(checkpoint) = loader.resumed() {
             self.match_training(&checkpoint.manifest)?;
         }
         Ok(unmatched)
     }
 
     /// Reads everything that this rank needs, and keeps none of it.
-    fn check(&self, found: &mut Found, progress: Progress<'_>) -> disk::Result<()> {
+    fn check(&self, loader: &mut Loader<'_>, progress: Progress<'_>) -> disk::Result<()> {
         let (precision, mut room) = (self.layout.precision, Vec::new());
         // Training resumes as it was, even with weights that had overflowed.
-        let is_as_saved = found.scope == Scope::Everything
-            && (found.model.checkpoint())
-                .and_then(|it| it.manifest.weights_dtype.as_ref())
-                .is_none_or(|saved| saved == precision.stored.name());
-        self.read_parameters(found, progress, |block| {
-            if !is_as_saved && matches!(block.values, Values::Weights) {
-                let name = &self.layout.parameters[block.parameter].declared.name;
-                convert((precision.master, precision.stored), block.bytes, &mut room)
-                    .map_err(|problem| format!("in {name:?}, {problem}"))?;
+        let is_as_saved = loader.resumed().is_some_and(|it| {
+            (it.manifest.weights_dtype.as_ref()).is_none_or(|it| it == precision.stored.name())
+        });
+        loader.read_parameters(&self.layout, progress, |parameter, values, _, bytes| {
+            if !is_as_saved && matches!(values, Values::Weights) {
+                convert((precision.master, precision.stored), bytes, &mut room)
+                    .map_err(|problem| format!("in {:?}, {problem}", parameter.name))?;
             }
             Ok(())
         })?;
-        for (name, all, dtype) in self.untrained_in(&found.model) {
-            (found.model).read(&name, all, dtype, progress, &mut |_, _| Ok(()))?;
+        for (name, layout) in self.untrained_in(&loader.model) {
+            (loader.model).read_all(&name, &layout, progress, &mut |_, _| Ok(()))?;
         }
         Ok(())
     }
 
-    fn keep(&mut self, found: &mut Found, progress: Progress<'_>) -> disk::Result<()> {
+    fn keep(&mut self, loader: &mut Loader<'_>, progress: Progress<'_>) -> disk::Result<()> {
         let pool = self.backend.pool(self.group.transport());
         let fresh = || ServerMemory::new(pool, &self.layout, self.settings.compresses);
-        let mut memory = self.memory.take().map_or_else(fresh, Ok).map_err(text)?;
-        let mut kept = memory.forget_residuals().map_err(text);
-        if found.scope != Scope::Everything {
-            kept = kept.and_then(|()| memory.forget_state(&self.layout).map_err(text));
+        let memory = self.memory.take().map_or_else(fresh, Ok).map_err(text)?;
+        let memory = self.memory.insert(memory);
+        memory.forget_residuals().map_err(text)?;
+        if loader.scope != Scope::Everything {
+            memory.forget_state(&self.layout).map_err(text)?;
         }
-        let store = |block: Block<'_>| self.store(&mut memory, &block).map_err(text);
-        kept = kept.and_then(|()| self.read_parameters(found, progress, store));
-        self.memory = Some(memory);
-        kept?;
-        for (name, all, dtype) in self.untrained_in(&found.model) {
-            let mut write = |at, bytes: &[u8]| self.untrained.write(&name, at, bytes).map_err(text);
-            found.model.read(&name, all, dtype, progress, &mut write)?;
+        loader.read_parameters(&self.layout, progress, |parameter, values, first, bytes| {
+            memory.store(parameter, values, first, bytes).map_err(text)
+        })?;
+        for (name, layout) in self.untrained_in(&loader.model) {
+            let write =
+                &mut |at, bytes: &[u8]| self.untrained.write(&name, at, bytes).map_err(text);
+            loader.model.read_all(&name, &layout, progress, write)?;
         }
         Ok(())
     }
 
     /// The untrained tensors that the model has. Every rank reads all their elements.
-    fn untrained_in(&self, model: &ModelReader) -> Vec<(String, Range<usize>, DType)> {
-        let present = (self.untrained.layouts()).filter(|(name, _)| model.layout(name).is_some());
-        (present.map(|(name, it)| (name.into(), 0..it.element_count(), it.dtype()))).collect()
-    }
-
-    /// Gives `sink` what this rank needs of the parameters.
-    fn read_parameters(
-        &self,
-        found: &mut Found,
-        progress: Progress<'_>,
-        mut sink: impl FnMut(Block<'_>) -> disk::Result<()>,
-    ) -> disk::Result<()> {
-        let (layout, rank) = (&self.layout, self.group.rank());
-        for (index, parameter) in layout.parameters.iter().enumerate() {
-            let (name, own) = (&parameter.declared.name, layout.piece_of(index, rank));
-            if found.model.layout(name).is_none() {
-                continue;
-            }
-            let residual = (self.settings.compresses).then_some((Values::Residual, None));
-            for (values, row) in self.kept_values(parameter).chain(residual) {
-                let sink = &mut |first, bytes: &[u8]| {
-                    sink(Block {
-                        parameter: index,
-                        values,
-                        row,
-                        first,
-                        bytes,
-                    })
-                };
-                if let Values::Weights = values {
-                    let elements = match found.is_alone {
-                        true => 0..parameter.range.len(),
-                        false => own.clone(),
-                    };
-                    (found.model).read(name, elements, layout.precision.master, progress, sink)?;
-                } else if found.scope == Scope::Everything {
-                    let (checkpoint, place) = found.model.in_checkpoint(name);
-                    let manifest = &checkpoint.manifest;
-                    // A residual is one rank's own, and means nothing among other ranks.
-                    let has_residuals =
-                        manifest.has_residuals && manifest.shards.len() == self.group.size();
-                    match values {
-                        Values::Residual if !has_residuals => Ok(()),
-                        Values::Residual => checkpoint.read_residual(rank, place, progress, sink),
-                        _ => checkpoint.read(values, place, own.clone(), progress, sink),
-                    }?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Only once every rank has its values, since the ranks compare their steps in each call.
-    fn keep_counts(&mut self, found: &mut Found) {
-        self.marks.clear();
-        self.updates.fill(0);
-        self.steps = 0;
-        if let Some(checkpoint) = found.model.checkpoint()
-            && found.scope == Scope::Everything
-        {
-            self.resume(&checkpoint.manifest);
-        }
+    fn untrained_in(&self, model: &ModelReader) -> Vec<(String, Layout)> {
+        let present = (self.untrained.iter()).filter(|(name, _)| model.layout(name).is_some());
+        (present.map(|(name, tensor)| (name.into(), tensor.layout().clone()))).collect()
     }
 
     fn resume(&mut self, manifest: &Manifest) {
@@ -245,38 +216,6 @@ impl Core {
             let saved = manifest.groups.iter().find(|it| it.name == group.name);
             group.learning_rate = saved.map_or(group.learning_rate, |entry| entry.learning_rate);
         }
-    }
-
-    fn store(&self, memory: &mut ServerMemory, block: &Block<'_>) -> Result<()> {
-        let (parameter, precision) = (
-            &self.layout.parameters[block.parameter],
-            self.layout.precision,
-        );
-        let start = parameter.range.start + block.first;
-        let elements = start..start + block.bytes.len() / precision.master.size();
-        let stored = self.layout.stored(&elements);
-        match block.values {
-            Values::Weights if precision.is_mixed() => {
-                let mut rounded = vec![0; stored.len()];
-                precision.round(block.bytes, &mut rounded);
-                DeviceSliceMut::of(&mut memory.weights[parameter.bucket], stored)?
-                    .write(&rounded)?;
-            }
-            Values::Weights => DeviceSliceMut::of(&mut memory.weights[parameter.bucket], stored)?
-                .write(block.bytes)?,
-            Values::Residual => {
-                DeviceSliceMut::of(&mut memory.residuals[parameter.bucket], stored)?
-                    .write(block.bytes)?
-            }
-            Values::State(_) => {}
-        }
-        if let Some((row, own)) = block.row.zip(shared(&elements, &parameter.own)) {
-            let part = own.start - start..own.end - start;
-            let bytes = &block.bytes[bytes_of(&part, precision.master.size())];
-            DeviceSliceMut::of(&mut memory.state, parameter.row(precision, row, &own))?
-                .write(bytes)?;
-        }
-        Ok(())
     }
 }
 
@@ -305,7 +244,7 @@ fn find_manifest(ranks: &mut DiskCall<'_>, scope: Scope) -> Result<Option<Vec<u8
 }
 
 /// What must be the same on every rank, which may each have a copy of the model.
-fn fingerprint(model: &ModelReader, scope: Scope) -> Vec<u8> {
+fn checksum(model: &ModelReader, scope: Scope) -> Vec<u8> {
     let tensors = Vec::from_iter(model.tensors());
     let checksum = crc32fast::hash(format!("{scope:?} {tensors:?}").as_bytes());
     checksum.to_le_bytes().into()

@@ -5,14 +5,24 @@ use std::collections::HashSet;
 use tensor_transport::DType;
 
 use super::core::Core;
-use super::loading::Scope;
 use crate::checkpoint::Manifest;
 use crate::disk::Result;
-use crate::model::{ModelReader, is_convertible};
+use crate::model::ModelReader;
 use crate::optimizer::require_non_negative;
+use crate::tensor_file::is_convertible;
 
 /// An error lists so many names of each kind, and counts the rest.
 const LISTED: usize = 32;
+
+/// What a load takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Scope {
+    Everything,
+    /// The rest starts afresh.
+    Weights,
+    /// The same, of only those tensors that both sides have.
+    MatchingWeights,
+}
 
 /// The tensors that [`load_matching_weights`](crate::ParameterServer::load_matching_weights) found on
 /// only one side.
@@ -50,14 +60,14 @@ fn list(names: &[String]) -> Option<String> {
 impl Core {
     /// The name, the dtype and the shape of each parameter, and then of each untrained tensor.
     fn tensors(&self) -> impl Iterator<Item = (&str, DType, &[usize])> {
-        let parameters = self.layout.parameters.iter().map(|it| &it.declared);
+        let parameters = self.layout.parameters.iter();
         let parameters = parameters.map(|it| (&it.name[..], self.settings.dtype, &it.shape[..]));
-        let untrained = self.untrained.layouts();
+        let untrained = self.untrained.iter().map(|(name, it)| (name, it.layout()));
         parameters.chain(untrained.map(|(name, it)| (name, it.dtype(), it.shape())))
     }
 
     /// Fails if a tensor that both sides have does not fit.
-    pub fn match_tensors(&self, model: &mut ModelReader, scope: Scope) -> Result<Unmatched> {
+    pub fn match_tensors(&self, model: &ModelReader, scope: Scope) -> Result<Unmatched> {
         // The first version of the format had no place for untrained tensors.
         let lacks_untrained = scope != Scope::MatchingWeights
             && (model.checkpoint()).is_some_and(|it| it.manifest.untrained.is_none());
@@ -101,9 +111,9 @@ impl Core {
         }
         for entry in &manifest.parameters {
             let name = &entry.name;
-            let index = (self.layout.find(name))
+            let own = (self.layout.parameter(name))
                 .map_err(|_| format!("it trained {name:?}, and this server does not; {advice}"))?;
-            let own = self.layout.parameters[index].declared.state_names;
+            let own = own.state_names;
             if entry.state != own {
                 return Err(format!(
                     "its optimizer kept {:?} for {name:?}, and this server's keeps {own:?}; {advice}",

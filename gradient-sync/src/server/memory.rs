@@ -3,17 +3,19 @@
 use tensor_transport::{DType, Pool, Tensor};
 
 use super::backup::Backup;
-use super::buckets::{GradBucket, allocate, zeros};
-use super::layout::Layout;
+use super::buckets::{GradientBucket, allocate, zeros};
+use super::layout::{ModelLayout, Parameter, shared};
 use super::overlap::Overlap;
 use crate::Result;
+use crate::checkpoint::Values;
+use crate::collective::bytes_of;
 use crate::device_slice::DeviceSliceMut;
 
 /// A failure while the weights are handed out drops all of it, since frozen peers may still write.
 pub(super) struct ServerMemory {
     pub weights: Vec<Tensor>,
     /// `None` while the overlap has it.
-    pub grads: Vec<Option<GradBucket>>,
+    pub gradients: Vec<Option<GradientBucket>>,
     /// What compression has lost so far. Without it, there are none.
     pub residuals: Vec<Tensor>,
     pub state: Tensor,
@@ -31,7 +33,7 @@ pub(super) struct Private {
 }
 
 impl Private {
-    pub fn new(pool: &Pool, layout: &Layout, compresses: bool) -> Result<Self> {
+    pub fn new(pool: &Pool, layout: &ModelLayout, compresses: bool) -> Result<Self> {
         let compressed = if compresses { &layout.buckets[..] } else { &[] };
         Ok(Self {
             rounded: allocate(pool, DType::BF16, compressed)?,
@@ -45,15 +47,13 @@ impl ServerMemory {
     /// `weights` and `gradients` are those of each bucket.
     pub fn of(weights: Vec<Tensor>, gradients: Vec<Tensor>, private: Private) -> Self {
         let mut rounded = private.rounded.into_iter();
-        let bucket = |gradients| {
-            Some(GradBucket {
-                gradients,
-                rounded: rounded.next(),
-            })
+        let bucket = |values| {
+            let rounded = rounded.next();
+            Some(GradientBucket { values, rounded })
         };
         Self {
             weights,
-            grads: gradients.into_iter().map(bucket).collect(),
+            gradients: gradients.into_iter().map(bucket).collect(),
             residuals: private.residuals,
             state: private.state,
             overlap: None,
@@ -62,38 +62,35 @@ impl ServerMemory {
     }
 
     /// All of it in the pool, and zero.
-    pub fn new(pool: &Pool, layout: &Layout, compresses: bool) -> Result<Self> {
-        let in_arenas = || -> Result<Vec<Tensor>> {
-            let arenas = layout
-                .arenas()
-                .map(|buckets| allocate(pool, layout.precision.stored, buckets));
-            Ok(Result::<Vec<_>>::from_iter(arenas)?
-                .into_iter()
-                .flatten()
-                .collect())
-        };
+    pub fn new(pool: &Pool, layout: &ModelLayout, compresses: bool) -> Result<Self> {
         let private = Private::new(pool, layout, compresses)?;
-        Ok(Self::of(in_arenas()?, in_arenas()?, private))
+        let (mut weights, mut gradients) = (Vec::new(), Vec::new());
+        for buckets in layout.arenas() {
+            weights.extend(allocate(pool, layout.precision.stored, buckets)?);
+            gradients.extend(allocate(pool, layout.precision.stored, buckets)?);
+        }
+        Ok(Self::of(weights, gradients, private))
     }
 
     /// Whether a bucket's gradients never came back from an overlap that was stopped.
     pub fn lacks_gradients(&self) -> bool {
-        self.overlap.is_none() && self.grads.iter().any(Option::is_none)
+        self.overlap.is_none() && self.gradients.iter().any(Option::is_none)
     }
 
     /// The weights and the gradients of each of the user's arenas in turn, as flat tensors. Those
     /// with the weights of the bucket `withheld`, or with gradients that are lacking, are `None`.
-    pub fn into_buffers(self, layout: &Layout, withheld: Option<usize>) -> Vec<Option<Tensor>> {
+    pub fn into_buffers(
+        self,
+        layout: &ModelLayout,
+        withheld: Option<usize>,
+    ) -> Vec<Option<Tensor>> {
         let weights = (self.weights.into_iter().zip(0..))
             .map(|(weights, bucket)| Some(weights).filter(|_| withheld != Some(bucket)));
-        let gradients = self.grads.into_iter().map(|it| Some(it?.gradients));
+        let gradients = self.gradients.into_iter().map(|it| Some(it?.values));
         let (mut pairs, mut buffers) = (weights.zip(gradients), Vec::new());
         for buckets in layout.arenas() {
             let parts: (Vec<_>, Vec<_>) = pairs.by_ref().take(buckets.len()).unzip();
-            if layout.parameters[buckets[0].parameters.start]
-                .declared
-                .is_foreign
-            {
+            if layout.parameters[buckets[0].parameters.start].is_foreign {
                 let join = |parts| Tensor::join(Option::from_iter(parts)?).ok();
                 buffers.extend([parts.0, parts.1].map(join));
             }
@@ -101,13 +98,42 @@ impl ServerMemory {
         buffers
     }
 
+    /// Keeps some master values of a parameter that were read from disk, from its element `first` on.
+    pub fn store(
+        &mut self,
+        parameter: &Parameter,
+        values: Values<'_>,
+        first: usize,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let (precision, start) = (parameter.precision, parameter.range.start + first);
+        let elements = start..start + bytes.len() / precision.master.size();
+        let write = |buckets, bytes: &[u8]| parameter.slice_mut(buckets, &elements)?.write(bytes);
+        match values {
+            Values::Weights if precision.is_mixed() => {
+                let mut rounded = vec![0; parameter.bytes(&elements).len()];
+                precision.round(bytes, &mut rounded);
+                write(&mut self.weights, &rounded)?;
+            }
+            Values::Weights => write(&mut self.weights, bytes)?,
+            Values::Residual => write(&mut self.residuals, bytes)?,
+            Values::State(_) => {}
+        }
+        if let Some(row) = parameter.row_of(values)
+            && let Some(own) = shared(&elements, &parameter.own)
+        {
+            let part = own.start - start..own.end - start;
+            let bytes = &bytes[bytes_of(&part, precision.master.size())];
+            DeviceSliceMut::of(&mut self.state, parameter.in_row(row, &own))?.write(bytes)?;
+        }
+        Ok(())
+    }
+
     /// Zeroes the optimizer's state, and leaves the master weights.
-    pub fn forget_state(&mut self, layout: &Layout) -> Result<()> {
-        let first = usize::from(layout.precision.is_mixed());
+    pub fn forget_state(&mut self, layout: &ModelLayout) -> Result<()> {
         for parameter in &layout.parameters {
-            for row in first..first + parameter.declared.state_names.len() {
-                let bytes = parameter.row(layout.precision, row, &parameter.own);
-                DeviceSliceMut::of(&mut self.state, bytes)?.zero()?;
+            for row in parameter.state_rows() {
+                DeviceSliceMut::of(&mut self.state, parameter.row(row))?.zero()?;
             }
         }
         Ok(())

@@ -2,26 +2,21 @@
 
 use std::ops::Range;
 
-use fixedbitset::FixedBitSet;
 use smallvec::SmallVec;
+use tensor_transport::Tensor;
+use tensor_transport::gpu_direct::kernels::Shard;
 
-use super::layout::Layout;
-use super::rule::ParameterGroup;
+use super::update::BucketUpdate;
+use crate::Result;
 use crate::collective::{ChunkKernel, Sources};
 use crate::device_slice::{DeviceSlice, DeviceSliceMut};
-use crate::kernels::{Accelerator, Arrays};
-use crate::{Result, Step};
+use crate::kernels::{Accelerator, device_dtype};
 
-/// As [`Update`](super::update::Update), with a kernel for each parameter in a chunk.
+/// Starts a kernel for each parameter in a chunk.
 pub(super) struct DeviceUpdate<'a> {
+    pub update: BucketUpdate<'a>,
     pub accelerator: &'a Accelerator,
-    pub layout: &'a Layout,
-    pub bucket: usize,
-    pub live: &'a FixedBitSet,
-    pub groups: Option<&'a [ParameterGroup]>,
-    pub updates: &'a [u64],
-    pub summed: DeviceSlice<'a>,
-    pub scale: f64,
+    pub summed: &'a Tensor,
     pub state: DeviceSliceMut<'a>,
 }
 
@@ -29,42 +24,25 @@ impl DeviceUpdate<'_> {
     /// # Safety
     /// `weights` is the place of `part`, which this rank owns. The caller waits for the kernel.
     unsafe fn start(&self, index: usize, part: &Range<usize>, weights: *mut u8) -> Result<()> {
-        let (parameter, precision) = (&self.layout.parameters[index], self.layout.precision);
-        let row = |row| {
-            self.state
-                .as_ptr()
-                .wrapping_add(parameter.row(precision, row, part).start)
+        let (parameter, count) = (&self.update.layout.parameters[index], part.len());
+        let row = |row| (self.state.as_ptr()).wrapping_add(parameter.in_row(row, part).start);
+        let (precision, master) = (parameter.precision, parameter.master_row().map(row));
+        let Some((group, step)) = self.update.step_of(index) else {
+            let Some(master) = master else { return Ok(()) };
+            let fold = precision.rounding();
+            // SAFETY: the row and the weights both hold the part.
+            return unsafe { self.accelerator.fold(&fold, &[master], &[weights], count) };
         };
-        let master = precision.is_mixed().then(|| row(0));
-        let group = self
-            .groups
-            .zip(parameter.declared.group)
-            .map(|(groups, group)| &groups[group]);
-        let Some((group, formula)) = group.and_then(|group| Some((group, group.formula?))) else {
-            let round = |master: *mut u8| {
-                // SAFETY: the row and the weights both hold the part.
-                unsafe {
-                    self.accelerator
-                        .fold(&precision.rounding(), &[master], &[weights], part.len())
-                }
-            };
-            return master.map_or(Ok(()), round);
-        };
-        let rows = (usize::from(precision.is_mixed())..).take(group.state_names.len());
-        let arrays = Arrays {
-            dtype: precision.stored,
-            count: part.len(),
-            weights,
-            master,
-            gradients: self.summed.part(self.layout.stored(part)).as_ptr(),
-            state: &SmallVec::<[_; 2]>::from_iter(rows.map(row)),
-        };
-        let step = Step::new(self.updates[index], group.learning_rate);
+        let rule =
+            (group.device_rule.as_ref()).expect("a server on a GPU takes no other optimizer");
+        let update = rule.update(step).gradient_scale(self.update.tally.scale);
+        let rows = parameter.state_rows().take(group.state_names.len());
+        let state = SmallVec::<[_; 2]>::from_iter(rows.map(row));
+        let gradients = DeviceSlice::of(self.summed, parameter.bytes(part))?.as_ptr();
+        let shard = Shard::new(device_dtype(precision.stored), weights, gradients, count);
+        let shard = master.map_or(shard, |it| shard.master(it)).state(&state);
         // SAFETY: each array holds the part, and all are borrowed for longer than the kernel runs.
-        unsafe {
-            self.accelerator
-                .start_update(formula, step, self.scale, &arrays)
-        }
+        unsafe { self.accelerator.start_update(&update, &shard) }
     }
 }
 
@@ -75,14 +53,12 @@ impl ChunkKernel for DeviceUpdate<'_> {
         _: Option<Sources<'_>>,
         targets: &[*mut u8],
     ) -> Result<()> {
-        let started = self
-            .layout
-            .parts_in(self.bucket, &chunk, self.live)
-            .try_for_each(|(index, part)| {
-                let at = self.layout.stored(&(0..part.start - chunk.start)).end;
-                // SAFETY: the part lies in the chunk. On a device, the only target is this rank's own.
-                unsafe { self.start(index, &part, targets[0].wrapping_add(at)) }
-            });
+        let element = self.update.layout.precision.stored.size();
+        let started = self.update.parts_in(&chunk).try_for_each(|(index, part)| {
+            let weights = targets[0].wrapping_add((part.start - chunk.start) * element);
+            // SAFETY: the part lies in the chunk. On a device, the only target is this rank's own.
+            unsafe { self.start(index, &part, weights) }
+        });
         started.and(self.accelerator.synchronize())
     }
 }

@@ -9,6 +9,7 @@
 //! A program that marks nothing has no rounds. While no rank has offered a bucket in the last step,
 //! one that has offered none in this step comes only if the tally shows that another has.
 
+use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,9 +20,9 @@ use parking_lot::Mutex;
 use tensor_transport::communicator::{Communicator, Task};
 use zerocopy::IntoBytes;
 
-use super::buckets::GradBucket;
-use super::fingerprint::Settings;
-use super::layout::Layout;
+use super::buckets::GradientBucket;
+use super::layout::ModelLayout;
+use super::settings::ServerSettings;
 use super::sums::{Samples, sum_to_owners};
 use crate::collective::{Call, Executor, Partition, ServerCall};
 use crate::group::{supervise, supervise_until};
@@ -36,7 +37,7 @@ const FLAGS: usize = 2;
 #[derive(Default)]
 struct OverlapState {
     /// The buckets that are ready, but for the one that is travelling.
-    buckets: Vec<Option<GradBucket>>,
+    buckets: Vec<Option<GradientBucket>>,
     is_summed: Vec<bool>,
     samples: u64,
     is_stepping: bool,
@@ -58,9 +59,18 @@ impl OverlapState {
         self.samples
     }
 
+    /// Ready once this rank has a reason to come to a round.
+    fn poll_work(&self) -> Poll<()> {
+        let has_work = self.is_stepping || self.unsummed().any(|is_left| is_left);
+        match has_work && self.outcome.is_none() {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        }
+    }
+
     fn unsummed(&self) -> impl Iterator<Item = bool> {
         let buckets = self.buckets.iter().zip(&self.is_summed);
-        buckets.map(|(grads, is_summed)| grads.is_some() && !is_summed)
+        buckets.map(|(gradients, is_summed)| gradients.is_some() && !is_summed)
     }
 }
 
@@ -73,7 +83,12 @@ pub(super) struct Overlap {
 }
 
 impl Overlap {
-    pub fn new(group: &Group, server: u32, settings: Settings, layout: &Layout) -> Result<Self> {
+    pub fn new(
+        group: &Group,
+        server: u32,
+        settings: ServerSettings,
+        layout: &ModelLayout,
+    ) -> Result<Self> {
         let (communicator, executor) = group.communicator_for_server(server)?;
         let count = layout.buckets.len();
         let state = Arc::new(Mutex::new(OverlapState {
@@ -88,11 +103,6 @@ impl Overlap {
             call: Call::of_server(ServerCall::SumEarly, server, 0),
             settings,
             shards: (0..count).map(|bucket| layout.shards(bucket)).collect(),
-            own: FixedBitSet::with_capacity(count + FLAGS),
-            common: FixedBitSet::with_capacity(count + FLAGS),
-            samples: Samples::default(),
-            knows_samples: false,
-            is_stalled: false,
         };
         let task = Task::new(communicator.clone(), rounds.attend());
         Ok(Self {
@@ -103,9 +113,9 @@ impl Overlap {
         })
     }
 
-    pub fn offer(&self, bucket: usize, grads: Option<GradBucket>, samples: u64) {
+    pub fn offer(&self, bucket: usize, gradients: Option<GradientBucket>, samples: u64) {
         let mut state = self.state.lock();
-        (state.buckets[bucket], state.samples, state.has_changed) = (grads, samples, true);
+        (state.buckets[bucket], state.samples, state.has_changed) = (gradients, samples, true);
         state.has_offered = true;
         drop(state);
         self.task.resume();
@@ -116,15 +126,10 @@ impl Overlap {
     }
 
     /// Offers all the rest, for the sake of ranks that are still computing.
-    pub fn enter_step(&self, buckets: &mut [Option<GradBucket>], samples: u64) {
+    pub fn enter_step(&self, buckets: &mut [Option<GradientBucket>], samples: u64) {
         let mut state = self.state.lock();
-        for (offered, grads) in state
-            .buckets
-            .iter_mut()
-            .zip(buckets)
-            .filter(|(_, grads)| grads.is_some())
-        {
-            *offered = grads.take();
+        for (offered, held) in state.buckets.iter_mut().zip(buckets) {
+            *offered = held.take().or(offered.take());
         }
         (state.samples, state.is_stepping, state.has_changed) = (samples, true, true);
         drop(state);
@@ -132,7 +137,11 @@ impl Overlap {
     }
 
     /// Waits for the last round, takes every bucket back, and says which have been summed.
-    pub fn finish(&self, buckets: &mut [Option<GradBucket>], is_summed: &mut [bool]) -> Result<()> {
+    pub fn finish(
+        &self,
+        buckets: &mut [Option<GradientBucket>],
+        is_summed: &mut [bool],
+    ) -> Result<()> {
         self.task.wait(Some(self.communicator.timeout()), || {
             self.state.lock().outcome.is_some()
         })?;
@@ -147,10 +156,10 @@ impl Overlap {
 
     /// Ends the rounds for good, and takes every bucket back. One that was travelling stays away only
     /// if the task has panicked, or is stuck.
-    pub fn stop(self, buckets: &mut [Option<GradBucket>]) {
+    pub fn stop(self, buckets: &mut [Option<GradientBucket>]) {
         let mut has_all = || {
-            for (grads, offered) in buckets.iter_mut().zip(&mut self.state.lock().buckets) {
-                *grads = grads.take().or(offered.take());
+            for (held, offered) in buckets.iter_mut().zip(&mut self.state.lock().buckets) {
+                *held = held.take().or(offered.take());
             }
             buckets.iter().all(Option::is_some)
         };
@@ -169,102 +178,79 @@ struct Rounds {
     executor: Executor,
     state: Arc<Mutex<OverlapState>>,
     call: Call,
-    settings: Settings,
+    settings: ServerSettings,
     shards: Vec<Partition>,
-    /// What holds on this rank: which buckets are ready, and the flags.
-    own: FixedBitSet,
-    /// What holds on every rank.
-    common: FixedBitSet,
-    samples: Samples,
-    knows_samples: bool,
-    /// Whether the last round was for nothing.
-    is_stalled: bool,
 }
 
 impl Rounds {
     async fn attend(mut self) {
-        let error = loop {
-            if let Err(error) = self.round().await {
-                break error;
-            }
-        };
+        let Err(error) = self.until_failure().await;
         self.state.lock().outcome = Some(Err(error));
     }
 
-    async fn round(&mut self) -> Result<()> {
-        let Self {
-            communicator,
-            executor,
-            state,
-            own,
-            common,
-            samples,
-            ..
-        } = self;
+    async fn until_failure(&mut self) -> Result<Infallible> {
         let (call, count) = (self.call, self.shards.len());
-        let has_reason = || {
-            let state = state.lock();
-            let has_work = state.is_stepping || state.unsummed().any(|is_left| is_left);
-            has_work && state.outcome.is_none()
-        };
-        // Whoever changes the state resumes the task.
-        poll_fn(|_| {
-            if has_reason() {
-                Poll::Ready(())
-            } else {
-                Poll::Pending
-            }
-        })
-        .await;
-        let meeting = async {
-            if self.is_stalled {
-                executor.wait_any_ready(|| state.lock().has_changed).await?;
-            }
-            let own_samples = state.lock().report(own);
-            common.clone_from(own);
-            let bitmap = common.as_mut_slice().as_mut_bytes();
-            executor.combine(call, bitmap, ReduceOp::And).await?;
-            // The result may be only another rank's word, and this one acts on what it says.
-            common.intersect_with(own);
-            Ok(own_samples)
-        };
-        // The others may compute for any length of time. It is the step that has a deadline.
-        let own_samples = supervise_until(communicator, call, None, pin!(meeting)).await?;
-        let is_last = common.contains(count + IS_STEPPING);
-        self.is_stalled = !(is_last || common.contains_any_in_range(..count));
-        if is_last {
-            let mut state = state.lock();
-            (state.is_stepping, state.outcome) = (false, Some(Ok(())));
-            self.knows_samples = false;
-            return Ok(());
-        }
-
-        // A backward pass starts with the last parameters.
-        for bucket in (0..count).rev().filter(|&bucket| common.contains(bucket)) {
-            if !std::mem::replace(&mut self.knows_samples, true) {
-                let exchange = samples.exchange(
-                    executor,
-                    call,
-                    own_samples,
-                    !common.contains(count + HAS_ONE_SAMPLE),
-                );
-                supervise(communicator, call, pin!(exchange)).await?;
-            }
-            let grads = state.lock().buckets[bucket].take();
-            // This rank said that it has the bucket, so the overlap has been stopped since.
-            let mut grads = grads.ok_or(Error::StepFailed)?;
-            let (shards, spec) = (&self.shards[bucket], samples.spec(&self.settings));
-            let summing = async {
-                let fences = async { Ok(communicator.fences_passed(&grads.gradients).await?) };
-                supervise(communicator, call, pin!(fences)).await?;
-                let sum = sum_to_owners(executor, call, &mut grads, shards, spec);
-                supervise(communicator, call, pin!(sum)).await
+        // Which buckets are ready, and the flags: on this rank, and on every rank.
+        let mut own = FixedBitSet::with_capacity(count + FLAGS);
+        let mut common = own.clone();
+        let (mut samples, mut knows_samples) = (Samples::default(), false);
+        // Whether the last round was for nothing.
+        let mut is_stalled = false;
+        loop {
+            // Whoever changes the state resumes the task.
+            poll_fn(|_| self.state.lock().poll_work()).await;
+            let meeting = async {
+                if is_stalled {
+                    let has_changed = || self.state.lock().has_changed;
+                    self.executor.wait_any_ready(has_changed).await?;
+                }
+                let own_samples = self.state.lock().report(&mut own);
+                common.clone_from(&own);
+                let bitmap = common.as_mut_slice().as_mut_bytes();
+                self.executor.combine(call, bitmap, ReduceOp::And).await?;
+                // The result may be only another rank's word, and this one acts on what it says.
+                common.intersect_with(&own);
+                Ok(own_samples)
             };
-            let summed = summing.await;
-            let mut state = state.lock();
-            (state.buckets[bucket], state.is_summed[bucket]) = (Some(grads), true);
-            summed?;
+            // The others may compute for any length of time. It is the step that has a deadline.
+            let own_samples =
+                supervise_until(&self.communicator, call, None, pin!(meeting)).await?;
+            let is_last = common.contains(count + IS_STEPPING);
+            is_stalled = !(is_last || common.contains_any_in_range(..count));
+            if is_last {
+                let mut state = self.state.lock();
+                (state.is_stepping, state.outcome) = (false, Some(Ok(())));
+                knows_samples = false;
+                continue;
+            }
+            if !is_stalled && !knows_samples {
+                let is_weighted = !common.contains(count + HAS_ONE_SAMPLE);
+                let exchange = samples.exchange(&mut self.executor, call, own_samples, is_weighted);
+                supervise(&self.communicator, call, pin!(exchange)).await?;
+                knows_samples = true;
+            }
+            // A backward pass starts with the last parameters.
+            for bucket in (0..count).rev().filter(|&bucket| common.contains(bucket)) {
+                self.sum(bucket, &samples).await?;
+            }
         }
-        Ok(())
+    }
+
+    async fn sum(&mut self, bucket: usize, samples: &Samples) -> Result<()> {
+        let gradients = self.state.lock().buckets[bucket].take();
+        // This rank said that it has the bucket, so the overlap has been stopped since.
+        let mut gradients = gradients.ok_or(Error::StepFailed)?;
+        let (communicator, call) = (&self.communicator, self.call);
+        let summing = async {
+            let fences = async { Ok(communicator.fences_passed(&gradients.values).await?) };
+            supervise(communicator, call, pin!(fences)).await?;
+            let (shards, spec) = (&self.shards[bucket], samples.reduce_spec(&self.settings));
+            let sum = sum_to_owners(&mut self.executor, call, &mut gradients, shards, spec);
+            supervise(communicator, call, pin!(sum)).await
+        };
+        let summed = summing.await;
+        let mut state = self.state.lock();
+        (state.buckets[bucket], state.is_summed[bucket]) = (Some(gradients), true);
+        summed
     }
 }

@@ -1,50 +1,29 @@
 //! Optimizers of either precision behind one interface, and the groups that they serve.
 
-use std::marker::PhantomData;
-
 use smallvec::SmallVec;
 use tensor_transport::Element;
 
+use crate::collective::Backend;
 use crate::kernels::{cast, cast_mut};
-use crate::optimizer::{Formula, require_non_negative};
+#[cfg(feature = "cuda")]
+use crate::optimizer::DeviceRule;
+use crate::optimizer::require_non_negative;
 use crate::{Optimizer, Step};
 
 pub(super) const DEFAULT_GROUP: &str = "default";
 
-/// [`Optimizer::update`], on the bytes of master values.
-pub(super) trait Rule: Send + Sync {
-    fn update(
-        &self,
-        step: Step,
-        weights: &mut [u8],
-        gradients: &[u8],
-        state: &mut dyn Iterator<Item = &mut [u8]>,
-    );
-}
-
-struct Typed<O, F>(O, PhantomData<fn(F)>);
-
-impl<O: Optimizer<F>, F: Element> Rule for Typed<O, F> {
-    fn update(
-        &self,
-        step: Step,
-        weights: &mut [u8],
-        gradients: &[u8],
-        state: &mut dyn Iterator<Item = &mut [u8]>,
-    ) {
-        let mut state: SmallVec<[_; 4]> = state.map(cast_mut).collect();
-        self.0
-            .update(step, cast_mut(weights), cast(gradients), &mut state);
-    }
-}
+/// [`Optimizer::update`], on the bytes of the weights, the gradients and each row of the state.
+type Rule = dyn Fn(Step, &mut [u8], &[u8], &mut Rows<'_, '_>) + Send + Sync;
+type Rows<'i, 'a> = dyn Iterator<Item = &'a mut [u8]> + 'i;
 
 pub(super) struct ParameterGroup {
     pub name: String,
-    pub rule: Box<dyn Rule>,
+    pub rule: Box<Rule>,
     pub learning_rate: f64,
     pub state_names: &'static [&'static str],
     pub description: String,
-    pub formula: Option<Formula>,
+    #[cfg(feature = "cuda")]
+    pub device_rule: Option<DeviceRule>,
     validity: Result<(), String>,
 }
 
@@ -55,9 +34,21 @@ impl ParameterGroup {
             learning_rate: optimizer.learning_rate(),
             state_names: optimizer.state_names(),
             description: optimizer.describe(),
-            formula: Formula::of(&optimizer),
+            #[cfg(feature = "cuda")]
+            device_rule: DeviceRule::of(&optimizer),
             validity: optimizer.validate(),
-            rule: Box::new(Typed(optimizer, PhantomData)),
+            rule: Box::new(move |step, weights, gradients, state| {
+                let mut state: SmallVec<[_; 4]> = state.map(cast_mut).collect();
+                optimizer.update(step, cast_mut(weights), cast(gradients), &mut state);
+            }),
+        }
+    }
+
+    pub fn runs_on(&self, backend: &Backend) -> bool {
+        match backend {
+            Backend::Host => true,
+            #[cfg(feature = "cuda")]
+            Backend::Device(_) => self.device_rule.is_some(),
         }
     }
 

@@ -1,6 +1,7 @@
 //! Each rank writes its shard, and rank 0 makes them a checkpoint.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::Path;
 
 use tensor_transport::DType;
@@ -16,24 +17,23 @@ use crate::checkpoint::{
 };
 use crate::collective::ServerCall;
 use crate::device_slice::DeviceSlice;
-use crate::disk::Progress;
+use crate::group::CompoundCall;
 
 impl Core {
     pub fn save(&self, folder: &Path) -> Result<()> {
         let tensors = self.own_tensors(self.resting_memory("save")?)?;
         let rank = self.group.rank();
+        let call = CompoundCall::new(self.group.guard()?, self.signature(ServerCall::Save));
         let mut ranks = DiskCall {
-            guard: Some(self.group.guard()?),
-            call: self.call(ServerCall::Save),
+            call: Some(call),
+            action: "save",
             rank,
             path: folder,
         };
-        let begin = |progress: Progress<'_>| {
-            (rank == 0)
-                .then(|| Draft::begin(folder, progress))
-                .transpose()
-        };
-        let draft = ranks.each(begin)?;
+        let draft = ranks.each(|progress| match rank {
+            0 => Draft::begin(folder, progress).map(Some),
+            _ => Ok(None),
+        })?;
         let mut id = [draft.as_ref().map_or(0, |draft| draft.id)];
         ranks.merge(&mut id)?;
 
@@ -41,11 +41,10 @@ impl Core {
         checksums[rank] = ranks.each(|progress| write_shard(&path, &tensors, progress))?;
         ranks.merge(&mut checksums)?;
 
-        ranks.each(|progress| {
-            draft.map_or(Ok(()), |draft| {
-                let manifest = self.manifest(&draft, &checksums);
-                draft.commit(&manifest, progress)
-            })
+        let manifest = draft.as_ref().map(|it| self.manifest(it, &checksums));
+        ranks.each(|progress| match draft.zip(manifest) {
+            Some((draft, manifest)) => draft.commit(&manifest, progress),
+            None => Ok(()),
         })
     }
 
@@ -59,52 +58,26 @@ impl Core {
         &'a self,
         memory: &'a ServerMemory,
     ) -> Result<HashMap<String, (DType, DeviceSlice<'a>)>> {
-        let (layout, precision) = (&self.layout, self.layout.precision);
         let mut tensors = HashMap::new();
-        for parameter @ Parameter { declared, own, .. } in &layout.parameters {
-            if let Some(residuals) = memory
-                .residuals
-                .get(parameter.bucket)
-                .filter(|_| self.has_residuals())
-            {
-                let bytes = DeviceSlice::of(residuals, layout.stored(&parameter.range))?;
-                tensors.insert(
-                    Values::Residual.name(&declared.name),
-                    (precision.master, bytes),
-                );
+        for parameter @ Parameter { name, own, .. } in &self.layout.parameters {
+            let master = parameter.precision.master;
+            if self.has_residuals() {
+                let bytes = parameter.slice(&memory.residuals, &parameter.range)?;
+                tensors.insert(Values::Residual.name(name), (master, bytes));
             }
-            for (values, row) in self.kept_values(parameter).filter(|_| !own.is_empty()) {
-                let bytes = match row {
-                    Some(row) => {
-                        DeviceSlice::of(&memory.state, parameter.row(precision, row, own))?
-                    }
-                    None => DeviceSlice::of(&memory.weights[parameter.bucket], layout.stored(own))?,
+            for values in parameter.kept_values().filter(|_| !own.is_empty()) {
+                let bytes = match parameter.row_of(values) {
+                    Some(row) => DeviceSlice::of(&memory.state, parameter.row(row))?,
+                    None => parameter.slice(&memory.weights, own)?,
                 };
-                tensors.insert(values.name(&declared.name), (precision.master, bytes));
+                tensors.insert(values.name(name), (master, bytes));
             }
         }
-        for (name, layout) in self.untrained.layouts().filter(|_| self.group.rank() == 0) {
-            let bytes = self.untrained.get(name)?.slice()?;
-            tensors.insert(Values::Weights.name(name), (layout.dtype(), bytes));
+        for (name, tensor) in self.untrained.iter().filter(|_| self.group.rank() == 0) {
+            let dtype = tensor.layout().dtype();
+            tensors.insert(Values::Weights.name(name), (dtype, tensor.slice()?));
         }
         Ok(tensors)
-    }
-
-    /// What an owner keeps of a parameter, each with its row in the state if it is there.
-    pub fn kept_values(
-        &self,
-        parameter: &Parameter,
-    ) -> impl Iterator<Item = (Values<'static>, Option<usize>)> + use<> {
-        let is_mixed = self.layout.precision.is_mixed();
-        let state = parameter
-            .declared
-            .state_names
-            .iter()
-            .zip(usize::from(is_mixed)..);
-        let state = state.map(|(name, row)| (Values::State(name), Some(row)));
-        [(Values::Weights, is_mixed.then_some(0))]
-            .into_iter()
-            .chain(state)
     }
 
     fn manifest(&self, draft: &Draft, checksums: &[u32]) -> Manifest {
@@ -113,40 +86,30 @@ impl Core {
             name: group.name.clone(),
             learning_rate: group.learning_rate,
         });
-        let parameters = layout.parameters.iter().zip(&self.updates).map(
-            |(Parameter { declared, .. }, &updates)| ParameterEntry {
-                name: declared.name.clone(),
-                shape: declared.shape.clone(),
-                updates,
-                state: declared
-                    .state_names
-                    .iter()
-                    .map(|&name| name.into())
-                    .collect(),
-            },
-        );
-        let pieces_of = |rank| {
-            let pieces = (0..layout.parameters.len()).map(|parameter| {
-                let range = layout.piece_of(parameter, rank);
-                PieceEntry {
-                    parameter,
-                    start: range.start,
-                    end: range.end,
-                }
-            });
-            pieces.filter(|piece| piece.start < piece.end).collect()
+        let parameters = layout.parameters.iter().zip(&self.updates);
+        let parameters = parameters.map(|(parameter, &updates)| ParameterEntry {
+            name: parameter.name.clone(),
+            shape: parameter.shape.clone(),
+            updates,
+            state: parameter.state_names.iter().map(|&it| it.into()).collect(),
+        });
+        let piece = |parameter, rank| {
+            let Range { start, end } = layout.shard_of(parameter, rank);
+            (start < end).then_some(PieceEntry {
+                parameter,
+                start,
+                end,
+            })
         };
-        let shards = checksums
-            .iter()
-            .enumerate()
-            .map(|(rank, &header_crc32)| ShardEntry {
-                header_crc32,
-                pieces: pieces_of(rank),
-            });
-        let untrained = (self.untrained.layouts()).map(|(name, layout)| UntrainedEntry {
+        let indices = 0..layout.parameters.len();
+        let shards = (checksums.iter().enumerate()).map(|(rank, &header_crc32)| ShardEntry {
+            header_crc32,
+            pieces: indices.clone().filter_map(|it| piece(it, rank)).collect(),
+        });
+        let untrained = self.untrained.iter().map(|(name, tensor)| UntrainedEntry {
             name: name.into(),
-            dtype: layout.dtype().name().into(),
-            shape: layout.shape().into(),
+            dtype: tensor.layout().dtype().name().into(),
+            shape: tensor.layout().shape().into(),
         });
         Manifest {
             id: draft.id,

@@ -3,27 +3,27 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use tensor_transport::{Layout, Publication, Tensor};
+use tensor_transport::{Layout, Publication};
 
 use super::core::{Core, Phase};
-use crate::device_slice::{DeviceSlice, DeviceSliceMut};
+use super::layout::Parameter;
+use crate::device_slice::{DeviceSlice, DeviceSliceMut, allocate};
 use crate::disk::BLOCK;
 use crate::model::{Header, ModelWriter, pytorch_metadata};
 use crate::{Error, Result};
 
 /// A tensor's name, its layout, and its bytes in order.
-type Entry<'a> = (&'a str, Layout, Vec<DeviceSlice<'a>>);
+type NamedTensor<'a> = (&'a str, Layout, Vec<DeviceSlice<'a>>);
 
 impl Core {
     /// The weights of the last step that ended, and then the untrained tensors.
-    fn snapshot(&self) -> Result<Vec<Entry<'_>>> {
+    fn snapshot(&self) -> Result<Vec<NamedTensor<'_>>> {
         let memory = self.memory.as_ref().filter(|_| self.phase != Phase::Torn);
-        let (memory, layout) = (memory.ok_or(Error::StepFailed)?, &self.layout);
-        let mut entries = Vec::new();
-        for (index, parameter) in layout.parameters.iter().enumerate() {
-            let (range, own, declared) = (&parameter.range, &parameter.own, &parameter.declared);
-            let part =
-                |range| DeviceSlice::of(&memory.weights[parameter.bucket], layout.stored(&range));
+        let memory = memory.ok_or(Error::StepFailed)?;
+        let mut tensors = Vec::new();
+        for (index, parameter) in self.layout.parameters.iter().enumerate() {
+            let Parameter { range, own, .. } = parameter;
+            let part = |range| parameter.slice(&memory.weights, &range);
             let backup = memory.backup.as_ref().map_or(Ok(None), |it| it.of(index));
             let parts = match backup? {
                 Some(old) => vec![
@@ -33,14 +33,13 @@ impl Core {
                 ],
                 None => vec![part(range.clone())?],
             };
-            let shape = Layout::new(self.settings.dtype, &declared.shape)?;
-            entries.push((declared.name.as_str(), shape, parts));
+            let layout = Layout::new(self.settings.dtype, &parameter.shape)?;
+            tensors.push((parameter.name.as_str(), layout, parts));
         }
-        for (name, shape) in self.untrained.layouts() {
-            let bytes = self.untrained.get(name)?.slice()?;
-            entries.push((name, shape.clone(), vec![bytes]));
+        for (name, tensor) in self.untrained.iter() {
+            tensors.push((name, tensor.layout().clone(), vec![tensor.slice()?]));
         }
-        Ok(entries)
+        Ok(tensors)
     }
 
     pub fn publish(&self, name: &str) -> Result<u64> {
@@ -48,9 +47,7 @@ impl Core {
         let node = self.group.transport();
         let mut publication = Publication::new().metadata("step", self.steps.to_string());
         for (name, layout, parts) in self.snapshot()? {
-            let room = self.backend.pool(node).alloc(layout.byte_len());
-            let mut copy =
-                Tensor::from_buffer(room.map_err(tensor_transport::Error::from)?, layout)?;
+            let mut copy = allocate(self.backend.pool(node), layout)?;
             let mut at = 0;
             for part in parts {
                 DeviceSliceMut::of(&mut copy, at..at + part.len())?.copy_from(&part)?;
@@ -62,10 +59,10 @@ impl Core {
     }
 
     pub fn save_weights(&self, path: &Path) -> Result<()> {
-        let entries = self.snapshot()?;
-        let layouts = entries.iter().map(|(name, layout, _)| (*name, layout));
+        let tensors = self.snapshot()?;
+        let layouts = tensors.iter().map(|(name, layout, _)| (*name, layout));
         let header = Header::new(layouts, &pytorch_metadata())?;
-        let parts: HashMap<_, _> = entries.iter().map(|(name, _, it)| (*name, it)).collect();
+        let parts: HashMap<_, _> = tensors.iter().map(|(name, _, it)| (*name, it)).collect();
         let (mut writer, mut room) = (ModelWriter::create(path)?, Vec::new());
         writer.start(&header)?;
         for part in header.tensors().flat_map(|(name, _)| parts[name]) {

@@ -1,20 +1,24 @@
 //! Making a parameter server on every rank, or on none.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use tensor_transport::{DType, Tensor};
+use tensor_transport::{DType, Layout, Tensor};
 
+use super::backward::Marks;
 use super::buckets::{allocate, cut};
-use super::core::Core;
-use super::fingerprint::{Fingerprint, Settings};
-use super::layout::{Declared, Layout};
+use super::core::{Core, Phase};
+use super::layout::{ModelLayout, Parameter};
 use super::memory::{Private, ServerMemory};
 use super::overlap::Overlap;
 use super::rule::{DEFAULT_GROUP, ParameterGroup};
-use super::untrained::UntrainedStore;
+use super::settings::{Description, ServerSettings};
+use super::tally::StepTally;
+use super::untrained::UntrainedTensors;
 use crate::collective::{Backend, Call, Operand, ServerCall};
-use crate::device_slice::{DeviceSlice, DeviceSliceMut};
-use crate::group::GroupGuard;
+use crate::device_slice::DeviceSliceMut;
+use crate::disk::layout_of;
+use crate::group::CompoundCall;
+use crate::kernels::Precision;
 use crate::{Error, Failure, Group, Result};
 
 /// A parameter's first values, of any type.
@@ -29,24 +33,23 @@ enum Arena<'a> {
 
 /// All that a server needs but for the user's buffers, which stay whole until every rank has this.
 struct Prepared {
-    backend: Backend,
-    layout: Layout,
-    groups: Vec<ParameterGroup>,
+    /// Without its memory.
+    core: Core,
     /// For each arena that is in the pool, its buckets' weights and gradients.
     pooled: Vec<Option<[Vec<Tensor>; 2]>>,
     private: Private,
-    untrained: UntrainedStore,
     overlap: Option<Overlap>,
 }
 
+/// What a builder has been given.
 pub(super) struct ServerSpec<'a> {
     group: &'a Group,
-    pub settings: Settings,
-    declared: Vec<Declared>,
+    pub settings: ServerSettings,
+    parameters: Vec<Parameter>,
     arenas: Vec<Arena<'a>>,
     /// The weights and the gradients of each foreign arena in turn.
     buffers: Vec<Tensor>,
-    untrained: Vec<(String, tensor_transport::Layout, Box<dyn Initial + 'a>)>,
+    untrained: Vec<(String, Layout, Box<dyn Initial + 'a>)>,
     pub default_group: Option<ParameterGroup>,
     /// Each with the names of its members.
     pub groups: Vec<(ParameterGroup, Vec<String>)>,
@@ -58,8 +61,8 @@ impl<'a> ServerSpec<'a> {
     pub fn new(group: &'a Group, dtype: DType) -> Self {
         Self {
             group,
-            settings: Settings::new(dtype),
-            declared: Vec::new(),
+            settings: ServerSettings::new(dtype),
+            parameters: Vec::new(),
             arenas: Vec::new(),
             buffers: Vec::new(),
             untrained: Vec::new(),
@@ -76,7 +79,7 @@ impl<'a> ServerSpec<'a> {
             _ => self.arenas.push(Arena::Pooled(vec![initial])),
         }
         if self.declare(name.clone(), shape.to_vec(), false) != given {
-            self.problem.get_or_insert(format!(
+            self.refuse(format!(
                 "{name:?} has the shape {shape:?}, but {given} values"
             ));
         }
@@ -89,140 +92,128 @@ impl<'a> ServerSpec<'a> {
         initial: Box<dyn Initial + 'a>,
     ) {
         let given = initial.bytes().len();
-        let problem = match tensor_transport::Layout::new(dtype, shape) {
-            Ok(layout) if layout.byte_len() == given => {
-                return self.untrained.push((name, layout, initial));
-            }
-            Ok(layout) => format!("{name:?} is {layout}, but its values have {given} bytes"),
-            Err(error) => format!("the shape of {name:?} is refused: {error}"),
-        };
-        self.problem.get_or_insert(problem);
+        match layout_of(&name, dtype, shape) {
+            Ok(it) if it.byte_len() == given => self.untrained.push((name, it, initial)),
+            Ok(it) => self.refuse(format!(
+                "{name:?} is {it}, but its values have {given} bytes"
+            )),
+            Err(problem) => self.refuse(problem),
+        }
     }
 
     pub fn add_foreign(&mut self, tensors: [Tensor; 2], parameters: Vec<(String, Vec<usize>)>) {
-        let facts = tensors
-            .each_ref()
-            .map(|it| (it.layout().clone(), it.is_writable(), it.as_ptr().addr()));
-        self.buffers.extend(tensors);
         let Some((first, _)) = parameters.first().cloned() else {
-            self.problem
-                .get_or_insert("a pair of buffers was given no parameters".into());
-            return;
+            self.buffers.extend(tensors);
+            return self.refuse("a pair of buffers was given no parameters".into());
         };
-        let dtype = self.settings.dtype;
         self.arenas.push(Arena::Foreign);
-        let counts = parameters
-            .into_iter()
-            .map(|(name, shape)| self.declare(name, shape, true));
-        let count = counts.fold(0, usize::saturating_add);
-        for (what, (layout, is_writable, address)) in
-            ["weights", "gradients"].into_iter().zip(facts)
-        {
+        let (dtype, mut count) = (self.settings.dtype, 0usize);
+        for (name, shape) in parameters {
+            count = count.saturating_add(self.declare(name, shape, true));
+        }
+        for (what, tensor) in ["weights", "gradients"].into_iter().zip(&tensors) {
+            let layout = tensor.layout();
             let problem = if (layout.dtype(), layout.element_count()) != (dtype, count) {
                 format!("is {layout}, but its parameters make {dtype}[{count}]")
-            } else if !is_writable {
+            } else if !tensor.is_writable() {
                 "is read-only".into()
-            } else if !address.is_multiple_of(dtype.size()) {
+            } else if !tensor.as_ptr().addr().is_multiple_of(dtype.size()) {
                 format!("is not aligned for {dtype}")
             } else {
                 continue;
             };
-            self.problem
-                .get_or_insert(format!("the buffer with the {what} of {first:?} {problem}"));
+            self.refuse(format!("the buffer with the {what} of {first:?} {problem}"));
         }
+        self.buffers.extend(tensors);
     }
 
     /// Adds a parameter to the last arena, and returns its number of elements.
     fn declare(&mut self, name: String, shape: Vec<usize>, is_foreign: bool) -> usize {
-        if let Err(error) = tensor_transport::Layout::new(self.settings.dtype, &shape) {
-            self.problem
-                .get_or_insert(format!("the shape of {name:?} is refused: {error}"));
+        if let Err(problem) = layout_of(&name, self.settings.dtype, &shape) {
+            self.refuse(problem);
         }
-        let declared = Declared {
+        let parameter = Parameter {
             name,
             shape,
             arena: self.arenas.len() - 1,
             is_foreign,
             group: None,
             state_names: &[],
+            precision: Precision::of(self.settings.dtype),
+            bucket: 0,
+            range: 0..0,
+            own: 0..0,
+            state_at: 0,
         };
-        let count = declared.count();
-        self.declared.push(declared);
+        let count = parameter.count();
+        self.parameters.push(parameter);
         count
     }
 
+    fn refuse(&mut self, problem: String) {
+        self.problem.get_or_insert(problem);
+    }
+
     pub fn build(mut self) -> Result<Core, Failure> {
-        let group = self.group;
-        let (mut guard, number, prepared) = match self.prepare_on_every_rank() {
+        let (mut call, prepared) = match self.prepare_on_every_rank() {
             Ok(prepared) => prepared,
             Err(error) => return Err(Failure::new(error, self.buffers)),
         };
+        let mut core = prepared.core;
         let shapes = Vec::from_iter(self.buffers.iter().map(|it| it.shape().to_vec()));
-        let (mut buffers, mut all) = (self.buffers.into_iter(), [Vec::new(), Vec::new()]);
-        for (pooled, buckets) in prepared.pooled.into_iter().zip(prepared.layout.arenas()) {
-            let mut next = |()| cut(buffers.next().expect("each arena has two"), buckets);
-            let parts = pooled.unwrap_or_else(|| [(); 2].map(&mut next));
-            (all.iter_mut().zip(parts)).for_each(|(all, parts)| all.extend(parts));
+        let (mut buffers, mut weights, mut gradients) = (self.buffers.into_iter(), vec![], vec![]);
+        for (pooled, buckets) in prepared.pooled.into_iter().zip(core.layout.arenas()) {
+            let mut next = || cut(buffers.next().expect("each arena has two"), buckets);
+            let [its_weights, its_gradients] = pooled.unwrap_or_else(|| [next(), next()]);
+            weights.extend(its_weights);
+            gradients.extend(its_gradients);
         }
-        let [weights, gradients] = all;
         let mut memory = ServerMemory::of(weights, gradients, prepared.private);
         memory.overlap = prepared.overlap;
 
-        let (backend, layout, mut untrained) =
-            (prepared.backend, prepared.layout, prepared.untrained);
-        let (call, mut at_risk) = (Call::of_server(ServerCall::Build, number, 0), None);
-        let tensors = memory.weights.iter_mut().chain([&mut untrained.buffer]);
+        // If a broadcast fails, a peer may still write its tensor, except on rank 0.
+        let mut at_risk = None;
+        let tensors = (memory.weights.iter_mut()).chain([&mut core.untrained.buffer]);
         let adopted = tensors.enumerate().try_for_each(|(bucket, tensor)| {
-            adopt_leaders(&mut guard, call, tensor)
-                .inspect_err(|_| at_risk = Some(bucket).filter(|_| group.rank() != 0))
+            call.broadcast(Operand::of(tensor), 0)
+                .inspect_err(|_| at_risk = Some(bucket).filter(|_| self.group.rank() != 0))
         });
-        if let Err(error) = adopted.and_then(|()| widen_own_weights(&backend, &layout, &mut memory))
-        {
-            guard.abort(call, &error);
-            let at_risk = at_risk.filter(|_| !guard.await_release());
-            let buffers = memory
-                .into_buffers(&layout, at_risk)
-                .into_iter()
-                .zip(shapes);
-            let buffers = buffers.filter_map(|(flat, shape)| flat?.reshape(shape).ok());
+        if let Err(error) = adopted.and_then(|()| make_master_weights(&core, &mut memory)) {
+            call.abort(&error);
+            let at_risk = at_risk.filter(|_| !call.guard.await_release());
+            let buffers = memory.into_buffers(&core.layout, at_risk).into_iter();
+            let buffers =
+                (buffers.zip(shapes)).filter_map(|(flat, shape)| flat?.reshape(shape).ok());
             return Err(Failure::new(error, buffers));
         }
-        Ok(Core::new(
-            group.clone(),
-            number,
-            (self.settings, backend),
-            layout,
-            prepared.groups,
-            (memory, untrained),
-        ))
+        core.memory = Some(memory);
+        Ok(core)
     }
 
-    /// Also returns the server's number.
-    fn prepare_on_every_rank(&mut self) -> Result<(GroupGuard<'a>, u32, Prepared)> {
-        let mut guard = self.group.guard()?;
-        let number = self.group.number_a_server();
-        let call = Call::of_server(ServerCall::Build, number, 0);
+    fn prepare_on_every_rank(&mut self) -> Result<(CompoundCall<'a>, Prepared)> {
+        let (guard, number) = (self.group.guard()?, self.group.number_a_server());
+        let mut call = CompoundCall::new(guard, Call::of_server(ServerCall::Build, number, 0));
         let groups = self.assign_groups();
-        let fingerprint = self.fingerprint(groups.as_deref().unwrap_or_default());
-        let encoded = postcard::to_stdvec(&fingerprint).expect("a fingerprint always serializes");
-        let leaders = postcard::from_bytes(&guard.bytes_of_rank(call, 0, encoded)?);
+        let description = self.describe(groups.as_deref().unwrap_or_default());
+        let encoded = postcard::to_stdvec(&description).expect("a description always serializes");
+        let leaders = postcard::from_bytes(&call.bytes_of_rank(0, encoded)?);
 
         let prepared = groups.and_then(|groups| {
             self.problem.take().map_or(Ok(()), Err)?;
             self.settings.validate()?;
             let backend = self.choose_backend(&groups)?;
-            let (declared, group) = (std::mem::take(&mut self.declared), self.group);
-            let layout = Layout::new(declared, &self.settings, group.rank(), group.size())?;
+            let (parameters, group) = (std::mem::take(&mut self.parameters), self.group);
+            let layout = ModelLayout::new(parameters, &self.settings, group.rank(), group.size())?;
             let (mut seen, mut names) = (HashSet::new(), self.untrained.iter().map(|it| &it.0));
             if let Some(name) = names.find(|&it| layout.find(it).is_ok() || !seen.insert(it)) {
                 return Err(format!("two tensors are named {name:?}"));
             }
-            fingerprint.compare(&leaders.map_err(|_| "rank 0's settings cannot be read")?)?;
+            description.compare(&leaders.map_err(|_| "rank 0's settings cannot be read")?)?;
             (self.allocate(backend, layout, groups, number)).map_err(|error| error.to_string())
         });
-        let refuse = |rank, problem| Error::Build { rank, problem };
-        let prepared = guard.on_every_rank(call, prepared, refuse)?;
-        Ok((guard, number, prepared))
+        let prepared =
+            call.on_every_rank(prepared, |rank, problem| Error::Build { rank, problem })?;
+        Ok((call, prepared))
     }
 
     /// Tells each parameter its group, and returns the groups.
@@ -231,10 +222,10 @@ impl<'a> ServerSpec<'a> {
         let default = groups.first().map(|_| 0);
         let mut members = HashMap::new();
         for (group, names) in self.groups.drain(..) {
-            if group.name == DEFAULT_GROUP || groups.iter().any(|other| other.name == group.name) {
+            let name = &group.name;
+            if name == DEFAULT_GROUP || groups.iter().any(|other| other.name == *name) {
                 return Err(format!(
-                    "the name {:?} is taken by another parameter group",
-                    group.name
+                    "the name {name:?} is taken by another parameter group"
                 ));
             }
             for name in names {
@@ -245,11 +236,9 @@ impl<'a> ServerSpec<'a> {
             groups.push(group);
         }
         groups.iter().try_for_each(ParameterGroup::validate)?;
-        for declared in &mut self.declared {
-            declared.group = members.remove(&declared.name).or(default);
-            declared.state_names = declared
-                .group
-                .map_or(&[], |group| groups[group].state_names);
+        for parameter in &mut self.parameters {
+            parameter.group = members.remove(&parameter.name).or(default);
+            parameter.state_names = parameter.group.map_or(&[], |it| groups[it].state_names);
         }
         match members.into_iter().min() {
             Some((name, group)) => Err(format!(
@@ -260,16 +249,16 @@ impl<'a> ServerSpec<'a> {
         }
     }
 
-    fn fingerprint(&self, groups: &[ParameterGroup]) -> Fingerprint {
-        let mut fingerprint = Fingerprint::of(&self.settings);
+    fn describe(&self, groups: &[ParameterGroup]) -> Description {
+        let mut description = Description::of(&self.settings);
         let describe = |it: &ParameterGroup| {
             format!(
                 "{:?} with {} at {:?}, keeping {:?}",
                 it.name, it.description, it.learning_rate, it.state_names
             )
         };
-        fingerprint.add_all("optimizer", groups.iter().map(describe));
-        let describe = |it: &Declared| {
+        description.add_all("optimizer", groups.iter().map(describe));
+        let describe = |it: &Parameter| {
             let mut text = format!("{:?} of shape {:?}", it.name, it.shape);
             if it.is_foreign {
                 text += &format!(" in buffer {}", it.arena);
@@ -280,11 +269,11 @@ impl<'a> ServerSpec<'a> {
             }
             text
         };
-        fingerprint.add_all("parameter", self.declared.iter().map(describe));
+        description.add_all("parameter", self.parameters.iter().map(describe));
         let untrained = self.untrained.iter();
         let untrained = untrained.map(|(name, layout, _)| format!("{name:?}, {layout}"));
-        fingerprint.add_all("untrained tensor", untrained);
-        fingerprint
+        description.add_all("untrained tensor", untrained);
+        description
     }
 
     fn choose_backend(&self, groups: &[ParameterGroup]) -> Result<Backend, String> {
@@ -299,28 +288,26 @@ impl<'a> ServerSpec<'a> {
             (buffer.synchronize(self.group.transport().timeout()))
                 .map_err(|error| error.to_string())?;
         }
-        if let Some(group) = groups
-            .iter()
-            .find(|group| group.formula.is_none() && !self.settings.is_on_host())
-        {
-            return Err(format!(
+        let backend = Backend::at(location).map_err(|error| error.to_string())?;
+        match groups.iter().find(|group| !group.runs_on(&backend)) {
+            Some(group) => Err(format!(
                 "a GPU has no kernel for {}; run it yourself between sum_gradients and hand_out_weights",
                 group.description
-            ));
+            )),
+            None => Ok(backend),
         }
-        Backend::at(location).map_err(|error| error.to_string())
     }
 
     fn allocate(
         &mut self,
         backend: Backend,
-        layout: Layout,
+        layout: ModelLayout,
         groups: Vec<ParameterGroup>,
         number: u32,
     ) -> Result<Prepared> {
         let (pool, dtype) = (backend.pool(self.group.transport()), self.settings.dtype);
         let layouts = self.untrained.iter().map(|it| (it.0.clone(), it.1.clone()));
-        let mut untrained = UntrainedStore::new(pool, layouts)?;
+        let mut untrained = UntrainedTensors::new(pool, layouts)?;
         for (name, _, initial) in self.untrained.drain(..) {
             untrained.write(&name, 0, initial.bytes())?;
         }
@@ -335,8 +322,8 @@ impl<'a> ServerSpec<'a> {
             // The first values are freed before the gradients take their room.
             for (initial, parameter) in initials.into_iter().zip(parameters) {
                 let bucket = &mut weights[parameter.bucket - parameters[0].bucket];
-                DeviceSliceMut::of(bucket, layout.stored(&parameter.range))?
-                    .write(initial.bytes())?;
+                let bytes = parameter.bytes(&parameter.range);
+                DeviceSliceMut::of(bucket, bytes)?.write(initial.bytes())?;
             }
             pooled.push(Some([weights, allocate(pool, dtype, buckets)?]));
         }
@@ -344,47 +331,40 @@ impl<'a> ServerSpec<'a> {
         Ok(Prepared {
             private: Private::new(pool, &layout, self.settings.compresses)?,
             overlap: (self.group.size() > 1).then(overlap).transpose()?,
-            backend,
-            layout,
-            groups,
             pooled,
-            untrained,
+            core: Core {
+                updates: vec![0; layout.parameters.len()],
+                marks: Marks::new(&layout, self.group.transport().timeout()),
+                tally: StepTally::new(&layout),
+                tiles: Box::default(),
+                group: self.group.clone(),
+                number,
+                settings: self.settings,
+                backend,
+                layout,
+                groups,
+                loss_scale: 1.0,
+                residual_scale: 1.0,
+                metadata: BTreeMap::new(),
+                memory: None,
+                untrained,
+                phase: Phase::Whole,
+                steps: 0,
+            },
         })
     }
 }
 
-/// Gives `tensor` rank 0's values. If that fails, a peer may still write it, except on rank 0.
-fn adopt_leaders(guard: &mut GroupGuard<'_>, call: Call, tensor: &mut Tensor) -> Result<()> {
-    guard.run(call, async |executor| {
-        (executor.broadcast(call, Operand::of(tensor), 0)).await
-    })
-}
-
-/// Makes the master weights.
-fn widen_own_weights(backend: &Backend, layout: &Layout, memory: &mut ServerMemory) -> Result<()> {
-    let precision = layout.precision;
-    for parameter in layout
-        .parameters
-        .iter()
-        .filter(|it| precision.is_mixed() && !it.own.is_empty())
-    {
-        let stored = DeviceSlice::of(
-            &memory.weights[parameter.bucket],
-            layout.stored(&parameter.own),
-        )?;
-        let master = DeviceSliceMut::of(
-            &mut memory.state,
-            parameter.row(precision, 0, &parameter.own),
-        )?;
-        // SAFETY: both are borrowed, at the server's backend, and hold the rank's own elements.
-        unsafe {
-            backend.fold(
-                &precision.widening(),
-                &[stored.as_ptr()],
-                &[master.as_ptr()],
-                parameter.own.len(),
-            )
-        }?;
+fn make_master_weights(core: &Core, memory: &mut ServerMemory) -> Result<()> {
+    let widening = core.layout.precision.widening();
+    for parameter @ Parameter { own, .. } in &core.layout.parameters {
+        if let Some(row) = parameter.master_row().filter(|_| !own.is_empty()) {
+            let stored = parameter.slice(&memory.weights, own)?.as_ptr();
+            let master = DeviceSliceMut::of(&mut memory.state, parameter.row(row))?.as_ptr();
+            // SAFETY: the memory is borrowed and at the server's backend, and both places hold the
+            // rank's own elements.
+            unsafe { (core.backend).fold(&widening, &[stored], &[master], own.len()) }?;
+        }
     }
     Ok(())
 }

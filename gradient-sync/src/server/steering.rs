@@ -5,7 +5,6 @@ use std::ops::Range;
 use tensor_transport::DType;
 
 use super::buckets::zeros;
-use super::core::Phase;
 use super::rule::ParameterGroup;
 use super::{ParameterServer, Weight};
 use crate::collective::ServerCall;
@@ -48,12 +47,11 @@ impl<T: Weight> ParameterServer<T> {
         };
         new.validate()
             .map_err(|problem| refuse(format!("valid: {problem}")))?;
-        if new.formula.is_none() && !core.backend.is_host() {
+        if !new.runs_on(&core.backend) {
             return Err(refuse("one that a GPU has a kernel for".into()));
         }
-        let mut declared = core.layout.parameters.iter().map(|it| &it.declared);
-        let kept = (declared.find(|it| it.group == Some(index)))
-            .map_or(new.state_names, |it| it.state_names);
+        let member = (core.layout.parameters.iter()).find(|it| it.group == Some(index));
+        let kept = member.map_or(new.state_names, |it| it.state_names);
         if !kept.starts_with(new.state_names) {
             if !new.state_names.starts_with(kept) {
                 return Err(refuse(format!("one whose state starts with {kept:?}")));
@@ -63,10 +61,9 @@ impl<T: Weight> ParameterServer<T> {
             let pool = core.backend.pool(core.group.transport());
             let mut state = zeros(pool, DType::U8, layout.state_len)?;
             for (old, grown) in core.layout.parameters.iter().zip(&layout.parameters) {
-                for row in 0..old.rows(layout.precision) {
-                    let [from, to] = [old, grown].map(|it| it.row(layout.precision, row, &it.own));
-                    DeviceSliceMut::of(&mut state, to)?
-                        .copy_from(&DeviceSlice::of(&memory.state, from)?)?;
+                for row in 0..old.state_rows().end {
+                    let values = DeviceSlice::of(&memory.state, old.row(row))?;
+                    DeviceSliceMut::of(&mut state, grown.row(row))?.copy_from(&values)?;
                 }
             }
             (core.layout, memory.state) = (layout, state);
@@ -86,8 +83,8 @@ impl<T: Weight> ParameterServer<T> {
         core.expect_summed("update the weights")?;
         core.expect_optimizers()?;
         let live = (0..core.layout.parameters.len()).filter(|&it| core.tally.live.contains(it));
-        let call = core.call_comparing(ServerCall::HandOutWeights, live, scale);
-        core.finish_step(call, Some(scale))
+        let signature = core.signature_comparing(ServerCall::HandOutWeights, live, scale);
+        core.finish_step(signature, Some(scale))
     }
 
     /// Between the halves of a step, has a parameter and its state stay as they are, as if no rank
@@ -108,15 +105,8 @@ impl<T: Weight> ParameterServer<T> {
     /// # Errors
     /// [`Error::OutOfTurn`] or [`Error::StepFailed`], or if a device fails.
     pub fn discard_sums(&mut self) -> Result<()> {
-        let core = &mut self.core;
-        core.expect_summed("discard the sums")?;
-        let memory = core.memory.as_mut().ok_or(Error::StepFailed)?;
-        core.phase = Phase::Torn;
-        if let Some(backup) = &mut memory.backup {
-            backup.restore(&core.layout, &mut memory.weights)?;
-        }
-        core.phase = Phase::Whole;
-        Ok(())
+        self.core.expect_summed("discard the sums")?;
+        self.core.discard_sums()
     }
 
     /// What this rank keeps of a parameter, for a framework that saves and loads it in its own way.
@@ -126,19 +116,14 @@ impl<T: Weight> ParameterServer<T> {
     /// [`Error::NoSuchParameter`] or [`Error::StepFailed`].
     pub fn own_state_raw(&mut self, name: &str) -> Result<RawState<T>> {
         let range = self.own_range(name)?;
-        let (layout, precision) = (&self.core.layout, self.core.layout.precision);
-        let parameter = &layout.parameters[layout.find(name)?];
+        let parameter = self.core.layout.parameter(name)?;
         let state = &self.core.memory.as_ref().ok_or(Error::StepFailed)?.state;
-        let row = |row| {
-            let bytes = parameter.row(precision, row, &parameter.own);
-            state.as_ptr().wrapping_add(bytes.start).cast()
-        };
-        let rows = (usize::from(precision.is_mixed())..).map(row);
-        let names = parameter.declared.state_names.iter().copied();
+        let row = |row| state.as_ptr().wrapping_add(parameter.row(row).start).cast();
+        let names = parameter.state_names.iter().copied();
         Ok(RawState {
             range,
-            master_weights: precision.is_mixed().then(|| row(0)),
-            values: names.zip(rows).collect(),
+            master_weights: parameter.master_row().map(row),
+            values: names.zip(parameter.state_rows().map(row)).collect(),
         })
     }
 

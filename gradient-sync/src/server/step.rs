@@ -1,21 +1,18 @@
 //! A step, up to its update.
 
-use std::ops::Range;
-
-use tensor_transport::Tensor;
 use zerocopy::IntoBytes;
 
 use super::backward::{Backward, Mark};
-use super::buckets::GradBucket;
+use super::buckets::GradientBucket;
 use super::core::Core;
-use super::layout::Layout;
 use super::memory::ServerMemory;
 use super::overlap::Overlap;
 use super::sums::sum_to_owners;
-use super::tally::{IS_OVERLAPPED, IS_WEIGHTED, StepTally};
+use super::tally::{IS_OVERLAPPED, IS_WEIGHTED};
 use crate::collective::{Backend, Call, ServerCall, hash};
+#[cfg(feature = "cuda")]
 use crate::device_slice::DeviceSlice;
-use crate::group::GroupGuard;
+use crate::group::CompoundCall;
 use crate::{Error, ReduceOp, Result};
 
 /// Keeps clipping from dividing by zero, as in PyTorch.
@@ -46,19 +43,19 @@ impl Core {
         self.prepare_gradients("step")?;
         self.expect_optimizers()?;
         let group = self.group.clone();
-        let (mut guard, call) = (group.guard()?, self.call_with_rates(ServerCall::Step));
+        let signature = self.signature_with_rates(ServerCall::Step);
+        let mut call = CompoundCall::new(group.guard()?, signature);
         let sums_all = self.settings.needs_norm() || !self.backend.is_host();
-        let report = self.before_update(&mut guard, call, |core, guard, memory| {
-            core.combine(guard, call, memory, sums_all)
+        let report = self.before_update(&mut call, |core, call, memory| {
+            core.combine_gradients(call, memory, sums_all)
         })?;
-        self.hand_out(&mut guard, call, true)?;
+        self.hand_out(&mut call, true)?;
         self.steps += 1;
         Ok(report)
     }
 
     pub fn expect_optimizers(&self) -> Result<()> {
-        let mut declared = self.layout.parameters.iter().map(|it| &it.declared);
-        match declared.find(|it| it.group.is_none()) {
+        match self.layout.parameters.iter().find(|it| it.group.is_none()) {
             Some(it) => Err(Error::NoOptimizer {
                 name: it.name.clone(),
             }),
@@ -66,13 +63,13 @@ impl Core {
         }
     }
 
-    /// A call in which the ranks also compare their hyperparameters and their loss scales.
-    pub fn call_with_rates(&self, kind: ServerCall) -> Call {
-        self.call_comparing(kind, 0..0, self.loss_scale)
+    /// A signature with which the ranks also compare their hyperparameters and their loss scales.
+    pub fn signature_with_rates(&self, kind: ServerCall) -> Call {
+        self.signature_comparing(kind, 0..0, self.loss_scale)
     }
 
-    /// A call in which the ranks also compare their hyperparameters, some indices and a scale.
-    pub fn call_comparing(
+    /// A signature with which the ranks also compare their hyperparameters, some indices and a scale.
+    pub fn signature_comparing(
         &self,
         kind: ServerCall,
         indices: impl Iterator<Item = usize>,
@@ -82,7 +79,7 @@ impl Core {
         let rates = rates.chain([scale]).map(|rate| rate.to_bits() as usize);
         let rules =
             (self.groups.iter()).map(|it| crc32fast::hash(it.description.as_bytes()) as usize);
-        self.call(kind)
+        self.signature(kind)
             .with_fingerprint(hash(rates.chain(rules).chain(indices)) as u32)
     }
 
@@ -90,46 +87,36 @@ impl Core {
     /// and leaves the weights as they were.
     pub fn before_update<R>(
         &mut self,
-        guard: &mut GroupGuard<'_>,
-        call: Call,
-        work: impl FnOnce(&mut Self, &mut GroupGuard<'_>, &mut ServerMemory) -> Result<R>,
+        call: &mut CompoundCall<'_>,
+        work: impl FnOnce(&mut Self, &mut CompoundCall<'_>, &mut ServerMemory) -> Result<R>,
     ) -> Result<R> {
         let mut memory = self.memory.take().ok_or(Error::StepFailed)?;
-        let outcome = work(self, guard, &mut memory);
+        let outcome = work(self, call, &mut memory);
         self.memory = Some(memory);
         outcome.inspect_err(|error| {
-            guard.abort(call, error);
+            call.abort(error);
             self.abandon_step();
         })
     }
 
     /// Decides what is to be updated. Unless `sums_all`, buckets that the overlap has not summed are
     /// left for the pass that updates them.
-    pub fn combine(
+    pub fn combine_gradients(
         &mut self,
-        guard: &mut GroupGuard<'_>,
-        call: Call,
+        call: &mut CompoundCall<'_>,
         memory: &mut ServerMemory,
         sums_all: bool,
     ) -> Result<StepReport> {
-        self.take_tally(guard, call, memory)?;
-        let Self {
-            layout,
-            tally,
-            settings,
-            ..
-        } = self;
+        self.take_tally(call, memory)?;
+        let (layout, tally, settings) = (&self.layout, &mut self.tally, &self.settings);
         for bucket in (0..layout.buckets.len()).filter(|_| sums_all) {
-            if tally.has_live(layout, bucket)
-                && !std::mem::replace(&mut tally.is_summed[bucket], true)
-            {
-                let (grads, spec) = (
-                    GradBucket::at(&mut memory.grads, bucket),
-                    tally.samples.spec(settings),
-                );
-                guard.run(call, async |executor| {
-                    sum_to_owners(executor, call, grads, &layout.shards(bucket), spec).await
+            if tally.has_live(layout, bucket) && !tally.is_summed[bucket] {
+                let gradients = GradientBucket::at(&mut memory.gradients, bucket);
+                let (shards, sum) = (layout.shards(bucket), tally.samples.reduce_spec(settings));
+                call.guard.run(call.signature, async |executor| {
+                    sum_to_owners(executor, call.signature, gradients, &shards, sum).await
                 })?;
+                tally.is_summed[bucket] = true;
             }
         }
         tally.scale = self.loss_scale.recip();
@@ -139,17 +126,20 @@ impl Core {
         };
         if settings.needs_norm() {
             let mut squares = [0.0];
-            for_own_gradients(layout, tally, memory, |gradients, own| {
+            for parameter in tally.own_live(layout) {
+                let gradients = &GradientBucket::at(&mut memory.gradients, parameter.bucket).values;
+                let own = parameter.bytes(&parameter.own);
                 squares[0] += match &self.backend {
-                    Backend::Host => self
-                        .pieces
-                        .sum_of_squares(layout.precision, &gradients.as_bytes()?[own]),
+                    Backend::Host => {
+                        let own = &gradients.as_bytes()?[own];
+                        self.tiles.sum_of_squares(layout.precision, own)
+                    }
+                    #[cfg(feature = "cuda")]
                     Backend::Device(accelerator) => accelerator
                         .sum_of_squares(settings.dtype, &DeviceSlice::of(gradients, own)?)?,
                 };
-                Ok(())
-            })?;
-            guard.combine(call, &mut squares, ReduceOp::Sum)?;
+            }
+            call.all_reduce(&mut squares, ReduceOp::Sum)?;
             let norm = squares[0].sqrt() * tally.scale;
             report.gradient_norm = Some(norm);
             if settings.skips_non_finite && !norm.is_finite() {
@@ -165,21 +155,10 @@ impl Core {
     }
 
     /// Ends once every rank has entered the step, and the overlap has given every bucket back.
-    fn take_tally(
-        &mut self,
-        guard: &mut GroupGuard<'_>,
-        call: Call,
-        memory: &mut ServerMemory,
-    ) -> Result<()> {
-        let Self {
-            layout,
-            marks,
-            tally,
-            ..
-        } = self;
-        Backward::split(layout, &self.backend, marks, memory)
-            .1
-            .close_all()?;
+    fn take_tally(&mut self, call: &mut CompoundCall<'_>, memory: &mut ServerMemory) -> Result<()> {
+        let (layout, marks, tally) = (&self.layout, &mut self.marks, &mut self.tally);
+        let (_, mut backward) = Backward::split(layout, &self.backend, marks, memory);
+        backward.close_all()?;
         let samples = marks.samples;
         let has_offered = memory.overlap.as_ref().is_some_and(Overlap::has_offered);
         let flags = layout.parameters.len();
@@ -192,45 +171,28 @@ impl Core {
         let entered = (memory.overlap.as_ref()).filter(|it| has_offered || it.was_used);
         let has_entered = entered.is_some();
         if let Some(overlap) = entered {
-            overlap.enter_step(&mut memory.grads, samples);
+            overlap.enter_step(&mut memory.gradients, samples);
         }
-        guard.run(call, async |executor| {
+        let signature = call.signature;
+        call.guard.run(signature, async |executor| {
             let bitmap = tally.live.as_mut_slice().as_mut_bytes();
-            executor.combine(call, bitmap, ReduceOp::Or).await?;
+            executor.combine(signature, bitmap, ReduceOp::Or).await?;
             let is_weighted = tally.live.contains(flags + IS_WEIGHTED);
-            tally
-                .samples
-                .exchange(executor, call, samples, is_weighted)
-                .await
+            let all = &mut tally.samples;
+            (all.exchange(executor, signature, samples, is_weighted)).await
         })?;
         marks.spoil(&tally.live);
         if let Some(overlap) = &mut memory.overlap {
             let is_used = tally.live.contains(flags + IS_OVERLAPPED);
             if is_used && !has_entered {
-                overlap.enter_step(&mut memory.grads, samples);
+                overlap.enter_step(&mut memory.gradients, samples);
             }
             if is_used || has_entered {
-                overlap.finish(&mut memory.grads, &mut tally.is_summed)?;
+                overlap.finish(&mut memory.gradients, &mut tally.is_summed)?;
             }
             overlap.was_used = is_used;
         }
-        let mut grads = memory.grads.iter().flatten();
-        Ok(grads.try_for_each(|grads| grads.gradients.synchronize(marks.timeout))?)
+        let mut buckets = memory.gradients.iter().flatten();
+        Ok(buckets.try_for_each(|it| it.values.synchronize(marks.timeout))?)
     }
-}
-
-/// Visits the combined gradients of this rank's part of each live parameter.
-pub(super) fn for_own_gradients(
-    layout: &Layout,
-    tally: &StepTally,
-    memory: &mut ServerMemory,
-    mut visit: impl FnMut(&mut Tensor, Range<usize>) -> Result<()>,
-) -> Result<()> {
-    for (index, parameter) in layout.parameters.iter().enumerate() {
-        if tally.live.contains(index) && !parameter.own.is_empty() {
-            let gradients = &mut GradBucket::at(&mut memory.grads, parameter.bucket).gradients;
-            visit(gradients, layout.stored(&parameter.own))?;
-        }
-    }
-    Ok(())
 }

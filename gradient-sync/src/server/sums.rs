@@ -2,8 +2,8 @@
 
 use tensor_transport::DType;
 
-use super::buckets::GradBucket;
-use super::fingerprint::Settings;
+use super::buckets::GradientBucket;
+use super::settings::ServerSettings;
 use crate::collective::{
     Arithmetic, Call, Destination, Executor, Operand, Operands, Partition, Planner, ReduceOnly,
     ReduceSpec,
@@ -46,23 +46,18 @@ impl Samples {
         self.total == 0
     }
 
-    pub fn spec(&self, settings: &Settings) -> ReduceSpec<'_> {
-        let dtype = if settings.compresses {
-            DType::BF16
-        } else {
-            settings.dtype
-        };
-        let reduction = match self.weights.is_empty() {
+    /// Compressed gradients travel as `bf16`, and their sums stay `f32`.
+    pub fn reduce_spec(&self, settings: &ServerSettings) -> ReduceSpec<'_> {
+        let reduction_of = |dtype| match self.weights.is_empty() {
             true => Reduction::new(dtype, settings.op),
             false => Reduction::weighted(dtype, settings.op),
         };
-        let reduction = reduction.expect("the builder allows only sums of floats");
+        let reduction = match settings.compresses {
+            true => reduction_of(DType::BF16).map(Reduction::unrounded),
+            false => reduction_of(settings.dtype),
+        };
         ReduceSpec {
-            reduction: if settings.compresses {
-                reduction.unrounded()
-            } else {
-                reduction
-            },
+            reduction: reduction.expect("the builder allows only sums of floats"),
             weights: &self.weights,
             total: self.total.max(1),
         }
@@ -73,18 +68,14 @@ impl Samples {
 pub(super) async fn sum_to_owners(
     executor: &mut Executor,
     call: Call,
-    grads: &mut GradBucket,
+    bucket: &mut GradientBucket,
     shards: &Partition,
-    spec: ReduceSpec<'_>,
+    sum: ReduceSpec<'_>,
 ) -> Result<()> {
-    let input = grads.rounded.as_mut().map(Operand::of);
-    let operands = Operands::new(input, Operand::of(&mut grads.gradients));
+    let input = bucket.rounded.as_mut().map(Operand::of);
+    let operands = Operands::new(input, Operand::of(&mut bucket.values));
     let sharding = (shards, Destination::Owner);
-    (executor.update(
-        call,
-        operands,
-        sharding,
-        Arithmetic::new(Some(spec), &mut ReduceOnly),
-    ))
-    .await
+    let kernel = &mut ReduceOnly;
+    let arithmetic = Arithmetic::new(Some(sum), kernel);
+    executor.update(call, operands, sharding, arithmetic).await
 }

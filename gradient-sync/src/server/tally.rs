@@ -2,7 +2,7 @@
 
 use fixedbitset::FixedBitSet;
 
-use super::layout::Layout;
+use super::layout::{ModelLayout, Parameter};
 use super::sums::Samples;
 
 /// Flags that travel after the parameters' bits: some rank's samples are not 1, and some rank has
@@ -22,7 +22,7 @@ pub(super) struct StepTally {
 }
 
 impl StepTally {
-    pub fn new(layout: &Layout) -> Self {
+    pub fn new(layout: &ModelLayout) -> Self {
         Self {
             live: FixedBitSet::with_capacity(layout.parameters.len() + FLAGS),
             samples: Samples::default(),
@@ -31,10 +31,14 @@ impl StepTally {
         }
     }
 
-    pub fn has_live(&self, layout: &Layout, bucket: usize) -> bool {
-        layout.buckets[bucket]
-            .parameters
-            .clone()
-            .any(|index| self.live.contains(index))
+    /// The live parameters of which this rank owns a part.
+    pub fn own_live<'a>(&self, layout: &'a ModelLayout) -> impl Iterator<Item = &'a Parameter> {
+        let live = self.live.ones().filter_map(|it| layout.parameters.get(it));
+        live.filter(|parameter| !parameter.own.is_empty())
+    }
+
+    pub fn has_live(&self, layout: &ModelLayout, bucket: usize) -> bool {
+        let mut parameters = layout.buckets[bucket].parameters.clone();
+        parameters.any(|index| self.live.contains(index))
     }
 }

@@ -13,14 +13,14 @@ use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::{Error, Result};
 
 /// A server's untrained tensors, in one buffer. Peers write it only while the server is built.
-pub(super) struct UntrainedStore {
+pub(super) struct UntrainedTensors {
     /// Each with its bytes in the buffer.
     entries: Vec<(String, Layout, Range<usize>)>,
     indices: HashMap<String, usize>,
     pub buffer: Tensor,
 }
 
-impl UntrainedStore {
+impl UntrainedTensors {
     /// The names all differ. The tensors start as zeros.
     pub fn new(pool: &Pool, tensors: impl Iterator<Item = (String, Layout)>) -> Result<Self> {
         let mut end = 0usize;
@@ -37,45 +37,40 @@ impl UntrainedStore {
         })
     }
 
-    pub fn layouts(&self) -> impl ExactSizeIterator<Item = (&str, &Layout)> {
-        (self.entries.iter()).map(|(name, layout, _)| (name.as_str(), layout))
-    }
-
-    fn find(&self, name: &str) -> Result<&(String, Layout, Range<usize>)> {
-        let entry = self.indices.get(name).map(|&index| &self.entries[index]);
-        entry.ok_or_else(|| Error::NoSuchUntrained { name: name.into() })
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, Untrained<'_>)> {
+        (0..self.entries.len()).map(|index| (self.entries[index].0.as_str(), self.at(index)))
     }
 
     pub fn get(&self, name: &str) -> Result<Untrained<'_>> {
-        let (_, layout, bytes) = self.find(name)?;
-        Ok(Untrained {
+        let tensor = self.indices.get(name).map(|&index| self.at(index));
+        tensor.ok_or_else(|| Error::NoSuchUntrained { name: name.into() })
+    }
+
+    fn at(&self, index: usize) -> Untrained<'_> {
+        let (_, layout, bytes) = &self.entries[index];
+        Untrained {
             layout,
             buffer: &self.buffer,
             bytes: bytes.clone(),
-        })
+        }
     }
 
     /// Overwrites a tensor from its element `first` on.
     pub fn write(&mut self, name: &str, first: usize, bytes: &[u8]) -> Result<()> {
-        let (_, layout, place) = self.find(name)?;
-        let start = place.start + first * layout.dtype().size();
-        assert!(
-            start + bytes.len() <= place.end,
-            "the bytes lie in the tensor"
-        );
-        DeviceSliceMut::of(&mut self.buffer, start..start + bytes.len())?.write(bytes)
+        let tensor = self.get(name)?;
+        let start = tensor.bytes.start + first * tensor.layout.dtype().size();
+        let end = start + bytes.len();
+        assert!(end <= tensor.bytes.end, "the bytes lie in the tensor");
+        DeviceSliceMut::of(&mut self.buffer, start..end)?.write(bytes)
     }
 
     /// Overwrites a whole tensor. `dtype` is that of the bytes, if the caller knows it.
     pub fn set(&mut self, name: &str, dtype: Option<DType>, bytes: &[u8]) -> Result<()> {
-        let (_, layout, _) = self.find(name)?;
+        let layout = self.get(name)?.layout;
         dtype.map_or(Ok(()), |dtype| expect_dtype(dtype, layout))?;
         let unit = dtype.map_or(1, DType::size);
-        expect_len(
-            "the new value",
-            bytes.len() / unit,
-            layout.byte_len() / unit,
-        )?;
+        let (len, expected) = (bytes.len() / unit, layout.byte_len() / unit);
+        expect_len("the new value", len, expected)?;
         self.write(name, 0, bytes)
     }
 }

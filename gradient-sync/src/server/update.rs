@@ -1,39 +1,39 @@
-//! An owner's work in a step: sum, update and hand out, while the piece is in the nearest cache.
+//! An owner's work in a step: sum, update and hand out, while the tile is in the nearest cache.
 
 use std::ops::Range;
 use std::slice;
 
 use cm_endpoint::copy::Copier;
-use fixedbitset::FixedBitSet;
 
-use super::layout::Layout;
+use super::layout::{ModelLayout, shared};
 use super::rule::ParameterGroup;
-use crate::collective::{ChunkKernel, Sources, chunks};
+use super::tally::StepTally;
+use crate::collective::{ChunkKernel, Sources, bytes_of, chunks};
 use crate::kernels::Precision;
 use crate::{Result, Step};
 
-/// Elements in a piece. Its sum, weights and state fit the first-level cache together.
-const PIECE: usize = 1024;
+/// Elements in a tile. Its sum, weights and state fit the first-level cache together.
+const TILE: usize = 1024;
 /// Few enough that the CPU has loads of all the arrays on their way at once.
 const UPDATED_AT_ONCE: usize = 256;
 
 #[repr(align(64))]
-struct Piece([u8; PIECE * size_of::<f64>()]);
+struct Tile([u8; TILE * size_of::<f64>()]);
 
-impl Default for Piece {
+impl Default for Tile {
     fn default() -> Self {
         Self([0; _])
     }
 }
 
-/// Room for a piece of gradients as they are stored, and as master values.
+/// Room for a tile of gradients as they are stored, and as master values.
 #[derive(Default)]
-pub(super) struct Pieces {
-    stored: Piece,
-    master: Piece,
+pub(super) struct Tiles {
+    stored: Tile,
+    master: Tile,
 }
 
-impl Piece {
+impl Tile {
     /// `stored` times `scale`, as master values.
     fn master_values<'a>(
         &'a mut self,
@@ -54,52 +54,69 @@ impl Piece {
     }
 }
 
-impl Pieces {
+impl Tiles {
     pub fn sum_of_squares(&mut self, precision: Precision, stored: &[u8]) -> f64 {
-        let pieces = stored.chunks(PIECE * precision.stored.size());
-        pieces
-            .map(|piece| precision.sum_of_squares(self.master.master_values(precision, piece, 1.0)))
+        let tiles = stored.chunks(TILE * precision.stored.size());
+        tiles
+            .map(|tile| precision.sum_of_squares(self.master.master_values(precision, tile, 1.0)))
             .sum()
     }
 }
 
-/// Makes this rank's shard of one bucket's new weights.
-pub(super) struct Update<'a> {
-    pub layout: &'a Layout,
+/// What makes this rank's shard of one bucket's new weights, on the host or on a GPU.
+#[derive(Clone, Copy)]
+pub(super) struct BucketUpdate<'a> {
+    pub layout: &'a ModelLayout,
     pub bucket: usize,
-    pub live: &'a FixedBitSet,
+    pub tally: &'a StepTally,
     /// `None` if the master weights are new already.
     pub groups: Option<&'a [ParameterGroup]>,
     pub updates: &'a [u64],
-    /// The bucket's combined gradients, unless they come as sources.
-    pub summed: &'a [u8],
-    pub scale: f64,
-    pub state: &'a mut [u8],
-    pub pieces: &'a mut Pieces,
 }
 
-impl Update<'_> {
-    /// With `is_fresh`, the piece's combined gradients are in the stored piece.
-    fn renew(&mut self, index: usize, piece: &Range<usize>, weights: &mut [u8], is_fresh: bool) {
-        let (parameter, precision) = (&self.layout.parameters[index], self.layout.precision);
-        let mut rows = parameter.rows_in(precision, self.state, piece);
+impl<'a> BucketUpdate<'a> {
+    /// The live parameters that have elements in a chunk of the bucket, each with those elements.
+    pub fn parts_in(self, chunk: &Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let parameters = &self.layout.parameters;
+        let indices = self.layout.buckets[self.bucket].parameters.clone();
+        let passed = parameters[indices.clone()].partition_point(|it| it.range.end <= chunk.start);
+        (indices.start + passed..indices.end)
+            .take_while(|&index| parameters[index].range.start < chunk.end)
+            .filter(|&index| self.tally.live.contains(index))
+            .filter_map(|index| Some((index, shared(&parameters[index].range, chunk)?)))
+    }
+
+    /// The group whose optimizer is to update a parameter, and which update that is.
+    pub fn step_of(&self, index: usize) -> Option<(&'a ParameterGroup, Step)> {
+        let group = &self.groups?[self.layout.parameters[index].group?];
+        Some((group, Step::new(self.updates[index], group.learning_rate)))
+    }
+}
+
+pub(super) struct HostUpdate<'a> {
+    pub update: BucketUpdate<'a>,
+    /// The bucket's combined gradients, unless they come as sources.
+    pub summed: &'a [u8],
+    pub state: &'a mut [u8],
+    pub tiles: &'a mut Tiles,
+}
+
+impl HostUpdate<'_> {
+    /// With `is_fresh`, the tile's combined gradients are in the stored tile.
+    fn renew(&mut self, index: usize, tile: &Range<usize>, weights: &mut [u8], is_fresh: bool) {
+        let parameter = &self.update.layout.parameters[index];
+        let (precision, scale) = (parameter.precision, self.update.tally.scale);
+        let mut rows = parameter.rows_in(self.state, tile);
         let mut master = precision.is_mixed().then(|| rows.next()).flatten();
-        if let Some((groups, group)) = self.groups.zip(parameter.declared.group) {
+        if let Some((group, step)) = self.update.step_of(index) {
             let stored = match is_fresh {
-                true => &self.pieces.stored.0[..weights.len()],
-                false => &self.summed[self.layout.stored(piece)],
+                true => &self.tiles.stored.0[..weights.len()],
+                false => &self.summed[parameter.bytes(tile)],
             };
-            let gradients = self
-                .pieces
-                .master
-                .master_values(precision, stored, self.scale);
-            let step = Step::new(self.updates[index], groups[group].learning_rate);
-            groups[group].rule.update(
-                step,
-                master.as_deref_mut().unwrap_or(weights),
-                gradients,
-                &mut rows.take(groups[group].state_names.len()),
-            );
+            let gradients = self.tiles.master.master_values(precision, stored, scale);
+            let weights = master.as_deref_mut().unwrap_or(weights);
+            let state = &mut rows.take(group.state_names.len());
+            (group.rule)(step, weights, gradients, state);
         }
         if let Some(master) = master {
             precision.round(master, weights);
@@ -107,31 +124,31 @@ impl Update<'_> {
     }
 }
 
-impl ChunkKernel for Update<'_> {
+impl ChunkKernel for HostUpdate<'_> {
     unsafe fn process(
         &mut self,
         chunk: Range<usize>,
         mut sources: Option<Sources<'_>>,
         targets: &[*mut u8],
     ) -> Result<()> {
-        let (layout, live) = (self.layout, self.live);
+        let element = self.update.layout.precision.stored.size();
         let mut sources_at = chunk.start;
         let copier = Copier::new(self.state.len());
-        for (index, part) in layout.parts_in(self.bucket, &chunk, live) {
-            for piece in chunks(part, UPDATED_AT_ONCE) {
+        for (index, part) in self.update.parts_in(&chunk) {
+            for tile in chunks(part, UPDATED_AT_ONCE) {
                 if let Some(sources) = &mut sources {
-                    sources.skip(piece.start - std::mem::replace(&mut sources_at, piece.end));
-                    // SAFETY: the piece lies in the chunk, and the room holds one of any dtype.
-                    unsafe { sources.combine(piece.len(), &[self.pieces.stored.0.as_mut_ptr()]) }?;
+                    sources.skip(tile.start - std::mem::replace(&mut sources_at, tile.end));
+                    // SAFETY: the tile lies in the chunk, and the room holds one of any dtype.
+                    unsafe { sources.combine(tile.len(), &[self.tiles.stored.0.as_mut_ptr()]) }?;
                 }
-                let bytes = layout.stored(&(piece.start - chunk.start..piece.end - chunk.start));
-                // SAFETY: the first target is this rank's own memory, and no peer touches the piece
+                let bytes = bytes_of(&(tile.start - chunk.start..tile.end - chunk.start), element);
+                // SAFETY: the first target is this rank's own memory, and no peer touches the tile
                 // before it is handed out.
                 let weights =
                     unsafe { slice::from_raw_parts_mut(targets[0].add(bytes.start), bytes.len()) };
-                self.renew(index, &piece, weights, sources.is_some());
+                self.renew(index, &tile, weights, sources.is_some());
                 for target in &targets[1..] {
-                    // SAFETY: the piece lies in the chunk, and the other targets are peers' memory.
+                    // SAFETY: the tile lies in the chunk, and the other targets are peers' memory.
                     unsafe { copier.copy(weights.as_ptr(), target.add(bytes.start), bytes.len()) };
                 }
             }

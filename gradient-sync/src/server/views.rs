@@ -2,35 +2,33 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{AddAssign, Range};
+use std::ops::AddAssign;
 
 use tensor_transport::{Fence, Tensor};
 use zerocopy::IntoBytes;
 
 use super::Weight;
 use super::backward::{Backward, Mark};
-use super::halves::Part;
-use super::layout::Layout;
-use super::untrained::{Untrained, UntrainedStore};
+use super::layout::ModelLayout;
+use super::untrained::{Untrained, UntrainedTensors};
 use crate::collective::expect_len;
-use crate::device_slice::DeviceSlice;
-use crate::kernels::{cast, cast_mut};
+use crate::kernels::cast_mut;
 use crate::{Error, Result};
 
 /// The current weights. They are the same on every rank, so only a step can change them.
 #[derive(Clone, Copy)]
 pub struct Weights<'a, T = f32> {
-    layout: &'a Layout,
+    layout: &'a ModelLayout,
     buckets: &'a [Tensor],
-    untrained: &'a UntrainedStore,
+    untrained: &'a UntrainedTensors,
     weight: PhantomData<&'a T>,
 }
 
 impl<'a, T: Weight> Weights<'a, T> {
     pub(super) fn new(
-        layout: &'a Layout,
+        layout: &'a ModelLayout,
         buckets: &'a [Tensor],
-        untrained: &'a UntrainedStore,
+        untrained: &'a UntrainedTensors,
     ) -> Self {
         Self {
             layout,
@@ -44,10 +42,7 @@ impl<'a, T: Weight> Weights<'a, T> {
     pub fn names(
         &self,
     ) -> impl DoubleEndedIterator<Item = &'a str> + ExactSizeIterator + use<'a, T> {
-        self.layout
-            .parameters
-            .iter()
-            .map(|parameter| parameter.declared.name.as_str())
+        self.layout.parameters.iter().map(|it| it.name.as_str())
     }
 
     /// One parameter's weights.
@@ -55,7 +50,7 @@ impl<'a, T: Weight> Weights<'a, T> {
     /// # Errors
     /// [`Error::NoSuchParameter`], or if they are on a GPU.
     pub fn get(&self, name: &str) -> Result<&'a [T]> {
-        let parameter = &self.layout.parameters[self.layout.find(name)?];
+        let parameter = self.layout.parameter(name)?;
         Ok(&self.buckets[parameter.bucket].as_slice()?[parameter.range.clone()])
     }
 
@@ -64,7 +59,9 @@ impl<'a, T: Weight> Weights<'a, T> {
     /// # Errors
     /// [`Error::NoSuchParameter`].
     pub fn as_ptr(&self, name: &str) -> Result<*const T> {
-        Ok(self.stretch_of(name)?.as_ptr().cast())
+        let parameter = self.layout.parameter(name)?;
+        let weights = parameter.slice(self.buckets, &parameter.range)?;
+        Ok(weights.as_ptr().cast())
     }
 
     /// A copy of one parameter's weights on the heap, wherever the server is.
@@ -72,15 +69,8 @@ impl<'a, T: Weight> Weights<'a, T> {
     /// # Errors
     /// [`Error::NoSuchParameter`], or if a device fails.
     pub fn to_vec(&self, name: &str) -> Result<Vec<T>> {
-        self.stretch_of(name)?.to_vec()
-    }
-
-    fn stretch_of(&self, name: &str) -> Result<DeviceSlice<'a>> {
-        let parameter = &self.layout.parameters[self.layout.find(name)?];
-        DeviceSlice::of(
-            &self.buckets[parameter.bucket],
-            self.layout.stored(&parameter.range),
-        )
+        let parameter = self.layout.parameter(name)?;
+        parameter.slice(self.buckets, &parameter.range)?.to_vec()
     }
 
     /// One parameter's shape.
@@ -88,14 +78,12 @@ impl<'a, T: Weight> Weights<'a, T> {
     /// # Errors
     /// [`Error::NoSuchParameter`].
     pub fn shape(&self, name: &str) -> Result<&'a [usize]> {
-        Ok(&self.layout.parameters[self.layout.find(name)?]
-            .declared
-            .shape)
+        Ok(&self.layout.parameter(name)?.shape)
     }
 
     /// The names of the [untrained](crate::ServerBuilder::untrained) tensors, in their order.
     pub fn untrained_names(&self) -> impl ExactSizeIterator<Item = &'a str> + use<'a, T> {
-        self.untrained.layouts().map(|(name, _)| name)
+        self.untrained.iter().map(|(name, _)| name)
     }
 
     /// One untrained tensor, as this rank has it.
@@ -155,7 +143,8 @@ impl<'a, T: Weight> Gradients<'a, T> {
     /// [`Error::NoSuchParameter`] or [`Error::AlreadyMarked`].
     pub fn as_mut_ptr(&mut self, name: &str) -> Result<*mut T> {
         let index = self.backward.find_open(name)?;
-        Ok(self.backward.stretch_of(index)?.as_ptr().cast())
+        self.backward.start_from_zero(index)?;
+        Ok(self.backward.borrow(index)?.as_ptr().cast())
     }
 
     /// Overwrites a parameter's gradients with `values`, wherever the server is. It is the one way
@@ -165,9 +154,7 @@ impl<'a, T: Weight> Gradients<'a, T> {
     /// As [`as_mut_ptr`](Self::as_mut_ptr), [`Error::Length`], or if a device fails.
     pub fn set(&mut self, name: &str, values: &[T]) -> Result<()> {
         let index = self.find_for("the gradient", name, values)?;
-        self.backward
-            .for_overwriting(index)?
-            .write(values.as_bytes())
+        self.backward.borrow(index)?.write(values.as_bytes())
     }
 
     /// The index of an open parameter that has as many elements as `values`.
@@ -187,10 +174,9 @@ impl<'a, T: Weight> Gradients<'a, T> {
         T: AddAssign,
     {
         self.find_for("the gradient to add", name, values)?;
-        self.get_mut(name)?
-            .iter_mut()
-            .zip(values)
-            .for_each(|(sum, &value)| *sum += value);
+        for (sum, &value) in self.get_mut(name)?.iter_mut().zip(values) {
+            *sum += value;
+        }
         Ok(())
     }
 
@@ -208,10 +194,9 @@ impl<'a, T: Weight> Gradients<'a, T> {
     /// # Errors
     /// [`Error::OutOfTurn`] once a gradient has been marked.
     pub fn set_samples(&mut self, count: u64) -> Result<()> {
-        self.backward
-            .marks
-            .expect_none("set the number of samples")?;
-        self.backward.marks.samples = count;
+        let marks = &mut self.backward.marks;
+        marks.expect_none("set the number of samples")?;
+        marks.samples = count;
         Ok(())
     }
 
@@ -250,65 +235,6 @@ impl<'a, T: Weight> Gradients<'a, T> {
     }
 }
 
-/// What a rank updates of one parameter, between the halves of a step.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct OwnPart<'a, T: Weight = f32> {
-    /// Which of the parameter's elements these are.
-    pub range: Range<usize>,
-    /// Their weights. For a 16-bit type, these are the master weights.
-    pub weights: &'a mut [T::Master],
-    /// Their combined gradients, but for the `scale`.
-    pub gradients: &'a [T],
-    /// What the gradients are yet to be multiplied by, as master values, for clipping and the loss
-    /// scale. It is always 1 for `f32` and `f64`. In 16 bits, the product might underflow.
-    pub scale: f64,
-}
-
-impl<'a, T: Weight> OwnPart<'a, T> {
-    pub(super) fn new(part: Part<'a>) -> Result<Self> {
-        Ok(Self {
-            range: part.range,
-            weights: cast_mut(&mut part.weights.0.as_bytes_mut()?[part.weights.1]),
-            gradients: cast(&part.gradients.0.as_bytes()?[part.gradients.1]),
-            scale: part.scale,
-        })
-    }
-}
-
-/// An [`OwnPart`] as addresses, each of as many elements as the `range` has.
-#[derive(Debug)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "they are those of an `OwnPart`")]
-pub struct RawPart<T: Weight = f32> {
-    pub range: Range<usize>,
-    pub weights: *mut T::Master,
-    pub gradients: *const T,
-    /// On a GPU, it is left to you for every dtype.
-    pub scale: f64,
-}
-
-impl<T: Weight> RawPart<T> {
-    pub(super) fn new(part: Part<'_>) -> Self {
-        Self {
-            range: part.range,
-            weights: part
-                .weights
-                .0
-                .as_ptr()
-                .wrapping_add(part.weights.1.start)
-                .cast(),
-            gradients: part
-                .gradients
-                .0
-                .as_ptr()
-                .wrapping_add(part.gradients.1.start)
-                .cast(),
-            scale: part.scale,
-        }
-    }
-}
-
 impl<T> fmt::Debug for Weights<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Weights").field(self.layout).finish()
@@ -317,8 +243,7 @@ impl<T> fmt::Debug for Weights<'_, T> {
 
 impl<T> fmt::Debug for Gradients<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Gradients")
-            .field(self.backward.layout)
-            .finish()
+        let layout = self.backward.layout;
+        f.debug_tuple("Gradients").field(layout).finish()
     }
 }

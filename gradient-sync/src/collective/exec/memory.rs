@@ -6,7 +6,9 @@ use tensor_transport::communicator::Communicator;
 use tensor_transport::{Location, Node, Pool, Tensor};
 
 use crate::Result;
-use crate::kernels::{Accelerator, Fold};
+#[cfg(feature = "cuda")]
+use crate::kernels::Accelerator;
+use crate::kernels::Fold;
 
 /// A longer copy of a call's operand goes back to the pool when the call ends.
 const LONGEST_KEPT: usize = 4 << 20;
@@ -14,13 +16,23 @@ const LONGEST_KEPT: usize = 4 << 20;
 #[derive(Clone)]
 pub(crate) enum Backend {
     Host,
+    #[cfg(feature = "cuda")]
     Device(Arc<Accelerator>),
 }
 
 impl Backend {
     pub fn at(location: Location) -> Result<Self> {
         Ok(match location {
+            #[cfg(feature = "cuda")]
             Location::Device(id) => Self::Device(Arc::new(Accelerator::new(id)?)),
+            #[cfg(not(feature = "cuda"))]
+            Location::Device(id) => {
+                let reason = format!(
+                    "a tensor is on {id}; build with the `cuda` feature to reduce it there"
+                );
+                let kind = tensor_transport::ErrorKind::Aborted(reason.into());
+                return Err(crate::Error::Transport(kind.into()));
+            }
             _ => Self::Host,
         })
     }
@@ -32,6 +44,7 @@ impl Backend {
     pub fn pool<'a>(&'a self, node: &'a Node) -> &'a Pool {
         match self {
             Self::Host => node.pool(),
+            #[cfg(feature = "cuda")]
             Self::Device(accelerator) => accelerator.pool(),
         }
     }
@@ -51,6 +64,7 @@ impl Backend {
         unsafe {
             match self {
                 Self::Host => fold.run(sources, targets, count),
+                #[cfg(feature = "cuda")]
                 Self::Device(accelerator) => accelerator.fold(fold, sources, targets, count)?,
             }
         }

@@ -19,7 +19,7 @@ const _: () = assert!(
 /// The header's length comes first, in so many bytes.
 pub(super) const PREFIX: usize = 8;
 /// As in the safetensors crate.
-pub(super) const LONGEST_HEADER: u64 = 100_000_000;
+pub(crate) const LONGEST_HEADER: u64 = 100_000_000;
 const METADATA: &str = "__metadata__";
 
 /// What a safetensors file holds, and the text in which it says so.
@@ -75,11 +75,8 @@ impl Header {
 
     /// All that comes before the tensors in the file.
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
-        [
-            &(self.json.len() as u64).to_le_bytes(),
-            self.json.as_bytes(),
-        ]
-        .concat()
+        let len = self.json.len() as u64;
+        [&len.to_le_bytes(), self.json.as_bytes()].concat()
     }
 
     /// A tensor's layout, and its bytes in the file.
@@ -135,10 +132,9 @@ impl Header {
         let [size, expected] = [data_len.into(), parsed.data_len() as u128]
             .map(|it| it + (PREFIX + json.len()) as u128);
         if size != expected {
-            let hint = if size < expected {
-                "; it may be truncated"
-            } else {
-                ""
+            let hint = match size < expected {
+                true => "; it may be truncated",
+                false => "",
             };
             return Err(format!(
                 "it has {size} bytes, not the {expected} that its header says{hint}"
@@ -149,20 +145,12 @@ impl Header {
             (info.data_offsets, one).cmp(&(others.data_offsets, other))
         });
         let mut tensors = Vec::new();
-        for (
-            name,
-            TensorInfo {
-                dtype,
-                shape,
-                data_offsets,
-            },
-        ) in listed
-        {
-            let dtype = dtypes::from_file(*dtype)
+        for (name, info) in listed {
+            let dtype = info.dtype;
+            let dtype = dtypes::from_file(dtype)
                 .ok_or_else(|| format!("{name:?} holds {dtype}, which is smaller than a byte"))?;
-            let layout = Layout::new(dtype, shape)
-                .map_err(|error| format!("the shape of {name:?} is refused: {error}"))?;
-            tensors.push((name, layout, data_offsets.0));
+            let layout = disk::layout_of(&name, dtype, &info.shape)?;
+            tensors.push((name, layout, info.data_offsets.0));
         }
         let names = tensors.iter().map(|(name, ..)| name.clone());
         Ok(Self {

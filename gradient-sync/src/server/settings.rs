@@ -6,7 +6,7 @@ use tensor_transport::{DType, Location};
 use crate::ReduceOp;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Settings {
+pub(super) struct ServerSettings {
     pub dtype: DType,
     pub location: Location,
     pub op: ReduceOp,
@@ -16,7 +16,7 @@ pub(super) struct Settings {
     pub bucket_bytes: usize,
 }
 
-impl Settings {
+impl ServerSettings {
     pub fn new(dtype: DType) -> Self {
         Self {
             dtype,
@@ -36,10 +36,7 @@ impl Settings {
                 "the gradients' reduce op is {op}, but must be avg or sum"
             ));
         }
-        if let Some(limit) = self
-            .clip_norm
-            .filter(|&limit| limit.is_nan() || limit <= 0.0)
-        {
+        if let Some(limit) = self.clip_norm.filter(|&it| it.is_nan() || it <= 0.0) {
             return Err(format!("clip_norm must be above 0, but is {limit}"));
         }
         if self.compresses && dtype != DType::F32 {
@@ -50,68 +47,52 @@ impl Settings {
         Ok(())
     }
 
-    pub fn is_on_host(&self) -> bool {
-        self.location == Location::Host
-    }
-
     /// Whether the norm of all gradients must be known before any weight changes.
     pub fn needs_norm(&self) -> bool {
         self.clip_norm.is_some() || self.skips_non_finite
     }
 }
 
-/// Pairs of a subject and its value.
+/// A server in words, as pairs of a subject and its value.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Fingerprint(Vec<(String, String)>);
+pub(super) struct Description(Vec<(String, String)>);
 
-impl Fingerprint {
-    pub fn of(settings: &Settings) -> Self {
-        let mut fingerprint = Self::default();
-        fingerprint.add("the dtype", settings.dtype);
-        fingerprint.add(
-            "the server",
-            if settings.is_on_host() {
-                "on the host"
-            } else {
-                "on a GPU"
-            },
-        );
-        fingerprint.add("the gradients' reduce op", settings.op);
-        fingerprint.add(
-            "clip_norm",
-            settings
-                .clip_norm
-                .map_or("unset".into(), |it| it.to_string()),
-        );
-        fingerprint.add("skip_non_finite", settings.skips_non_finite);
-        fingerprint.add("compress_gradients", settings.compresses);
-        fingerprint.add("bucket_bytes", settings.bucket_bytes);
-        fingerprint
+impl Description {
+    pub fn of(settings: &ServerSettings) -> Self {
+        let place = match settings.location {
+            Location::Host => "on the host",
+            _ => "on a GPU",
+        };
+        let clip_norm = settings.clip_norm.map(|it| it.to_string());
+        let mut description = Self::default();
+        description.add("the dtype", settings.dtype);
+        description.add("the server", place);
+        description.add("the gradients' reduce op", settings.op);
+        description.add("clip_norm", clip_norm.as_deref().unwrap_or("unset"));
+        description.add("skip_non_finite", settings.skips_non_finite);
+        description.add("compress_gradients", settings.compresses);
+        description.add("bucket_bytes", settings.bucket_bytes);
+        description
     }
 
-    pub fn add(&mut self, subject: impl Into<String>, value: impl ToString) {
+    fn add(&mut self, subject: &str, value: impl ToString) {
         self.0.push((subject.into(), value.to_string()));
     }
 
     /// Adds a list that may differ in length.
     pub fn add_all(&mut self, subject: &str, values: impl Iterator<Item = String>) {
         for (index, value) in values.chain(["absent".into()]).enumerate() {
-            self.add(format!("{subject} {index}"), value);
+            self.add(&format!("{subject} {index}"), value);
         }
     }
 
-    /// The error describes the first difference from rank 0's fingerprint.
+    /// The error describes the first difference from rank 0's description.
     pub fn compare(&self, leaders: &Self) -> Result<(), String> {
-        match self
-            .0
-            .iter()
-            .zip(&leaders.0)
-            .find(|(own, leaders)| own != leaders)
-        {
-            Some(((subject, own), (_, leaders))) => {
-                Err(format!("{subject} is {own}, but on rank 0 it is {leaders}"))
+        for ((subject, own), (leaders_subject, leaders)) in self.0.iter().zip(&leaders.0) {
+            if (subject, own) != (leaders_subject, leaders) {
+                return Err(format!("{subject} is {own}, but on rank 0 it is {leaders}"));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 }

@@ -36,20 +36,16 @@ impl TensorFile {
     /// Gives `sink` these elements of a tensor that the file has.
     pub fn read(&self, name: &str, elements: Range<usize>, sink: Sink<'_>) -> Result<()> {
         let (layout, place) = self.header.find(name).expect("the caller has looked");
-        let (element, reopened) = (layout.dtype().size(), &mut None);
+        let (element, path) = (layout.dtype().size(), &self.path);
         let file = match &self.file {
             Some(file) => file,
-            None => reopened.insert(
-                disk::open(&self.path)
-                    .map_err(cannot("read", &self.path))?
-                    .0,
-            ),
+            None => &disk::open(path).map_err(cannot("read", path))?.0,
         };
         let mut room = vec![0; BLOCK.min(elements.len() * element)];
         for part in chunks(bytes_of(&elements, element), BLOCK) {
             let block = &mut room[..part.len()];
             file.read_exact_at(block, (place.start + part.start) as u64)
-                .map_err(cannot("read", &self.path))?;
+                .map_err(cannot("read", path))?;
             sink(part.start / element, block)?;
         }
         Ok(())
@@ -57,30 +53,24 @@ impl TensorFile {
 }
 
 fn read_header(file: &File, size: u64, checksum: Option<u32>) -> Result<Header> {
-    let cut = || format!("it has {size} bytes, and ends within its header");
+    let cut = format!("it has {size} bytes, and ends within its header");
+    let read_at = |at, bytes: &mut [u8]| file.read_exact_at(bytes, at).map_err(|it| it.to_string());
+    let rest = (size.checked_sub(PREFIX as u64))
+        .ok_or_else(|| format!("it is not a safetensors file, or is truncated ({cut})"))?;
     let mut prefix = [0; PREFIX];
-    let Some(rest) = size.checked_sub(PREFIX as u64) else {
-        return Err(format!(
-            "it is not a safetensors file, or is truncated ({})",
-            cut()
-        ));
-    };
-    (file.read_exact_at(&mut prefix, 0)).map_err(|error| error.to_string())?;
+    read_at(0, &mut prefix)?;
     let len = u64::from_le_bytes(prefix);
-    let problem = match (len > LONGEST_HEADER, len > rest) {
-        (true, true) => format!("it is not a safetensors file ({})", cut()),
-        (true, false) => {
-            format!("its header is too long, over the limit of {LONGEST_HEADER} bytes")
-        }
-        (false, true) => format!("{}; it may be truncated", cut()),
-        (false, false) => {
-            let mut json = vec![0; len as usize];
-            (file.read_exact_at(&mut json, PREFIX as u64)).map_err(|error| error.to_string())?;
-            if checksum.is_none_or(|known| known == crc32fast::hash(&json)) {
-                return Header::decode(json, rest - len);
-            }
-            "its header does not match its checksum".into()
-        }
-    };
-    Err(problem)
+    let mut json = match (len > LONGEST_HEADER, len > rest) {
+        (true, true) => Err(format!("it is not a safetensors file ({cut})")),
+        (true, false) => Err(format!(
+            "its header is too long, over the limit of {LONGEST_HEADER} bytes"
+        )),
+        (false, true) => Err(format!("{cut}; it may be truncated")),
+        (false, false) => Ok(vec![0; len as usize]),
+    }?;
+    read_at(PREFIX as u64, &mut json)?;
+    if checksum.is_some_and(|known| known != crc32fast::hash(&json)) {
+        return Err("its header does not match its checksum".into());
+    }
+    Header::decode(json, rest - len)
 }

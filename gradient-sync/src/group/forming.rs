@@ -1,0 +1,132 @@
+//! Making a group: of the ranks that a join has found, or of some of a group's ranks.
+
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use tensor_transport::{Link, Node, Peer};
+
+use super::guard::GroupGuard;
+use super::{CompoundCall, Membership};
+use crate::collective::{Call, Executor, LinkKinds, NO_HOST, Topology, hash};
+use crate::{Error, Group, ReduceOp, Result};
+
+/// Numbers that travel with one consistency check on any link, so that sharing them needs no more
+/// connections than a barrier.
+const EAGER_WORDS: usize = 1024;
+
+impl Group {
+    /// Makes a group of `members`, and ends once all of them have. `host` stands for this rank's.
+    pub(crate) fn over(node: &Node, id: u64, members: Vec<Peer>, host: u64) -> Result<Self> {
+        let communicator = Arc::new(node.communicator(id, members)?);
+        let mut host_of = vec![NO_HOST; communicator.size()];
+        let rank = communicator.rank();
+        let topology =
+            |host_of: &[u64], limit, links| Arc::new(Topology::new(rank, host_of, limit, links));
+        let all_reduce = |topology, values: &mut [u64], op| {
+            let executor = Mutex::new(Executor::new(&communicator, &topology));
+            let guard = GroupGuard::new(&communicator, executor.lock());
+            CompoundCall::new(guard, Call::JOIN).all_reduce(values, op)
+        };
+        let flat = topology(&host_of, 0, LinkKinds::default());
+        host_of[rank] = host;
+        for part in host_of.chunks_mut(EAGER_WORDS) {
+            all_reduce(flat.clone(), part, ReduceOp::Max)?;
+        }
+        // This makes the connections, and only they can tell what the links are.
+        let untried = topology(&host_of, 0, LinkKinds::default());
+        all_reduce(untried.clone(), &mut [], ReduceOp::Max)?;
+        let limits = untried.partners().map(|it| communicator.message_limit(it));
+        let own_limit = limits.min().unwrap_or(0);
+        let lacks = |link| {
+            let mut partners = untried.partners().map(|it| communicator.member(it));
+            u64::from(partners.all(|it| node.link_to(it) != Some(link)))
+        };
+        let mut least = [
+            own_limit as u64,
+            lacks(Link::Shm),
+            lacks(Link::Rdma),
+            lacks(Link::Tcp),
+        ];
+        all_reduce(untried, &mut least, ReduceOp::Min)?;
+        communicator.start_numbering();
+
+        let [_, shm, rdma, tcp] = least.map(|lacks| lacks == 0);
+        // The result may be only another rank's word, and buffers are sized by it.
+        let limit = own_limit.min(least[0] as usize);
+        let topology = topology(&host_of, limit, LinkKinds { shm, rdma, tcp });
+        Ok(Self {
+            shared: Arc::new(Membership {
+                executor: Mutex::new(Executor::new(&communicator, &topology)),
+                queue: OnceLock::new(),
+                communicator,
+                topology,
+                host_of,
+                id,
+                splits: AtomicU64::new(0),
+                subgroups: Mutex::default(),
+                servers_built: AtomicU32::new(0),
+            }),
+            timeout: node.timeout(),
+            queues: false,
+        })
+    }
+
+    /// Makes a new group of the ranks that give the same `color`, in their present order. Every rank
+    /// must call it, and one that gives `None` joins no group.
+    ///
+    /// The new group shares this one's node and connections, and nothing else. The two can be used
+    /// from different threads at once, and a disagreement in one does not end the other.
+    ///
+    /// # Errors
+    /// As [`barrier`](Self::barrier).
+    pub fn split(&self, color: Option<u32>) -> Result<Option<Self>> {
+        let mut call = CompoundCall::new(self.guard()?, Call::SPLIT);
+        let own = color.map_or(0, |color| u64::from(color) + 1);
+        let number = self.shared.splits.fetch_add(1, Ordering::Relaxed);
+        let id = hash([self.shared.id, number, own].map(|part| part as usize));
+        let mut colors = vec![0u64; self.size()];
+        colors[self.rank()] = own;
+        if let Err(error) = call.all_reduce(&mut colors, ReduceOp::Max) {
+            // Other ranks may have got further, and be waiting for this one in the new group.
+            if let Ok(communicator) = self.transport().communicator(id, self.members(|_| true)) {
+                communicator.abort(Call::SPLIT.name(), &error.to_string());
+            }
+            return Err(error);
+        }
+        let members = self.members(|rank| colors[rank] == own);
+        let group = color.map(|_| self.child(id, members));
+        // Those of another colour may have succeeded, and be waiting in this group's next call.
+        (group.transpose()).inspect_err(|error| call.abort(error))
+    }
+
+    /// Makes a new group of `ranks`, in that order. Only they call it, with the same list, and it
+    /// needs no order with this group's calls. The new group is like one from [`split`](Self::split).
+    ///
+    /// # Errors
+    /// [`Error::NoSuchRank`], or [`Error::Setting`] if the list has a rank twice or lacks this one.
+    /// Otherwise as [`barrier`](Self::barrier), but this group survives.
+    pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
+        let members = Result::from_iter(ranks.iter().map(|&rank| self.peer(rank)))?;
+        let set = HashSet::<_>::from_iter(ranks);
+        if set.len() != ranks.len() || !set.contains(&self.rank()) {
+            return Err(Error::Setting {
+                name: "the ranks of a subgroup",
+                value: format!("{ranks:?}"),
+                expected: format!("different ranks, with this one, {}", self.rank()),
+            });
+        }
+        let list = hash(ranks.iter().copied());
+        let mut made = self.shared.subgroups.lock();
+        let number = *made.entry(list).and_modify(|it| *it += 1).or_default();
+        drop(made);
+        let id = hash([self.shared.id as usize, list as usize, ranks.len(), number]);
+        self.child(id, members)
+    }
+
+    fn child(&self, id: u64, members: Vec<Peer>) -> Result<Self> {
+        let node = self.transport().with_idle_timeout(self.timeout());
+        Self::over(&node, id, members, self.shared.host_of[self.rank()])
+    }
+}

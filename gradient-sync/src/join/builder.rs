@@ -1,0 +1,243 @@
+//! The settings of a join, and its course.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tensor_transport::{ConnectionError, ErrorKind, Link, LinkChoice, Node, NodeBuilder};
+
+use super::environment::{Meeting, Placement};
+use super::launcher::MAX_SIZE;
+use super::master::{Host, Master};
+use super::rendezvous::{Met, Own, new_id};
+use super::store::{FileStore, Store};
+use super::torch_agent::AgentStore;
+use super::{caller, host, listener};
+use crate::{Error, Group, JoinError, Result};
+
+/// The settings for joining a group. Start with [`Group::builder`] or [`from_env`](Self::from_env).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct GroupBuilder {
+    pub(super) placement: Placement,
+    store: Option<Arc<dyn Store>>,
+    node: Option<NodeBuilder>,
+    existing: Option<Node>,
+    link: Option<LinkChoice>,
+    timeout: Option<Duration>,
+    host: Option<String>,
+    two_level: Option<bool>,
+    #[cfg(feature = "cuda")]
+    pub(super) gpu: Option<tensor_transport::Gpu>,
+}
+
+impl Group {
+    /// Prepares to be `rank` among `size` processes.
+    pub fn builder(rank: usize, size: usize) -> GroupBuilder {
+        GroupBuilder {
+            placement: Placement {
+                rank,
+                size,
+                meeting: Meeting::Unknown("the master's address"),
+                step: None,
+            },
+            store: None,
+            node: None,
+            existing: None,
+            link: None,
+            timeout: None,
+            host: None,
+            two_level: None,
+            #[cfg(feature = "cuda")]
+            gpu: None,
+        }
+    }
+
+    /// Joins the job that the environment describes.
+    ///
+    /// # Errors
+    /// As [`GroupBuilder::from_env`] and [`GroupBuilder::join`].
+    pub fn from_env() -> Result<Self> {
+        GroupBuilder::from_env()?.join()
+    }
+}
+
+impl GroupBuilder {
+    /// Reads the variables of torchrun, mpirun, srun or an indexed Kubernetes job, or plain `RANK`,
+    /// `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`. Of nested launchers, the innermost decides.
+    ///
+    /// # Errors
+    /// [`Error::Unset`] or [`Error::Setting`], which name the variable. [`Error::Join`] if launchers
+    /// contradict each other, or if a process in a Slurm allocation was not started by srun.
+    pub fn from_env() -> Result<Self> {
+        Ok(Self {
+            placement: Placement::from_env()?,
+            ..Group::builder(0, 1)
+        })
+    }
+
+    /// The name or IP address of rank 0's host, and the port on which it waits for the others. A
+    /// group of one needs neither.
+    pub fn master(mut self, host: impl Into<String>, port: u16) -> Self {
+        (self.placement.meeting, self.store) = (Meeting::At(host.into(), port), None);
+        self
+    }
+
+    /// Finds rank 0 through `store`, in place of a known address. Rank 0 listens as its node's
+    /// settings say, and posts that address.
+    pub fn store(mut self, store: impl Store + 'static) -> Self {
+        self.store = Some(Arc::new(store));
+        self
+    }
+
+    /// The key, addresses, pool and other settings of the group's node. The default is
+    /// [`NodeBuilder::from_env`].
+    pub fn node(mut self, node: NodeBuilder) -> Self {
+        self.node = Some(node);
+        self
+    }
+
+    /// Joins with a node that exists, and so shares its connections and its pool. The settings
+    /// of [`node`](Self::node) then serve only to meet the other ranks, and need the same key.
+    pub fn over(mut self, node: &Node) -> Self {
+        self.existing = Some(node.clone());
+        self
+    }
+
+    /// Which link to use, whatever the node's settings say.
+    pub fn link(mut self, link: impl Into<LinkChoice>) -> Self {
+        self.link = Some(link.into());
+        self
+    }
+
+    /// How long the join may take, and each later call may go without progress, whatever the node's settings say.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Ranks that give the same name count as one host in the [two-level mode](Group::is_two_level).
+    /// The default is `TENSORVERBS_HOST`, and without it, ranks share a host if they share a kernel
+    /// and a network namespace.
+    pub fn host(mut self, name: impl Into<String>) -> Self {
+        self.host = Some(name.into());
+        self
+    }
+
+    /// Allows hierarchical collectives. With `false` on any rank, reductions ignore hosts, so that
+    /// their bits do not depend on where the ranks run. The default is `TENSORVERBS_TWO_LEVEL`, and
+    /// without it `true`.
+    #[doc(alias = "hierarchical")]
+    pub fn two_level(mut self, is_allowed: bool) -> Self {
+        self.two_level = Some(is_allowed);
+        self
+    }
+
+    /// Waits for every rank, in whatever order they start, and ends with a barrier. After 10 s, a
+    /// `tracing` warning says who is missing.
+    ///
+    /// # Errors
+    /// [`Error::Join`] if a rank is missing at the timeout, comes twice or expects another size.
+    /// [`Error::Transport`] if rank 0 holds another key, or if a link cannot be made.
+    pub fn join(self) -> Result<Group> {
+        let Placement { rank, size, .. } = self.placement;
+        if !(1..=MAX_SIZE).contains(&size) {
+            return Err(Error::Setting {
+                name: "the group's size",
+                value: size.to_string(),
+                expected: format!("a number from 1 to {MAX_SIZE}"),
+            });
+        }
+        if rank >= size {
+            return Err(Error::NoSuchRank { rank, size });
+        }
+        let host = host::identify(self.host, self.two_level)?;
+        let mut node = self.node.map_or_else(NodeBuilder::from_env, Ok)?;
+        if let Some(link) = self.link {
+            node = node.link(link);
+        }
+        if let Some(timeout) = self.timeout {
+            node = node.timeout(timeout);
+        }
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &self.gpu {
+            node = node.near(gpu);
+        }
+
+        let own = match (self.existing, self.timeout) {
+            (Some(node), Some(timeout)) => Own::Existing(node.with_idle_timeout(timeout)),
+            (Some(node), None) => Own::Existing(node),
+            (None, _) => Own::New(Box::new(node.clone())),
+        };
+        let Met { node, id, members } = if size == 1 {
+            let is_new = own.is_new();
+            let node = own.start(Ipv4Addr::LOCALHOST.into())?;
+            let (id, members) = (new_id(&node, is_new), vec![node.peer()]);
+            Met { node, id, members }
+        } else {
+            let master = master_of(self.placement.meeting, self.store)?;
+            let mut for_meeting = node.link(Link::Tcp);
+            if let Some(step) = self.placement.step {
+                for_meeting.config_mut().narrow_job(&step);
+            }
+            match rank {
+                0 => listener::host(own, for_meeting, &master, size)?,
+                _ => caller::attend(own, for_meeting, &master, rank, size)?,
+            }
+        };
+        Group::over(&node, id, members, host).map_err(|error| explain(&node, error))
+    }
+}
+
+pub(super) fn master_of(meeting: Meeting, store: Option<Arc<dyn Store>>) -> Result<Master> {
+    Ok(match (store, meeting) {
+        (Some(store), _) => Master::Posted(None, store),
+        (None, Meeting::Unknown(name)) => return Err(Error::Unset { name }),
+        (None, Meeting::At(host, port)) => Master::known(&host, port)?,
+        (None, Meeting::Agent(host, port)) => {
+            let host = Host::new(&host)?;
+            Master::Posted(Some(host.clone()), Arc::new(AgentStore { host, port }))
+        }
+        (None, Meeting::File(host, file)) => Master::Posted(
+            host.as_deref().map(Host::new).transpose()?,
+            Arc::new(FileStore(file)),
+        ),
+    })
+}
+
+/// A rank that greeted rank 0 a moment ago has not restarted, and is in the same call. If no
+/// connection to it was made, the likely fault is in the address that it gave.
+fn blame_address(node: &Node, error: &Error) -> Option<JoinError> {
+    let Error::Transport(error) = error else {
+        return None;
+    };
+    let peer = error.peer().filter(|&peer| node.report(peer).is_none())?;
+    let cause = match error.kind() {
+        ErrorKind::Timeout(_) => "nothing comes back from there",
+        ErrorKind::Connection(
+            ConnectionError::Restarted
+            | ConnectionError::NotAMember
+            | ConnectionError::Protocol(_)
+            | ConnectionError::SetupTimeout(_),
+        ) => "something else answers there",
+        _ => return None,
+    };
+    Some(JoinError::Unreachable {
+        rank: error.rank()?,
+        address: peer.address()?,
+        cause: cause.into(),
+    })
+}
+
+/// The likeliest cause of an `error` after the roster came.
+fn explain(node: &Node, error: Error) -> Error {
+    // A rank that found no link to this one may have gone before this one could find the same.
+    // So may one that this one lacked the descriptors to let in.
+    if let Some(refusal) = node.last_refusal()
+        && let ErrorKind::Connection(cause) = refusal.kind()
+        && let ConnectionError::NoLink(_) | ConnectionError::System { .. } = cause
+    {
+        return refusal.into();
+    }
+    blame_address(node, &error).map_or(error, Error::from)
+}
