@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tensorverbs.torch._joining import backend_of
 from torch_jobs import DEVICE, assert_equal, job, noise
 
-# They ride along with the agreement, go through the pool, and are longer than that.
+# They travel with the consistency check, go through the pool, and are longer than that.
 COUNTS = [0, 5, 30_000, 1_100_000]
 
 

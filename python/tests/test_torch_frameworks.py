@@ -23,6 +23,13 @@ def mesh(*shape):
     return init_device_mesh(DEVICE, shape, mesh_dim_names=("outer", "inner")[: len(shape)])
 
 
+def is_in_pool(tensor):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(it, 16) for it in line.split()[0].split("-"))
+        if start <= tensor.data_ptr() < end:
+            return "memfd" in line
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"gradient_as_bucket_view": True, "static_graph": True}, {"find_unused_parameters": True}]
 )
@@ -39,11 +46,7 @@ def test_ddps_buckets_move_into_the_pool():
     def body(rank):
         model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
         train(model, lambda step: batch(step, rank), 5)
-        address = next(model.parameters()).grad.data_ptr()
-        for line in Path("/proc/self/maps").read_text().splitlines():
-            start, end = (int(it, 16) for it in line.split()[0].split("-"))
-            if start <= address < end:
-                return "memfd" in line
+        return is_in_pool(next(model.parameters()).grad)
 
     assert job(body) == [True, True]
 
@@ -125,6 +128,7 @@ def test_fsdp2_and_hsdp(shape, is_tuned):
                 module.set_allocate_memory_from_process_group_for_comm(True)
                 module.set_gradient_divide_factor(float(size))
         assert_same_weights(train(model, lambda step: batch(step, rank)), trained_alone(range(size)))
+        assert DEVICE != "cpu" or is_in_pool(model[0].weight.grad.to_local())
 
     job(body, size)
 

@@ -16,8 +16,8 @@ from torch._C import _distributed_c10d as c10d
 
 from .._autoload import NAME
 from .._errors import Error, LayoutError
-from .._native import Group, Operation
-from . import _buckets
+from .._native import Group, Node, Operation
+from . import _buckets, _fsdp
 from ._completers import Completers
 from ._dense import Buffer, StandIns, sum_sparse
 from ._dynamo import never_compiled
@@ -62,6 +62,10 @@ def _close_all() -> None:
     """Programs may end with calls in flight, and with no `destroy_process_group`."""
     for calls in list(_open):
         calls.shutdown()
+
+
+def _any_node() -> Node | None:
+    return next((calls.group.node for calls in _open), None)
 
 
 def _scaled(buffer: Any, op: dist.ReduceOp) -> Any:
@@ -216,6 +220,7 @@ class Calls:
         return self._each(works, opts, [tensor for parts in outputs for tensor in parts])
 
     def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = _ALLGATHER) -> Any:
+        _fsdp.offer_pool(_any_node)
         return self._call(Group.all_gather, (input, output), (None,), opts, [output])
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _ALLGATHER) -> Any:

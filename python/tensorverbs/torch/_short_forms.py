@@ -6,12 +6,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+_ABSENT = object()
+
 
 def with_short_form(method: Callable[..., Any], options: type, signature: str) -> Callable[..., Any]:
     """`signature` has the short form's parameters, but for the timeout that ends each."""
     names = [*signature.split(), "timeout"]
 
-    def call(self: object, *arguments: Any, **keywords: Any) -> Any:
+    def call(self: object, first: Any = _ABSENT, second: Any = _ABSENT, /, *arguments: Any, **keywords: Any) -> Any:
+        # Most calls are this one, and passing on starred arguments would take a tenth of a short call.
+        if type(second) is options:
+            return method(self, first, second)
+        if second is not _ABSENT:
+            arguments = (first, second, *arguments)
+        elif first is not _ABSENT:
+            arguments = (first,)
         if (arguments and type(arguments[-1]) is options) or "opts" in keywords:
             return method(self, *arguments, **keywords)
         given = dict(zip(names, arguments)) | keywords
