@@ -21,11 +21,12 @@ struct Unfinished<'a>(&'a Communicator, &'static str);
 
 impl Drop for Unfinished<'_> {
     fn drop(&mut self) {
-        let reason = match std::thread::panicking() {
-            true => "it panicked",
-            false => "it was dropped before it ended",
-        };
-        self.0.abort(self.1, reason);
+        if std::thread::panicking() {
+            self.0.abort(self.1, "it panicked");
+        } else {
+            self.0.seal("a collective was dropped before it ended");
+            self.0.leave();
+        }
         self.0.is_in_call.store(false, Release);
     }
 }
@@ -63,8 +64,8 @@ impl Communicator {
     }
 
     /// Runs `work` as one collective, and ends once what it has sent has been handed to the links.
-    /// `call` describes it, with its arguments. It [aborts](Self::abort) the communicator if it is
-    /// dropped halfway, panics, or starts beside another.
+    /// `call` describes it, with its arguments. If it is dropped halfway, this rank
+    /// [leaves](Self::leave). If it panics or starts beside another, it [aborts](Self::abort).
     ///
     /// # Errors
     /// If `work` fails, no rank advances for `timeout`, or it cannot finish because another rank

@@ -187,7 +187,7 @@ fn a_collective_that_is_dropped_halfway_fails_the_next_on_every_rank() {
     assert!(polled.is_pending());
     drop(first);
     let heard = other.block_on(other.recv(0, 0, |_| ())).unwrap();
-    assert!(heard.unwrap_err().to_string().contains("dropped"));
+    assert_fails!(heard, ErrorKind::Left);
     let second = own.run("second", &"second", own.recv(1, 0, |_| ()));
     assert_fails!(second, ErrorKind::Poisoned(_));
 }
