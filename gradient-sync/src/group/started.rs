@@ -36,14 +36,14 @@ impl<T> Collective<T> {
         tensors: Tensors,
         unpack: fn(Tensors) -> Option<T>,
     ) -> Self {
-        let queue = group.queue();
+        // A queue that was made beside a blocking call would not be held back by it.
         let sole_use = (!group.queues).then(|| group.shared.executor.try_lock());
         let ticket = match sole_use {
             Some(None) => Err(tensors.fail(Error::Busy)),
-            _ => Ok(queue.push(plan, tensors, group.timeout())),
+            _ => Ok(group.queue().push(plan, tensors, group.timeout())),
         };
         drop(sole_use);
-        queue.resume();
+        ticket.iter().for_each(|_| group.queue().resume());
         Self {
             group: group.clone(),
             ticket,

@@ -100,3 +100,37 @@ fn a_dropped_broadcast_finishes_though_its_program_ends(link: Link) {
         assert!(bytes == pattern(LEN, 0));
     });
 }
+
+#[test]
+fn a_refused_call_that_is_then_queued_waits_for_the_blocking_one() {
+    Job::new(Link::Shm, 2).run(|world| {
+        let group = world.split(Some(0)).unwrap().unwrap();
+        let sum = |group: &Group, value: u8| {
+            let mut values = [value];
+            (group.all_reduce(&mut values, ReduceOp::Sum)).map(|()| values[0])
+        };
+        if world.rank() == 1 {
+            world.barrier().unwrap();
+            assert_eq!([10, 20].map(|it| sum(&group, it).unwrap()), [11, 22]);
+            return world.barrier().unwrap();
+        }
+        // One thread waits in its call until the other has been refused.
+        let call = || {
+            sum(&group, 1).unwrap_or_else(|_| {
+                let two = || world.transport().tensor_from(&[2u8], [1]).unwrap();
+                let refused = group.start_all_reduce(two(), ReduceOp::Sum).wait();
+                assert!(matches!(*refused.unwrap_err(), Error::Busy));
+                let _lets_the_other_rank_go_on = world.start_barrier();
+                let queued = group.with_queueing().start_all_reduce(two(), ReduceOp::Sum);
+                queued.wait().unwrap().as_bytes().unwrap()[0]
+            })
+        };
+        let mut sums = thread::scope(|scope| {
+            let threads = [(); 2].map(|()| scope.spawn(call));
+            threads.map(|it| it.join().unwrap())
+        });
+        sums.sort();
+        assert_eq!(sums, [11, 22]);
+        world.barrier().unwrap();
+    });
+}

@@ -86,7 +86,7 @@ impl Placement {
                         is_in_place: false, ..
                     },
                     Destination::Everyone,
-                ) if rank % 2 == 0 => [0..count, count..2 * count],
+                ) if rank.is_multiple_of(2) => [0..count, count..2 * count],
                 (_, Destination::OwnersPart) => [0..count, count..count + held],
                 (_, Destination::Root(root)) if root != rank => [0..count, count..count + held],
                 _ => [0..count, 0..count],

@@ -24,8 +24,8 @@ fn rules(variant: usize) -> Rules {
     Rules {
         cell: CELL,
         eager_limit: 2 * CELL,
-        writes: variant % 2 == 0,
-        runs_last_rank_first: variant / 2 % 2 == 0,
+        writes: variant.is_multiple_of(2),
+        runs_last_rank_first: (variant / 2).is_multiple_of(2),
     }
 }
 
