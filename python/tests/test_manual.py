@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -29,4 +30,5 @@ def test_an_example_runs(page, source, tmp_path):
     if "import torch" in source:
         importlib.import_module("torch._dynamo")  # Otherwise each forked rank imports it again.
     with contextlib.chdir(tmp_path):
-        run(lambda rank: exec(compile(source, page, "exec"), {"__name__": "__main__"}))
+        (script := tmp_path / "example.py").write_text(source)
+        run(lambda rank: runpy.run_path(script, run_name="__main__") and None)

@@ -36,7 +36,7 @@ def test_a_publication_keeps_the_weights_of_a_model_that_is_converted():
         model.weight.data.fill_(1)
         one.publish("model", dict(model.named_parameters()), copy=False)
         model.half()
-        _in_its_place = [torch.full((64, 64), 7.0) for _ in range(8)]
+        model.in_its_place = [torch.full((64, 64), 7.0) for _ in range(8)]
         assert (np.asarray(other.latest(one.peer, "model").wait().fetch("weight").wait()) == 1).all()
 
     run(body, 1)
