@@ -89,6 +89,40 @@ fn a_large_flat_group_gathers_long_parts_along_a_ring() {
     });
 }
 
+#[test]
+fn a_long_hierarchical_reduce_goes_in_segments() {
+    const COUNT: u32 = 9_000_001;
+    Ranks::new(3, Link::Shm).run(&[1, 1, 2], TIMEOUT, |group| {
+        let (group, mut values) = (group.unwrap(), Vec::from_iter(0..COUNT));
+        group.reduce(&mut values, ReduceOp::Sum, 1).unwrap();
+        let factor = if group.rank() == 1 { 3 } else { 1 };
+        assert!(values.into_iter().eq((0..COUNT).map(|it| factor * it)));
+        group.barrier().unwrap();
+    });
+}
+
+#[test]
+fn ranks_with_pool_memory_follow_the_segments_of_one_with_heap_memory() {
+    const COUNT: usize = 1_300_003;
+    run(3, Link::Shm, |group| {
+        let mut values = Vec::from_iter(0..COUNT as u32);
+        let mut tensor = group.transport().tensor_from(&values, [COUNT]).unwrap();
+        let sums = match group.rank() {
+            0 => &mut values[..],
+            1 => tensor.as_mut_slice().unwrap(),
+            _ => {
+                tensor = group.all_reduce_tensor(tensor, ReduceOp::Sum).unwrap();
+                tensor.as_mut_slice().unwrap()
+            }
+        };
+        if group.rank() < 2 {
+            group.all_reduce(sums, ReduceOp::Sum).unwrap();
+        }
+        assert!(sums.iter().copied().eq((0..COUNT as u32).map(|it| 3 * it)));
+        group.barrier().unwrap();
+    });
+}
+
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const ELEMENTS: usize = 48;
 

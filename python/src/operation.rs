@@ -149,8 +149,8 @@ impl Operation {
     }
 
     /// Says whether the call has ended. The GIL is released.
-    fn advance(&self, patience: Duration, step: Step<'_>) -> bool {
-        let Some(mut state) = self.state.try_lock_for(patience) else {
+    fn advance(&self, timeout: Duration, step: Step<'_>) -> bool {
+        let Some(mut state) = self.state.try_lock_for(timeout) else {
             return false;
         };
         if let State::Running(advance) = &mut *state

@@ -67,10 +67,10 @@ impl Rank {
     }
 
     pub fn node(&self) -> NodeBuilder {
-        let patience = if self.job.faults.is_empty() { 15 } else { 1 };
+        let factor = if self.job.faults.is_empty() { 15 } else { 1 };
         let config = Config::new(Secret::new("a simulation"))
             .link(self.job.link)
-            .peer_timeout(PEER_TIMEOUT * patience)
+            .peer_timeout(PEER_TIMEOUT * factor)
             .rdma(RdmaConfig::default().nics(&self.nics));
         let pool = Pool::builder()
             .registry(Registry::new())

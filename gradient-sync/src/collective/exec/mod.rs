@@ -30,6 +30,7 @@ use super::select::{Algorithm, Family, select};
 use super::{Call, Destination, Partition, Plan, Planner, Topology, chunks};
 use crate::{Error, ReduceOp, Result};
 
+/// Long enough that starting the pipeline anew costs little.
 const REDUCE_SEGMENT: usize = 32 << 20;
 
 /// The tags of messages that are about no [buffer](super::schedule::BufferId).

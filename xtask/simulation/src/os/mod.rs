@@ -111,9 +111,9 @@ fn wait_for(holds: &dyn Fn() -> bool, time: Option<Time>, point: Option<u64>) {
     });
 }
 
-/// Sleeps until `holds`, which must not call the system, or for at most `patience`.
-pub fn wait_until(patience: Option<Duration>, holds: impl Fn() -> bool) {
-    wait_for(&holds, patience.map(|patience| now() + patience), None);
+/// Sleeps until `holds`, which must not call the system, or for at most `timeout`.
+pub fn wait_until(timeout: Option<Duration>, holds: impl Fn() -> bool) {
+    wait_for(&holds, timeout.map(|timeout| now() + timeout), None);
 }
 
 /// Sleeps until the other threads have passed so many more points, or until `is_over`.
