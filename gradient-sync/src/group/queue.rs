@@ -157,6 +157,10 @@ impl Queue {
 
     /// Has `waker` woken when the call ends, or returns false if it has.
     pub fn wake_at_end(&self, ticket: &Ticket, waker: &Waker) -> bool {
+        // Hurrying wakes the background thread, which would take a core from a rank.
+        if self.has_ended(ticket) {
+            return false;
+        }
         let mut waker = Some((waker.clone(), self.task.hurry()));
         let mut calls = self.shared.calls.lock();
         let (false, Slot::Awaited(stored)) =

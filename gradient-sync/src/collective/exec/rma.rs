@@ -9,12 +9,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::fast::FixedState;
-use tensor_transport::Piece;
 use tensor_transport::communicator::{Access, Communicator, Exposed, Span, Transfer, Window};
+use tensor_transport::{ErrorKind, Piece, Result};
 
 use super::send;
 use crate::collective::schedule::{BufferId, DEPTH, Slice};
-use crate::{Error, Result};
 
 /// With a fixed seed, a simulation sees the leases end in the same order each time.
 type ByBuffer<T> = HashMap<(usize, BufferId), T, FixedState>;
@@ -67,12 +66,17 @@ impl FetchRing {
     }
 }
 
+/// As the transport's error, which fits a register and so costs nothing to pass on.
+fn garbled(rank: usize) -> tensor_transport::Error {
+    ErrorKind::Aborted(crate::Error::Garbled { rank }.to_string().into()).into()
+}
+
 /// What holds another rank's slice.
 fn holder(attached: &mut ByBuffer<Attached>, slice: Slice) -> Result<&mut Attached> {
     let holder = attached.get_mut(&(slice.rank, slice.buffer));
     let holder = holder.expect("a schedule attaches what it uses");
     let fits = slice.start + slice.len <= holder.window.lease().len();
-    (fits.then_some(holder)).ok_or(Error::Garbled { rank: slice.rank })
+    (fits.then_some(holder)).ok_or_else(|| garbled(slice.rank))
 }
 
 fn addresses(buffer: &Span, start: usize, len: usize) -> Range<usize> {
@@ -206,7 +210,7 @@ impl Rma {
             let number = |message: &[u8]| message.try_into().map(u64::from_le_bytes).ok();
             let len = self.communicator.recv(rank, tag, number).await?;
             let announced = len.and_then(|len| source.announced.checked_add(len as usize));
-            source.announced = announced.ok_or(Error::Garbled { rank })?;
+            source.announced = announced.ok_or_else(|| garbled(rank))?;
         }
         source.announced -= from.len;
         // SAFETY: passed on to the caller.
@@ -263,7 +267,7 @@ impl Rma {
 
     /// Fails unless a source has stood throughout what was made of it.
     pub fn check(&mut self, slice: Slice) -> Result<()> {
-        Ok(holder(&mut self.attached, slice)?.window.check()?)
+        holder(&mut self.attached, slice)?.window.check()
     }
 
     /// Waits for the transfers that are in the way of reading these bytes, or of writing them.

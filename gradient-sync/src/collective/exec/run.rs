@@ -121,7 +121,7 @@ impl<'a> Run<'a> {
         part.expect("a slice lies in its buffer")
     }
 
-    async fn claim(&mut self, slice: Slice, writes: bool) -> Result<*mut u8> {
+    async fn claim(&mut self, slice: Slice, writes: bool) -> tensor_transport::Result<*mut u8> {
         let buffer = &self.buffers[slice.buffer as usize];
         (self
             .executor
@@ -141,13 +141,13 @@ impl<'a> Run<'a> {
                 let (span, access) = (self.span(slice), access.unwrap_or(Access::Read));
                 // SAFETY: the buffers outlast the lease. A peer can write after it only to a tensor,
                 // which the failure then drops.
-                unsafe { self.executor.rma.expose(to, slice.buffer, span, access) }.await
+                Ok(unsafe { self.executor.rma.expose(to, slice.buffer, span, access) }.await?)
             }
             Action::Check(None) => self.executor.check(self.call, Payload::Nothing).await,
             Action::Check(Some(own)) => self.executor.check_parts(self.call, own).await,
-            Action::Attach(from, buffer, fetch_len) => {
-                (rma.attach(from, buffer, fetch_len, self.location == Location::Host)).await
-            }
+            Action::Attach(from, buffer, fetch_len) => Ok(rma
+                .attach(from, buffer, fetch_len, self.location == Location::Host)
+                .await?),
             Action::Send { from, to } => self.send(from, to, round.has_sequel(position)).await,
             // SAFETY: the buffers outlast the transfers, and every action claims its bytes.
             Action::Recv { from, to } => unsafe {
@@ -159,10 +159,10 @@ impl<'a> Run<'a> {
             },
             Action::Read { from, to } => {
                 // SAFETY: as for a receive.
-                unsafe { rma.read(&self.buffers[to.buffer as usize], from, to.start) }.await
+                Ok(unsafe { rma.read(&self.buffers[to.buffer as usize], from, to.start) }.await?)
             }
             // SAFETY: as for a receive.
-            Action::Fetch(from) => unsafe { rma.fetch(&self.buffers[FETCHED], from) }.await,
+            Action::Fetch(from) => Ok(unsafe { rma.fetch(&self.buffers[FETCHED], from) }.await?),
             Action::Copy { from, to } => {
                 let source = self.claim(from, false).await?.addr();
                 if source != self.claim(to, true).await?.addr() {
