@@ -39,22 +39,25 @@ pub fn finish(command: &mut Command, status: i32) -> (String, String) {
 }
 
 fn bench_prints_only_rows_that_name_the_link(link: Link) {
-    for (operation, memory, ranks) in [
-        ("transfer", "pool", 2),
-        ("transfer", "heap", 3),
-        ("allreduce", "pool", 3),
-        ("allreduce", "heap", 2),
-        ("adamw-step", "pool", 2),
+    let all = "transfer,allreduce,broadcast,allgather,reducescatter,alltoall";
+    for (operations, memory, options) in [
+        (all, "pool", "--ranks 2 --dtype i64 --offset 1"),
+        (all, "pool", "--ranks 3"),
+        (all, "heap", "--ranks 3 --dtype bf16 --offset 3"),
+        ("adamw-step", "pool", "--ranks 2"),
+        ("adamw-step", "pool", "--ranks 3 --dtype bf16"),
     ] {
         let arguments = format!(
-            "bench {operation} --ranks {ranks} --link {link} --memory {memory} \
+            "bench {operations} {options} --link {link} --memory {memory} \
              --bytes 0,4KiB,300000 --runs 2 --csv"
         );
         let (out, err) = finish(&mut tensorverbs(&arguments), 0);
         assert_eq!(err, "");
         let rows = Vec::from_iter(out.lines().map(|row| row.rsplit_once(',').unwrap()));
-        let expected = [0, 4096, 300_000]
-            .map(|bytes| format!("tensorverbs-{link}-{memory},{operation},{bytes}"));
+        let expected = Vec::from_iter(operations.split(',').flat_map(|operation| {
+            [0, 4096, 300_000]
+                .map(|bytes| format!("tensorverbs-{link}-{memory},{operation},{bytes}"))
+        }));
         assert_eq!(Vec::from_iter(rows.iter().map(|row| row.0)), expected);
         assert!(rows.iter().all(|row| row.1.parse::<f64>().unwrap() > 0.0));
     }
@@ -102,6 +105,7 @@ fn wrong_usage_has_status_2_and_says_what_is_wrong() {
         ),
         ("bench transfer --ranks 1", "at least 2 ranks"),
         ("bench adamw-step --ranks 2 --memory heap", "pool"),
+        ("bench adamw-step --ranks 2 --dtype i32", "bf16"),
         ("bench allreduce", "--ranks N"),
         ("launch --ranks 2", "COMMAND"),
     ] {

@@ -23,21 +23,21 @@ static void add_into_both(float *restrict one, float *restrict other, size_t cou
 static void measure(const char *name, const char *operation, size_t bytes) {
   int reduces = strcmp(operation, "allreduce") == 0;
   size_t count = bytes / sizeof(float);
-  float *buffers[2] = {allocate(bytes, 1), allocate(bytes, 1)};
-  double seconds[WARM_UPS + MOST_RUNS];
+  float *buffers[2] = {allocate(count, 1), allocate(count, 1)};
+  double times[WARM_UPS + MOST_RUNS];
 #pragma omp parallel num_threads(2)
   for (int run = 0, thread = omp_get_thread_num(); run < WARM_UPS + runs_for(bytes); run++) {
     size_t first = thread ? count / 2 : 0, share = thread ? count - first : count / 2;
     fill(buffers[thread], count, run, thread);
     meet(thread);
-    double start = omp_get_wtime();
+    int64_t start = nanoseconds();
     if (reduces) add_into_both(buffers[0] + first, buffers[1] + first, share);
     else memcpy(buffers[1] + first, buffers[0] + first, share * sizeof(float));
     meet(thread);
-    if (thread == 0) seconds[run] = omp_get_wtime() - start;
-    check(buffers[thread], count, run, reduces ? 2 : 1);
+    if (thread == 0) times[run] = nanoseconds() - start;
+    check(buffers[thread], count, run, 0, 0, reduces ? 2 : 1);
   }
-  report(name, operation, bytes, seconds);
+  report(name, operation, bytes, times);
   free(buffers[0]);
   free(buffers[1]);
 }

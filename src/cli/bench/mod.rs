@@ -1,5 +1,6 @@
 //! `tensorverbs bench`.
 
+mod buffer;
 pub mod data;
 mod report;
 mod workloads;
@@ -10,37 +11,39 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use self::buffer::Place;
 use self::report::Report;
-use self::workloads::{AdamWStep, AllReduce, Transfer, Workload};
+use self::workloads::Workload;
 use crate::cli::exit::Usage;
 use crate::cli::options;
 use crate::cli::ranks::{self, Ending, Failed, Output};
 use crate::cm_endpoint::environment::{self, variable};
-use crate::{Group, GroupBuilder, LinkChoice, ReduceOp};
+use crate::{Gpu, Group, GroupBuilder, LinkChoice, ReduceOp};
 
 const SIZES: [usize; 5] = [4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20];
-/// ResNet-50's parameters, in bytes.
-const MODEL_SIZE: usize = 25_557_032 * size_of::<f32>();
+/// ResNet-50's parameters.
+const MODEL_COUNT: usize = 25_557_032;
 const WARM_UPS: usize = 2;
 
 const EXAMPLES: &str = "\
 Examples:
   tensorverbs bench transfer --ranks 2 --link tcp --bytes 4KiB,1MiB
-  tensorverbs bench allreduce --ranks 4 --memory heap --csv
+  tensorverbs bench allreduce,allgather --ranks 4 --memory heap --dtype bf16 --csv
   srun --nodes 2 tensorverbs bench adamw-step";
 
-/// Measure an operation on f32 tensors.
+/// Measure transfers, collectives and optimizer steps.
 ///
 /// Each run writes new data, passes a barrier, times one operation, and then checks every element
-/// on every rank. The figure is the median over the runs, after two to warm up.
+/// on every rank. The figure is the median over the runs, after two to warm up. A
+/// collective's time is its slowest rank's.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// What to measure.
+    /// What to measure. Commas separate several.
+    #[arg(required = true, num_args = 1, value_delimiter = ',')]
     #[arg(value_parser = options::name_of::<Operation>())]
-    operation: Operation,
+    operations: Vec<Operation>,
 
     /// Start this many processes on this machine. Without it, join the job that RANK, WORLD_SIZE,
     /// MASTER_ADDR and MASTER_PORT describe.
@@ -55,10 +58,19 @@ pub struct Arguments {
     #[arg(long, value_parser = options::name_of::<Memory>(), default_value = "pool")]
     memory: Memory,
 
-    /// The sizes to measure, such as 4KiB,1MiB. K, KB and KiB all mean 1024 [default: 4KiB to
-    /// 256MiB; for adamw-step, ResNet-50's 25,557,032 parameters].
-    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = size)]
+    /// The type of the elements.
+    #[arg(long, value_parser = options::name_of::<Dtype>(), default_value = "f32")]
+    dtype: Dtype,
+
+    /// The sizes of the largest buffer, such as 4KiB,1MiB. One that is cut into a part for each
+    /// rank is rounded down. K, KB and KiB all mean 1024 [default: 4KiB to 256MiB; for adamw-step,
+    /// ResNet-50's 25,557,032 parameters].
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = options::size)]
     bytes: Vec<usize>,
+
+    /// Start each buffer this many elements into its allocation, so that it is not aligned.
+    #[arg(long, value_name = "ELEMENTS", default_value_t = 0)]
+    offset: usize,
 
     /// How many runs to time [default: 201, or 9 above 1MiB].
     #[arg(long, value_name = "N", value_parser = options::count_up_to(10_000_000))]
@@ -67,19 +79,23 @@ pub struct Arguments {
     /// Print only rows of tensorverbs-LINK-MEMORY,OP,BYTES,MEDIAN_MICROSECONDS.
     #[arg(long)]
     csv: bool,
-
-    /// Set for the ranks that --ranks starts.
-    #[arg(long, hide = true)]
-    bind_to_core: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Operation {
     /// From rank 0 into rank 1's own buffer, until rank 0 knows that it has arrived.
     Transfer,
-    /// A sum in place. The slowest rank's time counts.
+    /// A sum in place.
     Allreduce,
-    /// From gradients ready to new weights on every rank. The slowest rank's time counts.
+    /// From rank 0, in place.
+    Broadcast,
+    /// From a part on each rank into a whole buffer.
+    Allgather,
+    /// A sum, from whole buffers into a part on each rank.
+    Reducescatter,
+    /// From one whole buffer into another.
+    Alltoall,
+    /// From gradients ready to new weights on every rank.
     AdamwStep,
 }
 
@@ -89,6 +105,30 @@ enum Memory {
     Pool,
     /// The system allocator.
     Heap,
+    /// The GPU with the rank's number, modulo the number of GPUs.
+    Gpu,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Dtype {
+    F64,
+    F32,
+    F16,
+    Bf16,
+    I64,
+    I32,
+    U8,
+}
+
+impl Dtype {
+    fn size(self) -> usize {
+        match self {
+            Self::F64 | Self::I64 => 8,
+            Self::F32 | Self::I32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+            Self::U8 => 1,
+        }
+    }
 }
 
 /// A value as it is typed.
@@ -97,29 +137,30 @@ fn name(value: impl ValueEnum) -> String {
     value.get_name().to_owned()
 }
 
-fn size(text: &str) -> Result<usize, &'static str> {
-    match options::size(text)? {
-        bytes if bytes % size_of::<f32>() == 0 => Ok(bytes),
-        _ => Err("the elements are f32, so the size must be a multiple of 4 bytes"),
-    }
-}
-
 impl Arguments {
-    fn sizes(&self) -> &[usize] {
-        match (&self.bytes[..], self.operation) {
-            ([], Operation::AdamwStep) => &[MODEL_SIZE],
-            ([], _) => &SIZES,
-            (sizes, _) => sizes,
+    fn sizes(&self, operation: Operation) -> Vec<usize> {
+        match (&self.bytes[..], operation) {
+            ([], Operation::AdamwStep) => vec![MODEL_COUNT * self.dtype.size()],
+            ([], _) => SIZES.to_vec(),
+            (sizes, _) => sizes.to_vec(),
         }
     }
 
     fn check(&self, ranks: Option<usize>) -> Result<(), Usage> {
-        let problem = match self.operation {
-            Operation::Transfer if ranks == Some(1) => "transfer needs at least 2 ranks",
-            Operation::AdamwStep if self.memory == Memory::Heap => {
-                "the parameter server keeps its weights in the pool; leave out --memory heap"
-            }
-            _ => return Ok(()),
+        let (dtype, size) = (name(self.dtype), self.dtype.size());
+        let steps = self.operations.contains(&Operation::AdamwStep);
+        let problem = if self.bytes.iter().any(|bytes| bytes % size != 0) {
+            &format!("the elements are {dtype}, so a size must be a multiple of {size} bytes")
+        } else if self.operations.contains(&Operation::Transfer) && ranks == Some(1) {
+            "transfer needs at least 2 ranks"
+        } else if steps && self.memory == Memory::Heap {
+            "the parameter server keeps its weights in the pool; leave out --memory heap"
+        } else if steps && self.offset != 0 {
+            "the parameter server places its own weights; leave out --offset"
+        } else if steps && !matches!(self.dtype, Dtype::F32 | Dtype::F16 | Dtype::Bf16) {
+            "adamw-step takes f32, f16 or bf16"
+        } else {
+            return Ok(());
         };
         Err(Usage(problem.into()))
     }
@@ -128,10 +169,11 @@ impl Arguments {
     fn for_a_rank(&self) -> Vec<String> {
         let mut words = vec![
             "bench".into(),
-            name(self.operation),
-            "--bind-to-core".into(),
+            Vec::from_iter(self.operations.iter().copied().map(name)).join(","),
+            format!("--memory={}", name(self.memory)),
+            format!("--dtype={}", name(self.dtype)),
+            format!("--offset={}", self.offset),
         ];
-        words.push(format!("--memory={}", name(self.memory)));
         words.extend(self.link.map(|link| format!("--link={link}")));
         words.extend(self.bytes.iter().map(|bytes| format!("--bytes={bytes}")));
         words.extend(self.runs.map(|runs| format!("--runs={runs}")));
@@ -181,18 +223,6 @@ fn start_ranks(arguments: &Arguments, count: usize, itself: Option<&[OsString]>)
     })
 }
 
-/// Ranks that have just woken each other often share a core, for longer than a short run lasts.
-fn bind_to_core(group: &Group) -> rustix::io::Result<()> {
-    let allowed = sched_getaffinity(None)?;
-    let cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)));
-    if cores.len() < group.size() {
-        return Ok(());
-    }
-    let mut own = CpuSet::new();
-    own.set(cores[group.rank()]);
-    sched_setaffinity(None, &own)
-}
-
 fn take_part(arguments: &Arguments) -> Result<()> {
     let mut builder = GroupBuilder::from_env().map_err(|error| match error {
         crate::Error::Unset { name: "RANK", .. } if variable("WORLD_SIZE").is_none() => {
@@ -205,24 +235,30 @@ fn take_part(arguments: &Arguments) -> Result<()> {
     }
     let group = builder.join()?;
     arguments.check(Some(group.size()))?;
-    if arguments.bind_to_core {
-        bind_to_core(&group).context("cannot bind to a core")?;
-    }
     measure_all(&group, arguments).with_context(|| format!("rank {}", group.rank()))
 }
 
 fn measure_all(group: &Group, arguments: &Arguments) -> Result<()> {
-    let mut report = Report::new(group, arguments);
-    for &bytes in arguments.sizes() {
-        let (count, memory) = (bytes / size_of::<f32>(), arguments.memory);
-        let runs = arguments
-            .runs
-            .unwrap_or(if bytes > 1 << 20 { 9 } else { 201 });
-        let mut workload: Box<dyn Workload> = match arguments.operation {
-            Operation::Transfer => Box::new(Transfer::new(group, count, memory)?),
-            Operation::Allreduce => Box::new(AllReduce::new(group, count, memory)?),
-            Operation::AdamwStep => Box::new(AdamWStep::new(group, count)?),
-        };
+    let gpu = match arguments.memory {
+        Memory::Gpu => Some(Gpu::new(group.rank() % Gpu::count()?.max(1))?),
+        Memory::Pool | Memory::Heap => None,
+    };
+    let place = Place {
+        group,
+        memory: arguments.memory,
+        gpu: gpu.as_ref(),
+        offset: arguments.offset,
+    };
+    (arguments.operations.iter()).try_for_each(|&operation| measure(operation, &place, arguments))
+}
+
+fn measure(operation: Operation, place: &Place<'_>, arguments: &Arguments) -> Result<()> {
+    let (group, dtype) = (place.group, arguments.dtype);
+    let mut report = Report::new(group, operation, arguments);
+    for bytes in arguments.sizes(operation) {
+        let usual = if bytes > 1 << 20 { 9 } else { 201 };
+        let runs = arguments.runs.unwrap_or(usual);
+        let mut workload = workloads::new(operation, dtype, bytes / dtype.size(), place)?;
         let seconds = median(group, &mut *workload, runs)?;
         // Once the barrier has let the other ranks go, their links may be gone.
         let link = report.links();

@@ -101,22 +101,22 @@ impl End<'_> {
         let (node, peer) = (self.node, self.peer);
         let (key, ready) = ((self.step, "tensor"), (self.step, "ready"));
         let (mut sent, mut echo) = (node.zeros::<f32>([count])?, node.zeros::<f32>([count])?);
-        let mut times = Vec::new();
+        let (pattern, mut times) = (Pattern::<f32>::new(1)?, Vec::new());
         for run in 0..=runs {
-            let (pattern, receiving) = (Pattern { run }, node.recv_into(peer, key, echo));
+            let receiving = node.recv_into(peer, key, echo);
             if !self.leads {
                 node.recv_slice(peer, ready, &mut [0u8][..])?;
                 echo = node.send(peer, key, receiving.wait()?).wait()?;
                 continue;
             }
-            pattern.fill(1, sent.as_mut_slice()?);
+            pattern.fill(run, 1, sent.as_mut_slice()?);
             // The other end has fallen asleep meanwhile, and its waking is not to be timed.
             node.send_from(peer, ready, &[0u8][..])?;
             let start = Instant::now();
             sent = node.send(peer, key, sent).wait()?;
             echo = receiving.wait()?;
             times.extend((run > 0).then(|| start.elapsed().as_secs_f64() / 2.0));
-            check(run, echo.as_slice()?, |index| pattern.of_rank(1, index))?;
+            check(run, echo.as_slice()?, pattern.of_rank(run, 1))?;
         }
         times.sort_by(f64::total_cmp);
         Ok(times.get(runs / 2).copied())
