@@ -1,4 +1,4 @@
-// usage: bare NAME transfer|allreduce BYTES...
+// usage: bare NAME transfer|allreduce[,...] BYTES...
 // Two threads on huge pages, each doing half of the work in one plain pass, with no protocol.
 #define _GNU_SOURCE
 #include <omp.h>
@@ -47,5 +47,6 @@ int main(int argc, char **argv) {
     fputs("usage, with two cores: bare NAME transfer|allreduce BYTES...\n", stderr);
     return 2;
   }
-  for (int index = 3; index < argc; index++) measure(argv[1], argv[2], strtoull(argv[index], NULL, 10));
+  for (char *rest = argv[2], *operation; (operation = strsep(&rest, ","));)
+    for (int index = 3; index < argc; index++) measure(argv[1], operation, strtoull(argv[index], NULL, 10));
 }

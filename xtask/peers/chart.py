@@ -1,6 +1,6 @@
 """usage: chart.py OUTPUT JSON
 
-Draws the ratios. The JSON is a list of [operation, label, sizes, ratios].
+Draws the ratios. The JSON is a list of ["work, conditions", labels of sizes, ratios].
 """
 
 import json
@@ -10,17 +10,14 @@ from matplotlib import rcParams
 from matplotlib.figure import Figure
 
 
-def size_label(size: int) -> str:
-    return f"{size >> 20} MiB" if size >= 1 << 20 else f"{size >> 10} KiB"
-
-
 def main(output: str, text: str) -> None:
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tensorverbs"})
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    panels = figure.subplot_mosaic([["allreduce", "transfer"]], sharey=True)
-    for operation, label, sizes, ratios in json.loads(text):
+    figure = Figure(figsize=(12, 4), layout="constrained")
+    panels = figure.subplot_mosaic([["collectives", "allreduce", "transfer"]], sharey=True)
+    for name, sizes, ratios in json.loads(text):
+        operation, conditions = name.split(", ", 1)
         if operation in panels:
-            panels[operation].plot([size_label(size) for size in sizes], ratios, marker="o", label=label)
+            panels[operation].plot(sizes, ratios, marker="o", label=conditions)
     for operation, panel in panels.items():
         panel.set(title=operation, yscale="log")
         panel.set_yticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
@@ -28,7 +25,7 @@ def main(output: str, text: str) -> None:
         panel.axhspan(0.5, 1, color="0.9")
         panel.grid(axis="y", color="0.85")
         panel.legend(loc="upper left")
-    panels["allreduce"].set_ylabel("the best peer's time over ours (grey: we lose)")
+    panels["collectives"].set_ylabel("the best peer's time over ours (grey: we lose)")
     figure.savefig(output, metadata={"Date": None})
 
 

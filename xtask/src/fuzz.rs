@@ -41,7 +41,7 @@ pub fn main(mut args: lexopt::Parser) -> Result<()> {
     if targets.is_empty() {
         targets.extend(TARGETS);
     }
-    packages::require(&[packages::DOUBLE])?;
+    packages::require(&[packages::CXX])?;
     let remedy = "run `rustup toolchain install nightly` and `cargo install --locked cargo-fuzz`";
     process::read(cargo_fuzz().arg("--version")).context(Unavailable(remedy.into()))?;
     // The versions that everything else is tested with.

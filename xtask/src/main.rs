@@ -38,14 +38,15 @@ usage: cargo xtask COMMAND
       Rewrite the listings of the public API in xtask/api.
   bench
       Run every benchmark of docs/performance.md, or one of these parts.
-  bench peers [--rounds N] [--filter TEXT] [--chart FILE.svg]
-      Shared memory and TCP, beside Open MPI, UCX, Gloo, NIXL and Mooncake.
+  bench peers [--rounds N] [--filter TEXT] [--sizes 64,4KiB,...] [--detail] [--chart FILE.svg]
+      Shared memory and TCP, beside Open MPI, UCX, Gloo, NIXL and Mooncake. --detail adds the
+      times of the unjudged cases, of each peer, and of MPI on huge pages and a bare loop.
   bench rdma [host-time|perftest|allreduce]... [--rounds N]
       The host's own time on a simulated NIC, and two emulated hosts beside perftest and Open MPI.
   bench rdma --server HOST --rank 0|1 --device NAME [--rounds N]
       Beside perftest on two real hosts. Run it on both; HOST is that of rank 0.
-  bench torch [--torch RELEASE] [--ranks N]
-      Each call of torch.distributed and a training step, beside Gloo.
+  bench torch [--torch RELEASE] [--ranks N] [--filter TEXT] [--sizes 4KiB,1MiB,...]
+      Each call of torch.distributed and a training step, beside Gloo and DeepSpeed.
   bench growth
       How costs grow with regions, tensors in flight and ranks, and what a backward pass hides.
   simulate [--seeds FIRST..END | --seed SEED [--trace] | --planted]

@@ -31,8 +31,8 @@ pub const SHELLCHECK: &[Package] = &[
     ("shellcheck", || has_program("shellcheck")),
 ];
 
-/// For building the test double of the CUDA driver.
-pub const DOUBLE: &[Package] = &[("g++", || has_program("c++"))];
+/// For building the test double of the CUDA driver, and DeepSpeed's op.
+pub const CXX: &[Package] = &[("g++", || has_program("c++"))];
 
 /// For checking Python scripts.
 pub const PYTHON: &[Package] = &[

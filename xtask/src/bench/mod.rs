@@ -5,7 +5,10 @@ mod peers;
 mod rdma;
 mod torch;
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
+use bytesize::ByteSize;
 use lexopt::prelude::*;
 
 type Part = (&'static str, fn(lexopt::Parser) -> Result<()>);
@@ -16,6 +19,16 @@ const PARTS: &[Part] = &[
     ("torch", torch::main),
     ("growth", growth::main),
 ];
+
+/// Reads a list such as `64,4KiB,1MiB`, and sorts it.
+fn sizes(list: &str) -> Result<Vec<usize>, String> {
+    let size = |text: &str| match text.parse::<ByteSize>()?.as_u64() {
+        bytes @ 8..=0x4000_0000 => Ok(bytes as usize),
+        _ => Err(format!("{text} is not from 8 bytes to 1 GiB")),
+    };
+    let sizes: Result<BTreeSet<usize>, String> = list.split(',').map(str::trim).map(size).collect();
+    sizes.map(Vec::from_iter)
+}
 
 /// Runs the part that is named, or else every part, also after one has failed.
 pub fn main(mut args: lexopt::Parser) -> Result<()> {

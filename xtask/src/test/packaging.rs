@@ -31,7 +31,7 @@ const EXAMPLES: [(&str, &str, Needs); 7] = [
 ];
 
 pub fn check() -> Result<String> {
-    packages::require(&[packages::DOUBLE])?;
+    packages::require(&[packages::CXX])?;
     soft_roce::prepare()?;
     let (crates, folder) = (published::crates()?, tempfile::tempdir()?);
     let outside = Outside(folder.path());

@@ -118,7 +118,7 @@ fn fmt(_: &Selection) -> Result<String> {
 }
 
 fn clippy(selection: &Selection) -> Result<String> {
-    packages::require(&[packages::DOUBLE])?;
+    packages::require(&[packages::CXX])?;
     require_component("clippy", "clippy")?;
     process::run(
         selection
@@ -177,7 +177,7 @@ fn is_shell_script(path: &Path) -> bool {
 }
 
 fn host(selection: &Selection) -> Result<String> {
-    packages::require(&[packages::DOUBLE])?;
+    packages::require(&[packages::CXX])?;
     let passed = cargo_test(selection.cargo("test"), selection.filter.as_slice())?;
     Ok(format!("{passed} tests"))
 }
@@ -218,7 +218,7 @@ fn namespaces(selection: &Selection) -> Result<String> {
 
 /// The tests, and the folder in which the test double is the driver.
 fn double(selection: &Selection) -> Result<(Vec<cargo::Executable>, PathBuf)> {
-    packages::require(&[packages::DOUBLE])?;
+    packages::require(&[packages::CXX])?;
     let built = cargo::build(&mut selection.cargo("test --no-run"))?;
     let double = gpu::double_beside(&built)?.context("the test double was not built")?;
     Ok((built, double))

@@ -4,84 +4,149 @@ use std::fmt;
 
 use super::contenders::Contender::{self, *};
 
-const SIZES: &[usize] = &[4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20];
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+const FROM_64_BYTES: &[usize] = &[64, 4 * KIB, 64 * KIB, MIB, 16 * MIB];
+const TO_256_MIB: &[usize] = &[4 * KIB, 64 * KIB, MIB, 16 * MIB, 256 * MIB];
+const FEW: &[usize] = &[4 * KIB, 256 * KIB, 4 * MIB];
+const ODD: &[usize] = &[1004, 100_004, 3_000_004];
 /// ResNet-50's parameters.
 const MODEL: &[usize] = &[25_557_032 * size_of::<f32>()];
 
-/// The least ratio at any one size.
-pub const FLOOR: f64 = 0.9;
+const COLLECTIVES: &[&str] = &[
+    "allreduce",
+    "broadcast",
+    "allgather",
+    "reducescatter",
+    "alltoall",
+];
+const ALL_REDUCE: &[&str] = &["allreduce"];
+const TRANSFER: &[&str] = &["transfer"];
+const STEP: &[&str] = &["adamw-step"];
 
-pub struct Case {
-    pub operation: &'static str,
-    pub link: &'static str,
-    pub memory: &'static str,
-    pub ranks: usize,
-    pub peers: &'static [Contender],
-    /// The least geometric mean of the ratios.
-    pub target: f64,
+const MPI: &[Contender] = &[OpenMpi, Ucx];
+const MPI_AND_NIXL: &[Contender] = &[OpenMpi, Ucx, Nixl];
+const OVER_TCP: &[Contender] = &[OpenMpi, Gloo];
+const AND_MOONCAKE: &[Contender] = &[OpenMpi, Gloo, Mooncake];
+
+/// The least ratio at one size.
+pub fn floor(bytes: usize) -> f64 {
+    if bytes < 4 * KIB { 0.6 } else { 0.9 }
 }
 
-pub const CASES: &[Case] = &[
-    case("allreduce", "shm", "pool", 2, &[OpenMpi, Ucx], 2.0),
-    case("allreduce", "shm", "heap", 2, &[OpenMpi, Ucx], 1.3),
-    case("allreduce", "shm", "pool", 4, &[OpenMpi, Ucx], 2.0),
-    case("allreduce", "tcp", "heap", 2, &[OpenMpi, Gloo], 1.3),
-    case("transfer", "shm", "pool", 2, &[OpenMpi, Ucx, Nixl], 1.8),
-    case("transfer", "shm", "heap", 2, &[OpenMpi, Ucx, Nixl], 1.0),
-    case(
-        "transfer",
-        "tcp",
-        "heap",
-        2,
-        &[OpenMpi, Gloo, Mooncake],
-        1.1,
-    ),
-    case("adamw-step", "shm", "pool", 2, &[Gloo], 4.0),
-];
+/// What is the same for every contender of a case.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Setting {
+    pub link: &'static str,
+    pub ranks: usize,
+    pub dtype: &'static str,
+    /// How many elements into its allocation each buffer starts.
+    pub offset: usize,
+}
 
-const fn case(
-    operation: &'static str,
-    link: &'static str,
-    memory: &'static str,
-    ranks: usize,
-    peers: &'static [Contender],
-    target: f64,
-) -> Case {
-    Case {
-        operation,
-        link,
+const SHM: Setting = Setting {
+    link: "shm",
+    ranks: 2,
+    dtype: "f32",
+    offset: 0,
+};
+const TCP: Setting = Setting { link: "tcp", ..SHM };
+const UNALIGNED: Setting = Setting { offset: 1, ..SHM };
+const F64: Setting = Setting {
+    dtype: "f64",
+    ..SHM
+};
+
+const fn ranks(ranks: usize) -> Setting {
+    Setting { ranks, ..SHM }
+}
+
+pub struct Case {
+    pub operations: &'static [&'static str],
+    pub setting: Setting,
+    /// Where our buffers are. The others' are on the heap.
+    pub memory: &'static str,
+    pub sizes: Vec<usize>,
+    pub peers: &'static [Contender],
+    /// The least geometric mean of the ratios, if the case is judged.
+    pub target: Option<f64>,
+}
+
+pub fn all() -> Vec<Case> {
+    let judged = [
+        (COLLECTIVES, SHM, "heap", FROM_64_BYTES, MPI, 1.5),
+        (COLLECTIVES, SHM, "pool", TO_256_MIB, MPI, 3.0),
+        (COLLECTIVES, TCP, "heap", FROM_64_BYTES, OVER_TCP, 1.3),
+        (ALL_REDUCE, SHM, "pool", TO_256_MIB, MPI, 4.0),
+        (ALL_REDUCE, ranks(4), "pool", TO_256_MIB, MPI, 4.0),
+        (ALL_REDUCE, SHM, "heap", TO_256_MIB, MPI, 2.0),
+        (ALL_REDUCE, TCP, "heap", TO_256_MIB, OVER_TCP, 1.5),
+        (TRANSFER, SHM, "pool", TO_256_MIB, MPI_AND_NIXL, 2.0),
+        (TRANSFER, SHM, "heap", TO_256_MIB, MPI_AND_NIXL, 1.3),
+        (TRANSFER, TCP, "heap", TO_256_MIB, AND_MOONCAKE, 1.3),
+        (STEP, SHM, "pool", MODEL, &[Gloo], 7.0),
+    ];
+    let judged = judged.map(|(operations, setting, memory, sizes, peers, target)| Case {
+        operations,
+        setting,
         memory,
-        ranks,
+        sizes: sizes.to_vec(),
         peers,
-        target,
-    }
+        target: Some(target),
+    });
+    let others = [
+        (ranks(3), FEW),
+        (ranks(8), FEW),
+        (UNALIGNED, ODD),
+        (F64, FEW),
+    ];
+    let others = others.into_iter().flat_map(|(setting, sizes)| {
+        ["heap", "pool"].map(|memory| Case {
+            operations: COLLECTIVES,
+            setting,
+            memory,
+            sizes: sizes.to_vec(),
+            peers: MPI,
+            target: None,
+        })
+    });
+    judged.into_iter().chain(others).collect()
 }
 
 impl Case {
-    fn is_step(&self) -> bool {
-        self.operation == "adamw-step"
+    /// Each is rounded down to whole elements. The step keeps its model.
+    pub fn set_sizes(&mut self, sizes: &[usize]) {
+        let element = if self.setting.dtype == "f64" { 8 } else { 4 };
+        if self.operations != STEP {
+            self.sizes = Vec::from_iter(sizes.iter().map(|bytes| bytes / element * element));
+        }
     }
 
-    pub fn sizes(&self) -> &'static [usize] {
-        if self.is_step() { MODEL } else { SIZES }
-    }
-
-    /// What is measured too, and has no part in the verdict.
+    /// What may be measured too, and has no part in the verdict.
     pub fn yardsticks(&self) -> &'static [Contender] {
-        match (self.memory, self.ranks) {
-            ("pool", 2) if !self.is_step() => &[OpenMpiOnHugePages, UcxOnHugePages, BareLoop],
-            ("pool", 4) => &[OpenMpiOnHugePages],
+        match (self.operations, self.memory, self.setting.ranks) {
+            (ALL_REDUCE | TRANSFER, "pool", 2) => &[OpenMpiOnHugePages, UcxOnHugePages, BareLoop],
+            (ALL_REDUCE, "pool", _) => &[OpenMpiOnHugePages],
             _ => &[],
         }
     }
 
-    pub fn setting(&self) -> String {
-        format!("{}, {}, {} ranks", self.link, self.memory, self.ranks)
+    /// All but the operations.
+    pub fn conditions(&self) -> String {
+        let Setting { link, ranks, .. } = self.setting;
+        let mut text = format!("{link}, {}, {ranks} ranks", self.memory);
+        if self.setting.dtype != SHM.dtype {
+            text = format!("{text}, {}", self.setting.dtype);
+        }
+        text + ["", ", unaligned"][usize::from(self.setting.offset > 0)]
     }
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, {}", self.operation, self.setting())
+        match self.operations {
+            [only] => write!(f, "{only}, {}", self.conditions()),
+            _ => write!(f, "collectives, {}", self.conditions()),
+        }
     }
 }

@@ -1,13 +1,14 @@
-//! Installing the other libraries, and running each of them or this one on a case.
+//! Installing the other libraries, and running each of them or this one on a job.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 
-use super::cases::Case;
+use super::plan::Job;
+use super::times::Times;
 use crate::process::{self, Output, Process};
 use crate::{cargo, packages};
 
@@ -16,9 +17,10 @@ const PYTHON_PACKAGES: &str = "python=3.11 pytorch-cpu=2.13.0 numpy matplotlib-b
 const WHEELS: &str = "nixl-cu12==1.5.2 mooncake-transfer-engine-non-cuda==0.3.13.post1";
 const LIMIT: Duration = Duration::from_secs(600);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Contender {
-    Tensorverbs,
+    /// With the kind of memory.
+    Tensorverbs(&'static str),
     OpenMpi,
     Ucx,
     Gloo,
@@ -32,7 +34,7 @@ pub enum Contender {
 impl Contender {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Tensorverbs => "tensorverbs",
+            Self::Tensorverbs(_) => "tensorverbs",
             Self::OpenMpi => "Open MPI",
             Self::Ucx => "UCX",
             Self::Gloo => "Gloo",
@@ -42,6 +44,10 @@ impl Contender {
             Self::UcxOnHugePages => "UCX on huge pages",
             Self::BareLoop => "bare loop",
         }
+    }
+
+    pub fn is_slow_to_start(self) -> bool {
+        matches!(self, Self::Gloo | Self::Nixl | Self::Mooncake)
     }
 }
 
@@ -77,11 +83,10 @@ impl Field {
         packages::require(&[packages::NAMESPACES, packages::MOONCAKE])?;
         let home = packages::cache_folder()?.join("peers");
         install(&home)?;
-        let compile = |name: &str| {
+        let compile = |name: &str, program: &str| {
             let mut cc = Command::new("cc");
             cc.args(["-O3", "-march=native", "-Wall", "-Wextra", "-Werror", "-o"]);
-            cc.arg(home.join(format!("{name}-bench")))
-                .arg(source(&format!("{name}.c")));
+            cc.arg(home.join(program)).arg(source(&format!("{name}.c")));
             cc
         };
         let mpi = home.join("mpi").display().to_string();
@@ -90,96 +95,106 @@ impl Field {
             format!("-L{mpi}/lib"),
             format!("-Wl,-rpath,{mpi}/lib"),
         ];
-        process::run(compile("mpi").args(flags).arg("-lmpi"))?;
-        process::run(compile("bare").arg("-fopenmp"))?;
+        for (program, element) in [("mpi-f32", "float"), ("mpi-f64", "double")] {
+            let element = format!("-DELEMENT={element}");
+            process::run(
+                compile("mpi", program)
+                    .args(&flags)
+                    .args([&element, "-lmpi"]),
+            )?;
+        }
+        process::run(compile("bare", "bare").arg("-fopenmp"))?;
         let mut built = cargo::build(&mut cargo::command("build --release --bin tensorverbs"))?;
         let tensorverbs = built.pop().context("Cargo built no program")?.path;
         Ok(Self { home, tensorverbs })
     }
 
-    /// Microseconds, for each of the case's sizes.
-    pub fn measure(&self, contender: Contender, case: &Case) -> Result<Vec<f64>> {
-        let name = format!("{} on {case}", contender.name());
-        let mut process = Process::spawn(&name, self.command(contender, case), Output::Kept)?;
+    /// Runs the job once.
+    pub fn measure(&self, job: &Job, times: &mut Times) -> Result<()> {
+        let name = format!("{} on {}", job.contender.name(), job.operations.join(", "));
+        let mut process = Process::spawn(&name, self.command(job), Output::Kept)?;
         let (outcome, lines) = (process.wait(LIMIT), process.finish());
         outcome.map_err(|error| anyhow!("{error:#}:\n{}", lines.join("\n")))?;
-        let time_of = |size: &usize| {
-            let middle = format!(",{},{size},", case.operation);
-            lines
-                .iter()
-                .find_map(|line| line.split_once(&middle)?.1.parse::<f64>().ok())
-        };
-        let times = Vec::from_iter(case.sizes().iter().filter_map(time_of));
-        ensure!(
-            times.len() == case.sizes().len(),
-            "{name} left out a size:\n{}",
-            lines.join("\n")
-        );
-        Ok(times)
+        for operation in &job.operations {
+            for &size in &job.sizes {
+                let middle = format!(",{operation},{size},");
+                let time = (lines.iter()).find_map(|it| it.split_once(&middle)?.1.parse().ok());
+                let missing = || format!("{name} left out {size} bytes:\n{}", lines.join("\n"));
+                times.add(job, operation, size, time.with_context(missing)?);
+            }
+        }
+        Ok(())
     }
 
     /// Each runs in a network namespace of its own, since some of the peers listen on every address.
-    fn command(&self, contender: Contender, case: &Case) -> Command {
+    fn command(&self, job: &Job) -> Command {
         use Contender::*;
         let mut command = Command::new("unshare");
         let script = r#"PATH=$PATH:/usr/sbin ip link set lo up && exec "$@""#;
         command.args(["--map-root-user", "--net", "sh", "-c", script, "sh"]);
         command.env("PYTHONDONTWRITEBYTECODE", "1");
-        let (python, ranks) = (self.home.join("python/bin/python"), case.ranks.to_string());
-        let sizes = Vec::from_iter(case.sizes().iter().map(usize::to_string));
-        match contender {
-            Tensorverbs => {
-                command
-                    .arg(&self.tensorverbs)
-                    .args(["bench", case.operation, "--csv"]);
-                command.args([
-                    "--ranks",
-                    &ranks,
-                    "--link",
-                    case.link,
-                    "--memory",
-                    case.memory,
+        let (python, setting) = (self.home.join("python/bin/python"), job.setting);
+        let sizes = Vec::from_iter(job.sizes.iter().map(usize::to_string));
+        let operations = job.operations.join(",");
+        match job.contender {
+            Tensorverbs(memory) => {
+                command.envs([
+                    ("MASTER_ADDR", "127.0.0.1"),
+                    ("MASTER_PORT", "29500"),
+                    ("TENSORVERBS_KEY", "for a network that nothing else is on"),
+                    // The peers send plain text.
+                    ("TENSORVERBS_ENCRYPT", "off"),
                 ]);
-                command.args(["--bytes", &sizes.join(",")]);
+                self.add_mpirun(&mut command, setting.ranks);
+                let words = format!(
+                    "bench {operations} --csv --memory {memory} --link {} --dtype {} --offset {} --bytes {}",
+                    setting.link,
+                    setting.dtype,
+                    setting.offset,
+                    sizes.join(",")
+                );
+                command.arg(&self.tensorverbs).args(words.split(' '));
                 return command;
             }
             OpenMpi | Ucx | OpenMpiOnHugePages | UcxOnHugePages => {
-                if matches!(contender, OpenMpiOnHugePages | UcxOnHugePages) {
+                if matches!(job.contender, OpenMpiOnHugePages | UcxOnHugePages) {
                     command.env("HUGE_PAGES", "1");
                 }
-                command.arg(self.home.join("mpi/bin/mpirun"));
-                command.args(["--allow-run-as-root", "--oversubscribe", "-n", &ranks]);
-                if case.ranks > thread::available_parallelism().map_or(1, usize::from) {
-                    command.args(["--mca", "mpi_yield_when_idle", "1"]);
-                }
-                let settings = match (contender, case.link) {
+                command.env("OFFSET", setting.offset.to_string());
+                self.add_mpirun(&mut command, setting.ranks);
+                let settings = match (job.contender, setting.link) {
                     (Ucx | UcxOnHugePages, _) => {
                         "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=sm,self"
                     }
                     (_, "tcp") => "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo",
                     _ => "--mca pml ob1 --mca btl self,sm",
                 };
-                command
-                    .args(settings.split(' '))
-                    .arg(self.home.join("mpi-bench"))
+                let program = self.home.join(format!("mpi-{}", setting.dtype));
+                command.args(settings.split(' ')).arg(program)
             }
             Gloo => {
                 command.env("GLOO_SOCKET_IFNAME", "lo").arg(python);
                 command.args(
                     "-m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node".split(' '),
                 );
-                command.arg(ranks).arg(source("gloo.py"))
+                (command.arg(setting.ranks.to_string())).arg(source("gloo.py"))
             }
             Nixl | Mooncake => command.arg(python).arg(source("one_sided.py")),
-            BareLoop => command
-                .env("OMP_PROC_BIND", "true")
-                .arg(self.home.join("bare-bench")),
+            BareLoop => (command.env("OMP_PROC_BIND", "true")).arg(self.home.join("bare")),
         };
+        let name = job.contender.name().to_lowercase();
+        command.args([name, operations]).args(sizes);
         command
-            .arg(contender.name().to_lowercase())
-            .arg(case.operation)
-            .args(sizes);
-        command
+    }
+
+    /// It starts ours too. It binds each rank to a core, if there is one for each.
+    fn add_mpirun(&self, command: &mut Command, ranks: usize) {
+        command.arg(self.home.join("mpi/bin/mpirun"));
+        command.args(["--allow-run-as-root", "--oversubscribe", "-n"]);
+        command.arg(ranks.to_string());
+        if ranks > thread::available_parallelism().map_or(1, usize::from) {
+            command.args(["--mca", "mpi_yield_when_idle", "1"]);
+        }
     }
 
     /// `ratios` is as `chart.py` says.

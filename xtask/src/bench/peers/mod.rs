@@ -2,65 +2,59 @@
 
 mod cases;
 mod contenders;
-mod table;
+mod plan;
+mod report;
+mod times;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use lexopt::prelude::*;
 
-use self::cases::{CASES, Case, FLOOR};
 use self::contenders::Field;
 pub use self::contenders::mpi_folder;
-use self::table::{Table, geometric_mean};
+use self::times::Times;
 
 pub fn main(mut args: lexopt::Parser) -> Result<()> {
-    let (mut rounds, mut filter, mut chart) = (3, String::new(), None);
+    let (mut rounds, mut filter, mut chart, mut is_detailed) = (3, String::new(), None, false);
+    let mut cases = cases::all();
     while let Some(arg) = args.next()? {
         match arg {
             Long("rounds") => rounds = args.value()?.parse::<NonZeroUsize>()?.get(),
             Long("filter") => filter = args.value()?.string()?,
+            Long("sizes") => {
+                let sizes = args.value()?.parse_with(super::sizes)?;
+                cases.iter_mut().for_each(|case| case.set_sizes(&sizes));
+            }
+            Long("detail") => is_detailed = true,
             Long("chart") => chart = Some(PathBuf::from(args.value()?)),
             other => return Err(other.unexpected().into()),
         }
     }
-    let is_wanted = |case: &&Case| case.to_string().contains(&filter);
-    let cases = Vec::from_iter(CASES.iter().filter(is_wanted));
+    let example = cases[0].to_string();
+    cases.retain(|case| case.to_string().contains(&filter));
     ensure!(
         !cases.is_empty(),
-        "no case has {filter:?} in its name, as \"{}\" has \"shm\"",
-        CASES[0]
+        "no case has {filter:?} in its name, as {example:?} has \"shm\""
     );
 
-    let field = Field::prepare()?;
-    let (mut lines, mut misses) = (Vec::new(), Vec::new());
-    for case in cases {
-        let table = Table::measure(case, rounds, |contender| field.measure(contender, case))?;
-        let ratios = table.ratios();
-        let mean = geometric_mean(&ratios);
-        println!(
-            "\n{table}\ngeometric mean {mean:.2}, target {:.1}",
-            case.target
-        );
-        if mean < case.target || ratios.iter().any(|&ratio| ratio < FLOOR) {
-            misses.push(case.to_string());
+    let (field, jobs) = (Field::prepare()?, plan::jobs(&cases, is_detailed));
+    let mut times = Times::default();
+    for round in 1..=rounds {
+        let start = Instant::now();
+        for job in &jobs {
+            field.measure(job, &mut times)?;
         }
-        lines.push(serde_json::json!([
-            case.operation,
-            case.setting(),
-            case.sizes(),
-            ratios
-        ]));
+        eprintln!("round {round} of {rounds} took {:.0?}", start.elapsed());
     }
+    report::print_times(&cases, &times, is_detailed);
+    let misses = report::print_verdicts(&cases, &times);
     if let Some(file) = chart {
-        field.draw(&lines.into(), &file)?;
+        field.draw(&report::chart_lines(&cases, &times), &file)?;
     }
-    ensure!(
-        misses.is_empty(),
-        "under the target, or under {FLOOR} at some size: {}",
-        misses.join("; ")
-    );
+    ensure!(misses.is_empty(), "missed: {}", misses.join("; "));
     println!("\nevery target is met");
     Ok(())
 }
