@@ -24,7 +24,8 @@ def main(output: str, text: str) -> None:
         panel.minorticks_off()
         panel.axhspan(0.5, 1, color="0.9")
         panel.grid(axis="y", color="0.85")
-        panel.legend(loc="upper left")
+        if panel.lines:
+            panel.legend(loc="upper left")
     panels["collectives"].set_ylabel("the best peer's time over ours (grey: we lose)")
     figure.savefig(output, metadata={"Date": None})
 

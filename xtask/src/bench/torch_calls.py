@@ -122,7 +122,9 @@ def row(first: str, cells: list[Any]) -> None:
 
 
 def size_label(size: int) -> str:
-    return next(f"{size // unit} {name}" for unit, name in [(1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")] if size % unit == 0)
+    return next(
+        f"{size // unit} {name}" for unit, name in [(1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")] if size % unit == 0
+    )
 
 
 def slowest(value: float) -> float:
@@ -168,8 +170,9 @@ def load_deepspeed(folder: Path) -> int:
     """Loads its op alone, and returns how many of `DTYPES` that takes on this processor."""
     (library,) = folder.glob("deepspeed/ops/comm/deepspeed_shm_comm_op*.so")
     spec = importlib.util.spec_from_file_location("deepspeed_shm_comm_op", library)
-    assert spec is not None
+    assert spec is not None and spec.loader is not None
     op = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(op)
     os.environ["LOCAL_SIZE"] = str(dist.get_world_size())
     op.initialize(dist.get_world_size(), dist.get_rank())
     dist.barrier()
@@ -235,7 +238,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, metavar="BYTES")
-    parser.add_argument("--filter", default="", help='part of a name such as "gather, bf16, Gloo", "DeepSpeed" or "step"')
+    parser.add_argument(
+        "--filter", default="", help='part of a name such as "gather, bf16, Gloo", "DeepSpeed" or "step"'
+    )
     parser.add_argument("--deepspeed", type=Path, help="the folder that it is installed in, with its shared-memory op")
     options = parser.parse_args()
     dist.init_process_group("tensorverbs")

@@ -190,11 +190,17 @@ impl Field {
     /// It starts ours too. It binds each rank to a core, if there is one for each.
     fn add_mpirun(&self, command: &mut Command, ranks: usize) {
         command.arg(self.home.join("mpi/bin/mpirun"));
-        command.args(["--allow-run-as-root", "--oversubscribe", "-n"]);
-        command.arg(ranks.to_string());
-        if ranks > thread::available_parallelism().map_or(1, usize::from) {
-            command.args(["--mca", "mpi_yield_when_idle", "1"]);
-        }
+        command.args([
+            "--allow-run-as-root",
+            "--oversubscribe",
+            "-n",
+            &ranks.to_string(),
+        ]);
+        let words = match ranks <= thread::available_parallelism().map_or(1, usize::from) {
+            true => "--map-by core --bind-to core:overload-allowed",
+            false => "--bind-to none --mca mpi_yield_when_idle 1",
+        };
+        command.args(words.split(' '));
     }
 
     /// `ratios` is as `chart.py` says.
