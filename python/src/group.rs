@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyList;
 use smallvec::SmallVec;
 use tensorverbs::{Key, Parts, ReduceOp, Request, Tensor};
 
@@ -98,7 +97,7 @@ impl Group {
         &self,
         py: Python<'_>,
         request: Request<'_>,
-        (inputs, outputs): (Arrays, Arrays),
+        (inputs, mut outputs): (Arrays, Arrays),
         (async_op, timeout): (bool, Option<Seconds>),
     ) -> Started {
         type List = SmallVec<[Tensor; 1]>;
@@ -112,6 +111,11 @@ impl Group {
         if is_written && !outputs.iter().all(|it| it.is_writable) {
             return Err(Error::argument("the array for the result is read-only"));
         }
+        let timed = timeout.map(|it| self.group.with_timeout(it.0));
+        let group = timed.as_ref().unwrap_or(&*self.group);
+        if !async_op && short::call(py, group, request, (&inputs, &mut outputs))? {
+            return Ok(None);
+        }
         let inputs = inputs
             .into_iter()
             .map(Array::into_input)
@@ -120,8 +124,6 @@ impl Group {
             .into_iter()
             .map(Array::into_tensor)
             .collect::<Result<List>>()?;
-        let timed = timeout.map(|it| self.group.with_timeout(it.0));
-        let group = timed.as_ref().unwrap_or(&*self.group);
         // The tensors come back, since dropping their owners costs less with the GIL.
         let (_ended, started) = blocking(py, || -> Result<_> {
             Ok(match async_op {
@@ -263,10 +265,6 @@ impl Group {
         async_op: bool,
         timeout: Option<Seconds>,
     ) -> Started {
-        let may_be_short = !(async_op || timeout.is_some() || array.is_instance_of::<PyList>());
-        if may_be_short && short::all_reduce(&self.group, array, op.0)? {
-            return Ok(None);
-        }
         let arrays = (Arrays::new(), Array::each_of(array)?);
         self.call(
             array.py(),
@@ -274,11 +272,6 @@ impl Group {
             arrays,
             (async_op, timeout),
         )
-    }
-
-    /// Makes a blocking `all_reduce` if the array is short and plain, and says whether it was.
-    fn _all_reduce_short(&self, array: Object<'_, '_>, op: Op) -> Result<bool> {
-        short::all_reduce(&self.group, array, op.0)
     }
 
     /// Like `all_reduce`, but only `root` gets the result.

@@ -145,9 +145,10 @@ def test_await(one, other):
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(notice, 0.01)
         await one.notify(other.peer, b"late")
-        assert await asyncio.gather(asyncio.wait_for(notice, 20), asyncio.wait_for(notice, 20)) == [
-            (one.peer, b"late")
-        ] * 2
+        assert (
+            await asyncio.gather(asyncio.wait_for(notice, 20), asyncio.wait_for(notice, 20))
+            == [(one.peer, b"late")] * 2
+        )
         with pytest.raises(tensorverbs.TimeoutError):
             await other.with_timeout(0.01).recv(one.peer, "never")
 
@@ -214,11 +215,17 @@ def test_batches(one, other):
 
                 remote.read(((at * page, (1 + 2 * at) * page, page) for at in range(2)), local).wait()
                 assert_equal(local, cache[1::2])
+                rows = np.array([(0, 3 * page, page), (page, page, page)])
+                for pieces in (rows, rows.astype("u8"), rows.astype("i4"), np.asfortranarray(rows)):
+                    local.fill(9)
+                    remote.read(pieces, local).wait()
+                    assert_equal(local, cache[3::-2])
                 with pytest.raises(tensorverbs.ArgumentError):
                     remote.write([(0, 0, page), (0, 4 * page, 1)], local).wait()
                 assert not cache[0].any()
-                with pytest.raises(tensorverbs.ArgumentError, match="a piece is"):
-                    remote.read([(0, -1, 1)], local)
+                for pieces in ([(0, -1, 1)], np.array([(0, -1, 1)]), np.zeros((3, 2), "i8"), np.zeros((1, 3))):
+                    with pytest.raises(tensorverbs.ArgumentError, match="a piece is"):
+                        remote.read(pieces, local)
             with pytest.raises(tensorverbs.ArgumentError, match="released"):
                 remote.read([], local)
 

@@ -1,8 +1,9 @@
 //! The buffer protocol.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 
 use pyo3::buffer::{ElementType, PyUntypedBuffer};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 use tensorverbs::{DType, Layout};
@@ -31,6 +32,9 @@ pub fn format_of(dtype: DType) -> Option<&'static CStr> {
 }
 
 fn dtype_of(format: &CStr) -> Option<DType> {
+    if let Some(&(dtype, _)) = FORMATS.iter().find(|it| it.1 == format) {
+        return Some(dtype);
+    }
     let element = ElementType::from_format(format);
     let is_same = |own: &CStr| match element {
         ElementType::Unknown => own == format,
@@ -49,29 +53,34 @@ pub fn read(object: &Bound<'_, PyAny>) -> Result<Option<Array>> {
     let Ok(view) = PyMemoryView::from(object) else {
         return Ok(None);
     };
-    // A scalar's buffer has no shape to read.
-    let is_scalar = view.getattr("ndim")?.extract::<usize>()? == 0;
-    let format = view.getattr("format")?.extract::<String>()?;
-    let buffer = match is_scalar {
-        true => PyUntypedBuffer::get(&view.call_method1("cast", ("B",))?)?,
-        false => PyUntypedBuffer::get(&view)?,
-    };
-    let dtype = std::ffi::CString::new(format.clone())
-        .ok()
-        .and_then(|it| dtype_of(&it));
-    let dtype = dtype.ok_or_else(|| {
-        Error::argument(format!(
-            "the array's format, {format:?}, is no dtype of a tensor"
-        ))
-    })?;
+    let (buffer, shape, dtype);
+    // A scalar's buffer has no shape to read, and its bytes have no format.
+    if view.getattr(intern!(view.py(), "ndim"))?.is_truthy()? {
+        buffer = PyUntypedBuffer::get(&view)?;
+        (shape, dtype) = (buffer.shape(), dtype_named(buffer.format())?);
+    } else {
+        buffer = PyUntypedBuffer::get(&view.call_method1("cast", ("B",))?)?;
+        let format = CString::new(view.getattr("format")?.extract::<String>()?);
+        (shape, dtype) = (&[], dtype_named(&format.unwrap_or_default())?);
+    }
     if !buffer.is_c_contiguous() {
         return Err(not_dense());
     }
-    Ok(Some(Array {
+    let array = Array {
         start: buffer.buf_ptr().cast(),
-        layout: Layout::new(dtype, if is_scalar { &[] } else { buffer.shape() })?,
+        layout: Layout::new(dtype, shape)?,
         is_writable: !buffer.readonly(),
         device: None,
         owner: view.into_any().unbind(),
-    }))
+    };
+    buffer.release(object.py());
+    Ok(Some(array))
+}
+
+fn dtype_named(format: &CStr) -> Result<DType> {
+    dtype_of(format).ok_or_else(|| {
+        Error::argument(format!(
+            "the array's format, {format:?}, is no dtype of a tensor"
+        ))
+    })
 }

@@ -41,8 +41,6 @@ pub type Arrays = SmallVec<[Array; 1]>;
 pub enum Shape {
     Kept,
     Flat,
-    /// Flat, for a call that is over before the program could give the array other memory.
-    Momentary,
 }
 
 fn not_dense() -> Error {
@@ -89,17 +87,16 @@ impl Array {
 
     /// Takes one array, a list or a tuple of them, or `None` for none.
     pub fn each_of(object: &Bound<'_, PyAny>) -> Result<Arrays> {
-        let read = |object: Bound<'_, PyAny>| Self::of(&object, Shape::Flat);
+        let mut arrays = Arrays::new();
+        let mut add = |it: &Bound<'_, PyAny>| Self::of(it, Shape::Flat).map(|it| arrays.push(it));
         if let Ok(list) = object.cast::<PyList>() {
-            list.iter().map(read).collect()
+            list.iter().try_for_each(|it| add(&it))?;
         } else if let Ok(tuple) = object.cast::<PyTuple>() {
-            tuple.iter().map(read).collect()
-        } else {
-            (!object.is_none())
-                .then(|| read(object.clone()))
-                .into_iter()
-                .collect()
+            tuple.iter().try_for_each(|it| add(&it))?;
+        } else if !object.is_none() {
+            add(object)?;
         }
+        Ok(arrays)
     }
 
     pub fn addresses(&self) -> Range<usize> {
@@ -111,13 +108,23 @@ impl Array {
         own.start.max(other.start) < own.end.min(other.end)
     }
 
-    /// `None` unless the host can write the elements where they are.
-    pub fn as_mut_slice<T: Element>(&mut self) -> Option<&mut [T]> {
-        let start = self.start.cast::<T>();
-        let is_plain = self.layout.dtype() == T::DTYPE && self.is_writable && self.device.is_none();
+    /// `None` unless the host can read the elements where they are.
+    fn elements<T: Element>(&self) -> Option<NonNull<[T]>> {
+        let start = NonNull::new(self.start.cast::<T>())?;
+        (self.layout.dtype() == T::DTYPE && self.device.is_none() && start.is_aligned())
+            .then(|| NonNull::slice_from_raw_parts(start, self.layout.element_count()))
+    }
+
+    pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
         // SAFETY: as in `into_tensor`, and any bytes make an element.
-        (is_plain && start.is_aligned() && !start.is_null())
-            .then(|| unsafe { std::slice::from_raw_parts_mut(start, self.layout.element_count()) })
+        self.elements().map(|it| unsafe { it.as_ref() })
+    }
+
+    /// No other array that is borrowed meanwhile may overlap it.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Option<&mut [T]> {
+        let elements = self.elements().filter(|_| self.is_writable);
+        // SAFETY: as in `as_slice`.
+        elements.map(|mut it| unsafe { it.as_mut() })
     }
 
     pub fn into_input(mut self) -> Result<Tensor> {

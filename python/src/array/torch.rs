@@ -3,7 +3,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyType;
+use pyo3::types::{PyDict, PyType};
 use tensorverbs::{DType, Layout};
 
 use super::{Array, OnDevice, Shape, no_memory, not_dense};
@@ -42,10 +42,11 @@ fn torch(py: Python<'_>) -> PyResult<Option<&Torch>> {
     if let Some(torch) = TORCH.get(py) {
         return Ok(Some(torch));
     }
-    static MODULES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let torch = MODULES
-        .import(py, "sys", "modules")?
-        .call_method1(intern!(py, "get"), (intern!(py, "torch"),))?;
+    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let modules = MODULES.import(py, "sys", "modules")?;
+    let Some(torch) = modules.get_item(intern!(py, "torch"))? else {
+        return Ok(None);
+    };
     let Some(tensor) = torch.getattr_opt(intern!(py, "Tensor"))? else {
         return Ok(None);
     };
@@ -104,7 +105,7 @@ pub fn read(tensor: &Bound<'_, PyAny>, shape: Shape) -> Result<Option<Array>> {
         ));
     }
     let layout = match shape {
-        Shape::Flat | Shape::Momentary => Layout::new(dtype, [count])?,
+        Shape::Flat => Layout::new(dtype, [count])?,
         Shape::Kept => Layout::new(
             dtype,
             tensor
@@ -113,10 +114,7 @@ pub fn read(tensor: &Bound<'_, PyAny>, shape: Shape) -> Result<Option<Array>> {
         )?,
     };
     // An assignment to `data`, as in `model.half()`, would free the memory under a tensor.
-    let owner = match shape {
-        Shape::Momentary if is_plain => tensor.clone(),
-        _ => tensor.call_method0(intern!(py, "untyped_storage"))?,
-    };
+    let owner = tensor.call_method0(intern!(py, "untyped_storage"))?;
     // A view of a wrapper, such as a functional collective's result, has an offset from nothing.
     let base = || owner.call_method0(intern!(py, "data_ptr"))?.is_truthy();
     if !is_plain && count > 0 && !base().unwrap_or(false) {

@@ -1,19 +1,23 @@
 //! The holder's side of an exported array.
 
+use std::fmt::Debug;
+
 use parking_lot::RwLock;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyList, PyTuple};
 use tensorverbs::{Batch, Layout, Piece};
 
 use super::{Peer, input, output};
+use crate::array::{Array, Shape};
 use crate::error::{Error, Result};
 use crate::operation::{Operation, nothing};
 
 /// A peer's exported array, held open. Dropping it, or leaving its `with` block, releases it.
 ///
 /// A batch's `pieces` are triples of an offset in the local array, an offset in the remote one and a
-/// length, all in bytes. They move in no fixed order, and if one is out of range, none moves. Once
-/// all have moved, the owner gets the notice `notify`, if there is one.
+/// length, all in bytes. The quickest form is an array of 64-bit integers with a row for each. They
+/// move in no fixed order, and if one is out of range, none moves. Once all have moved, the owner
+/// gets the notice `notify`, if there is one.
 #[pyclass(frozen, module = "tensorverbs")]
 pub struct Remote {
     owner: Peer,
@@ -33,17 +37,48 @@ impl From<tensorverbs::Remote> for Remote {
     }
 }
 
-fn batch_of(pieces: &Bound<'_, PyAny>, notice: Option<&[u8]>) -> PyResult<Batch> {
+fn bad_piece(piece: impl Debug) -> Error {
+    Error::argument(format!(
+        "a piece is a local offset, a remote offset and a length, each from 0, not {piece:?}"
+    ))
+}
+
+/// `None` unless `pieces` is a dense array of 64-bit integers with three columns.
+fn rows_of(pieces: &Bound<'_, PyAny>) -> Option<Result<Vec<Piece>>> {
+    fn each<T: Copy + Debug + TryInto<usize>>(numbers: &[T]) -> Result<Vec<Piece>> {
+        let mut pieces = Vec::with_capacity(numbers.len() / 3);
+        for row in numbers.as_chunks::<3>().0 {
+            let [Ok(local), Ok(remote), Ok(len)] = row.map(T::try_into) else {
+                return Err(bad_piece(row));
+            };
+            pieces.push(Piece::new(local, remote, len));
+        }
+        Ok(pieces)
+    }
+    if pieces.is_instance_of::<PyList>() || pieces.is_instance_of::<PyTuple>() {
+        return None;
+    }
+    let array = Array::of(pieces, Shape::Kept).ok()?;
+    let [_, 3] = array.layout.shape() else {
+        return None;
+    };
+    (array.as_slice::<i64>().map(each)).or_else(|| array.as_slice::<u64>().map(each))
+}
+
+fn triples_of(pieces: &Bound<'_, PyAny>) -> Result<Vec<Piece>> {
     let piece = |piece: Bound<'_, PyAny>| {
-        let [local, remote, len] = piece.extract().map_err(|_| {
-            Error::argument(format!(
-                "a piece is a local offset, a remote offset and a length, each from 0, not {piece:?}"
-            ))
-        })?;
+        let numbers = match piece.is_instance_of::<PyTuple>() {
+            true => piece.extract::<(usize, usize, usize)>().map(Into::into),
+            false => piece.extract::<[usize; 3]>(),
+        };
+        let [local, remote, len] = numbers.map_err(|_| bad_piece(piece))?;
         Ok(Piece::new(local, remote, len))
     };
-    let pieces = pieces.try_iter()?.map(|it| piece(it?));
-    let batch = Batch::new(pieces.collect::<PyResult<Vec<_>>>()?);
+    pieces.try_iter()?.map(|it| piece(it?)).collect()
+}
+
+fn batch_of(pieces: &Bound<'_, PyAny>, notice: Option<&[u8]>) -> Result<Batch> {
+    let batch = Batch::new(rows_of(pieces).unwrap_or_else(|| triples_of(pieces))?);
     Ok(match notice {
         Some(notice) => batch.notify(notice),
         None => batch,

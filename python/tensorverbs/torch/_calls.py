@@ -2,7 +2,6 @@
 
 import atexit
 import collections
-import contextlib
 import math
 import os
 import weakref
@@ -80,8 +79,10 @@ def _real(tensors: Tensors) -> Tensors:
 
 
 def _counts(tensor: torch.Tensor, rows: list[int]) -> list[int] | None:
+    if not rows:
+        return None
     row = tensor.shape[1:].numel() * (2 if tensor.is_complex() and tensor.dtype != torch.complex64 else 1)
-    return [count * row for count in rows] or None
+    return [count * row for count in rows]
 
 
 @never_compiled
@@ -176,11 +177,17 @@ class Calls:
         first, op = tensors[0], _OPS.get(hash(opts.reduceOp)) or self._op_in_place(tensors, opts.reduceOp)
         if self._completers.may_make_calls:
             self._completers.await_calls()
+        is_complex = first.is_complex()
         try:
-            is_plain = not opts.asyncOp and opts.timeout == _UNSET and len(tensors) == 1
-            if is_plain and (self._group or self.group)._all_reduce_short(first, op):
-                self._count += 1
-                return None
+            # The commonest call of all, with the fewest steps.
+            if not (is_complex or opts.asyncOp) and opts.timeout == _UNSET:
+                try:
+                    (self._group or self.group).all_reduce(tensors, op)
+                except LayoutError:
+                    pass
+                else:
+                    self._count += 1
+                    return None
             if first.is_sparse:
                 self._await_earlier()
                 sum_sparse(self.group, first, op)
@@ -189,7 +196,7 @@ class Calls:
             raise failure(error) from error
         if torch._C._current_graph_task_id() != -1:
             _buckets.move_if_bucket(self.group.node, first)
-        return self._call(Group.all_reduce, (_real(tensors) if first.is_complex() else tensors,), (op,), opts, tensors)
+        return self._call(Group.all_reduce, (_real(tensors) if is_complex else tensors,), (op,), opts, tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = _ALLREDUCE_COALESCED) -> Any:
         op = self._op_in_place(tensors, opts.reduceOp)
@@ -203,8 +210,10 @@ class Calls:
         return self._call(Group.broadcast, (tensors,), (opts.rootRank,), opts, tensors)
 
     def reduce(self, tensors: Tensors, opts: Any = _REDUCE) -> Any:
+        if (op := _OPS.get(hash(opts.reduceOp))) and not tensors[0].is_complex():
+            return self._call(Group.reduce, (tensors,), (opts.rootRank, op), opts, tensors)
         terms = tensors
-        if hash(opts.reduceOp) not in _OPS and opts.rootRank != self.group.rank:
+        if op is None and opts.rootRank != self.group.rank:
             self._await_earlier()
             terms = [tensor.detach().clone() for tensor in tensors]
         op = self._op_in_place(terms, opts.reduceOp)
@@ -228,16 +237,18 @@ class Calls:
         return self._each(works, opts, outputs)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _GATHER) -> Any:
-        parts = list(outputs[0]) if opts.rootRank == self.group.rank else []
-        return self._call(Group.gather, (inputs[0], parts), (opts.rootRank, None), opts, parts)
+        root = opts.rootRank
+        parts = list(outputs[0]) if root == self.group.rank else []
+        return self._call(Group.gather, (inputs[0], parts), (root, None), opts, parts)
 
     def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = _GATHER) -> Any:
         whole = output if opts.rootRank == self.group.rank else None
         return self._call(Group.gather, (input, whole), (opts.rootRank, None), opts, [output])
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _SCATTER) -> Any:
-        parts = list(inputs[0]) if opts.rootRank == self.group.rank else []
-        return self._call(Group.scatter, (parts, outputs[0]), (opts.rootRank, None), opts, outputs)
+        root = opts.rootRank
+        parts = list(inputs[0]) if root == self.group.rank else []
+        return self._call(Group.scatter, (parts, outputs[0]), (root, None), opts, outputs)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _REDUCE_SCATTER) -> Any:
         terms, op = list(inputs[0]), opts.reduceOp
@@ -247,6 +258,8 @@ class Calls:
         return self._call(Group.reduce_scatter, (_real(terms), _real(outputs)), (name, None), opts, outputs)
 
     def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = _REDUCE_SCATTER) -> Any:
+        if (op := _OPS.get(hash(opts.reduceOp))) and not input.is_complex():
+            return self._call(Group.reduce_scatter, (input, output), (op, None), opts, [output])
         return Calls.reduce_scatter(self, [output], [[input]], opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _REDUCE_SCATTER) -> Any:
@@ -296,11 +309,15 @@ class Calls:
 
     def _hold(self, transfer: Transfer) -> None:
         """Each new transfer looks at two older ones, so those that have ended never pile up."""
-        self._transfers.append(transfer)
-        for _ in range(2):
-            with contextlib.suppress(IndexError):
-                if not (oldest := self._transfers.popleft()).is_completed():
-                    self._transfers.append(oldest)
+        transfers = self._transfers
+        for _ in range(min(2, len(transfers))):
+            try:
+                oldest = transfers.popleft()
+            except IndexError:  # Another thread has taken it.
+                break
+            if not oldest.is_completed():
+                transfers.append(oldest)
+        transfers.append(transfer)
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
         return self._transfer(Group.send, tensors, dst, tag)

@@ -13,14 +13,17 @@ def with_short_form(method: Callable[..., Any], options: type, signature: str) -
     """`signature` has the short form's parameters, but for the timeout that ends each."""
     names = [*signature.split(), "timeout"]
 
-    def call(self: object, first: Any = _ABSENT, second: Any = _ABSENT, /, *arguments: Any, **keywords: Any) -> Any:
-        # Most calls are this one, and passing on starred arguments would take a tenth of a short call.
+    def call(
+        self: object, first: Any = _ABSENT, second: Any = _ABSENT, third: Any = _ABSENT, /, *rest: Any, **keywords: Any
+    ) -> Any:
+        # Most calls are these two, and passing on starred arguments would take a tenth of a short call.
         if type(second) is options:
             return method(self, first, second)
-        if second is not _ABSENT:
-            arguments = (first, second, *arguments)
-        elif first is not _ABSENT:
-            arguments = (first,)
+        if type(third) is options:
+            return method(self, first, second, third)
+        if first is _ABSENT and len(keywords) == 1 and "opts" in keywords:
+            return method(self, keywords["opts"])
+        arguments = tuple(it for it in (first, second, third) if it is not _ABSENT) + rest
         if (arguments and type(arguments[-1]) is options) or "opts" in keywords:
             return method(self, *arguments, **keywords)
         given = dict(zip(names, arguments)) | keywords
