@@ -8,6 +8,7 @@
 
 mod array;
 mod blocking;
+mod copy;
 mod error;
 mod exit;
 mod group;
@@ -30,6 +31,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         array::_carries,
+        copy::_copy_part,
         group::Group,
         join::join,
         log::{_dropped_events, _open_log},

@@ -41,6 +41,40 @@ def test_training_goes_on_after_the_weights_were_sent_to_a_process():
     run(body)
 
 
+def test_long_gradients_in_any_order_of_memory():
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rows, self.columns = nn.Parameter(torch.randn(201, 201)), nn.Parameter(torch.randn(201, 201).t())
+
+        def forward(self, seed):
+            return (self.rows @ self.columns / (seed + 9)).tanh().mean()
+
+    def make(seed, _device):
+        torch.manual_seed(seed)
+        return Wide().double()
+
+    run(lambda _: Pair(ShardedSGD, make=make, lr=10).train(3))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_change_of_groups_or_modules_after_a_step_is_refused():
+    def body(_):
+        model = nn.Sequential(nn.Sequential(nn.Linear(2, 2)), torch.jit.script(nn.Sequential(nn.BatchNorm1d(2))))
+        optimizer = ShardedSGD(model.parameters())
+        optimizer.step()
+        last = optimizer.param_groups[0]["params"].pop()
+        with pytest.raises(tensorverbs.Error, match="has left its parameter group"):
+            optimizer.step()
+        optimizer.param_groups[0]["params"].append(last)
+        optimizer.step()
+        model[0][0] = nn.Linear(2, 2)
+        with pytest.raises(tensorverbs.Error, match="no longer the model's"):
+            optimizer.step()
+
+    run(body)
+
+
 def test_buffers_are_those_of_rank_0():
     check_buffers(run(lambda _: follows_buffers("cpu")))
 

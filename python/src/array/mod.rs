@@ -108,23 +108,41 @@ impl Array {
         own.start.max(other.start) < own.end.min(other.end)
     }
 
-    /// `None` unless the host can read the elements where they are.
-    fn elements<T: Element>(&self) -> Option<NonNull<[T]>> {
-        let start = NonNull::new(self.start.cast::<T>())?;
-        (self.layout.dtype() == T::DTYPE && self.device.is_none() && start.is_aligned())
-            .then(|| NonNull::slice_from_raw_parts(start, self.layout.element_count()))
+    /// The memory as elements of any type. `None` unless the host can read those where they are.
+    fn memory<T: Element>(&self) -> Option<NonNull<[T]>> {
+        let (start, len) = (
+            NonNull::new(self.start.cast::<T>())?,
+            self.layout.byte_len(),
+        );
+        (self.device.is_none() && start.is_aligned())
+            .then(|| NonNull::slice_from_raw_parts(start, len / size_of::<T>()))
+    }
+
+    fn view<T: Element>(&self) -> Option<&[T]> {
+        // SAFETY: as in `into_tensor`, and any bytes make an element.
+        self.memory().map(|it| unsafe { it.as_ref() })
+    }
+
+    fn view_mut<T: Element>(&mut self) -> Option<&mut [T]> {
+        let memory = self.memory().filter(|_| self.is_writable);
+        // SAFETY: as in `view`. Callers borrow no other array that overlaps this one.
+        memory.map(|mut it| unsafe { it.as_mut() })
+    }
+
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        self.view()
+    }
+
+    pub fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        self.view_mut()
     }
 
     pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
-        // SAFETY: as in `into_tensor`, and any bytes make an element.
-        self.elements().map(|it| unsafe { it.as_ref() })
+        (self.layout.dtype() == T::DTYPE).then(|| self.view())?
     }
 
-    /// No other array that is borrowed meanwhile may overlap it.
     pub fn as_mut_slice<T: Element>(&mut self) -> Option<&mut [T]> {
-        let elements = self.elements().filter(|_| self.is_writable);
-        // SAFETY: as in `as_slice`.
-        elements.map(|mut it| unsafe { it.as_mut() })
+        (self.layout.dtype() == T::DTYPE).then(|| self.view_mut())?
     }
 
     pub fn into_input(mut self) -> Result<Tensor> {

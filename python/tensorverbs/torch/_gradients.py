@@ -9,10 +9,13 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import unserializable_hook
 
 from .._errors import Error
+from .._native import _copy_part
 from ._dynamo import never_compiled
 
 # A gradient leaves after as many backward passes as any of so many steps before had.
 _STEPS_REMEMBERED = 8
+# Torch copies a shorter gradient sooner.
+_LONG_BYTES = 1 << 18
 
 _PROPERTIES = "shape dtype device layout ndim nbytes itemsize is_sparse is_cuda is_cpu is_leaf requires_grad grad_fn"
 _METHODS = "size dim numel stride element_size is_contiguous is_floating_point is_complex"
@@ -28,6 +31,7 @@ def _is_being_described() -> bool:
 
 class Owner(Protocol):
     is_syncing: bool
+    gradient_bytes: int
 
     def drop_sums(self) -> None: ...
     def unscale(self, found_inf: torch.Tensor, factor: torch.Tensor) -> None: ...
@@ -80,6 +84,8 @@ class Gradient:
         self.is_spent = False
         """Whether a step has used it up, and it has not been zeroed since."""
         self._shown: LocalGradient | None = None
+        self._front: LocalGradient | None = self._front_of(values)
+        self._is_long = values.is_cpu and values.nbytes >= _LONG_BYTES
         self._version_at_leaving = self._passes = 0
         self._history: collections.deque[int] = collections.deque(maxlen=_STEPS_REMEMBERED)
 
@@ -131,24 +137,32 @@ class Gradient:
             hook.remove()
         if isinstance(self.parameter.grad, LocalGradient):
             self.parameter.grad = None
-        self._shown = None
+        self._shown = self._front = None
 
     def _forget(self) -> None:
         self.owner.drop_sums()
         self._shown, self.late, self.is_spent, self.is_void = None, None, False, self.has_left
 
+    def _front_of(self, place: torch.Tensor) -> LocalGradient:
+        front: LocalGradient = place.as_subclass(LocalGradient)
+        front.gradient = self
+        return front
+
     def _show(self) -> torch.Tensor:
         """Makes `grad` the place to which autograd may add now, and returns that."""
         if self.has_left and self.late is None:
             self.late = torch.zeros_like(self.values)
-        place = self.values if self.late is None else self.late
-        shown = place.as_subclass(LocalGradient)
-        shown.gradient = self
-        self._shown = self.parameter.grad = shown
-        return place
+        self._shown = self.parameter.grad = self._front if self.late is None else self._front_of(self.late)
+        return self.values if self.late is None else self.late
 
     def _keep(self, grad: torch.Tensor) -> None:
-        self._show().copy_(grad.detach().to_dense())
+        if type(grad) is not torch.Tensor or grad.requires_grad or grad.layout is not torch.strided:
+            grad = grad.detach().to_dense()
+        place = self._show()
+        # Torch's copy reads each line that it overwrites, but it can use several threads.
+        is_ours = self._is_long and torch.get_num_threads() == 1
+        if not (is_ours and _copy_part(grad, place, self.owner.gradient_bytes)):
+            place.copy_(grad)
 
     def _before_adding(self, _: torch.Tensor) -> None:
         self.notice()

@@ -50,6 +50,9 @@ class Replica:
     def __init__(self, ranks: Ranks, groups: Groups, rule_of: Callable[[dict[str, Any]], Rule], bucket_bytes: int):
         self.ranks, self.groups, self._rule_of, self._bucket_bytes = ranks, groups, rule_of, bucket_bytes
         self.is_syncing = True
+        self.gradient_bytes = 0
+        self._members: list[Member] = []
+        self._member_ids: list[list[int]] = []
         self.slots: dict[int, Slot] = {}
         self._shards: list[Shards] = []
         self._is_summed = False
@@ -67,6 +70,7 @@ class Replica:
                 shards.close()
             self._shards.clear()
             self.slots.clear()
+            self._members.clear()
             self.ranks.group.leave()
 
     def expect_open(self) -> None:
@@ -76,11 +80,7 @@ class Replica:
     def adopt(self, call: str, also: frozenset[int] = frozenset(), has_changes: bool = False) -> bool:
         """Gives a server the parameters that have come to need one. Returns whether any rank `has_changes`."""
         self.expect_open()
-        members, rules = members_of(self.groups), self._rules()
-        groups = {id(it.parameter): it.group for it in members}
-        for key, slot in self.slots.items():
-            if groups.get(key) != slot.group:
-                raise Error(f"{slot.name} has left its parameter group; make a new optimizer for that")
+        members, rules = self._current_members(), self._rules()
         new = [it for it in members if id(it.parameter) not in self.slots and it.parameter.numel()]
         new = [it for it in new if it.parameter.requires_grad or it.parameter.grad is not None or id(it[1]) in also]
         for member in new:
@@ -102,8 +102,20 @@ class Replica:
                 self._shards.append(Shards(self.ranks.group, some, rules, self._bucket_bytes, self))
             for slot in self._shards[-1].slots:
                 self.slots[id(slot.parameter)] = slot
+                self.gradient_bytes += slot.weights.nbytes
                 slot.gradient.notice()
         return has_changes
+
+    def _current_members(self) -> list[Member]:
+        ids = [[*map(id, group["params"])] for group in self.groups]
+        if ids != self._member_ids:
+            members = members_of(self.groups)
+            groups = {id(it.parameter): it.group for it in members}
+            for key, slot in self.slots.items():
+                if groups.get(key) != slot.group:
+                    raise Error(f"{slot.name} has left its parameter group; make a new optimizer for that")
+            self._members, self._member_ids = members, ids
+        return self._members
 
     def _rules(self) -> list[Rule]:
         return [self._rule_of(group) for group in self.groups]
@@ -235,8 +247,8 @@ class Replica:
                 shards.close_gradients()
                 shards.server.step()
         self._end_step()
+        # A graph from before the step must refuse the new weights.
+        parameters = (slot.parameter for slot in self.slots.values())
+        torch.autograd.graph.increment_version([it for it in parameters if it.requires_grad])
         for slot in self.slots.values():
-            # A graph from before the step must refuse the new weights.
-            if slot.parameter.requires_grad:
-                torch.autograd.graph.increment_version(slot.parameter)
             slot.version = slot.parameter._version

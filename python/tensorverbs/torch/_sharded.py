@@ -58,6 +58,17 @@ def _module_holding(groups: list[dict[str, Any]]) -> torch.nn.Module | None:
     return min(holders, key=lambda it: len([*it.modules()])) if wanted and holders else None
 
 
+def _modules_of(model: torch.nn.Module | None) -> list[torch.nn.Module]:
+    """Every step needs them, and `modules()` takes ten times as long, since it names each."""
+    modules, seen = [] if model is None else [model], {id(model), id(None)}
+    for module in modules:
+        for _, child in module._modules.items():  # noqa: PERF102  A scripted module's have no `values`.
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
 class _Sharded(torch.optim.Optimizer):
     _rule_of: Callable[[dict[str, Any]], Rule]
     _state_names: tuple[str, ...]
@@ -94,11 +105,11 @@ class _Sharded(torch.optim.Optimizer):
         self._close = weakref.finalize(self, self._replica.close)
         try:
             self._adopt("the constructor", self.param_groups, [*model.parameters()] if model is not None else [])
-            self._broadcast_buffers()
+            self._broadcast_buffers(_modules_of(model))
         except BaseException:
             self._close()
             raise
-        self._in_model = self._parameters_in_model()
+        self._in_model = self._parameters_in(_modules_of(model))
 
     def _adopt(self, call: str, groups: list[dict[str, Any]], others: list[torch.Tensor]) -> None:
         replica = self._current()
@@ -117,14 +128,12 @@ class _Sharded(torch.optim.Optimizer):
         self._replica.groups = self.param_groups
         return self._replica
 
-    def _parameters_in_model(self) -> set[int]:
-        model = self._model()
-        return set() if model is None else self._replica.slots.keys() & map(id, model.parameters())
+    def _parameters_in(self, modules: list[torch.nn.Module]) -> set[int]:
+        return self._replica.slots.keys() & [id(it) for module in modules for it in module._parameters.values()]
 
-    def _broadcast_buffers(self) -> None:
-        model = self._model()
-        if model is not None and self._broadcasts_buffers:
-            self._replica.ranks.broadcast(model.buffers())
+    def _broadcast_buffers(self, modules: list[torch.nn.Module]) -> None:
+        if self._broadcasts_buffers and any(module._buffers for module in modules):
+            self._replica.ranks.broadcast(modules[0].buffers())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every rank calls it, and starts from rank 0's values of the new parameters."""
@@ -141,7 +150,8 @@ class _Sharded(torch.optim.Optimizer):
         replica.expect_open()
         if not self.state or any(self.state.values()):
             raise Error("a sharded optimizer keeps nothing in its `state`; change that with load_state_dict")
-        if self._model() is not None and (lost := self._in_model - self._parameters_in_model()):
+        modules = _modules_of(self._model())
+        if modules and (lost := self._in_model - self._parameters_in(modules)):
             raise Error(
                 f"{replica.slots[lost.pop()].name} is no longer the model's, as after load_state_dict(assign=True); "
                 "replace parameters before making the optimizer"
@@ -149,7 +159,7 @@ class _Sharded(torch.optim.Optimizer):
         scale = getattr(self, "grad_scale", None)
         with torch.no_grad():
             replica.step(1.0 if scale is None else 1.0 / float(scale), bool(getattr(self, "found_inf", False)))
-            self._broadcast_buffers()
+            self._broadcast_buffers(modules)
         return loss
 
     @_eager

@@ -45,6 +45,10 @@ def _strides(parameter: torch.Tensor) -> tuple[int, ...]:
     return tuple(torch.empty_like(parameter, device="meta").stride())
 
 
+def _place_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.stride(), tensor.dtype, tensor.shape, tensor.is_cpu
+
+
 def _room(parameter: torch.Tensor) -> int:
     return int(parameter.numel() + -parameter.numel() % (_ALIGNMENT // parameter.itemsize))
 
@@ -60,6 +64,7 @@ class Slot:
         self.weights, values = (it.as_strided(self.parameter.shape, _strides(self.parameter)) for it in flat)
         self._flat = flat
         self.parameter.data = alias(self.weights.copy_(self.parameter.detach()))
+        self._place = _place_of(self.weights)
         self.version = self.parameter._version
         self.gradient = Gradient(self.name, self.parameter, values, owner, self._send)
 
@@ -75,13 +80,13 @@ class Slot:
     def take_back(self) -> bool:
         """Undoes an assignment to `data`, and keeps its values. Returns whether the program has changed the weights."""
         now, own = self.parameter, self.weights
+        if _place_of(now) == self._place:
+            return bool(now._version != self.version)
         if (now.dtype, now.device, now.shape) != (own.dtype, own.device, own.shape):
             raise Error(
                 f"{self.name} was {own.dtype}{list(own.shape)} on {own.device}, and is now {now.dtype}"
                 f"{list(now.shape)} on {now.device}; move or convert the model before making the optimizer"
             )
-        if now.data_ptr() == own.data_ptr() and now.stride() == own.stride():
-            return bool(now._version != self.version)
         now.data = alias(own.copy_(now.detach().clone()))
         return True
 
