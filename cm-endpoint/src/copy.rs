@@ -147,11 +147,11 @@ mod x86 {
 
     #[target_feature(enable = "avx2")]
     pub(super) unsafe fn ahead_of_misses(from: *const u8, to: *mut u8, len: usize) {
+        // Asking for the source's lines too would slow the hardware's own prefetching of them.
         let ask_for = |at: usize| {
             let line = to.wrapping_add(at);
-            // SAFETY: a prefetch never faults. The second takes the line from other cores, for writing.
+            // SAFETY: a prefetch never faults. This one takes the line from other cores, for writing.
             unsafe {
-                _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at).cast());
                 asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
             };
         };

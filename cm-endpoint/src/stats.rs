@@ -29,6 +29,8 @@ pub struct ConnectionStats {
     pub retries: u64,
     /// RDMA rails that are up now.
     pub rails: u64,
+    /// How often the link has been looked at for work.
+    pub polls: u64,
     /// This end's leases that the peer has yet to release.
     pub leases: u64,
 }

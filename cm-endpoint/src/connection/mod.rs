@@ -7,21 +7,21 @@ mod in_flight;
 mod inbound;
 mod liveness;
 mod protocol;
+mod readiness;
 mod served;
 mod staging;
 mod state;
 
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
-
-use rustix::event::epoll::{self, EventData, EventFlags};
 
 pub use self::by_value::Refused;
 pub use self::event::Event;
 use self::inbound::{BesideLink, Inbound};
 use self::liveness::Liveness;
 use self::protocol::Protocol;
+use self::readiness::Readiness;
 use self::state::EventHandler;
 use crate::fork::CloseOnFork;
 use crate::frame::{Header, Kind, NO_BODY};
@@ -58,8 +58,7 @@ pub struct Connection {
     liveness: Liveness,
     /// How many messages had been received when the peer's life was last checked.
     messages_heard: u64,
-    epoll: OwnedFd,
-    watching_for_room: bool,
+    readiness: Readiness,
     /// Stays set if a handler unwinds, which leaves frames and completions half dealt with.
     is_in_step: bool,
     failure: Option<Error>,
@@ -86,16 +85,10 @@ pub(crate) struct Established {
 impl Connection {
     pub(crate) fn new(made: Established) -> Result<Self> {
         Straggler::sweep();
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
-            .map_err(Error::system("make an epoll set"))?;
-        let mut close_on_fork = Vec::new();
-        for fd in made.socket.iter().map(TcpLink::fd).chain([made.link.fd()]) {
-            epoll::add(&epoll, fd, EventData::new_u64(0), EventFlags::IN)
-                .map_err(Error::system("watch a connection"))?;
-            // SAFETY: it is dropped first, both on an early return from here and in `fail`, which
-            // every end of the connection goes through.
-            close_on_fork.push(unsafe { CloseOnFork::new(fd) });
-        }
+        let fds = || made.socket.iter().map(TcpLink::fd).chain([made.link.fd()]);
+        let readiness = Readiness::new(fds()).map_err(Error::system("make an epoll set"))?;
+        // SAFETY: they are dropped first in `fail`, which every end of the connection goes through.
+        let close_on_fork = Vec::from_iter(fds().map(|fd| unsafe { CloseOnFork::new(fd) }));
         Ok(Self {
             protocol: Protocol::new(&*made.link),
             message_limit: made.link.max_body(),
@@ -104,8 +97,7 @@ impl Connection {
             close_on_fork,
             liveness: Liveness::new(made.timeouts[0], made.timeouts[1], Instant::now()),
             messages_heard: 0,
-            epoll,
-            watching_for_room: false,
+            readiness,
             is_in_step: false,
             failure: None,
             straggler: None,
@@ -313,14 +305,8 @@ impl Connection {
             return Ok(false);
         }
         let writer: &dyn Transport = self.socket.as_ref().map_or(&*self.link, |socket| socket);
-        let blocked = writer.is_blocked();
-        if blocked != self.watching_for_room {
-            let mut flags = EventFlags::IN;
-            flags.set(EventFlags::OUT, blocked);
-            epoll::modify(&self.epoll, writer.fd(), EventData::new_u64(0), flags)
-                .map_err(|errno| self.fail(Error::system("watch a connection")(errno)))?;
-            self.watching_for_room = blocked;
-        }
+        (self.readiness.watch(writer.fd(), writer.is_blocked()))
+            .map_err(|errno| self.fail(Error::system("watch a connection")(errno)))?;
         Ok(true)
     }
 
@@ -340,6 +326,7 @@ impl Connection {
         if std::mem::replace(&mut self.is_in_step, true) {
             return Err(Error::Panicked);
         }
+        self.protocol.state.stats.polls += 1;
         let mut worked = polls_socket && self.socket.as_mut().is_some_and(TcpLink::flush);
         worked |= self.poll_link(handler)?;
         if let Some(socket) = self.socket.as_mut().filter(|_| polls_socket) {
@@ -351,6 +338,9 @@ impl Connection {
             worked |= socket.receive(&mut BesideLink(&mut *self.link, inbound))?;
         }
         worked |= self.protocol.advance(&mut *self.link, handler)?;
+        if worked && self.kind == Link::Tcp {
+            self.readiness.note_work(self.link.fd());
+        }
         self.is_in_step = false;
         Ok(worked)
     }
@@ -405,7 +395,7 @@ impl Drop for Connection {
 
 impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        self.readiness.as_fd()
     }
 }
 

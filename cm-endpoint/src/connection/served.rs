@@ -194,7 +194,8 @@ impl ServedTransfers {
                 Some(Outgoing::Answer(it)) => (Some(it.lease), it.read, &it.source, &mut it.cursor),
                 Some(Outgoing::Write(it)) => (None, it.lease.id(), &it.local, &mut it.cursor),
             };
-            if let Some(chunk) = cursor.peek(link.max_bulk()) {
+            let limit = (cursor.peek(usize::MAX)).map(|rest| link.max_bulk(rest.len as usize));
+            if let Some(chunk) = limit.and_then(|limit| cursor.peek(limit)) {
                 let len = chunk.len as usize;
                 let kind = match lease {
                     Some(_) if chunk.len >= BY_PAGES && link.can_send_pages() => Kind::ReadPages,

@@ -109,8 +109,8 @@ pub(crate) trait Transport: Send {
 
     fn count(&self, _: &mut ConnectionStats) {}
 
-    /// The longest body of a bulk frame.
-    fn max_bulk(&self) -> usize {
+    /// The longest body for the next bulk frame of a piece that has so many bytes left.
+    fn max_bulk(&self, _left: usize) -> usize {
         self.max_body()
     }
 

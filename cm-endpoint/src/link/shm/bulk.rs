@@ -7,14 +7,31 @@
 
 use std::time::Instant;
 
-use crate::copy::Copier;
+use crate::copy::{CACHE_LINE, Copier};
 
 /// Shorter frames are over too soon to time, and mostly wait for latency.
 const SHORTEST: usize = 8 * 1024;
-/// Of so many frames, one goes each way and is timed.
+/// A frame of this length is worth its fences, and long enough to time.
+const USUAL: usize = 16 * 1024;
+/// Of so many frames, one starts each way and is timed.
 const PERIOD: u32 = 32;
 /// Main memory also costs the reader, so the writer must gain this much.
 const WORTHWHILE: f32 = 1.5;
+
+/// Each frame costs the writer a few cache misses, but the reader starts only on a whole one. So
+/// frames are long, and grow shorter as the bytes that are `left` run out.
+pub(super) fn frame_len(left: usize) -> usize {
+    (left / 4).max(USUAL).next_multiple_of(CACHE_LINE)
+}
+
+fn copy(bytes: &[u8], room: &mut [u8], skips_cache: bool) {
+    let (room, copier) = (
+        &mut room[..bytes.len()],
+        Copier::skipping_cache(skips_cache),
+    );
+    // SAFETY: both have this length, and the copier is dropped before the borrow ends.
+    unsafe { copier.copy(bytes.as_ptr(), room.as_mut_ptr(), bytes.len()) }
+}
 
 #[derive(Default)]
 pub(super) struct BulkWriter {
@@ -35,25 +52,18 @@ impl BulkWriter {
     }
 
     pub fn write(&mut self, bytes: &[u8], room: &mut [u8]) {
-        let room = &mut room[..bytes.len()];
-        let mut copy = |skips_cache| {
-            let copier = Copier::skipping_cache(skips_cache);
-            // SAFETY: both have this length, and the copier is dropped before the borrow ends.
-            unsafe { copier.copy(bytes.as_ptr(), room.as_mut_ptr(), bytes.len()) }
-        };
         if bytes.len() < SHORTEST {
-            return copy(false);
+            return copy(bytes, room, false);
         }
         self.frames = (self.frames + 1) % PERIOD;
-        if self.frames > 1 {
-            return copy(self.prefers_memory());
+        let mut timed = 0;
+        if self.frames <= 1 {
+            timed = USUAL.min(bytes.len());
+            let (skips_cache, start) = (self.frames == 1, Instant::now());
+            copy(&bytes[..timed], room, skips_cache);
+            self.note(skips_cache, start.elapsed().as_secs_f32() / timed as f32);
         }
-        let (skips_cache, start) = (self.frames == 1, Instant::now());
-        copy(skips_cache);
-        self.note(
-            skips_cache,
-            start.elapsed().as_secs_f32() / bytes.len() as f32,
-        );
+        copy(&bytes[timed..], &mut room[timed..], self.prefers_memory());
     }
 }
 

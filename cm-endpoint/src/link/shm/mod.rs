@@ -197,6 +197,10 @@ impl Transport for ShmLink {
         segment::MAX_BODY
     }
 
+    fn max_bulk(&self, left: usize) -> usize {
+        self.rings.max_bulk(left)
+    }
+
     fn try_send(&mut self, header: &Header, body: Body<'_>) -> bool {
         (self.rings).send(header, body, || self.guard.wake_peer())
     }

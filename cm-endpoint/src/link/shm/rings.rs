@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::bulk::BulkWriter;
+use super::bulk::{BulkWriter, frame_len};
 use crate::atomic::Atomic;
 use crate::copy::CACHE_LINE;
 use crate::frame::{self, Body, Header, Kind};
@@ -36,7 +36,9 @@ pub(super) trait RingMemory {
 
     /// A whole number of lines. A frame that starts near the end runs on past it.
     const RING: usize;
+    /// The longest body of a frame that starts on the last line, and of one that starts anywhere.
     const MAX_BODY: usize;
+    const MAX_BULK: usize;
 
     /// How far this side has read in the other's ring.
     fn read_position(&self, side: Side) -> &Self::Position;
@@ -88,6 +90,17 @@ impl<M: RingMemory> Rings<M> {
         &self.memory
     }
 
+    /// The longest body that a frame can have at this position.
+    fn longest_body(position: u64) -> usize {
+        let later_lines = M::RING - CACHE_LINE - position as usize % M::RING;
+        M::MAX_BULK.min(M::MAX_BODY + later_lines)
+    }
+
+    /// The longest body for the next bulk frame of a piece that has so many bytes left.
+    pub fn max_bulk(&self, left: usize) -> usize {
+        frame_len(left).min(Self::longest_body(self.written))
+    }
+
     /// Writes a frame if there is room, and calls `wake` if the peer sleeps.
     pub fn send(&mut self, header: &Header, body: Body<'_>, wake: impl FnOnce()) -> bool {
         let sent = self.push(header, body);
@@ -137,7 +150,7 @@ impl<M: RingMemory> Rings<M> {
 
     fn push(&mut self, header: &Header, body: Body<'_>) -> bool {
         assert!(
-            header.body_len() <= M::MAX_BODY,
+            header.body_len() <= Self::longest_body(self.written),
             "the connection checks lengths"
         );
         let len = footprint(header);
@@ -181,7 +194,7 @@ impl<M: RingMemory> Rings<M> {
             // SAFETY: the peer wrote the frame before its mark, and leaves it alone until the read
             // position passes it.
             let header = unsafe { memory.read(start, Header::LEN, decode) };
-            if header.body_len() > M::MAX_BODY {
+            if header.body_len() > Self::longest_body(self.read) {
                 return Err(Error::Protocol("a frame is over the size limit"));
             }
             self.read += footprint(&header) as u64;

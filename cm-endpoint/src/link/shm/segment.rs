@@ -110,6 +110,7 @@ impl RingMemory for SharedSegment {
 
     const RING: usize = RING;
     const MAX_BODY: usize = MAX_BODY;
+    const MAX_BULK: usize = RING / 4;
 
     #[inline]
     fn read_position(&self, side: Side) -> &AtomicU64 {

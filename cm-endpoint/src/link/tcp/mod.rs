@@ -23,6 +23,9 @@ use super::{FrameHandler, Transport};
 use crate::Result;
 use crate::frame::{Body, Header, Kind, NO_BODY};
 
+/// Up to this length, joining a frame's parts costs less than handing the kernel a list of them.
+const JOINED: usize = 8 * 1024;
+
 pub(crate) struct TcpLink<S = OwnedFd> {
     stream: S,
     reader: Reader,
@@ -140,6 +143,11 @@ impl<S: ByteStream> Transport for TcpLink<S> {
             Ok(Kind::Tunnel) => !is_bulk_inside(),
             _ => true,
         };
+        if header.body_len() <= JOINED {
+            (parts.iter()).for_each(|part| self.unsent.own.extend_from_slice(part));
+            self.flush();
+            return true;
+        }
         let mut skip = write(&mut self.stream, parts, false);
         for part in parts {
             self.unsent.own.extend(&part[skip.min(part.len())..]);
@@ -177,7 +185,7 @@ impl<S: ByteStream> Transport for TcpLink<S> {
         (self.is_control && self.is_blocked()).into()
     }
 
-    fn max_bulk(&self) -> usize {
+    fn max_bulk(&self, _left: usize) -> usize {
         MAX_BULK
     }
 

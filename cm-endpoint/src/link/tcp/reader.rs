@@ -31,6 +31,8 @@ pub(super) struct Reader {
     filled: usize,
     /// The bulk frame being received, and how much of its body has come.
     bulk: Option<(Header, usize)>,
+    /// The longest body since the last bulk frame. Another like it comes in one read.
+    longest: usize,
 }
 
 impl Reader {
@@ -60,7 +62,7 @@ impl Reader {
         handler: &mut dyn FrameHandler,
     ) -> Result<Option<bool>> {
         let mut direct: &mut [u8] = &mut [];
-        let mut wanted = self.filled + READ_AHEAD;
+        let mut wanted = self.filled + self.longest + READ_AHEAD;
         if let Some((header, got)) = self.bulk {
             if let Some(start) = handler.destination(&header)? {
                 // SAFETY: the handler vouches for the body's length at `start`, which only this
@@ -117,12 +119,13 @@ impl Reader {
                 let Some(after) = after.get(PADDING.len()..) else {
                     break;
                 };
-                self.bulk = Some((header, 0));
+                (self.bulk, self.longest) = (Some((header, 0)), 0);
                 rest = after;
             } else if let Some((body, after)) = after.split_at_checked(header.body_len()) {
                 if unsent.has_tail() && handler.ends_borrow(&header) {
                     unsent.detach();
                 }
+                self.longest = self.longest.max(body.len());
                 handler.frame(&header, body)?;
                 rest = after;
             } else {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::io::Result;
-use rustix::net::{AddressFamily, SendAncillaryBuffer, SendFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, SocketType, sockopt};
 
 use crate::link::SOCKET_FLAGS;
 
@@ -25,15 +25,26 @@ pub(crate) trait ByteStream: AsFd + Send {
     fn allows_splice(&self) -> bool;
 }
 
+/// The calls that take one buffer cost a few percent less of a short message's time.
 impl ByteStream for OwnedFd {
     fn read(&mut self, room: &mut [IoSliceMut<'_>]) -> Result<usize> {
-        rustix::io::readv(self, room)
+        match room {
+            [first, only] if first.is_empty() => {
+                rustix::net::recv(self, &mut **only, RecvFlags::empty()).map(|(count, _)| count)
+            }
+            _ => rustix::io::readv(self, room),
+        }
     }
 
     fn write(&mut self, parts: &[IoSlice<'_>], has_more: bool) -> Result<usize> {
         let mut flags = SendFlags::NOSIGNAL;
         flags.set(SendFlags::MORE, has_more);
-        rustix::net::sendmsg(self, parts, &mut SendAncillaryBuffer::default(), flags)
+        match parts {
+            [only, rest @ ..] if rest.iter().all(|part| part.is_empty()) => {
+                rustix::net::send(self, only, flags)
+            }
+            _ => rustix::net::sendmsg(self, parts, &mut SendAncillaryBuffer::default(), flags),
+        }
     }
 
     fn allows_splice(&self) -> bool {

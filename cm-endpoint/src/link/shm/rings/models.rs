@@ -41,6 +41,7 @@ impl RingMemory for Small {
 
     const RING: usize = LINES * CACHE_LINE;
     const MAX_BODY: usize = 2 * CACHE_LINE - Header::LEN;
+    const MAX_BULK: usize = Self::MAX_BODY;
 
     fn read_position(&self, side: Side) -> &Modelled {
         &self.0[side as usize].read_position
