@@ -88,9 +88,13 @@ impl Engine {
             return Ok(true);
         }
         // Only a connection shows that the rank is still there.
-        let Some(via) = communicator.reach(rank)?.filter(|_| looks > 0) else {
+        let Some(via) = communicator.reach(rank)? else {
             return Ok(false);
         };
+        if looks == 0 {
+            self.res.links.expect(via);
+            return Ok(false);
+        }
         let mut room = [0; 32];
         let head = postcard::to_slice(&communicator.header(tag, None), &mut room);
         let (head, mut is_caught) = (&*head.expect("two numbers fit"), false);

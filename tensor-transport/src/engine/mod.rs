@@ -10,6 +10,8 @@
 mod events;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+#[cfg(test)]
+mod idle_tests;
 mod lifecycle;
 mod message;
 mod operations;
@@ -54,6 +56,9 @@ const SERVICE_INTERVAL: Duration = Duration::from_millis(5);
 /// How long the other connections and the tasks may wait, while one connection keeps a thread busy.
 const PASS_INTERVAL: Duration = Duration::from_micros(100);
 
+/// How often a busy node asks whether anything has come on its idle connections.
+const IDLE_INTERVAL: Duration = Duration::from_micros(20);
+
 /// With a fixed seed, the same events always have the same effects in the same order. Only
 /// authenticated peers choose keys.
 type Map<K, V> = HashMap<K, V, FixedState>;
@@ -72,6 +77,7 @@ pub(crate) struct Engine {
 
     events: Vec<StoredEvent>,
     next_service: Instant,
+    next_look_at_idle: Instant,
     /// Until then, a thread may look at one connection and leave the rest alone.
     next_pass: Instant,
 }
@@ -94,6 +100,7 @@ impl Engine {
             topics: Topics::default(),
             events: Vec::new(),
             next_service: now + SERVICE_INTERVAL,
+            next_look_at_idle: now,
             next_pass: now,
         }
     }
@@ -117,7 +124,7 @@ impl Engine {
         self.launch_queue.unasked()
     }
 
-    /// Does a bounded piece of work on every connection, and says whether there was any.
+    /// Does a bounded piece of work on every connection that has any, and says whether there was any.
     pub fn progress(&mut self, now: Instant) -> bool {
         (self.res.now, self.next_pass) = (now, now + PASS_INTERVAL);
         let has_woken = self.communicators.wake_due(&mut self.res);
@@ -125,7 +132,39 @@ impl Engine {
             self.service(now);
             return true;
         }
-        has_woken | self.launch_unblocked() | self.drive_all(Pass::Progress)
+        let has_served = self.res.links.has_idle() && self.look_at_idle(now);
+        has_woken | has_served | self.launch_unblocked() | self.drive_all(Pass::Progress)
+    }
+
+    /// Says whether any idle connection needed attention.
+    fn look_at_idle(&mut self, now: Instant) -> bool {
+        if now < self.next_look_at_idle {
+            return false;
+        }
+        self.next_look_at_idle = now + IDLE_INTERVAL;
+        let mut ready = self.res.links.needing_service(now);
+        ready.retain(|&mut via| self.res.links.is_idle(via));
+        ready.iter().for_each(|&via| self.service_one(via));
+        !ready.is_empty()
+    }
+
+    fn service_one(&mut self, via: Id) {
+        let was_idle = self.res.links.is_idle(via);
+        self.drive(via, Pass::Service, |_| false);
+        // Most often it was only a heartbeat. On RDMA, arming may still find that one's completion.
+        for _ in 0..2 {
+            if !(was_idle && self.res.links.is_quiet(via)) || self.try_make_idle(via) {
+                return;
+            }
+        }
+    }
+
+    fn try_make_idle(&mut self, via: Id) -> bool {
+        let has_work = self.drive(via, Pass::Arm, |_| false);
+        if !has_work {
+            self.res.links.make_idle(via);
+        }
+        !has_work
     }
 
     pub fn needs_pass(&self, now: Instant) -> bool {
@@ -134,7 +173,7 @@ impl Engine {
 
     /// Makes passes until one finds work, or `looks` connections have had none.
     pub fn spin(&mut self, looks: usize) -> bool {
-        (0..looks / self.res.links.connected().len().max(1)).any(|_| {
+        (0..looks / self.res.links.polled().len().max(1)).any(|_| {
             std::hint::spin_loop();
             self.drive_all(Pass::Progress)
         })
@@ -144,7 +183,10 @@ impl Engine {
     pub fn service(&mut self, now: Instant) {
         (self.res.now, self.next_service) = (now, now + SERVICE_INTERVAL);
         for via in self.res.links.needing_service(now) {
-            self.drive(via, Pass::Service, |_| false);
+            self.service_one(via);
+        }
+        for via in self.res.links.long_quiet(now) {
+            self.try_make_idle(via);
         }
         self.launch_unblocked();
         self.drive_all(Pass::Progress);
@@ -175,7 +217,7 @@ impl Engine {
 
     fn drive_all(&mut self, pass: Pass) -> bool {
         let (mut index, mut worked) = (0, false);
-        while let Some(&via) = self.res.links.connected().get(index) {
+        while let Some(&via) = self.res.links.polled().get(index) {
             worked |= self.drive(via, pass, |_| false);
             index += 1;
         }

@@ -83,16 +83,17 @@ impl Connections {
         }
     }
 
-    /// Makes `op` wait for the connection, unless that is there already.
+    /// Makes `op` wait for the connection, unless that is there already. Passes then look at it.
+    #[inline]
     pub fn park(&mut self, via: Id, op: Id) -> bool {
-        let entry = self.table.get_mut(via).filter(|it| it.connection.is_none());
-        entry.map(|entry| entry.parked.push(op)).is_some()
+        self.connection(via).is_none()
+            && (self.table.get_mut(via).map(|it| it.parked.push(op))).is_some()
     }
 
     /// Dials again where that is due, and forgets the parked operations that have ended and the
     /// entries that were there only for them.
     pub fn tend_unconnected(&mut self, now: Instant, is_running: impl Fn(Id) -> bool) {
-        for via in self.table.select(|entry| entry.connection.is_none()) {
+        for via in Vec::from_iter(self.unconnected().map(|(via, _)| via)) {
             let Some(entry) = self.table.get_mut(via) else {
                 continue;
             };
@@ -124,6 +125,7 @@ impl Connections {
         }
         self.neighbours += usize::from(connection.peer().is_on_this_host());
         self.connected.push(via);
+        self.polling.add(via);
         let entry = self.table.get_mut(via).expect("it was found or made");
         entry.traffic.earlier = self.ends.remove(&peer.incarnation).map(|(_, it)| it);
         entry.peer.address = entry.peer.address.or(peer.address);
@@ -144,6 +146,7 @@ impl Connections {
             let _ = epoll::delete(&self.watch, connection);
             self.neighbours -= usize::from(connection.peer().is_on_this_host());
             self.connected.retain(|&other| other != via);
+            self.polling.remove(via, &entry.attention);
             if is_primary {
                 self.remember_end(incarnation, cause, entry.traffic.report(connection));
             }

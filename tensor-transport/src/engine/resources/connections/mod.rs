@@ -1,20 +1,21 @@
 //! The table of connections, and of those that are being made. An id in it is called `via`.
 
 mod dialling;
+mod polling;
 mod traffic;
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
 use cm_endpoint::{Connection, Incarnation, Lease, MESSAGE_LIMIT};
 use hashlink::LinkedHashMap;
-use rustix::event::{Timespec, epoll};
+use rustix::event::epoll;
 use serde::Serialize;
 use smallvec::SmallVec;
 
 pub(crate) use self::dialling::Dial;
+use self::polling::{Attention, Polling};
 pub use self::traffic::LinkReport;
 use self::traffic::Traffic;
 use crate::engine::Map;
@@ -48,6 +49,7 @@ struct PeerState {
     parked: Vec<Id>,
     redial_at: Option<Instant>,
     traffic: Traffic,
+    attention: Attention,
 }
 
 impl PeerState {
@@ -58,6 +60,7 @@ impl PeerState {
             parked: Vec::new(),
             redial_at: None,
             traffic: Traffic::default(),
+            attention: Attention::default(),
         }
     }
 }
@@ -68,6 +71,7 @@ pub(crate) struct Connections {
     /// second one, on which it only answers.
     primary: Map<Incarnation, Id>,
     connected: Vec<Id>,
+    polling: Polling,
     neighbours: usize,
     dials: Vec<Dial>,
     /// Oldest first.
@@ -84,6 +88,7 @@ impl Connections {
             table: Table::default(),
             primary: Map::default(),
             connected: Vec::new(),
+            polling: Polling::default(),
             neighbours: 0,
             dials: Vec::new(),
             ends: LinkedHashMap::new(),
@@ -97,8 +102,12 @@ impl Connections {
         self.table.get(via).map(|entry| entry.peer)
     }
 
+    /// Any use may give it work or disarm it, so it is no longer idle.
+    #[inline]
     pub fn connection(&mut self, via: Id) -> Option<&mut Connection> {
-        self.table.get_mut(via)?.connection.as_mut()
+        let entry = self.table.get_mut(via)?;
+        self.polling.wake(via, &mut entry.attention);
+        entry.connection.as_mut()
     }
 
     pub fn is_connected(&self, via: Id) -> bool {
@@ -154,33 +163,20 @@ impl Connections {
         error.in_job(rank)
     }
 
-    fn connections(&self) -> impl Iterator<Item = (Id, &Connection)> {
-        let connection = |&via| Some((via, self.table.get(via)?.connection.as_ref()?));
-        self.connected.iter().filter_map(connection)
+    fn unconnected(&self) -> impl Iterator<Item = (Id, &PeerState)> {
+        let all = self.table.iter().filter(|(_, it)| it.connection.is_none());
+        all.take(self.table.len() - self.connected.len())
     }
 
     /// Whether any has bytes to move, and so needs a thread without pause.
     pub fn is_transferring(&self) -> bool {
-        self.connections().any(|(_, it)| it.is_transferring())
-    }
-
-    pub fn needing_service(&self, now: Instant) -> SmallVec<[Id; 32]> {
-        let mut room = [const { MaybeUninit::uninit() }; 32];
-        let waited = epoll::wait(&self.watch, &mut room, Some(&Timespec::default()));
-        let ready = waited.map(|(ready, _)| &*ready).unwrap_or_default().iter();
-        let ready = ready.map(|event: &epoll::Event| Id::from_token({ event.data }.u64()));
-        let due = (self.connections()).filter(|(_, it)| it.next_service() <= now);
-        ready.chain(due.map(|(via, _)| via)).collect()
-    }
-
-    pub fn next_timer(&self) -> Option<Instant> {
-        let services = self.connections().map(|(_, it)| it.next_service());
-        (services.chain(self.table.iter().filter_map(|(_, it)| it.redial_at))).min()
+        self.polled_connections()
+            .any(|(_, it)| it.is_transferring())
     }
 
     /// The connections to the peers that pass `test` that have yet to take what was sent so far.
     pub fn flush_marks(&self, test: impl Fn(Incarnation) -> bool) -> FlushMarks {
-        let behind = (self.connections())
+        let behind = (self.polled_connections())
             .filter(|(_, it)| !it.is_flushed() && test(it.peer().incarnation()));
         behind.map(|(via, it)| (via, it.flush_mark())).collect()
     }
@@ -193,8 +189,11 @@ impl Connections {
         message: &Message<'_, impl Serialize, impl Serialize>,
         [first, payload]: [&[u8]; 2],
     ) -> bool {
-        let entry = self.table.get_mut(via);
-        let Some(connection) = entry.and_then(|it| it.connection.as_mut()) else {
+        let Some(entry) = self.table.get_mut(via) else {
+            return false;
+        };
+        self.polling.wake(via, &mut entry.attention);
+        let Some(connection) = &mut entry.connection else {
             return false;
         };
         if self.head.len() < MESSAGE_LIMIT + first.len() {
@@ -237,7 +236,8 @@ impl Connections {
     }
 
     pub fn say_goodbye(&mut self) {
-        let entries = self.table.values_mut();
-        (entries.filter_map(|it| it.connection.as_mut())).for_each(Connection::close);
+        for via in self.connected.clone() {
+            self.connection(via).into_iter().for_each(Connection::close);
+        }
     }
 }
