@@ -174,7 +174,8 @@ class Calls:
         return "sum"
 
     def allreduce(self, tensors: Tensors, opts: Any = _ALLREDUCE) -> Any:
-        first, op = tensors[0], _OPS.get(hash(opts.reduceOp)) or self._op_in_place(tensors, opts.reduceOp)
+        first = tensors[0]
+        op: Any = _OPS.get(hash(opts.reduceOp)) or self._op_in_place(tensors, opts.reduceOp)
         if self._completers.may_make_calls:
             self._completers.await_calls()
         is_complex = first.is_complex()

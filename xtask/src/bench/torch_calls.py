@@ -149,7 +149,8 @@ def compare(ours: Call, theirs: Call, bursts: int = BURSTS) -> Cell:
         burst(call, 4)
         counts.append(max(2, int(BURST_SECONDS / burst(call, 4))))
     turns = [(burst(ours, counts[0]) * 1e6, burst(theirs, counts[1]) * 1e6) for _ in range(bursts)]
-    return Cell(*map(statistics.median, zip(*((own, other, other / own) for own, other in turns))))
+    own, other = (statistics.median(turn[side] for turn in turns) for side in (0, 1))
+    return Cell(own, other, statistics.median(turn[1] / turn[0] for turn in turns))
 
 
 def beside_gloo(gloo: Any, sizes: list[int], wanted: str) -> list[Verdict]:
