@@ -1,9 +1,9 @@
 //! `cargo xtask bench torch`: each call of `torch.distributed`, beside Gloo and DeepSpeed.
 
 use std::path::PathBuf;
-use std::thread;
+use std::{fs, thread};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lexopt::prelude::*;
 
 use crate::python::{Python, USUAL_TORCH};
@@ -36,7 +36,11 @@ pub fn main(mut args: lexopt::Parser) -> Result<()> {
     if ranks <= thread::available_parallelism().map_or(1, usize::from) {
         (torchrun.arg("--deepspeed")).arg(install_deepspeed(&python, &release)?);
     }
-    process::run(&mut torchrun)
+    let file = tempfile::NamedTempFile::new()?;
+    process::run(torchrun.arg("--misses").arg(file.path()))?;
+    let misses = fs::read_to_string(file.path())?;
+    ensure!(misses.is_empty(), "missed: {misses}");
+    Ok(())
 }
 
 /// Has its own build compile the shared-memory op, into a folder that no test's Python sees.
