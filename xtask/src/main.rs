@@ -49,6 +49,8 @@ usage: cargo xtask COMMAND
       Each call of torch.distributed and a training step, beside Gloo and DeepSpeed.
   bench growth
       How costs grow with regions, tensors in flight and ranks, and what a backward pass hides.
+  bench parameters|checkpoint|candle|fetch [--rounds N]
+      Small parameters and checkpoints beside PyTorch, candle's adapters, and `fetch` beside curl.
   simulate [--seeds FIRST..END | --seed SEED [--trace] | --planted]
       Whole jobs on a virtual clock with faults: 100,000 seeds, one again, or with planted bugs.
   fuzz [--minutes N] [TARGET...]

@@ -1,9 +1,12 @@
 //! `cargo xtask bench`: the figures of `docs/performance.md`.
 
+mod fetch;
 mod growth;
 mod peers;
 mod rdma;
+mod rounds;
 mod torch;
+mod training;
 
 use std::collections::BTreeSet;
 
@@ -18,6 +21,10 @@ const PARTS: &[Part] = &[
     ("rdma", rdma::main),
     ("torch", torch::main),
     ("growth", growth::main),
+    ("parameters", |args| training::main("parameters", args)),
+    ("checkpoint", |args| training::main("checkpoint", args)),
+    ("candle", |args| training::main("candle", args)),
+    ("fetch", fetch::main),
 ];
 
 /// Reads a list such as `64,4KiB,1MiB`, and sorts it.
