@@ -134,7 +134,8 @@ pub(super) struct ModelLayout {
     pub precision: Precision,
     pub parameters: Vec<Parameter>,
     pub buckets: Vec<Bucket>,
-    /// In bytes.
+    /// Both are in bytes.
+    pub weights_len: usize,
     pub state_len: usize,
     indices: HashMap<String, usize>,
     ranks: usize,
@@ -152,6 +153,7 @@ impl ModelLayout {
             precision: Precision::of(settings.dtype),
             parameters: Vec::new(),
             buckets: Vec::new(),
+            weights_len: 0,
             state_len: 0,
             indices: HashMap::new(),
             ranks,
@@ -168,6 +170,8 @@ impl ModelLayout {
             let Parameter { range, own, .. } = &mut layout.parameters[index];
             *own = range.start + shard.start..range.start + shard.end;
         }
+        let count: usize = layout.buckets.iter().map(|bucket| bucket.count).sum();
+        layout.weights_len = count * settings.dtype.size();
         layout.place_state();
         Ok(layout)
     }

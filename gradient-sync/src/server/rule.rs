@@ -1,24 +1,20 @@
 //! Optimizers of either precision behind one interface, and the groups that they serve.
 
-use smallvec::SmallVec;
+use std::any::Any;
+
 use tensor_transport::Element;
 
+use crate::Optimizer;
 use crate::collective::Backend;
-use crate::kernels::{cast, cast_mut};
 #[cfg(feature = "cuda")]
 use crate::optimizer::DeviceRule;
 use crate::optimizer::require_non_negative;
-use crate::{Optimizer, Step};
 
 pub(super) const DEFAULT_GROUP: &str = "default";
 
-/// [`Optimizer::update`], on the bytes of the weights, the gradients and each row of the state.
-type Rule = dyn Fn(Step, &mut [u8], &[u8], &mut Rows<'_, '_>) + Send + Sync;
-type Rows<'i, 'a> = dyn Iterator<Item = &'a mut [u8]> + 'i;
-
 pub(super) struct ParameterGroup {
     pub name: String,
-    pub rule: Box<Rule>,
+    optimizer: Box<dyn Any + Send + Sync>,
     pub learning_rate: f64,
     pub state_names: &'static [&'static str],
     pub description: String,
@@ -37,11 +33,14 @@ impl ParameterGroup {
             #[cfg(feature = "cuda")]
             device_rule: DeviceRule::of(&optimizer),
             validity: optimizer.validate(),
-            rule: Box::new(move |step, weights, gradients, state| {
-                let mut state: SmallVec<[_; 4]> = state.map(cast_mut).collect();
-                optimizer.update(step, cast_mut(weights), cast(gradients), &mut state);
-            }),
+            optimizer: Box::new(Box::new(optimizer) as Box<dyn Optimizer<F>>),
         }
+    }
+
+    /// `F` is the type of the server's master weights.
+    pub fn optimizer<F: Element>(&self) -> &dyn Optimizer<F> {
+        let optimizer = self.optimizer.downcast_ref::<Box<dyn Optimizer<F>>>();
+        &**optimizer.expect("the builder takes only optimizers of that type")
     }
 
     pub fn runs_on(&self, backend: &Backend) -> bool {

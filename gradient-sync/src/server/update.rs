@@ -1,15 +1,18 @@
 //! An owner's work in a step: sum, update and hand out, while the tile is in the nearest cache.
 
 use std::ops::Range;
-use std::slice;
+use std::{mem, slice};
 
 use cm_endpoint::copy::Copier;
+use smallvec::SmallVec;
+use tensor_transport::{DType, Element};
+use zerocopy::IntoBytes;
 
 use super::layout::{ModelLayout, shared};
 use super::rule::ParameterGroup;
 use super::tally::StepTally;
 use crate::collective::{ChunkKernel, Sources, bytes_of, chunks};
-use crate::kernels::Precision;
+use crate::kernels::{Precision, cast, cast_mut};
 use crate::{Result, Step};
 
 /// Elements in a tile. Its sum, weights and state fit the first-level cache together.
@@ -102,51 +105,58 @@ pub(super) struct HostUpdate<'a> {
 }
 
 impl HostUpdate<'_> {
-    /// With `is_fresh`, the tile's combined gradients are in the stored tile.
-    fn renew(&mut self, index: usize, tile: &Range<usize>, weights: &mut [u8], is_fresh: bool) {
-        let parameter = &self.update.layout.parameters[index];
-        let (precision, scale) = (parameter.precision, self.update.tally.scale);
-        let mut rows = parameter.rows_in(self.state, tile);
-        let mut master = precision.is_mixed().then(|| rows.next()).flatten();
-        if let Some((group, step)) = self.update.step_of(index) {
-            let stored = match is_fresh {
-                true => &self.tiles.stored.0[..weights.len()],
-                false => &self.summed[parameter.bytes(tile)],
-            };
-            let gradients = self.tiles.master.master_values(precision, stored, scale);
-            let weights = master.as_deref_mut().unwrap_or(weights);
-            let state = &mut rows.take(group.state_names.len());
-            (group.rule)(step, weights, gradients, state);
-        }
-        if let Some(master) = master {
-            precision.round(master, weights);
-        }
-    }
-}
-
-impl ChunkKernel for HostUpdate<'_> {
-    unsafe fn process(
+    /// [`ChunkKernel::process`], with its contract, for master weights of type `F`.
+    unsafe fn process_as<F: Element>(
         &mut self,
         chunk: Range<usize>,
         mut sources: Option<Sources<'_>>,
         targets: &[*mut u8],
     ) -> Result<()> {
-        let element = self.update.layout.precision.stored.size();
+        let (layout, scale) = (self.update.layout, self.update.tally.scale);
+        let (precision, element) = (layout.precision, layout.precision.stored.size());
         let mut sources_at = chunk.start;
-        let copier = Copier::new(self.state.len());
+        let copier = Copier::new(layout.weights_len + layout.state_len);
         for (index, part) in self.update.parts_in(&chunk) {
+            let rule = (self.update.step_of(index))
+                .map(|(group, step)| (group.optimizer::<F>(), step, group.state_names.len()));
+            let rows = layout.parameters[index].rows_in(self.state, &part);
+            // What is left of each row, and the tile's piece of it.
+            let mut rows = SmallVec::<[&mut [F]; 4]>::from_iter(rows.map(cast_mut));
+            let mut pieces = SmallVec::<[&mut [F]; 4]>::from_iter(rows.iter().map(|_| &mut [][..]));
+            let (rows, pieces) = (&mut rows[..], &mut pieces[..]);
+            if let Some(sources) = &mut sources {
+                sources.skip(part.start - mem::replace(&mut sources_at, part.end));
+            }
             for tile in chunks(part, UPDATED_AT_ONCE) {
-                if let Some(sources) = &mut sources {
-                    sources.skip(tile.start - std::mem::replace(&mut sources_at, tile.end));
-                    // SAFETY: the tile lies in the chunk, and the room holds one of any dtype.
-                    unsafe { sources.combine(tile.len(), &[self.tiles.stored.0.as_mut_ptr()]) }?;
-                }
                 let bytes = bytes_of(&(tile.start - chunk.start..tile.end - chunk.start), element);
                 // SAFETY: the first target is this rank's own memory, and no peer touches the tile
                 // before it is handed out.
                 let weights =
                     unsafe { slice::from_raw_parts_mut(targets[0].add(bytes.start), bytes.len()) };
-                self.renew(index, &tile, weights, sources.is_some());
+                for (piece, row) in pieces.iter_mut().zip(&mut *rows) {
+                    (*piece, *row) = mem::take(row).split_at_mut(tile.len());
+                }
+                let (master, state) = pieces.split_at_mut(precision.is_mixed().into());
+                if let Some((optimizer, step, used)) = rule {
+                    let state = &mut state[..used];
+                    let stored = match &mut sources {
+                        Some(sources) => {
+                            let room = &mut self.tiles.stored.0[..bytes.len()];
+                            // SAFETY: the tile lies in the chunk, and the room holds it.
+                            unsafe { sources.combine(tile.len(), &[room.as_mut_ptr()]) }?;
+                            room
+                        }
+                        None => &self.summed[bytes_of(&tile, element)],
+                    };
+                    let gradients = cast(self.tiles.master.master_values(precision, stored, scale));
+                    match master {
+                        [master] => optimizer.update(step, master, gradients, state),
+                        _ => optimizer.update(step, cast_mut(weights), gradients, state),
+                    }
+                }
+                if let [master] = master {
+                    precision.round(master.as_bytes(), weights);
+                }
                 for target in &targets[1..] {
                     // SAFETY: the tile lies in the chunk, and the other targets are peers' memory.
                     unsafe { copier.copy(weights.as_ptr(), target.add(bytes.start), bytes.len()) };
@@ -154,5 +164,22 @@ impl ChunkKernel for HostUpdate<'_> {
             }
         }
         Ok(())
+    }
+}
+
+impl ChunkKernel for HostUpdate<'_> {
+    unsafe fn process(
+        &mut self,
+        chunk: Range<usize>,
+        sources: Option<Sources<'_>>,
+        targets: &[*mut u8],
+    ) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe {
+            match self.update.layout.precision.master {
+                DType::F64 => self.process_as::<f64>(chunk, sources, targets),
+                _ => self.process_as::<f32>(chunk, sources, targets),
+            }
+        }
     }
 }
