@@ -1,10 +1,11 @@
 //! An optimizer of candle's, fed with the average of all ranks' gradients.
 
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Var, bail};
+use candle_core::{Result, Tensor, Var, bail};
 use candle_nn::{Optimizer, VarMap};
 
 use super::agreement::on_every_rank;
+use super::buckets::Entry;
 use super::replica::Replica;
 use super::{buckets, wrap};
 use crate::{Group, ReduceOp};
@@ -42,9 +43,18 @@ impl<O: Optimizer> DataParallel<O> {
     /// On every rank, if the learning rates differ or a gradient has another dtype or shape than
     /// its variable. The group survives that. Otherwise as [`Group::barrier`].
     pub fn average(&self, gradients: &GradStore) -> Result<GradStore> {
+        self.average_of(self.own_entries(gradients))
+    }
+
+    fn own_entries(&self, gradients: &GradStore) -> Result<Vec<Entry<'_>>> {
+        (self.replica.trained())
+            .map(|it| Ok((&it.var, it.gradient(gradients)?.cloned())))
+            .collect()
+    }
+
+    fn average_of(&self, own: Result<Vec<Entry<'_>>>) -> Result<GradStore> {
         let group = &self.replica.group;
-        let own = (self.replica.trained()).map(|it| Ok((&it.var, it.gradient(gradients)?)));
-        let own: Vec<_> = on_every_rank(group, own.collect())?;
+        let own = on_every_rank(group, own)?;
         let is_wanted = self.census(own.iter().map(|(_, gradient)| gradient.is_some()))?;
         let wanted = own.into_iter().zip(is_wanted);
         let mut averages = GradStore::default();
@@ -112,6 +122,13 @@ impl<O: Optimizer> Optimizer for DataParallel<O> {
 
     fn step(&mut self, gradients: &GradStore) -> Result<()> {
         let averages = self.average(gradients)?;
+        self.inner.step(&averages)
+    }
+
+    /// Unlike `step`, it frees each gradient as its average arrives.
+    fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
+        let own = self.own_entries(&loss.backward()?);
+        let averages = self.average_of(own)?;
         self.inner.step(&averages)
     }
 

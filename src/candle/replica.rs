@@ -48,7 +48,7 @@ impl Replica {
         let vars = self.variables.iter().map(|it| &it.var);
         buckets::exchange(
             &self.group,
-            vars.map(|var| (var, is_root.then_some(var.as_tensor()))),
+            vars.map(|var| (var, is_root.then(|| var.as_tensor().clone()))),
             |bucket| Ok(self.group.broadcast_tensor(bucket, root)?),
             |var, value| var.set(&value),
         )
