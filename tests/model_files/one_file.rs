@@ -252,7 +252,7 @@ fn a_file_comes_back_byte_for_byte() {
             11,
         ),
         (
-            format!(r#"{{"__metadata__":{{"__header__":"{{}}"}},{tensors}}}"#),
+            format!(r#"{{"__metadata__":{{"__header__":"{{}}","__packed__":"1"}},{tensors}}}"#),
             11,
         ),
         (r#"{"__metadata__":{}}"#.into(), 0),

@@ -1,7 +1,8 @@
 //! `tensorverbs fetch`.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -9,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{HEADER, PUBLICATION, node_builder};
+use super::{HEADER, PACKED, PUBLICATION, node_builder};
 use crate::LinkChoice;
 use crate::cli::options;
 use crate::model::{Header, ModelWriter};
@@ -49,8 +50,22 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let server = node.connect(&arguments.server).wait()?;
     let link = node.report(server).context("the server has gone")?.link;
     let model = node.latest(server, PUBLICATION).wait()?;
-    let header = header(&model)?;
+    let packed = (model.metadata().contains_key(PACKED))
+        .then(|| node.latest(server, PACKED).timeout(node.timeout()).wait())
+        .transpose()?;
+    let (fresh, own) = headers(&model)?;
+    let header = own.as_ref().unwrap_or(&fresh);
     let size = header.data_len();
+    let (source, ranges) = match &packed {
+        Some(packed) => (packed, packed_ranges(&fresh, header)),
+        None => (
+            &model,
+            header
+                .tensors()
+                .map(|(name, it)| (name, 0..it.byte_len()))
+                .collect(),
+        ),
+    };
 
     let started = Instant::now();
     let style = ProgressStyle::with_template(
@@ -59,8 +74,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let progress = ProgressBar::new(size as u64)
         .with_style(style)
         .with_message(link.to_string());
-    file.start(&header)?;
-    stream(&model, &header, |bytes| {
+    let mut check = checker(&model, header);
+    file.start(header)?;
+    stream(source, ranges, |bytes| {
+        check(bytes)?;
         progress.inc(bytes.len() as u64);
         Ok(file.write(bytes)?)
     })?;
@@ -80,57 +97,91 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-/// The header of the file that is served, if the server gives it, and otherwise a new one.
-fn header(model: &Version) -> Result<Header> {
+/// A new header, and that of the file that is served, if the server gives it.
+fn headers(model: &Version) -> Result<(Header, Option<Header>)> {
     let mut metadata = model.metadata().clone();
+    metadata.remove(PACKED);
     let own = metadata.remove(HEADER);
-    let header = Header::new(model.tensors(), &metadata)?;
+    let fresh = Header::new(model.tensors(), &metadata)?;
     let Some(own) = own else {
-        return Ok(header);
+        return Ok((fresh, None));
     };
-    let own = Header::parse(&own, header.data_len() as u64)?;
+    let own = Header::parse(&own, fresh.data_len() as u64)?;
     ensure!(
-        BTreeMap::from_iter(own.tensors()) == BTreeMap::from_iter(header.tensors()),
+        BTreeMap::from_iter(own.tensors()) == BTreeMap::from_iter(fresh.tensors()),
         "the server's header does not describe its tensors"
     );
-    Ok(own)
+    Ok((fresh, Some(own)))
 }
 
-/// Gives `sink` the bytes of every tensor in the header's order, and checks each tensor at its end.
+/// Bytes of published tensors, in the order in which they are written.
+type Ranges<'a> = Vec<(&'a str, Range<usize>)>;
+
+/// Where the tensors of `wanted` lie when they are packed as in `fresh`. Neighbours share a range.
+fn packed_ranges(fresh: &Header, wanted: &Header) -> Ranges<'static> {
+    let mut end = 0;
+    let places = HashMap::<_, _>::from_iter(fresh.tensors().map(|(name, layout)| {
+        end += layout.byte_len();
+        (name, end - layout.byte_len()..end)
+    }));
+    let mut ranges = Ranges::new();
+    for place in wanted.tensors().map(|(name, _)| &places[name]) {
+        match ranges.last_mut() {
+            Some((_, last)) if last.end == place.start => last.end = place.end,
+            _ => ranges.push((PACKED, place.clone())),
+        }
+    }
+    ranges
+}
+
+/// Gives `sink` the bytes of `ranges`, in chunks.
 fn stream(
-    model: &Version,
-    header: &Header,
+    source: &Version,
+    ranges: Ranges<'_>,
     mut sink: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
-    let mut chunks = header.tensors().flat_map(|(name, layout)| {
-        let size = layout.byte_len();
-        (0..size)
-            .step_by(CHUNK_BYTES)
-            .map(move |start| (name, start..size.min(start + CHUNK_BYTES), size))
+    let mut chunks = ranges.into_iter().flat_map(|(name, range)| {
+        let end = range.end;
+        (range.step_by(CHUNK_BYTES)).map(move |start| (name, start..end.min(start + CHUNK_BYTES)))
     });
     let (mut ahead, mut bytes_ahead) = (VecDeque::new(), 0);
-    let mut checksum = crc32fast::Hasher::new();
     loop {
         while bytes_ahead < BYTES_AHEAD
             && ahead.len() < CHUNKS_AHEAD
-            && let Some((name, range, size)) = chunks.next()
+            && let Some((name, range)) = chunks.next()
         {
             bytes_ahead += range.len();
-            ahead.push_back((name, range.end == size, model.fetch_bytes(name, range)));
+            ahead.push_back(source.fetch_bytes(name, range));
         }
-        let Some((name, is_last, fetching)) = ahead.pop_front() else {
+        let Some(fetching) = ahead.pop_front() else {
             return Ok(());
         };
         let chunk = fetching.wait()?;
         bytes_ahead -= chunk.byte_len();
-        checksum.update(chunk.as_bytes()?);
-        if is_last {
-            let arrived = std::mem::take(&mut checksum).finalize();
-            ensure!(
-                model.checksum(name).is_none_or(|sent| sent == arrived),
-                "{name:?} arrived with another checksum than it left with"
-            );
-        }
         sink(chunk.as_bytes()?)?;
+    }
+}
+
+/// Takes the bytes of the header's tensors in any pieces, and checks each tensor at its end.
+fn checker(model: &Version, header: &Header) -> impl FnMut(&[u8]) -> Result<()> {
+    let tensors = header.tensors().map(|(name, it)| (name, it.byte_len()));
+    let mut tensors = tensors.filter(|&(_, len)| len > 0).peekable();
+    let mut checksum = crc32fast::Hasher::new();
+    move |mut bytes| {
+        while let Some((name, left)) = tensors.peek_mut().filter(|_| !bytes.is_empty()) {
+            let own;
+            (own, bytes) = bytes.split_at(bytes.len().min(*left));
+            checksum.update(own);
+            *left -= own.len();
+            if *left == 0 {
+                let arrived = std::mem::take(&mut checksum).finalize();
+                ensure!(
+                    model.checksum(name).is_none_or(|sent| sent == arrived),
+                    "{name:?} arrived with another checksum than it left with"
+                );
+                tensors.next();
+            }
+        }
+        Ok(())
     }
 }

@@ -8,11 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 
-use super::{HEADER, PUBLICATION, node_builder};
+use super::{HEADER, PACKED, PUBLICATION, node_builder};
 use crate::cli::options;
 use crate::model::{Header, ModelReader};
-use crate::tensor_transport::Publication;
-use crate::{LinkChoice, Pool, Tensor};
+use crate::tensor_transport::{Layout, Publication};
+use crate::{DType, LinkChoice, Pool, Tensor};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -45,16 +45,18 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .build()?;
     let mut reader = ModelReader::open(&arguments.model)?;
     let mut metadata = reader.metadata();
-    metadata.remove(HEADER);
+    metadata.retain(|name, _| name != HEADER && name != PACKED);
     let header = Header::new(reader.tensors(), &metadata)?;
     if let Some(own) = reader.header().filter(|own| own.json() != header.json()) {
         metadata.insert(HEADER.into(), own.json().into());
     }
-    let model = load(&mut reader, &header, node.pool())
+    metadata.insert(PACKED.into(), String::new());
+    let (model, packed) = load(&mut reader, &header, node.pool())
         .with_context(|| format!("cannot serve {:?}", arguments.model))?;
     let model =
         (metadata.into_iter()).fold(model, |model, (name, value)| model.metadata(name, value));
     let (count, size) = (header.tensors().len(), ByteSize(header.data_len() as u64));
+    node.publish(PACKED, Publication::new().tensor(PACKED, packed))?;
     node.publish(PUBLICATION, model)?;
 
     // Readers are served whether or not anyone still reads these lines.
@@ -73,7 +75,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
 /// Pool memory, unlike a mapping of the files, reaches readers on this host with no staging, and is
 /// safe from the files being changed. The order of `header` keeps every tensor aligned.
-fn load(reader: &mut ModelReader, header: &Header, pool: &Pool) -> Result<Publication> {
+fn load(reader: &mut ModelReader, header: &Header, pool: &Pool) -> Result<(Publication, Tensor)> {
     let (mut buffer, mut places) = (pool.alloc_lasting(header.data_len())?, Vec::new());
     let mut start = 0;
     for (name, layout) in header.tensors() {
@@ -87,5 +89,6 @@ fn load(reader: &mut ModelReader, header: &Header, pool: &Pool) -> Result<Public
         let tensor = Tensor::from_buffer(buffer.view(place)?, layout.clone())?;
         model = model.tensor(name, tensor);
     }
-    Ok(model)
+    let all = Layout::new(DType::U8, [header.data_len()])?;
+    Ok((model, Tensor::from_buffer(buffer, all)?))
 }
