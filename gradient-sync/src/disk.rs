@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -79,5 +80,38 @@ pub(crate) fn check_size(size: u64, limit: u64) -> io::Result<()> {
         false => Err(io::Error::other(format!(
             "its {size} bytes are over the limit of {limit}"
         ))),
+    }
+}
+
+/// A new file whose bytes set off for the disk while more are written, which shortens its sync.
+#[derive(Debug)]
+pub(crate) struct Writeback<W> {
+    pub file: W,
+    /// Bytes that have been written since the last start.
+    waiting: usize,
+}
+
+impl<W> Writeback<W> {
+    const AT_ONCE: usize = 4 << 20;
+
+    pub fn new(file: W) -> Self {
+        Self { file, waiting: 0 }
+    }
+}
+
+impl<W: Write + AsRawFd> Write for Writeback<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.waiting >= Self::AT_ONCE {
+            self.waiting = 0;
+            // SAFETY: it touches no memory. It waits for nothing, so a failure is left to the sync.
+            unsafe {
+                libc::sync_file_range(self.file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE)
+            };
+        }
+        self.file.write(bytes).inspect(|len| self.waiting += len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
     }
 }

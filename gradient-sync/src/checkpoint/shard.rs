@@ -10,7 +10,7 @@ use tensor_transport::{DType, Layout};
 
 use crate::collective::bytes_of;
 use crate::device_slice::DeviceSlice;
-use crate::disk::{BLOCK, Progress, Result, Sink, cannot};
+use crate::disk::{BLOCK, Progress, Result, Sink, Writeback, cannot};
 use crate::tensor_file::{Header, TensorFile};
 
 /// One sync of a whole shard could outlast the timeout of the ranks that wait for it.
@@ -48,13 +48,13 @@ pub(crate) fn write_shard(
         _ => cannot("create", path)(error),
     })?;
     let write = || -> io::Result<()> {
-        let (mut writer, mut unsynced) = (BufWriter::with_capacity(BLOCK, &file), 0);
+        let (mut writer, mut unsynced) = (BufWriter::with_capacity(BLOCK, Writeback::new(file)), 0);
         writer.write_all(&header.to_bytes())?;
         for (name, _) in header.tensors() {
             for_blocks(&tensors[name].1, progress, |block| {
                 unsynced += block.len();
                 if unsynced > SYNCED_AT_ONCE {
-                    file.sync_data()?;
+                    writer.get_ref().file.sync_data()?;
                     unsynced = block.len();
                 }
                 writer.write_all(block)
@@ -62,7 +62,7 @@ pub(crate) fn write_shard(
         }
         writer.flush()?;
         progress();
-        file.sync_all()
+        writer.get_ref().file.sync_all()
     };
     write().map_err(cannot("write", path))?;
     Ok(crc32fast::hash(header.json().as_bytes()))

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use atomic_write_file::AtomicWriteFile;
 use atomic_write_file::unix::OpenOptionsExt as _;
 
+use crate::disk::{BLOCK, Writeback};
 use crate::tensor_file::Header;
 use crate::{Error, Result};
 
@@ -21,7 +22,7 @@ pub(crate) fn pytorch_metadata() -> BTreeMap<String, String> {
 #[derive(Debug)]
 pub struct ModelWriter {
     path: PathBuf,
-    file: BufWriter<AtomicWriteFile>,
+    file: BufWriter<Writeback<AtomicWriteFile>>,
     /// The bytes of tensors that are yet to come, once there is a header.
     left: Option<usize>,
 }
@@ -36,7 +37,10 @@ impl ModelWriter {
         let path = path.as_ref();
         Ok(Self {
             path: path.into(),
-            file: BufWriter::new(open(path).map_err(refusal("write", path))?),
+            file: BufWriter::with_capacity(
+                BLOCK,
+                Writeback::new(open(path).map_err(refusal("write", path))?),
+            ),
             left: None,
         })
     }
@@ -78,7 +82,7 @@ impl ModelWriter {
             Some(0) => self.file.into_inner().map_err(io::Error::from),
             _ => Err(io::Error::other("it is not complete")),
         }
-        .and_then(AtomicWriteFile::commit)
+        .and_then(|it| it.file.commit())
         .map_err(refusal("write", &self.path))
     }
 }

@@ -116,15 +116,14 @@ impl Header {
         let mut json = encode(metadata, &infos).expect("a header always serializes");
         // The padding keeps the tensors aligned for readers that map the file.
         json.resize(json.len().next_multiple_of(PREFIX), b' ');
-        Self::decode(json, end as u64)
+        check_length(&json)?;
+        let json = String::from_utf8(json).expect("JSON is text");
+        let infos = infos.iter().map(|(name, info)| (name.to_string(), info));
+        Self::of(json, infos.collect(), metadata.clone())
     }
 
     pub(super) fn decode(json: Vec<u8>, data_len: u64) -> disk::Result<Self> {
-        if json.len() as u64 > LONGEST_HEADER {
-            return Err(format!(
-                "the header would be over the limit of {LONGEST_HEADER} bytes"
-            ));
-        }
+        check_length(&json)?;
         let foreign = |cause: String| format!("it is not a safetensors file ({cause})");
         let json = String::from_utf8(json).map_err(|error| foreign(error.to_string()))?;
         let parsed: Metadata =
@@ -140,7 +139,15 @@ impl Header {
                 "it has {size} bytes, not the {expected} that its header says{hint}"
             ));
         }
-        let mut listed = Vec::from_iter(parsed.tensors());
+        let metadata = parsed.metadata().clone().into_iter().flatten().collect();
+        Self::of(json, Vec::from_iter(parsed.tensors()), metadata)
+    }
+
+    fn of(
+        json: String,
+        mut listed: Vec<(String, &TensorInfo)>,
+        metadata: BTreeMap<String, String>,
+    ) -> disk::Result<Self> {
         listed.sort_by(|(one, info), (other, others)| {
             (info.data_offsets, one).cmp(&(others.data_offsets, other))
         });
@@ -155,11 +162,20 @@ impl Header {
         let names = tensors.iter().map(|(name, ..)| name.clone());
         Ok(Self {
             indices: names.zip(0..).collect(),
-            metadata: parsed.metadata().clone().into_iter().flatten().collect(),
+            metadata,
             json,
             tensors,
         })
     }
+}
+
+fn check_length(json: &[u8]) -> disk::Result<()> {
+    if json.len() as u64 > LONGEST_HEADER {
+        return Err(format!(
+            "the header would be over the limit of {LONGEST_HEADER} bytes"
+        ));
+    }
+    Ok(())
 }
 
 /// The safetensors crate would write the metadata in another order each time.
