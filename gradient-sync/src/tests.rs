@@ -126,8 +126,9 @@ fn ranks_with_pool_memory_follow_the_segments_of_one_with_heap_memory() {
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const ELEMENTS: usize = 48;
 
-fn server(group: &Group) -> ParameterServer {
+fn server(group: &Group, always_overlaps: bool) -> ParameterServer {
     let builder = ParameterServer::builder(group).bucket_bytes(ELEMENTS * size_of::<f32>());
+    let builder = builder.always_overlap(always_overlaps);
     let builder = (NAMES.iter()).fold(builder, |it, &name| it.parameter(name, noise(0, ELEMENTS)));
     builder.optimizer(Sgd::new(0.125)).build().unwrap()
 }
@@ -151,7 +152,7 @@ fn a_large_group_steps_by_the_weighted_mean_of_its_gradients() {
     let gradient = |rank: usize| noise(rank * NAMES.len(), ELEMENTS);
     for marks in [false, true] {
         run(RANKS, Link::Tcp, |group| {
-            let mut server = server(&group);
+            let mut server = server(&group, true);
             step(&mut server, group.rank(), || marks);
             let samples = 1.0 + (group.rank() % 2) as f32;
             let mut sums = Vec::from_iter(gradient(group.rank()).iter().map(|it| it * samples));
@@ -172,7 +173,7 @@ fn the_weights_do_not_depend_on_who_marks_what_in_which_step() {
     let train = |seed: u64, chance: f32| {
         run(3, Link::Shm, |group| {
             let mut random = fastrand::Rng::with_seed(seed * 3 + group.rank() as u64);
-            let mut server = server(&group);
+            let mut server = server(&group, random.u8(..4) > 0);
             (0..12).for_each(|_| step(&mut server, group.rank(), || random.f32() < chance));
             NAMES.map(|name| server.weights().unwrap().to_vec(name).unwrap())
         })
@@ -186,7 +187,7 @@ fn the_weights_do_not_depend_on_who_marks_what_in_which_step() {
 #[test]
 fn a_step_has_no_round_of_the_overlap_unless_it_or_the_last_one_was_marked() {
     run(2, Link::Tcp, |group| {
-        let mut server = server(&group);
+        let mut server = server(&group, true);
         let other = group.peer(1 - group.rank()).unwrap();
         let sent = || group.transport().report(other).unwrap().messages_sent;
         let [first, _, after_marked, last] = [false, true, false, false].map(|marks| {
@@ -200,4 +201,24 @@ fn a_step_has_no_round_of_the_overlap_unless_it_or_the_last_one_was_marked() {
         assert!(after_marked > least);
         group.barrier().unwrap();
     });
+}
+
+#[test]
+fn a_short_backward_pass_stops_overlapping_only_within_one_host() {
+    for hosts in [[1, 1], [1, 2]] {
+        Ranks::new(2, Link::Tcp).run(&hosts, TIMEOUT, |group| {
+            let group = group.unwrap();
+            let mut server = server(&group, false);
+            let other = group.peer(1 - group.rank()).unwrap();
+            let sent = || group.transport().report(other).unwrap().messages_sent;
+            let [unmarked, marked @ ..]: [_; 20] = std::array::from_fn(|index| {
+                let before = sent();
+                step(&mut server, 0, || index > 0);
+                sent() - before
+            });
+            assert!(marked[0] > unmarked, "{marked:?}");
+            assert_eq!(marked.contains(&unmarked), hosts[0] == hosts[1]);
+            group.barrier().unwrap();
+        });
+    }
 }

@@ -52,6 +52,7 @@ fn assert_free(group: &Group) {
     let node = group.transport();
     let mut tensor = node.zeros::<f32>([COUNT]).unwrap();
     let builder = ParameterServer::builder(group).optimizer(AdamW::new(0.1));
+    let builder = builder.always_overlap(true);
     let mut server = builder.parameter("w", vec![0f32; COUNT]).build().unwrap();
     let mut heap = vec![0f32; COUNT];
 

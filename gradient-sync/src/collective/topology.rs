@@ -25,7 +25,7 @@ pub(crate) struct Topology {
     pub is_two_level: bool,
     /// The most bytes of data in one message. It is the same on every rank, as are the links.
     pub(super) eager_limit: usize,
-    pub(super) links: LinkKinds,
+    pub links: LinkKinds,
 }
 
 /// The kinds of link that any rank uses in the consistency check.

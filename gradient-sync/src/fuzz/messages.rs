@@ -111,7 +111,7 @@ fn train(group: &Group, choice: u8) -> Result<()> {
     let builder = ParameterServer::builder(group).bucket_bytes(16);
     let builder = (NAMES.iter()).fold(builder, |it, &name| it.parameter(name, &[1f32; 4]));
     let builder = builder.optimizer(Sgd::new(0.1)).skip_non_finite(has(7));
-    let mut server = builder.build()?;
+    let mut server = builder.always_overlap(true).build()?;
     for step in 0..2 {
         let (_, mut gradients) = server.split()?;
         gradients.set_samples(1 + u64::from(has(6)))?;

@@ -27,7 +27,7 @@ pub use self::request::Request;
 pub use self::started::Collective;
 pub(crate) use self::supervise::{supervise, supervise_until};
 use crate::Result;
-use crate::collective::{Executor, Planner, Topology, hash};
+use crate::collective::{Executor, NO_HOST, Planner, Topology, hash};
 #[cfg(doc)]
 use crate::{Error, GroupBuilder};
 
@@ -90,6 +90,13 @@ impl Group {
             queues: true,
             ..self.clone()
         }
+    }
+
+    /// Whether the ranks' own cores move all the bytes, so that no NIC or wire takes any of the time.
+    pub(crate) fn is_moved_by_cores(&self) -> bool {
+        let (hosts, links) = (&self.shared.host_of, self.shared.topology.links);
+        let is_one_host = hosts.iter().all(|&it| it == hosts[0] && it != NO_HOST);
+        !links.has_network() || is_one_host && !links.rdma
     }
 
     fn queue(&self) -> &Queue {

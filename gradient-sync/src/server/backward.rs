@@ -6,6 +6,7 @@ use fixedbitset::FixedBitSet;
 use tensor_transport::{Fence, Tensor};
 
 use super::buckets::GradientBucket;
+use super::headroom::Headroom;
 use super::layout::ModelLayout;
 use super::memory::ServerMemory;
 use super::overlap::Overlap;
@@ -36,6 +37,8 @@ pub(super) struct Marks {
     pub samples: u64,
     /// How long the work behind a fence may take.
     pub timeout: Duration,
+    /// Without it, every bucket is summed as soon as it is marked.
+    pub headroom: Option<Headroom>,
 }
 
 impl Marks {
@@ -47,6 +50,7 @@ impl Marks {
             marked: vec![0; layout.buckets.len()],
             samples: 1,
             timeout,
+            headroom: None,
         }
     }
 
@@ -54,6 +58,7 @@ impl Marks {
         self.of.fill(Mark::Untouched);
         self.marked.fill(0);
         self.samples = 1;
+        self.headroom.iter_mut().for_each(Headroom::end_pass);
     }
 
     /// For a step that stopped at any point.
@@ -207,7 +212,9 @@ impl<'a> Backward<'a> {
         self.close(index, mark)?;
         let bucket = self.layout.parameters[index].bucket;
         let is_full = self.marks.marked[bucket] == self.layout.buckets[bucket].parameters.len();
-        if let Some(overlap) = self.overlap.filter(|_| is_full) {
+        if let Some(overlap) = self.overlap.filter(|_| is_full)
+            && (self.marks.headroom.as_mut()).is_none_or(Headroom::admits_next)
+        {
             overlap.offer(bucket, self.buckets[bucket].take(), self.marks.samples);
         }
         Ok(())

@@ -163,6 +163,13 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
         self
     }
 
+    /// Sums each marked bucket at once. By default, ranks that share one host do so only while the
+    /// backward pass leaves a core free. See [`Gradients::mark_ready`].
+    pub fn always_overlap(mut self, overlaps: bool) -> Self {
+        self.spec.always_overlaps = overlaps;
+        self
+    }
+
     /// Compares the ranks' settings, and hands out rank 0's weights. It is a collective.
     ///
     /// # Errors

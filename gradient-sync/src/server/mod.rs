@@ -8,6 +8,7 @@ mod builder;
 mod core;
 mod halves;
 mod hand_out;
+mod headroom;
 mod layout;
 mod loading;
 mod matching;

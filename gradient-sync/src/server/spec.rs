@@ -7,6 +7,7 @@ use tensor_transport::{DType, Layout, Tensor};
 use super::backward::Marks;
 use super::buckets::{allocate, cut};
 use super::core::{Core, Phase};
+use super::headroom::Headroom;
 use super::layout::{ModelLayout, Parameter};
 use super::memory::{Private, ServerMemory};
 use super::overlap::Overlap;
@@ -45,6 +46,7 @@ struct Prepared {
 pub(super) struct ServerSpec<'a> {
     group: &'a Group,
     pub settings: ServerSettings,
+    pub always_overlaps: bool,
     parameters: Vec<Parameter>,
     arenas: Vec<Arena<'a>>,
     /// The weights and the gradients of each foreign arena in turn.
@@ -62,6 +64,7 @@ impl<'a> ServerSpec<'a> {
         Self {
             group,
             settings: ServerSettings::new(dtype),
+            always_overlaps: false,
             parameters: Vec::new(),
             arenas: Vec::new(),
             buffers: Vec::new(),
@@ -211,8 +214,13 @@ impl<'a> ServerSpec<'a> {
             description.compare(&leaders.map_err(|_| "rank 0's settings cannot be read")?)?;
             (self.allocate(backend, layout, groups, number)).map_err(|error| error.to_string())
         });
-        let prepared =
+        let mut prepared =
             call.on_every_rank(prepared, |rank, problem| Error::Build { rank, problem })?;
+        let core = &mut prepared.core;
+        if core.backend.is_host() && self.group.is_moved_by_cores() {
+            let headroom = Headroom::new(&mut call, self.group.size(), core.layout.buckets.len())?;
+            core.marks.headroom = Some(headroom).filter(|_| !self.always_overlaps);
+        }
         Ok((call, prepared))
     }
 

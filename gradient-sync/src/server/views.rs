@@ -201,7 +201,8 @@ impl<'a, T: Weight> Gradients<'a, T> {
     }
 
     /// Says that a parameter's gradients are final for this step. Once its whole bucket is marked
-    /// on every rank, that is summed in the background.
+    /// on every rank, that is summed in the background, unless it would only
+    /// [take a core from the backward pass](crate::ServerBuilder::always_overlap).
     ///
     /// Ranks may mark in different orders, or not at all: a step sums the rest. If the
     /// summing fails, the step reports it.

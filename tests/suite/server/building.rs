@@ -138,6 +138,7 @@ fn ranks_that_step_differently_all_fail(link: Link) {
             let group = world.split(Some(0)).unwrap().unwrap();
             let mut servers = [(); 2].map(|()| {
                 let builder = ParameterServer::builder(&group).optimizer(Sgd::new(0.1));
+                let builder = builder.always_overlap(true);
                 builder.parameter("w", vec![0f32; 16]).build().unwrap()
             });
             let server = &mut servers[if case == 0 { group.rank() } else { 0 }];

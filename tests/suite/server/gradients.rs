@@ -22,7 +22,7 @@ fn assert_sums_start_from_zero(group: &Group, builder: ServerBuilder<'_>, marks:
     let builder = builder.optimizer(Sgd::new(1.0)).bucket_bytes(0);
     let builder = (["added", "borrowed", "marked"].into_iter())
         .fold(builder, |it, name| it.parameter(name, vec![0f32; COUNT]));
-    let mut server = builder.build().unwrap();
+    let mut server = builder.always_overlap(true).build().unwrap();
     let times = |factor: f32| Vec::from_iter((0..COUNT).map(|at| factor * (1 + at % 8) as f32));
     let own = times(1.0 + group.rank() as f32);
     for step in 0..3 {

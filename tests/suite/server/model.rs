@@ -181,6 +181,7 @@ where
             .optimizer(adamw())
             .parameter_group("plain", sgd(), ["0", "3"])
             .bucket_bytes(it.bucket_bytes)
+            .always_overlap(true)
             .compress_gradients(it.compresses)
             .reduce_op(if it.sums {
                 ReduceOp::Sum

@@ -41,7 +41,7 @@ fn stepped_once(group: &Group) -> ParameterServer {
     let builder = ParameterServer::builder(group).optimizer(Sgd::new(1.0));
     let builder = builder.parameter("a", ramp(0.0));
     let builder = builder.buffers(buffer(group, 0.0), buffer(group, 0.0), [("b", [COUNT])]);
-    let mut server = builder.build().unwrap();
+    let mut server = builder.always_overlap(true).build().unwrap();
     backward(&mut server, false);
     server.step().unwrap();
     server

@@ -17,6 +17,7 @@ fn a_bucket_travels_whichever_rank_marks_it_last_and_however_late() {
             let start = gradients.as_ptr().cast::<f32>();
             let builder = ParameterServer::<f32>::builder(&group)
                 .optimizer(Sgd::new(1.0))
+                .always_overlap(true)
                 .bucket_bytes(0);
             let mut server = builder
                 .buffers(
@@ -73,6 +74,7 @@ fn a_marked_bucket_travels_while_nobody_calls_the_library(group: &Group) {
     let start = gradients.as_ptr().cast::<f32>();
     let builder = ParameterServer::<f32>::builder(group)
         .optimizer(Sgd::new(1.0))
+        .always_overlap(true)
         .bucket_bytes(0);
     let mut server = builder
         .buffers(

@@ -278,6 +278,7 @@ impl Training {
             .optimizer(Sgd::new(1.0))
             .reduce_op(ReduceOp::Sum)
             .bucket_bytes(4 * count)
+            .always_overlap(true)
             .build()?;
         Ok(Self {
             server,

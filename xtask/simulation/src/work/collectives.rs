@@ -205,7 +205,7 @@ impl Member<'_> {
         let builder =
             (NAMES.iter()).fold(builder, |it, &name| it.parameter(name, vec![0f32; count]));
         let builder = builder.optimizer(Sgd::new(1.0)).reduce_op(ReduceOp::Sum);
-        let mut server = self.timed(|| builder.build())?;
+        let mut server = self.timed(|| builder.always_overlap(true).build())?;
         let mut marks = Rng::with_seed((call.salt * 10 + own) as u64);
         for steps in [1.0, 2.0] {
             let (_, mut gradients) = self.judge(server.split())?;
