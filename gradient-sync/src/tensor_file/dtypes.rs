@@ -5,6 +5,7 @@ use safetensors::Dtype;
 use tensor_transport::{DType, Element};
 
 use crate::disk::Result;
+use crate::kernels::Precision;
 
 const SAME: [(Dtype, DType); 19] = [
     (Dtype::BOOL, DType::Bool),
@@ -57,6 +58,9 @@ pub(crate) fn convert<'a>(
     if from == to {
         return Ok(bytes);
     }
+    if convert_finite((from, to), bytes, room) {
+        return Ok(room);
+    }
     room.clear();
     match from {
         DType::F16 => convert_from::<f16>(to, bytes, room),
@@ -66,6 +70,29 @@ pub(crate) fn convert<'a>(
         _ => Err(format!("{from} cannot be converted to {to}")),
     }?;
     Ok(room)
+}
+
+/// The kernels convert between `f32` and 16 bits. Says whether that was all, with every value finite.
+fn convert_finite((from, to): (DType, DType), bytes: &[u8], room: &mut Vec<u8>) -> bool {
+    let (half, infinity) = match (from, to) {
+        (DType::F16, DType::F32) | (DType::F32, DType::F16) => {
+            (DType::F16, f16::INFINITY.to_bits())
+        }
+        (DType::BF16, DType::F32) | (DType::F32, DType::BF16) => {
+            (DType::BF16, bf16::INFINITY.to_bits())
+        }
+        _ => return false,
+    };
+    room.resize(bytes.len() / from.size() * to.size(), 0);
+    let halves = if from == half {
+        Precision::of(half).widen(bytes, room);
+        bytes
+    } else {
+        Precision::of(half).round(bytes, room);
+        room
+    };
+    let exponents = (halves.as_chunks().0.iter()).map(|&it| u16::from_le_bytes(it) & infinity);
+    exponents.fold(0, u16::max) < infinity
 }
 
 fn convert_from<F: Element + Into<f64>>(to: DType, bytes: &[u8], room: &mut Vec<u8>) -> Result<()> {
@@ -98,6 +125,34 @@ fn round<T: Element + Into<f64>>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_kernels_convert_as_one_value_at_a_time_does() {
+        for half in [DType::F16, DType::BF16] {
+            for high in 0..=u8::MAX {
+                let mut room = Vec::new();
+                let halves = Vec::from_iter((0..=u8::MAX).flat_map(|low| [low, high]));
+                let mut expected = Vec::new();
+                match half {
+                    DType::F16 => convert_from::<f16>(DType::F32, &halves, &mut expected),
+                    _ => convert_from::<bf16>(DType::F32, &halves, &mut expected),
+                }
+                .unwrap();
+                assert_eq!(
+                    convert((half, DType::F32), &halves, &mut room).unwrap(),
+                    expected
+                );
+
+                let floats = Vec::from_iter((0..=u8::MAX).flat_map(|it| [0, it << 4, it, high]));
+                let mut expected = Vec::new();
+                let outcome = convert_from::<f32>(half, &floats, &mut expected);
+                assert_eq!(
+                    convert((DType::F32, half), &floats, &mut room),
+                    outcome.map(|()| &expected[..])
+                );
+            }
+        }
+    }
 
     #[test]
     fn every_dtype_has_the_same_name_and_size_in_a_file() {
