@@ -72,4 +72,4 @@ def run(rank: int, part: str, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(run, tuple(sys.argv[1:]), RANKS, start_method="fork")  # type: ignore[attr-defined,no-untyped-call]
+    torch.multiprocessing.start_processes(run, tuple(sys.argv[1:]), RANKS, start_method="fork")

@@ -16,9 +16,9 @@ use crate::cli::options;
 use crate::model::{Header, ModelWriter};
 use crate::tensor_transport::Version;
 
-const CHUNK_BYTES: usize = 8 << 20;
+const CHUNK_BYTES: usize = 2 << 20;
 /// What is fetched ahead of the writing, which bounds the memory in use.
-const BYTES_AHEAD: usize = 48 << 20;
+const BYTES_AHEAD: usize = 16 << 20;
 const CHUNKS_AHEAD: usize = 256;
 
 const EXAMPLES: &str = "\
