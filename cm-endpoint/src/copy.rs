@@ -78,9 +78,18 @@ pub unsafe fn copy_part(from: *const u8, to: *mut u8, len: usize, whole: usize) 
 /// If the lengths differ.
 #[inline]
 pub fn copy_slice(from: &[u8], to: &mut [u8]) {
+    copy_slice_of(from, to, from.len());
+}
+
+/// As [`copy_slice`], to a part of a buffer of `whole` bytes.
+///
+/// # Panics
+/// If the lengths differ.
+#[inline]
+pub fn copy_slice_of(from: &[u8], to: &mut [u8], whole: usize) {
     assert_eq!(from.len(), to.len());
     // SAFETY: both have this length.
-    unsafe { copy_part(from.as_ptr(), to.as_mut_ptr(), to.len(), to.len()) }
+    unsafe { copy_part(from.as_ptr(), to.as_mut_ptr(), to.len(), whole) }
 }
 
 /// As `to.extend_from_slice(from)`.

@@ -1,6 +1,11 @@
 //! A peer's memory in this address space.
 
-use std::{fmt, slice};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::{fmt, io, slice};
+
+use memmap2::MmapOptions;
+use mr_registry::Region;
 
 use crate::Lease;
 use crate::lease::GenerationTable;
@@ -34,6 +39,43 @@ impl Mapping {
     pub fn into_sealed(self) -> Option<SealedBytes> {
         let (address, len) = (self.address, self.lease.len());
         self.is_sealed.then_some(SealedBytes { address, len })
+    }
+}
+
+/// Pages that several processes map. They outlive the lease, the connection and the region, so they
+/// suit only a region that its owner never uses for anything else.
+pub struct SharedPages(SharedAddress);
+
+impl SharedPages {
+    /// Maps a [shared](Region::shared) region of this process a second time.
+    ///
+    /// # Errors
+    /// If it has no file, or that cannot be mapped.
+    pub fn of(region: &Region) -> io::Result<Self> {
+        let file = region.shared_file().ok_or(io::ErrorKind::Unsupported)?;
+        let pages = (MmapOptions::new().len(region.len())).map_raw(file.as_raw_fd())?;
+        Ok(Self(SharedAddress::new(
+            pages.as_mut_ptr(),
+            Arc::new(pages),
+        )))
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.start
+    }
+}
+
+impl From<Mapping> for SharedPages {
+    fn from(mapping: Mapping) -> Self {
+        Self(mapping.address)
+    }
+}
+
+impl fmt::Debug for SharedPages {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedPages").finish_non_exhaustive()
     }
 }
 

@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Cores;
+
 /// A random number that tells one life of an endpoint from the next at the same address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Incarnation(pub(crate) u64);
@@ -22,6 +24,7 @@ pub struct PeerInfo {
     pub(crate) address: Option<SocketAddr>,
     pub(crate) local_address: Option<SocketAddr>,
     pub(crate) same_host: bool,
+    pub(crate) cores: Cores,
 }
 
 impl PeerInfo {
@@ -43,6 +46,11 @@ impl PeerInfo {
     /// Whether the peer runs under the same kernel, and so competes for the same cores.
     pub fn is_on_this_host(&self) -> bool {
         self.same_host
+    }
+
+    /// The cores of its host that the peer was allowed when it started.
+    pub fn cores(&self) -> Cores {
+        self.cores
     }
 }
 

@@ -154,6 +154,11 @@ impl Connection {
         Ok(())
     }
 
+    /// While it is corked, messages on TCP wait to go in one packet. Making progress uncorks it.
+    pub fn set_cork(&mut self, is_corked: bool) {
+        self.link.set_cork(is_corked);
+    }
+
     /// Whether every message and release is on its way, and needs no more progress at this end.
     pub fn is_flushed(&self) -> bool {
         self.is_flushed_to(self.flush_mark())

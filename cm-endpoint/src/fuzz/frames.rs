@@ -160,6 +160,7 @@ impl User {
                 address: None,
                 local_address: None,
                 same_host: true,
+                cores: Default::default(),
             },
             timeouts: [Duration::from_secs(600); 2],
             guards: Box::new(()),

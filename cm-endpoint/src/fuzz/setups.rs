@@ -114,6 +114,7 @@ pub(super) fn shm_links() -> [Box<dyn Transport>; 2] {
         Duration::from_secs(600),
     );
     let info = || EndpointInfo {
+        cores: Default::default(),
         incarnation: endpoint().incarnation(),
         address: None,
         host: endpoint().0.host,

@@ -17,6 +17,7 @@ pub(crate) struct EndpointInfo {
     pub incarnation: Incarnation,
     pub address: Option<SocketAddr>,
     pub host: [u8; 32],
+    pub cores: crate::Cores,
     pub link: LinkChoice,
     pub peer_timeout: Duration,
     pub keeps_socket: bool,

@@ -97,6 +97,9 @@ pub(crate) trait Transport: Send {
         None
     }
 
+    /// While it is corked, a link may hold frames back to send them together. A poll uncorks it.
+    fn set_cork(&mut self, _is_corked: bool) {}
+
     /// How many frames that `try_send` took are not yet on their way, bulk bytes apart.
     fn held_control_frames(&self) -> u64 {
         0

@@ -7,12 +7,13 @@ use parking_lot::Mutex;
 
 use crate::dial_table::DialTable;
 use crate::link::rdma::Nics;
-use crate::{Config, Incarnation};
+use crate::{Config, Cores, Incarnation};
 
 pub(crate) struct LocalEndpoint {
     pub config: Config,
     pub incarnation: Incarnation,
     pub host: [u8; 32],
+    pub cores: Cores,
     pub address: Mutex<Option<SocketAddr>>,
     pub dials: DialTable,
     nics: OnceLock<Nics>,
@@ -26,6 +27,7 @@ impl LocalEndpoint {
             config,
             incarnation,
             host: blake3::hash(&boot).into(),
+            cores: Cores::allowed(),
             address: Mutex::new(None),
             dials: DialTable::default(),
             nics: OnceLock::new(),

@@ -41,6 +41,7 @@ pub(super) async fn negotiate(
         incarnation: local.incarnation,
         address: *local.address.lock(),
         host: local.host,
+        cores: local.cores,
         link: local.config.link,
         peer_timeout: local.config.peer_timeout,
         keeps_socket: matches!(stream.oob, OutOfBand::Socket(_)),
@@ -62,6 +63,7 @@ pub(super) async fn negotiate(
         },
         local_address,
         same_host: peer.host == own.host,
+        cores: peer.cores,
     };
 
     let mut session = Session {

@@ -104,6 +104,24 @@ impl Call {
         }
     }
 
+    /// As it lies in an arena, with a flag.
+    #[inline]
+    pub(super) fn to_words(self, flag: bool) -> [u64; 3] {
+        let codes = u32::from_le_bytes([self.operation, self.dtype, self.op, flag.into()]);
+        [codes.into(), self.count, self.subject]
+    }
+
+    pub(super) fn from_words([codes, count, subject]: [u64; 3]) -> Self {
+        let [operation, dtype, op, ..] = codes.to_le_bytes();
+        Self {
+            operation,
+            dtype,
+            op,
+            count,
+            subject,
+        }
+    }
+
     fn is(self, kind: CallKind) -> bool {
         self.operation == kind as u8
     }

@@ -7,6 +7,7 @@ mod algorithms;
 mod call;
 mod exec;
 mod partition;
+mod pieces;
 mod plan;
 mod schedule;
 mod select;
@@ -21,4 +22,5 @@ pub(crate) use self::exec::{
 pub use self::partition::Parts;
 pub(crate) use self::partition::{ALIGNMENT, Partition, bytes_of, chunks, expect_len, hash};
 pub(crate) use self::plan::{Extent, Plan, Planner};
+pub(crate) use self::select::has_arena;
 pub(crate) use self::topology::{LinkKinds, NO_HOST, Topology};

@@ -42,25 +42,29 @@ enum Bounds {
 
 impl Partition {
     /// Even parts have `even` elements, of `element` bytes each.
+    #[inline]
     pub fn new(parts: Parts<'_>, even: usize, element: usize, ranks: usize) -> Result<Self> {
+        let mut partition = Self::shards(0, element, ranks);
+        partition.divide(parts, even).map(|()| partition)
+    }
+
+    /// As [`new`](Self::new), in place.
+    #[inline]
+    pub fn divide(&mut self, parts: Parts<'_>, even: usize) -> Result<()> {
         // No buffer is so long, so the lengths of parts that reach it are refused.
-        let most = usize::MAX / element;
-        let bounds = match parts {
-            Parts::Even => Bounds::Even(even.min(most / ranks)),
+        let most = usize::MAX >> self.element.ilog2();
+        match parts {
+            Parts::Even => self.bounds = Bounds::Even(even.min(most / self.ranks)),
             Parts::Of(counts) => {
-                expect_len("the list of parts", counts.len(), ranks)?;
+                expect_len("the list of parts", counts.len(), self.ranks)?;
                 let ends = counts.iter().scan(0usize, |end, &count| {
                     *end = end.saturating_add(count).min(most);
                     Some(*end)
                 });
-                Bounds::Listed([0].into_iter().chain(ends).collect())
+                self.bounds = Bounds::Listed([0].into_iter().chain(ends).collect());
             }
-        };
-        Ok(Self {
-            bounds,
-            ranks,
-            element,
-        })
+        }
+        Ok(())
     }
 
     /// Divides `count` elements as evenly as [`ALIGNMENT`] allows.
@@ -73,6 +77,7 @@ impl Partition {
     }
 
     /// Where a rank's elements start. The rank after the last gives their end.
+    #[inline]
     pub fn start(&self, rank: usize) -> usize {
         match self.bounds {
             Bounds::Even(count) => rank * count,
@@ -87,14 +92,26 @@ impl Partition {
         }
     }
 
+    /// A rank's number of elements.
+    #[inline]
+    pub fn len_of(&self, rank: usize) -> usize {
+        match self.bounds {
+            Bounds::Even(count) => count,
+            _ => self.elements_of(rank).len(),
+        }
+    }
+
+    #[inline]
     pub fn elements_of(&self, rank: usize) -> Range<usize> {
         self.start(rank)..self.start(rank + 1)
     }
 
+    #[inline]
     pub fn bytes_of(&self, rank: usize) -> Range<usize> {
         bytes_of(&self.elements_of(rank), self.element)
     }
 
+    #[inline]
     pub fn count(&self) -> usize {
         match self.bounds {
             Bounds::Shards(count) => count,
@@ -103,6 +120,7 @@ impl Partition {
     }
 
     /// In bytes.
+    #[inline]
     pub fn len(&self) -> usize {
         self.count() * self.element
     }
@@ -112,6 +130,7 @@ impl Partition {
     }
 
     /// The most elements of any rank.
+    #[inline]
     pub fn longest(&self) -> usize {
         match self.bounds {
             Bounds::Listed(_) => self.counts().max().unwrap_or(0),
@@ -120,6 +139,7 @@ impl Partition {
     }
 
     /// Tells partitions of one length apart. It is 0 for even parts.
+    #[inline]
     pub fn fingerprint(&self) -> u32 {
         match self.longest().checked_mul(self.ranks) == Some(self.count()) {
             true => 0,
@@ -129,6 +149,7 @@ impl Partition {
 }
 
 /// The bytes that hold these elements.
+#[inline]
 pub(crate) fn bytes_of(elements: &Range<usize>, element: usize) -> Range<usize> {
     elements.start * element..elements.end * element
 }
@@ -143,6 +164,7 @@ pub(crate) fn chunks(
 }
 
 /// The piece with this index among those. It is empty beyond the last.
+#[inline]
 pub(super) fn chunk(range: Range<usize>, len: usize, index: usize) -> Range<usize> {
     let start = range.end.min(range.start + index * len);
     start..range.end.min(start + len)
@@ -157,8 +179,12 @@ pub(crate) fn hash(numbers: impl IntoIterator<Item = usize>) -> u64 {
     hasher.finish()
 }
 
+#[inline]
 pub(crate) fn expect_len(what: &'static str, len: usize, expected: usize) -> Result<()> {
-    (len == expected).then_some(()).ok_or(Error::Length {
+    if len == expected {
+        return Ok(());
+    }
+    Err(Error::Length {
         what,
         len,
         expected,

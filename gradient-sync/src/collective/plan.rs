@@ -65,11 +65,10 @@ impl Plan {
 
     /// Refuses a list whose tensors differ in dtype.
     #[inline]
-    pub fn expecting(mut self, dtype: DType, mut actual: impl Iterator<Item = DType>) -> Self {
+    pub fn expect(&mut self, dtype: DType, mut actual: impl Iterator<Item = DType>) {
         if let Err(error) = actual.try_for_each(|actual| expect_dtype(dtype, actual)) {
             self.work = Work::Abort(error);
         }
-        self
     }
 
     #[inline]
@@ -77,9 +76,12 @@ impl Plan {
         let (collective, bytes) = match &self.work {
             Work::Barrier | Work::Abort(_) | Work::Refuse(_) => (Family::Barrier, 0),
             &Work::Broadcast(len, _) => (Family::Broadcast, len),
-            Work::Reduce(reduction, shards, _) => {
+            Work::Reduce(reduction, shards, destination) => {
                 let bytes = shards.count().saturating_mul(reduction.accumulator_size());
-                (Family::Reduction, bytes)
+                match destination {
+                    Destination::Everyone | Destination::Root(_) => (Family::Reduction, bytes),
+                    Destination::Owner | Destination::OwnersPart => (Family::ReduceScatter, bytes),
+                }
             }
             Work::Gather(parts, None) => (Family::AllGather, parts.len()),
             Work::Gather(parts, _) | Work::Scatter(parts, _) => {
@@ -153,6 +155,7 @@ impl Planner {
         Plan::new(call.with_root(root), work).in_place()
     }
 
+    #[inline]
     pub fn reduce_scatter(self, all: Extent, own: Extent, parts: Parts<'_>, op: ReduceOp) -> Plan {
         let (call, parts) = self.divide(CallKind::ReduceScatter, parts, own, all, None);
         let work = |it| {
@@ -166,6 +169,7 @@ impl Planner {
     }
 
     /// With no root, it is an all-gather.
+    #[inline]
     pub fn gather(self, own: Extent, all: Extent, parts: Parts<'_>, root: Option<usize>) -> Plan {
         let kind = root.map_or(CallKind::AllGather, |_| CallKind::Gather);
         let (call, parts) = self.divide(kind, parts, own, all, root);
@@ -177,18 +181,25 @@ impl Planner {
         Plan::new(call, parts.map(|parts| Work::Scatter(parts, root)))
     }
 
+    #[inline]
     pub fn all_to_all(self, send: (Extent, Parts<'_>), receive: (Extent, Parts<'_>)) -> Plan {
         let dtype = send.0.0;
-        let divide = |what, ((actual, count), parts): (Extent, Parts<'_>)| {
+        let mut plan = Plan::new(Call::new(CallKind::AllToAll, dtype, 0), Ok(Work::Barrier));
+        let divide = |what, ((actual, count), parts): (Extent, Parts<'_>), to: &mut Partition| {
             expect_dtype(dtype, actual)?;
-            let parts = Partition::new(parts, count / self.size, dtype.size(), self.size)?;
-            expect_len(what, count, parts.count()).map(|()| parts)
+            to.divide(parts, count / self.size)?;
+            expect_len(what, count, to.count())
         };
-        let work = divide("the buffer to send", send).and_then(|sent| {
-            let expected = divide("the buffer to receive into", receive)?;
-            Ok(Work::AllToAll([sent, expected]))
-        });
-        Plan::new(Call::new(CallKind::AllToAll, dtype, 0), work)
+        // They are long, so they are made where they stay.
+        let empty = || Partition::shards(0, dtype.size(), self.size);
+        plan.work = Work::AllToAll([empty(), empty()]);
+        if let Work::AllToAll([sent, expected]) = &mut plan.work
+            && let Err(error) = divide("the buffer to send", send, sent)
+                .and_then(|()| divide("the buffer to receive into", receive, expected))
+        {
+            plan.work = Work::Abort(error);
+        }
+        plan
     }
 
     /// This rank's part of `all`, if the parts are sound.
@@ -207,6 +218,7 @@ impl Planner {
     }
 
     /// Checks `parts` against this rank's part and, unless another rank is the root, the whole.
+    #[inline(always)]
     fn divide(
         self,
         kind: CallKind,
@@ -232,8 +244,12 @@ impl Planner {
     }
 }
 
+#[inline]
 pub(super) fn reduction_of(dtype: DType, op: ReduceOp) -> Result<Reduction> {
-    Reduction::new(dtype, op).ok_or(Error::Unsupported { dtype, op })
+    match Reduction::new(dtype, op) {
+        Some(reduction) => Ok(reduction),
+        None => Err(Error::Unsupported { dtype, op }),
+    }
 }
 
 fn expect_dtype(asked: DType, actual: DType) -> Result<()> {

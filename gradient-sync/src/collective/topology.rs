@@ -40,6 +40,10 @@ impl LinkKinds {
     pub fn has_network(self) -> bool {
         self.rdma || self.tcp
     }
+
+    pub fn are_all_tcp(self) -> bool {
+        self.tcp && !self.rdma && !self.shm
+    }
 }
 
 impl Topology {

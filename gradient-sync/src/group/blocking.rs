@@ -3,11 +3,9 @@
 use tensor_transport::{Element, Tensor};
 use zerocopy::IntoBytes;
 
-use super::tensors::{self, Tensors};
-#[cfg(doc)]
-use crate::Error;
+use super::tensors;
 use crate::collective::{Extent, Plan};
-use crate::{Failure, Group, Parts, ReduceOp, Request, Result};
+use crate::{Error, Failure, Group, Parts, ReduceOp, Request, Result};
 
 fn extent<T: Element>(values: &[T]) -> Extent {
     (T::DTYPE, values.len())
@@ -61,26 +59,27 @@ impl Group {
         self.in_place(&plan, tensor)
     }
 
-    fn in_place(&self, plan: &Plan, tensor: Tensor) -> Result<Tensor, Failure> {
-        let mut tensors = Tensors::new([], [tensor]);
-        self.carry_out_on(plan, &mut tensors)?;
-        let output = tensors.output.pop();
-        Ok(output.expect("a call that succeeds keeps its tensors"))
+    #[inline]
+    fn in_place(&self, plan: &Plan, mut tensor: Tensor) -> Result<Tensor, Failure> {
+        match self.carry_out_on(plan, &mut [], std::slice::from_mut(&mut tensor)) {
+            Ok(()) => Ok(tensor),
+            Err((error, is_released)) => Err(Failure::new(error, is_released.then_some(tensor))),
+        }
     }
 
-    /// A failure takes the tensors.
-    pub(super) fn carry_out_on(&self, plan: &Plan, tensors: &mut Tensors) -> Result<(), Failure> {
-        let mut guard = (self.guard()).map_err(|error| std::mem::take(tensors).fail(error))?;
+    /// A failure also says whether the tensors may be used again, since no peer can write them.
+    pub(super) fn carry_out_on(
+        &self,
+        plan: &Plan,
+        inputs: &mut [Tensor],
+        outputs: &mut [Tensor],
+    ) -> Result<(), (Error, bool)> {
+        let mut guard = self.guard().map_err(|error| (error, true))?;
         let outcome = guard.run(plan.call, async |executor| {
-            (tensors.all()).try_for_each(|it| it.synchronize(self.timeout()))?;
-            tensors.carry_out(plan, executor).await
+            (inputs.iter().chain(&*outputs)).try_for_each(|it| it.synchronize(self.timeout()))?;
+            tensors::carry_out(plan, executor, inputs, outputs).await
         });
-        outcome.map_err(
-            |error| match (std::mem::take(tensors), guard.await_release()) {
-                (tensors, true) => tensors.fail(error),
-                (_, false) => Failure::new(error, []),
-            },
-        )
+        outcome.map_err(|error| (error, guard.await_release()))
     }
 
     /// Like [`all_reduce`](Self::all_reduce), with the same bits, but only `root` gets the result.

@@ -9,7 +9,7 @@ use tensor_transport::{Link, Node, Peer};
 
 use super::guard::GroupGuard;
 use super::{CompoundCall, Membership};
-use crate::collective::{Call, Executor, LinkKinds, NO_HOST, Topology, hash};
+use crate::collective::{Call, Executor, LinkKinds, NO_HOST, Topology, has_arena, hash};
 use crate::{Error, Group, ReduceOp, Result};
 
 /// Numbers that travel with one consistency check on any link, so that sharing them needs no more
@@ -50,15 +50,29 @@ impl Group {
             lacks(Link::Tcp),
         ];
         all_reduce(untried, &mut least, ReduceOp::Min)?;
-        communicator.start_numbering();
 
         let [_, shm, rdma, tcp] = least.map(|lacks| lacks == 0);
         // The result may be only another rank's word, and buffers are sized by it.
         let limit = own_limit.min(least[0] as usize);
         let topology = topology(&host_of, limit, LinkKinds { shm, rdma, tcp });
+        let mut arena = None;
+        if has_arena(&topology) {
+            let executor = Mutex::new(Executor::new(&communicator, &topology));
+            let mut guard = GroupGuard::new(&communicator, executor.lock());
+            let own = guard.run(Call::JOIN, async |executor| executor.map_arena().await)?;
+            let mut is_mapped = [own.is_some().into()];
+            all_reduce(topology.clone(), &mut is_mapped, ReduceOp::Min)?;
+            arena = own.filter(|_| is_mapped == [1]).map(Arc::new);
+            if arena.is_none() {
+                tracing::warn!("a rank cannot map the group's arena, so its calls will be slower");
+            }
+        }
+        communicator.start_numbering();
+        let executor = Executor::new(&communicator, &topology).with_arena(arena.as_ref());
         Ok(Self {
             shared: Arc::new(Membership {
-                executor: Mutex::new(Executor::new(&communicator, &topology)),
+                executor: Mutex::new(executor),
+                arena,
                 queue: OnceLock::new(),
                 communicator,
                 topology,

@@ -18,7 +18,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tensor_transport::communicator::Communicator;
+use tensor_transport::communicator::{Arena, Communicator};
 use tensor_transport::{Link, Node, Peer};
 
 pub(crate) use self::compound::CompoundCall;
@@ -53,6 +53,7 @@ struct Membership {
     queue: OnceLock<Queue>,
     communicator: Arc<Communicator>,
     topology: Arc<Topology>,
+    arena: Option<Arc<Arena>>,
     host_of: Vec<u64>,
     /// The communicator's id, from which subgroups make theirs.
     id: u64,
@@ -100,8 +101,12 @@ impl Group {
     }
 
     fn queue(&self) -> &Queue {
-        let new = || Queue::new(&self.shared.communicator, &self.shared.topology);
-        self.shared.queue.get_or_init(new)
+        let shared = &self.shared;
+        shared.queue.get_or_init(|| {
+            let executor = Executor::new(&shared.communicator, &shared.topology);
+            let executor = executor.with_arena(shared.arena.as_ref());
+            Queue::new(&shared.communicator, executor)
+        })
     }
 
     /// Ends the group on every rank. Calls in flight and later ones fail with `reason`. It may be

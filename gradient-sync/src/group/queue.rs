@@ -15,7 +15,7 @@ use tensor_transport::communicator::{Communicator, Hurry, Task};
 
 use super::supervise::supervise;
 use super::tensors::Tensors;
-use crate::collective::{Executor, Plan, Topology};
+use crate::collective::{Executor, Plan};
 use crate::{Failure, Result};
 
 /// A claim on the result of a call.
@@ -87,9 +87,8 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(communicator: &Arc<Communicator>, topology: &Arc<Topology>) -> Self {
+    pub fn new(communicator: &Arc<Communicator>, executor: Executor) -> Self {
         let shared = Arc::<Shared>::default();
-        let executor = Executor::new(communicator, topology);
         let serving = serve(communicator.clone(), executor, shared.clone());
         let task = Task::new(communicator.clone(), serving);
         Self { task, shared }

@@ -81,11 +81,13 @@ impl Request<'_> {
         }
     }
 
-    fn plan_on_lists(self, planner: Planner, tensors: &Tensors) -> Plan {
-        let dtype = tensors.all().next().map_or(DType::U8, Tensor::dtype);
+    fn plan_on_lists(self, planner: Planner, inputs: &[Tensor], outputs: &[Tensor]) -> Plan {
+        let mut dtypes = inputs.iter().chain(outputs).map(Tensor::dtype);
+        let dtype = dtypes.next().unwrap_or(DType::U8);
         let extent = |list: &[Tensor]| (dtype, list.iter().map(Tensor::element_count).sum());
-        let plan = self.plan(planner, extent(&tensors.input), extent(&tensors.output));
-        plan.expecting(dtype, tensors.all().map(Tensor::dtype))
+        let mut plan = self.plan(planner, extent(inputs), extent(outputs));
+        plan.expect(dtype, dtypes);
+        plan
     }
 }
 
@@ -103,10 +105,17 @@ impl Group {
         inputs: impl IntoIterator<Item = Tensor>,
         outputs: impl IntoIterator<Item = Tensor>,
     ) -> Result<Vec<Tensor>, Failure> {
-        let mut tensors = Tensors::new(inputs, outputs);
-        let plan = request.plan_on_lists(self.planner(), &tensors);
-        self.carry_out_on(&plan, &mut tensors)?;
-        Ok(tensors.into_all().collect())
+        let mut all = Vec::with_capacity(2);
+        all.extend(inputs);
+        let count = all.len();
+        all.extend(outputs);
+        let (inputs, outputs) = all.split_at_mut(count);
+        let plan = request.plan_on_lists(self.planner(), inputs, outputs);
+        match self.carry_out_on(&plan, inputs, outputs) {
+            Ok(()) => Ok(all),
+            Err((error, true)) => Err(Failure::new(error, all)),
+            Err((error, false)) => Err(Failure::new(error, [])),
+        }
     }
 
     /// Starts a [`call`](Self::call).
@@ -117,7 +126,7 @@ impl Group {
         outputs: impl IntoIterator<Item = Tensor>,
     ) -> Collective<Vec<Tensor>> {
         let tensors = Tensors::new(inputs, outputs);
-        let plan = request.plan_on_lists(self.planner(), &tensors);
+        let plan = request.plan_on_lists(self.planner(), &tensors.input, &tensors.output);
         Collective::start(self, plan, tensors, |it| Some(it.into_all().collect()))
     }
 }

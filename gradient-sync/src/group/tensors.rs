@@ -45,26 +45,34 @@ impl Tensors {
     }
 
     pub async fn carry_out(&mut self, plan: &Plan, executor: &mut Executor) -> Result<()> {
-        let Self { input, output } = self;
-        for tensor in input.iter().chain(&*output) {
+        for tensor in self.all() {
             executor.communicator().fences_passed(tensor).await?;
         }
-        // A framework's input may be a view of its output, and an earlier call may have written it.
-        let mut copy = None;
-        if input
-            .iter()
-            .any(|it| output.iter().any(|other| overlap(it, other)))
-        {
-            copy = Some(executor.copy_of(&mut operands(input)).await?);
-        }
-        let inputs = &mut operands(copy.as_mut().map_or(input, std::slice::from_mut));
-        (executor.execute(plan, inputs, &mut operands(output))).await
+        carry_out(plan, executor, &mut self.input, &mut self.output).await
     }
+}
+
+/// The tensors' fences have passed.
+#[inline]
+pub(super) async fn carry_out(
+    plan: &Plan,
+    executor: &mut Executor,
+    inputs: &mut [Tensor],
+    outputs: &mut [Tensor],
+) -> Result<()> {
+    // A framework's input may be a view of its output, and an earlier call may have written it.
+    let mut copy = None;
+    if (inputs.iter()).any(|it| outputs.iter().any(|other| overlap(it, other))) {
+        copy = Some(executor.copy_of(&mut operands(inputs)).await?);
+    }
+    let inputs = &mut operands(copy.as_mut().map_or(inputs, std::slice::from_mut));
+    (executor.execute(plan, inputs, &mut operands(outputs))).await
 }
 
 #[inline]
 fn operands(list: &mut [Tensor]) -> SmallVec<[Operand<'_>; 1]> {
     match list {
+        [] => SmallVec::new(),
         [only] => SmallVec::from_buf([Operand::of(only)]),
         _ => list.iter_mut().map(Operand::of).collect(),
     }

@@ -46,11 +46,20 @@ where
             |set| unsafe { Blocks::<In, Out, Op, N>::new(set).run(*pass, 0..body_end) },
         );
     }
-    let tail = Blocks::<In, Out, Op, 1>::new(InstructionSet::BASELINE);
+    let (set, shorts_end) = (
+        InstructionSet::BASELINE,
+        pass.count - pass.count % SHORT_BLOCK,
+    );
+    const { assert!(N.is_multiple_of(SHORT_BLOCK)) };
     // SAFETY: the rest of `count`.
-    unsafe { tail.run(*pass, body_end..pass.count) };
+    unsafe {
+        Blocks::<In, Out, Op, SHORT_BLOCK>::new(set).run(*pass, body_end..shorts_end);
+        Blocks::<In, Out, Op, 1>::new(set).run(*pass, shorts_end..pass.count);
+    }
 }
 
+/// A call of a few dozen elements would otherwise spend most of its time on single ones.
+const SHORT_BLOCK: usize = 8;
 const MAX_HEIGHT: usize = usize::BITS as usize;
 
 /// Keeps a vector on the stack from straddling two cache lines.

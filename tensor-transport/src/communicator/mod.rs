@@ -6,6 +6,7 @@
 //! ordinary ones, so any other executor will do too, but only `supervise` times them out. Programs
 //! that only move tensors need none of it.
 
+mod arena;
 mod failure;
 mod memory;
 mod rma;
@@ -26,6 +27,7 @@ pub use mr_registry::DeviceId;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+pub use self::arena::{Arena, Slots, Steps};
 pub use self::memory::{copy, device_error, span_of};
 pub use self::rma::{Access, Exposed, KeepAlive, Transfer, Window};
 pub use self::task::{Hurry, Task};
@@ -99,11 +101,13 @@ impl Communicator {
     pub const MESSAGE_LIMIT: usize = 16000;
 
     /// This member's index.
+    #[inline]
     pub fn rank(&self) -> usize {
         self.rank
     }
 
     /// The number of members.
+    #[inline]
     pub fn size(&self) -> usize {
         self.members.len()
     }
@@ -166,6 +170,12 @@ impl Communicator {
     pub fn connect(&self, rank: usize) {
         // The first call that needs the member reports the failure.
         self.with_state(|mut state| drop(state.reach(rank)));
+    }
+
+    /// While a member's connection is corked, messages on TCP wait to go in one packet. Any wait on
+    /// the node uncorks it.
+    pub fn set_cork(&self, rank: usize, is_corked: bool) {
+        self.with_state(|mut state| state.set_cork(rank, is_corked));
     }
 
     /// It does nothing in a forked child.

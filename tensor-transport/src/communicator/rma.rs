@@ -16,7 +16,7 @@ use crate::{DType, Error, ErrorKind, Layout, Node, Operation, Peer, Result, Tens
 
 /// Keeps a tensor's memory from being reused, and gives no access to it.
 #[derive(Clone, Debug)]
-pub struct KeepAlive(Arc<Buffer>);
+pub struct KeepAlive(pub(super) Arc<Buffer>);
 
 impl KeepAlive {
     /// The first one for a tensor costs an allocation.
@@ -92,7 +92,7 @@ pub struct Window {
     rank: usize,
     window: Id,
     lease: Lease,
-    mapping: Option<Mapping>,
+    pub(super) mapping: Option<Mapping>,
     succeeded: bool,
 }
 

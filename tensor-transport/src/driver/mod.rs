@@ -2,6 +2,7 @@
 //! in the background.
 
 mod background;
+mod crowding;
 mod fences;
 mod followers;
 mod jobs;
@@ -21,6 +22,7 @@ use cm_endpoint::{Endpoint, Listener};
 use mr_registry::Pool;
 use parking_lot::{Mutex, MutexGuard};
 
+use self::crowding::Crowding;
 use self::followers::Followers;
 use self::jobs::Jobs;
 use self::wakeup::Wakeup;
@@ -50,9 +52,7 @@ pub(crate) struct Shared {
     listening: AtomicBool,
     state: Mutex<State>,
     watch: Watch,
-    cores: usize,
-    /// Whether the last yield let another thread run. It may be the peer, whom spinning holds up.
-    shares_core: AtomicBool,
+    crowding: Crowding,
     background_wakeup: Wakeup,
 
     // These let the background thread stay away from the lock while it is not needed.
@@ -273,9 +273,8 @@ impl Driver {
             }),
             pool,
             watch,
-            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            crowding: Crowding::new(),
             background_wakeup,
-            shares_core: AtomicBool::new(false),
             waiters: AtomicUsize::new(0),
             passes: AtomicU64::new(0),
             awaited: AtomicBool::new(false),

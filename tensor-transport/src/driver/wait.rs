@@ -13,8 +13,6 @@ use crate::engine::{Engine, WaitKey, earliest};
 const SPIN: Duration = Duration::from_micros(20);
 /// Looks at a connection between two looks at the clock, which costs as much as several.
 const LOOKS: usize = 16;
-/// A yield that takes this long has let another thread run.
-const CONTESTED_YIELD: Duration = Duration::from_micros(2);
 /// How long to go without work before sleeping. Waking costs both sides about a tenth of this.
 const STAY_AWAKE: Duration = Duration::from_micros(250);
 /// How often to look, if there is no descriptor left to be woken by.
@@ -109,14 +107,11 @@ impl Shared {
                 Some(_) => last_work = now,
                 None => {}
             }
+            let neighbours = engine.res.links.neighbours();
             drop(engine);
             if !worked && yields {
-                let before = Instant::now();
-                std::thread::yield_now();
-                now = Instant::now();
+                now = (self.crowding).offer_core(self.waiters.load(Relaxed), neighbours);
                 last_yield = now;
-                self.shares_core
-                    .store(now - before > CONTESTED_YIELD, Relaxed);
             } else {
                 now = Instant::now();
             }
@@ -129,8 +124,14 @@ impl Shared {
 
     /// Whether spinning would hold up another thread, with so many more waiters.
     fn lacks_cores(&self, engine: &Engine, more: usize) -> bool {
-        engine.res.links.neighbours() + self.waiters.load(Relaxed) + more > self.cores
-            || self.shares_core.load(Relaxed)
+        let waiters = self.waiters.load(Relaxed) + more;
+        (self.crowding).lacks_cores(waiters, engine.res.links.neighbours())
+    }
+
+    /// Whether the last waiter lacked a core of its own.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.crowding.is_crowded()
     }
 
     /// How often a thread may look at the one connection that it needs, before it waits as usual.

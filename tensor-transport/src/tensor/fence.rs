@@ -61,8 +61,9 @@ impl Fences {
         IN_USE.hold(self, memory);
     }
 
+    #[inline]
     pub fn wait_at_most(&self, timeout: Duration) -> Result<(), ErrorKind> {
-        match poll(timeout, || self.are_passed())? {
+        match self.0.is_none() || poll(timeout, || self.are_passed())? {
             true => Ok(()),
             false => Err(ErrorKind::StreamLate(timeout)),
         }

@@ -1,6 +1,5 @@
 //! The shared-memory link: frames in rings, and lent memory mapped from its owner's memfds.
 
-mod bulk;
 mod control;
 mod devices;
 mod exports;

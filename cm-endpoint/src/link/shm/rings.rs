@@ -10,11 +10,11 @@ use std::sync::atomic::Ordering;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::bulk::{BulkWriter, frame_len};
 use crate::atomic::Atomic;
+use crate::bulk::frame_len;
 use crate::copy::CACHE_LINE;
 use crate::frame::{self, Body, Header, Kind};
-use crate::{Error, Result};
+use crate::{BulkWriter, Error, Result};
 
 /// The length of a header's first field, its kind, which is never zero.
 const MARK: usize = size_of::<u32>();

@@ -33,8 +33,10 @@ pub(crate) struct TcpLink<S = OwnedFd> {
     /// Its pages go before what is unsent.
     pipe: Option<Pipe>,
     unsent: Unsent,
-    /// Whether the last frame was the connection's own, and not bulk bytes or a heartbeat.
-    is_control: bool,
+    /// How many frames of the last write were the connection's own, and not bulk bytes or a heartbeat.
+    control_frames: u64,
+    /// What is unsent then is whole frames, which more may join.
+    is_corked: bool,
     /// Whether the tail may go through the pipe.
     is_by_pages: bool,
     /// Whether the stream or the system refuses to send pages.
@@ -50,7 +52,8 @@ impl<S: ByteStream> TcpLink<S> {
             heard: false,
             pipe: None,
             unsent: Unsent::default(),
-            is_control: false,
+            control_frames: 0,
+            is_corked: false,
             is_by_pages: false,
         }
     }
@@ -64,6 +67,7 @@ impl<S: ByteStream> TcpLink<S> {
 
     /// Offers the rest of the last frame again, and says whether any was taken.
     pub fn flush(&mut self) -> bool {
+        self.is_corked = false;
         if !self.is_blocked() {
             return false;
         }
@@ -129,6 +133,16 @@ impl<S: ByteStream> Transport for TcpLink<S> {
     }
 
     fn try_send(&mut self, header: &Header, body: Body<'_>) -> bool {
+        if self.is_corked {
+            let fits = self.unsent.own.len() + header.body_len() <= MAX_BODY;
+            if fits && header.kind().is_ok_and(|kind| kind == Kind::Message) {
+                let parts = [header.as_bytes(), body[0], body[1]];
+                (parts.iter()).for_each(|part| self.unsent.own.extend_from_slice(part));
+                self.control_frames += 1;
+                return true;
+            }
+            self.flush();
+        }
         if self.is_blocked() {
             return false;
         }
@@ -138,10 +152,10 @@ impl<S: ByteStream> Transport for TcpLink<S> {
             false => [header.as_bytes(), body[0], body[1]],
         };
         let is_bulk_inside = || Header::split(body[0]).is_ok_and(|(it, _)| it.carries_bulk());
-        self.is_control = match header.kind() {
-            Ok(Kind::Heartbeat) => false,
-            Ok(Kind::Tunnel) => !is_bulk_inside(),
-            _ => true,
+        self.control_frames = match header.kind() {
+            Ok(Kind::Heartbeat) => 0,
+            Ok(Kind::Tunnel) => u64::from(!is_bulk_inside()),
+            _ => 1,
         };
         if header.body_len() <= JOINED {
             (parts.iter()).for_each(|part| self.unsent.own.extend_from_slice(part));
@@ -181,8 +195,16 @@ impl<S: ByteStream> Transport for TcpLink<S> {
         std::mem::take(&mut self.heard)
     }
 
+    fn set_cork(&mut self, is_corked: bool) {
+        if is_corked && !self.is_blocked() {
+            (self.is_corked, self.control_frames) = (true, 0);
+        } else if !is_corked && self.is_corked {
+            self.flush();
+        }
+    }
+
     fn held_control_frames(&self) -> u64 {
-        (self.is_control && self.is_blocked()).into()
+        self.control_frames * u64::from(self.is_blocked())
     }
 
     fn max_bulk(&self, _left: usize) -> usize {
@@ -194,7 +216,7 @@ impl<S: ByteStream> Transport for TcpLink<S> {
         if self.is_blocked() {
             return false;
         }
-        self.is_control = false;
+        (self.is_corked, self.control_frames) = (false, 0);
         let mut head = [0; Header::LEN + PADDING.len()];
         head[..Header::LEN].copy_from_slice(header.as_bytes());
         self.is_by_pages = header.kind().is_ok_and(|kind| kind == Kind::ReadPages);

@@ -3,14 +3,17 @@
 
 use std::ops::Range;
 
+use crate::collective::Topology;
 use crate::collective::plan::Work;
 use crate::collective::schedule::{Action, BufferId, Round, Schedule};
-use crate::collective::{Topology, hash};
 
 /// Up to this size, a piece goes at once and needs no answer.
 const EAGER_BYTES: usize = 8 * 1024;
+/// The same on TCP, where a round trip costs more than a copy. It holds only between partners of the
+/// consistency check, who are few, and whose link is known.
+const EAGER_BYTES_ON_TCP: usize = 256 * 1024;
 
-/// A gather, a scatter or an all-to-all.
+/// A gather, a scatter, an all-to-all or a broadcast.
 pub(in crate::collective) struct Pairwise<'a> {
     topology: &'a Topology,
     work: &'a Work,
@@ -21,50 +24,33 @@ impl<'a> Pairwise<'a> {
         Self { topology, work }
     }
 
-    /// The bytes of the input that a rank gets, and those of the output that its piece fills.
-    fn pieces(&self, other: usize) -> [Range<usize>; 2] {
-        let rank = self.topology.rank;
-        let only_if = |holds: bool, bytes| if holds { bytes } else { 0..0 };
-        match self.work {
-            Work::Gather(parts, root) => [
-                only_if(
-                    root.is_none_or(|it| it == other),
-                    0..parts.bytes_of(rank).len(),
-                ),
-                only_if(root.is_none_or(|it| it == rank), parts.bytes_of(other)),
-            ],
-            &Work::Scatter(ref parts, root) => [
-                only_if(root == rank, parts.bytes_of(other)),
-                only_if(root == other, 0..parts.bytes_of(rank).len()),
-            ],
-            Work::AllToAll(parts) => parts.each_ref().map(|it| it.bytes_of(other)),
-            _ => unreachable!("only those have pieces"),
-        }
+    fn is_eager(&self, other: usize, len: usize) -> bool {
+        let is_partner = || self.topology.partners().any(|it| it == other);
+        len <= EAGER_BYTES
+            || len <= EAGER_BYTES_ON_TCP && self.topology.links.are_all_tcp() && is_partner()
     }
 
-    /// No two ranks of an all-to-all have the same lists. Each piece's length is instead added to a
-    /// hashed sum by its sender and subtracted by its receiver, so the sum is 0 if all agree.
-    fn checksum(&self) -> u64 {
-        let term = |other| {
-            let (rank, [sent, expected]) = (self.topology.rank, self.pieces(other));
-            hash([rank, other, sent.len()]).wrapping_sub(hash([other, rank, expected.len()]))
-        };
-        (0..self.topology.size).map(term).fold(0, u64::wrapping_add)
+    fn sent_to(&self, other: usize) -> Range<usize> {
+        self.work.sent(self.topology.rank, other)
+    }
+
+    fn received_from(&self, other: usize) -> Range<usize> {
+        self.work.received(other, self.topology.rank)
     }
 }
 
 impl Schedule for Pairwise<'_> {
     fn setup(&self, round: &mut Round) {
         for to in self.topology.others() {
-            match BufferId::Input.of(self.topology.rank, self.pieces(to)[0].clone()) {
-                piece if piece.len > EAGER_BYTES => round.expose(piece, to, false),
-                piece => round.send(piece, to),
+            match BufferId::Input.of(self.topology.rank, self.sent_to(to)) {
+                piece if self.is_eager(to, piece.len) => round.send(piece, to),
+                piece => round.expose(piece, to, false),
             }
         }
-        let checksum = matches!(self.work, Work::AllToAll(_)).then(|| self.checksum());
+        let checksum = (self.work).checksum(self.topology.rank, self.topology.size);
         round.push(Action::Check(checksum));
         for from in self.topology.others() {
-            if self.pieces(from)[1].len() > EAGER_BYTES {
+            if !self.is_eager(from, self.received_from(from).len()) {
                 round.attach(from, BufferId::Input, 0);
             }
         }
@@ -76,16 +62,16 @@ impl Schedule for Pairwise<'_> {
 
     fn round(&self, _: usize, round: &mut Round) {
         let rank = self.topology.rank;
-        let place_of = |from| BufferId::Output.of(rank, self.pieces(from)[1].clone());
+        let place_of = |from| BufferId::Output.of(rank, self.received_from(from));
         for other in self.topology.others() {
             let to = place_of(other);
             let from = BufferId::Input.of(other, 0..to.len);
-            match to.len > EAGER_BYTES {
-                true => round.push(Action::Read { from, to }),
-                false => round.recv(from, to),
+            match self.is_eager(other, to.len) {
+                true => round.recv(from, to),
+                false => round.push(Action::Read { from, to }),
             }
         }
-        let own = BufferId::Input.of(rank, self.pieces(rank)[0].clone());
+        let own = BufferId::Input.of(rank, self.sent_to(rank));
         round.copy(own, place_of(rank));
     }
 }

@@ -24,11 +24,10 @@ impl<'a> RecursiveHalving<'a> {
     pub fn new(sharding: Sharding<'a>) -> Self {
         let tree = Tree::new(sharding.topology.size);
         Self {
-            blocks: Partition::shards(
-                sharding.shards.count(),
-                sharding.shards.element,
-                tree.leaves(),
-            ),
+            blocks: match sharding.shards {
+                shards if tree.leaves() == 2 && sharding.topology.size == 2 => shards.clone(),
+                shards => Partition::shards(shards.count(), shards.element, tree.leaves()),
+            },
             partial: sharding
                 .partial_element()
                 .expect("only a reduction is halved"),
@@ -42,6 +41,20 @@ impl<'a> RecursiveHalving<'a> {
         let len = self.tree.leaves() >> levels;
         let first = (0..levels).fold(0, |first, level| 2 * first + (leaf >> level & 1)) * len;
         self.blocks.start(first)..self.blocks.start(first + len)
+    }
+
+    /// Of these elements, the results that `leaf` needs for the leaves that it has yet to reach,
+    /// with so many levels to go.
+    fn needed_by(&self, leaf: usize, levels: u32, elements: Range<usize>) -> Range<usize> {
+        let first = leaf >> levels << levels;
+        let [start, end] = [first, first + (1 << levels)].map(|it| self.tree.ranks_of(it).start);
+        let needed = match self.sharding.destination {
+            Destination::Root(root) if !(start..end).contains(&root) => 0..0,
+            Destination::Root(_) | Destination::Everyone => return elements,
+            _ => self.sharding.shards.start(start)..self.sharding.shards.start(end),
+        };
+        let within = |at: usize| at.clamp(elements.start, elements.end);
+        within(needed.start)..within(needed.end)
     }
 
     fn scratch(&self, row: usize, elements: &Range<usize>, element: usize) -> Slice {
@@ -115,6 +128,8 @@ impl<'a> RecursiveHalving<'a> {
         }
         for level in (0..levels).rev() {
             let [own, theirs] = [leaf, leaf ^ (1 << level)].map(|it| self.share(it, level + 1));
+            let own = self.needed_by(leaf ^ (1 << level), level, own);
+            let theirs = self.needed_by(leaf, level, theirs);
             round.send(self.result(&own), partner(level));
             round.recv(
                 self.result(&theirs).on(partner(level)),

@@ -59,11 +59,14 @@ impl Executor {
     pub(super) async fn check(&mut self, call: Call, mut payload: Payload<'_>) -> Result<()> {
         let (communicator, rank) = (&*self.communicator, self.topology.rank);
         let mut signatures = Signatures::of(call, rank);
-        for &hop in &self.topology.hops {
+        for (index, &hop) in self.topology.hops.iter().enumerate() {
             match hop {
                 Hop::Send(to) => {
                     let head = signatures.as_bytes();
                     send(communicator, to, tag::CHECK, head, payload.bytes()).await?;
+                    if index == 0 && self.topology.links.tcp {
+                        communicator.set_cork(to, false);
+                    }
                 }
                 Hop::Combine(from) | Hop::Replace(from) => {
                     let take_in = |message: &[u8]| {

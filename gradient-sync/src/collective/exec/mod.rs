@@ -1,5 +1,6 @@
 //! Runs plans. All of the collectives' `unsafe` code is under this module.
 
+mod arena;
 mod bounce;
 mod check;
 mod eager;
@@ -13,10 +14,11 @@ mod wake;
 
 use std::sync::Arc;
 
-use tensor_transport::communicator::Communicator;
+use tensor_transport::communicator::{Arena, Communicator};
 use tensor_transport::{Element, Location};
 use zerocopy::IntoBytes;
 
+use self::arena::ArenaUser;
 pub(crate) use self::kernel::{Arithmetic, ChunkKernel, ReduceOnly, ReduceSpec, Sources};
 pub(crate) use self::memory::Backend;
 use self::memory::{Role, Workspace};
@@ -59,6 +61,7 @@ fn send(
 pub(crate) struct Executor {
     communicator: Arc<Communicator>,
     topology: Arc<Topology>,
+    arena: Option<ArenaUser>,
     /// The data of one message.
     message: Vec<u8>,
     round: Round,
@@ -72,12 +75,19 @@ impl Executor {
         Self {
             communicator: communicator.clone(),
             topology: topology.clone(),
+            arena: None,
             message: Vec::new(),
             round: Round::default(),
             pointers: Pointers::default(),
             rma: Rma::new(communicator.clone()),
             workspace: Workspace::new(communicator.clone()),
         }
+    }
+
+    /// Every executor of a communicator, on every rank, must have its arena if one does.
+    pub fn with_arena(self, arena: Option<&Arc<Arena>>) -> Self {
+        let arena = arena.cloned().map(ArenaUser::new);
+        Self { arena, ..self }
     }
 
     pub fn communicator(&self) -> &Communicator {
@@ -96,6 +106,9 @@ impl Executor {
         inputs: &mut [Operand<'_>],
         outputs: &mut [Operand<'_>],
     ) -> Result<()> {
+        if self.run_in_arena(plan, inputs, outputs).await? {
+            return Ok(());
+        }
         let algorithm = plan.algorithm(&self.topology);
         let is_plain = |list: &[Operand<'_>]| match list {
             [only] => only.location() == Location::Host,
@@ -139,6 +152,7 @@ impl Executor {
         (shards, destination): (&Partition, Destination),
         arithmetic: Arithmetic<'_>,
     ) -> Result<()> {
+        self.check_in_arena(call).await?;
         let algorithm = select(Family::Update, shards.len(), &self.topology);
         let origin = (arithmetic.spec).map_or(Origin::Kernel, |spec| spec.origin(false));
         let sharding = (algorithm, shards, origin, destination);

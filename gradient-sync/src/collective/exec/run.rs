@@ -11,6 +11,7 @@ use super::staging::YieldingCopier;
 use super::{Arithmetic, Executor, Operands, Sources, send, tag};
 use crate::Result;
 use crate::collective::Call;
+use crate::collective::algorithms::recursive_doubling::Hop;
 use crate::collective::schedule::{Action, BufferId, Reduce, Round, Schedule, Slice, Values};
 
 /// The arguments of a kernel.
@@ -80,6 +81,10 @@ impl<'a> Run<'a> {
         let peers = round.actions.iter().filter_map(Action::peer);
         (peers.filter(|&peer| topology.partners().all(|it| it != peer)))
             .for_each(|peer| communicator.connect(peer));
+        // What goes before the check shares a packet with the check's first message.
+        if let (true, Some(&Hop::Send(to))) = (topology.links.tcp, topology.hops.first()) {
+            communicator.set_cork(to, true);
+        }
         for index in 0..=schedule.rounds() {
             match index {
                 0 => {}
@@ -143,7 +148,10 @@ impl<'a> Run<'a> {
                 // which the failure then drops.
                 Ok(unsafe { self.executor.rma.expose(to, slice.buffer, span, access) }.await?)
             }
-            Action::Check(None) => self.executor.check(self.call, Payload::Nothing).await,
+            Action::Check(None) => match self.executor.check_in_arena(self.call).await? {
+                true => Ok(()),
+                false => self.executor.check(self.call, Payload::Nothing).await,
+            },
             Action::Check(Some(own)) => self.executor.check_parts(self.call, own).await,
             Action::Attach(from, buffer, fetch_len) => Ok(rma
                 .attach(from, buffer, fetch_len, self.location == Location::Host)

@@ -244,7 +244,14 @@ fn only_all_to_all_gather_and_scatter_involve_all_of_many_ranks() {
     use Family::*;
     for placement in [33, 64, 1024].into_iter().flat_map(placements) {
         for bytes in (0..40).map(|power| 1 << power) {
-            for collective in [Barrier, Broadcast, Reduction, Update, AllGather] {
+            for collective in [
+                Barrier,
+                Broadcast,
+                Reduction,
+                ReduceScatter,
+                Update,
+                AllGather,
+            ] {
                 let algorithm = select(collective, bytes, &placement.topologies[0]);
                 assert!(![Algorithm::Direct, Algorithm::Pairwise].contains(&algorithm));
             }

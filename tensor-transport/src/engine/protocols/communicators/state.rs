@@ -146,6 +146,13 @@ impl CommunicatorMut<'_> {
         }
     }
 
+    pub fn set_cork(&mut self, rank: usize, is_corked: bool) {
+        let via = self.state.inboxes.of_rank(rank).and_then(|it| it.via);
+        if let Some(connection) = via.and_then(|via| self.res.links.connection(via)) {
+            connection.set_cork(is_corked);
+        }
+    }
+
     /// Shows `read` the rank's next message if one is waiting, and says whether one was.
     #[inline]
     pub fn recv(&mut self, rank: usize, tag: u64, read: &mut dyn FnMut(&[u8])) -> bool {

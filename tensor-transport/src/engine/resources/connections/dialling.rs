@@ -123,7 +123,10 @@ impl Connections {
             let (action, cause) = ("watch a connection", std::io::Error::from(errno).into());
             return (via, Err(Cause::System { action, cause }));
         }
-        self.neighbours += usize::from(connection.peer().is_on_this_host());
+        if connection.peer().is_on_this_host() {
+            let (count, cores) = self.neighbours;
+            self.neighbours = (count + 1, cores.union(connection.peer().cores()));
+        }
         self.connected.push(via);
         self.polling.add(via);
         let entry = self.table.get_mut(via).expect("it was found or made");
@@ -144,7 +147,7 @@ impl Connections {
         if let Some(connection) = &entry.connection {
             // Closing is not enough if a forked child holds the descriptor too.
             let _ = epoll::delete(&self.watch, connection);
-            self.neighbours -= usize::from(connection.peer().is_on_this_host());
+            self.neighbours.0 -= usize::from(connection.peer().is_on_this_host());
             self.connected.retain(|&other| other != via);
             self.polling.remove(via, &entry.attention);
             if is_primary {

@@ -72,7 +72,7 @@ pub(crate) struct Connections {
     primary: Map<Incarnation, Id>,
     connected: Vec<Id>,
     polling: Polling,
-    neighbours: usize,
+    neighbours: (usize, cm_endpoint::Cores),
     dials: Vec<Dial>,
     /// Oldest first.
     ends: LinkedHashMap<Incarnation, (cm_endpoint::Error, LinkReport)>,
@@ -89,7 +89,7 @@ impl Connections {
             primary: Map::default(),
             connected: Vec::new(),
             polling: Polling::default(),
-            neighbours: 0,
+            neighbours: Default::default(),
             dials: Vec::new(),
             ends: LinkedHashMap::new(),
             job: None,
@@ -143,8 +143,8 @@ impl Connections {
         established.filter_map(|&via| self.peer(via)).collect()
     }
 
-    /// How many peers compete for this host's cores.
-    pub fn neighbours(&self) -> usize {
+    /// How many peers compete for this host's cores, and which of those any of them may use.
+    pub fn neighbours(&self) -> (usize, cm_endpoint::Cores) {
         self.neighbours
     }
 

@@ -1,6 +1,6 @@
-//! How bulk bytes go into a ring.
+//! How bulk bytes go into memory that another core will read.
 //!
-//! The reader's core holds the ring's lines from the last time round. If the two cores share a cache,
+//! The reader's core holds the lines from the last time round. If the two cores share a cache,
 //! taking them back is the quickest way. Between two sockets or core complexes, going through main
 //! memory is up to three times as fast. Threads move, and a virtual machine hides where they are,
 //! so the writer times both ways now and then.
@@ -20,10 +20,11 @@ const WORTHWHILE: f32 = 1.5;
 
 /// Each frame costs the writer a few cache misses, but the reader starts only on a whole one. So
 /// frames are long, and grow shorter as the bytes that are `left` run out.
-pub(super) fn frame_len(left: usize) -> usize {
+pub(crate) fn frame_len(left: usize) -> usize {
     (left / 4).max(USUAL).next_multiple_of(CACHE_LINE)
 }
 
+#[inline]
 fn copy(bytes: &[u8], room: &mut [u8], skips_cache: bool) {
     let (room, copier) = (
         &mut room[..bytes.len()],
@@ -33,8 +34,9 @@ fn copy(bytes: &[u8], room: &mut [u8], skips_cache: bool) {
     unsafe { copier.copy(bytes.as_ptr(), room.as_mut_ptr(), bytes.len()) }
 }
 
-#[derive(Default)]
-pub(super) struct BulkWriter {
+/// Fills the same shared memory again and again, through the cache or past it, whichever is faster.
+#[derive(Debug, Default)]
+pub struct BulkWriter {
     frames: u32,
     /// The last two times for a byte, through the cache and past it. An interrupt may spoil one.
     costs: [[f32; 2]; 2],
@@ -51,6 +53,11 @@ impl BulkWriter {
         *costs = [costs[1], cost];
     }
 
+    /// Copies `bytes` to the start of `room`.
+    ///
+    /// # Panics
+    /// If they do not fit.
+    #[inline]
     pub fn write(&mut self, bytes: &[u8], room: &mut [u8]) {
         if bytes.len() < SHORTEST {
             return copy(bytes, room, false);
