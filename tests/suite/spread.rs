@@ -25,8 +25,9 @@ struct Case {
 }
 
 fn cases(size: usize) -> impl Strategy<Value = Case> {
-    // All of it rides along; pieces go in letters; pieces go by lease, in several chunks.
-    let scales = prop_oneof![Just(4), Just(2000), Just(150_000 / size)];
+    // All of it goes with the check; pieces go in messages; pieces go by lease or in several steps;
+    // pool memory is read in place.
+    let scales = proptest::sample::select(vec![4, 2000, 50_000 / size, 250_000 / size]);
     scales.prop_flat_map(move |most: usize| {
         let count = prop_oneof![1 => Just(0), 4 => 0..most];
         (

@@ -15,12 +15,9 @@ fn long_heap_slices_are_not_copied_in_frames_or_registered_for_each_peer(link: L
         let mut values = vec![group.rank() as u8; 5 << 20];
         group.all_reduce(&mut values, ReduceOp::Max).unwrap();
         assert!(values == vec![4; 5 << 20]);
-        // On RDMA this one is registered as a whole, and on shared memory it takes the ring.
-        if link != Link::Shm {
-            values.fill(group.rank() as u8);
-            group.broadcast(&mut values, 3).unwrap();
-            assert!(values == vec![3; 5 << 20]);
-        }
+        values.fill(group.rank() as u8);
+        group.broadcast(&mut values, 3).unwrap();
+        assert!(values == vec![3; 5 << 20]);
         for (rank, _) in group.links() {
             let report = group.transport().report(group.peer(rank).unwrap()).unwrap();
             assert_eq!(report.registrations, 0);

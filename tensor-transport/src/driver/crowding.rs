@@ -94,3 +94,43 @@ fn move_to_another_core() -> rustix::io::Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cores(bits: u8) -> Cores {
+        postcard::from_bytes(&[bits]).unwrap()
+    }
+
+    #[test]
+    fn ranks_lack_cores_only_if_their_bindings_together_have_too_few() {
+        // This rank's cores, its waiters, the other ranks, their cores, the quota, and the answer.
+        for (own, waiters, others, theirs, quota, lacks) in [
+            (0b01, 1, 1, 0b10, usize::MAX, false),
+            (0b01, 1, 1, 0b01, usize::MAX, true),
+            (0b01, 2, 1, 0b1110, usize::MAX, true),
+            (0b11, 1, 1, 0b11, usize::MAX, false),
+            (0b11, 1, 3, 0b11, usize::MAX, true),
+            (0b1111, 1, 3, 0b1111, 2, true),
+        ] {
+            let crowding = Crowding {
+                own: cores(own),
+                quota,
+                ..Crowding::new()
+            };
+            assert_eq!(
+                crowding.lacks_cores(waiters, (others, cores(theirs))),
+                lacks
+            );
+            assert_eq!(crowding.is_crowded(), lacks);
+        }
+    }
+
+    #[test]
+    fn a_move_leaves_the_affinity_as_it_was() {
+        let before = sched_getaffinity(None).unwrap();
+        move_to_another_core().unwrap();
+        assert!(sched_getaffinity(None).unwrap() == before);
+    }
+}

@@ -15,7 +15,7 @@ use crate::{os, verdict};
 
 /// What a call may take beyond its timeout: a second for a peer to let go, and the schedule's delays.
 const GRACE: Duration = Duration::from_secs(2);
-/// With no fault, heartbeats come every second. A call that needs one has lost its wake-up.
+/// With no fault, a call that takes longer has lost its wake-up, and waited for a timer.
 const PROMPT: Duration = Duration::from_millis(800);
 /// For what is on its way to arrive.
 const SETTLING: Duration = Duration::from_millis(200);
@@ -66,11 +66,15 @@ impl Rank {
         (os::address_of(self.job.hosts[self.number]), port).into()
     }
 
+    /// With no fault, timers are so slow that none wakes a thread in time to hide a lost wake-up.
+    pub fn patience(&self, timeout: Duration) -> Duration {
+        timeout * if self.job.faults.is_empty() { 15 } else { 1 }
+    }
+
     pub fn node(&self) -> NodeBuilder {
-        let factor = if self.job.faults.is_empty() { 15 } else { 1 };
         let config = Config::new(Secret::new("a simulation"))
             .link(self.job.link)
-            .peer_timeout(PEER_TIMEOUT * factor)
+            .peer_timeout(self.patience(PEER_TIMEOUT))
             .rdma(RdmaConfig::default().nics(&self.nics));
         let pool = Pool::builder()
             .registry(Registry::new())

@@ -21,7 +21,7 @@ struct Bug {
     wrong: &'static str,
 }
 
-const BUGS: [Bug; 7] = [
+const BUGS: [Bug; 9] = [
     Bug {
         name: "a lost credit",
         file: "cm-endpoint/src/link/rdma/transmit.rs",
@@ -52,6 +52,19 @@ const BUGS: [Bug; 7] = [
         file: "cm-endpoint/src/link/shm/rings.rs",
         right: "if received && self.",
         wrong: "if received && !IS_PLANTED && self.",
+    },
+    Bug {
+        name: "a lost wake-up in an arena",
+        file: "tensor-transport/src/communicator/arena.rs",
+        right: "if arena.sleepers_on(rank)",
+        wrong: "if !IS_PLANTED && arena.sleepers_on(rank)",
+    },
+    Bug {
+        name: "an arena's slot that is filled while it is read",
+        file: "tensor-transport/src/communicator/arena.rs",
+        right: "let own = arena.slot(self.rows[1], arena.rank);",
+        wrong: "let own = arena.slot(self.rows[1], arena.rank);
+                if IS_PLANTED { unsafe { arena.slot(row, arena.rank).add(LINES).write(1) } }",
     },
     Bug {
         name: "a lease that never comes back",

@@ -139,7 +139,7 @@ impl<'a> Side<'a> {
                 _ if act.gives_up() => node.with_timeout(IMPATIENT),
                 // These wait for good for a peer that has failed and stays.
                 _ if matches!(act.kind, Kind::Pair | Kind::Publish) => node.with_timeout(TIMEOUT),
-                _ => node.clone(),
+                _ => node.with_idle_timeout(rank.patience(TIMEOUT)),
             },
             peer,
             manner: act.manners[end],

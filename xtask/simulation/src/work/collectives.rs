@@ -104,8 +104,8 @@ impl Member<'_> {
     /// `None` if it has failed.
     pub fn make(&self, call: &Call) -> Option<()> {
         tracing::info!(?call, "BEGINS");
-        let (group, count) = (self.group, call.count);
-        let (own, size) = (group.rank(), group.size());
+        let group = &self.group.with_timeout(self.rank.patience(TIMEOUT));
+        let (own, size, count) = (group.rank(), group.size(), call.count);
         let (part, root) = (count / size, call.salt % size);
         let own_part = |values: Vec<f32>| values[own * part..][..part].to_vec();
         match call.kind {
@@ -150,9 +150,8 @@ impl Member<'_> {
                 if own == root {
                     self.rank.job.suspend(2 * TIMEOUT);
                 }
-                self.make(&Call {
-                    kind: Kind::AllReduce,
-                    ..*call
+                self.on_heap(call.of(own, count), call.sum(0..size, count), |it| {
+                    self.group.all_reduce(it, ReduceOp::Sum)
                 })
             }
         }

@@ -118,6 +118,18 @@ impl<'a, 'b> Copies<'a, 'b> {
     }
 
     #[inline]
+    fn copy_own(&mut self, index: usize) {
+        if !self.is_in_place {
+            let piece = chunk(self.work.sent(self.rank, self.rank), self.chunk_len, index);
+            let place = self.work.received(self.rank, self.rank).start + index * self.chunk_len;
+            if !piece.is_empty() {
+                let write = |part: &[u8], at| write_list(part, self.targets, place + at);
+                read_list(self.sources, piece, write);
+            }
+        }
+    }
+
+    #[inline]
     fn lane(&self, from: usize, to: usize) -> usize {
         self.start + self.stride * lane_between(from, to, self.size)
     }
@@ -151,16 +163,10 @@ impl Stepwise for Copies<'_, '_> {
         }
     }
 
+    /// A call that the ranks disagree on must change nothing, so this waits for the first step.
     fn meanwhile(&mut self, index: usize) {
-        if self.is_in_place {
-            return;
-        }
-        let piece = self.work.sent(self.rank, self.rank);
-        let place = self.work.received(self.rank, self.rank);
-        if piece.len() == place.len() {
-            let place = chunk(place, self.chunk_len, index).start;
-            let write = |part: &[u8], at| write_list(part, self.targets, place + at);
-            read_list(self.sources, chunk(piece, self.chunk_len, index), write);
+        if index > 0 {
+            self.copy_own(index);
         }
     }
 
@@ -178,6 +184,9 @@ impl Stepwise for Copies<'_, '_> {
             if sum != 0 {
                 return Progress::Declined;
             }
+        }
+        if index == 0 {
+            self.copy_own(index);
         }
         for from in others() {
             let place = chunk(self.work.received(from, rank), self.chunk_len, index);

@@ -103,3 +103,18 @@ unsafe extern "C" fn sched_getaffinity(
     }
     0
 }
+
+/// No simulated thread has a core to move from.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sched_setaffinity(process: c_int, size: usize, cores: *const c_void) -> c_int {
+    match THREAD.get() {
+        Some(_) => 0,
+        // SAFETY: the same contract.
+        None => unsafe { system_call!(SYS_sched_setaffinity, process, size, cores) as c_int },
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn sched_getcpu() -> c_int {
+    0
+}
