@@ -194,7 +194,7 @@ impl<T> Operation<T> {
 
     fn wait_in_place(&mut self) -> Result<T, Failure> {
         let (parts, done) = (&mut self.parts, &mut self.done);
-        let mut collected = Collected::NONE;
+        let mut collected = Collected::empty();
         self.node
             .driver()
             .wait(None, |engine| match collected.take(engine, parts, done) {
@@ -228,15 +228,17 @@ impl<T> Operation<T> {
         }
         completions.iter_mut().for_each(Completion::verify);
         if let Some(kept) = self.kept.take() {
-            let mut kept = Some(*kept);
-            (completions.iter_mut()).for_each(|it| it.tensor = kept.take());
+            let mut kept = LocalMemory::Owned(*kept);
+            (completions.iter_mut()).for_each(|it| it.memory = kept.take());
         }
-        let first_error = || completions.iter().find_map(|it| it.result.clone().err());
+        let first_error = || (completions.iter()).find_map(|it| it.result.as_ref().err().cloned());
         let failed = self.refusal.take().or_else(first_error);
         let finish = std::mem::replace(&mut self.finish, |_, _| Err(ErrorKind::Cancelled.into()));
         let result = failed.map_or_else(|| finish(&self.node, completions), Err);
         result.map_err(|error| {
-            let tensors = completions.iter_mut().filter_map(|it| it.tensor.take());
+            let tensors = completions
+                .iter_mut()
+                .filter_map(|it| it.memory.take_tensor());
             Failure::new(error, tensors)
         })
     }
@@ -261,10 +263,13 @@ struct Collected {
 }
 
 impl Collected {
-    const NONE: Self = Self {
-        only: [Completion::NONE],
-        several: Vec::new(),
-    };
+    #[inline(always)]
+    fn empty() -> Self {
+        Self {
+            only: [Completion::empty()],
+            several: Vec::new(),
+        }
+    }
 
     /// Takes the parts out of the engine if all are done.
     fn take(
@@ -279,11 +284,11 @@ impl Collected {
             }
             *done += 1;
         }
-        if parts.len() > 1 {
-            self.several.resize_with(parts.len(), || Completion::NONE);
-        }
-        for (&id, completion) in parts.iter().zip(self.completions()) {
-            engine.collect(id, completion);
+        if let [only] = parts[..] {
+            engine.collect(only, &mut self.only[0]);
+        } else {
+            self.several.resize_with(parts.len(), Completion::empty);
+            (parts.iter().zip(&mut self.several)).for_each(|(&id, it)| engine.collect(id, it));
         }
         parts.clear();
         true
@@ -303,7 +308,7 @@ impl<T> Future for Operation<T> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        let (driver, mut collected) = (this.node.driver(), Collected::NONE);
+        let (driver, mut collected) = (this.node.driver(), Collected::empty());
         if let Ok(mut engine) = driver.lock()
             && !collected.take(&mut engine, &mut this.parts, &mut this.done)
         {
@@ -350,6 +355,8 @@ pub(crate) fn nothing(_: &Node, _: Completions<'_>) -> Result<()> {
 }
 
 pub(crate) fn its_tensor(_: &Node, completions: Completions<'_>) -> Result<Tensor> {
-    let tensor = completions.first_mut().and_then(|it| it.tensor.take());
-    tensor.ok_or_else(|| ErrorKind::Cancelled.into())
+    match completions[0].memory.take() {
+        LocalMemory::Owned(tensor) => Ok(tensor),
+        _ => Err(ErrorKind::Cancelled.into()),
+    }
 }

@@ -1,8 +1,9 @@
 //! Driving a connection, and taking what it reports to the part that it concerns.
 
 use cm_endpoint::{Event, Lease, Outcome, Span};
+use serde::Deserialize;
 
-use super::message::{Ask, Message, Payload};
+use super::message::{Ask, Message, Payload, Refusal};
 use super::operations::OpPoll;
 use super::protocols::communicators::Eager;
 use super::protocols::matching::{self, Offer};
@@ -14,6 +15,7 @@ use crate::{ErrorKind, Peer};
 /// An [`Event`], kept until the connection that reported it can be used to answer.
 pub(super) enum StoredEvent {
     Message(Vec<u8>),
+    Accepted(Id),
     Finished(Id, Outcome),
     Released(Id, bool),
     Notice(u32),
@@ -43,11 +45,14 @@ impl Engine {
         let store = |event: Event<'_>| {
             events.push(match event {
                 Event::Message(bytes) if events.is_empty() && catch(bytes) => return,
-                Event::Message(bytes) => {
-                    let mut copy = buffers.take(bytes.len());
-                    cm_endpoint::copy::append(bytes, &mut copy);
-                    StoredEvent::Message(copy)
-                }
+                Event::Message(bytes) => match Message::acceptance(bytes) {
+                    Some(op) => StoredEvent::Accepted(op),
+                    None => {
+                        let mut copy = buffers.take(bytes.len());
+                        cm_endpoint::copy::append(bytes, &mut copy);
+                        StoredEvent::Message(copy)
+                    }
+                },
                 Event::Finished { token, outcome, .. } => {
                     StoredEvent::Finished(Id::from_token(token), outcome)
                 }
@@ -58,21 +63,28 @@ impl Engine {
                 _ => return,
             });
         };
-        let mut result = match pass {
+        let result = match pass {
             Pass::Progress => connection.progress(store),
             Pass::Service => connection.service(self.res.now, store),
             Pass::Arm => connection.arm(store).map(|idle| !idle),
         };
-        if !self.events.is_empty() {
-            let mut events = std::mem::take(&mut self.events);
-            let handled = events.drain(..).try_for_each(|it| self.handle(via, it));
-            self.events = events;
-            result = handled.and(result).map(|_| true);
+        match result {
+            Ok(worked) if self.events.is_empty() => return worked,
+            Ok(_) => self.handle_events(via, None),
+            Err(cause) => self.handle_events(via, Some(cause)),
         }
-        result.unwrap_or_else(|cause| {
-            self.connection_ended(via, cause);
-            true
-        })
+        true
+    }
+
+    /// Then ends the connection, if it has failed or one of the events makes it fail.
+    fn handle_events(&mut self, via: Id, failure: Option<cm_endpoint::Error>) {
+        let mut events = std::mem::take(&mut self.events);
+        let handled = events.drain(..).try_for_each(|it| self.handle(via, it));
+        self.events = events;
+        match (handled, failure) {
+            (Err(cause), _) | (_, Some(cause)) => self.connection_ended(via, cause),
+            (Ok(()), None) => {}
+        }
     }
 
     /// Shows `read` a rank's next eager message, and says whether there was one. If none is waiting,
@@ -116,6 +128,7 @@ impl Engine {
     fn handle(&mut self, via: Id, event: StoredEvent) -> cm_endpoint::Result<()> {
         match event {
             StoredEvent::Message(message) => return self.receive(via, message),
+            StoredEvent::Accepted(op) => return self.answered(via, op, None),
             StoredEvent::Finished(op, outcome) => self.transfer_finished(op, outcome),
             StoredEvent::Released(exposure, succeeded) => {
                 self.exposure_released(exposure, succeeded)
@@ -131,11 +144,17 @@ impl Engine {
         Ok(())
     }
 
+    /// Out of line, since its large frame would cost every other event too.
+    #[inline(never)]
     fn receive(&mut self, via: Id, bytes: Vec<u8>) -> cm_endpoint::Result<()> {
-        let decoded = postcard::take_from_bytes::<Message<'_>>(&bytes);
-        let (Ok((head, payload)), Some(from)) = (decoded, self.res.links.peer(via)) else {
+        let Some(from) = self.res.links.peer(via) else {
             return Err(MALFORMED);
         };
+        let mut decoder = postcard::Deserializer::from_bytes(&bytes);
+        let Ok(head) = Message::deserialize(&mut decoder) else {
+            return Err(MALFORMED);
+        };
+        let payload = decoder.finalize().unwrap_or_default();
         if !head.is_consistent(payload) {
             return Err(MALFORMED);
         }
@@ -161,14 +180,7 @@ impl Engine {
             Message::Help { op, lease } => {
                 self.take_lease(op, via, lease, |op, res| matching::help(op, lease, res))
             }
-            Message::Answer { op, refusal } => {
-                match (ops.running(op).filter(|it| it.via == Some(via)), refusal) {
-                    (Some(_), Some(refusal)) => self.end(op, Err(refusal.into())),
-                    (Some(it), None) if it.awaits_answer() => self.end(op, Ok(())),
-                    (Some(_), None) => return Err(MALFORMED),
-                    (None, _) => {}
-                }
-            }
+            Message::Answer { op, refusal } => self.answered(via, op, refusal)?,
 
             Message::Ask(ask) => self.asked(via, ask),
             Message::Unask { op, name } => self.publications.reader_gave_up((via, op), &name),
@@ -229,6 +241,20 @@ impl Engine {
             Message::Progress(ids, exposures) => ops.progress_reported(via, &ids, &exposures, res),
         }
         self.res.buffers.put(bytes);
+        Ok(())
+    }
+
+    #[inline]
+    fn answered(&mut self, via: Id, op: Id, refusal: Option<Refusal>) -> cm_endpoint::Result<()> {
+        match (
+            self.ops.running(op).filter(|it| it.via == Some(via)),
+            refusal,
+        ) {
+            (Some(_), Some(refusal)) => self.end(op, Err(refusal.into())),
+            (Some(it), None) if it.awaits_answer() => self.end(op, Ok(())),
+            (Some(_), None) => return Err(MALFORMED),
+            (None, _) => {}
+        }
         Ok(())
     }
 

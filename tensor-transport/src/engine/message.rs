@@ -82,6 +82,17 @@ pub(crate) enum Message<'a, K = Key, L = Layout> {
 }
 
 impl Message<'_> {
+    /// The operation that `bytes` end well, if they are such an answer. Every small send waits for
+    /// one, and this costs a fraction of decoding a whole message.
+    #[inline]
+    pub fn acceptance(bytes: &[u8]) -> Option<Id> {
+        const ANSWER: u8 = 3;
+        match bytes {
+            [ANSWER, op @ .., 0] if op.len() == size_of::<Id>() => postcard::from_bytes(op).ok(),
+            _ => None,
+        }
+    }
+
     /// Whether a tensor's layout has as many bytes as its lease, or else as the payload.
     pub fn is_consistent(&self, payload: &[u8]) -> bool {
         let (layout, lease) = match self {
@@ -217,4 +228,20 @@ impl From<Refusal> for ErrorKind {
 pub(super) fn printable(reason: &str) -> String {
     let start = reason.chars().take(REASON_CHARS);
     String::from_iter(start.map(|c| if c.is_control() { ' ' } else { c }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_answer_with_no_refusal_is_an_acceptance() {
+        let op = Id::from_token(0x0102_0304_0506);
+        let seen =
+            |message: Message<'_>| Message::acceptance(&postcard::to_stdvec(&message).unwrap());
+        let answer = |refusal| Message::Answer { op, refusal };
+        assert_eq!(seen(answer(None)), Some(op));
+        assert_eq!(seen(answer(Some(Refusal::StepDropped(0)))), None);
+        assert_eq!(seen(Message::Ping(op)), None);
+    }
 }

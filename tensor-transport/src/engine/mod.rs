@@ -32,7 +32,7 @@ pub(crate) use self::message::Target;
 use self::operations::Operations;
 pub(crate) use self::operations::{
     Attempt, Completion, Direction, ExportTerms, Kind, LocalMemory, Op, Output, PairState,
-    Prepared, RmaBatch, Topic, Usage,
+    Prepared, RmaBatch, Timers, Topic, Usage,
 };
 use self::protocols::communicators::Communicators;
 pub(crate) use self::protocols::communicators::{CallState, CommunicatorMut, Lateness, Slot};

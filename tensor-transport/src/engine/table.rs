@@ -6,7 +6,9 @@ use slab::Slab;
 /// A slot, with the generation of the entry in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Id {
+    #[serde(with = "postcard::fixint::le")]
     slot: u32,
+    #[serde(with = "postcard::fixint::le")]
     generation: u32,
 }
 

@@ -3,7 +3,7 @@
 use zerocopy::IntoBytes;
 
 use super::its_peer;
-use crate::engine::{Kind, LocalMemory, Output, Topic};
+use crate::engine::{Kind, LocalMemory, Op, Output, Topic};
 use crate::operation::{Completions, Finish, its_tensor, nothing};
 use crate::{Element, ErrorKind, Key, Layout, Node, Operation, Peer, Result, Tensor, View};
 
@@ -125,13 +125,14 @@ impl Node {
         &self,
         peer: Peer,
         key: Key,
-        memory: LocalMemory,
+        mut memory: LocalMemory,
         checksum: Result<Option<u32>, ErrorKind>,
         finish: Finish<T>,
     ) -> Operation<T> {
+        let (timers, mut key) = (self.timers(&Kind::Send(0)), Some(key));
         Operation::start_in_place(self, finish, |place| {
-            let op = place.insert(self.op("send", Kind::Send(0)));
-            (op.peer, op.key, op.memory) = (Some(peer), Some(key), memory);
+            let op = place.get_or_insert_with(|| Op::timed("send", Kind::Send(0), timers));
+            op.take_in(peer, &mut key, &mut memory);
             op.check_by(checksum);
         })
     }
@@ -141,12 +142,13 @@ impl Node {
         &self,
         peer: Peer,
         key: Key,
-        memory: LocalMemory,
+        mut memory: LocalMemory,
         finish: Finish<T>,
     ) -> Operation<T> {
+        let (timers, mut key) = (self.timers(&Kind::Recv(None)), Some(key));
         Operation::start_in_place(self, finish, |place| {
-            let op = place.insert(self.op("recv", Kind::Recv(None)));
-            (op.peer, op.key, op.memory) = (Some(peer), Some(key), memory);
+            let op = place.get_or_insert_with(|| Op::timed("recv", Kind::Recv(None), timers));
+            op.take_in(peer, &mut key, &mut memory);
         })
     }
 

@@ -19,7 +19,7 @@ pub use self::builder::NodeBuilder;
 pub use self::health::Health;
 pub use self::messages::Notice;
 use crate::driver::Driver;
-use crate::engine::{Kind, LocalMemory, Op, Topic};
+use crate::engine::{Kind, LocalMemory, Op, Timers, Topic};
 use crate::operation::Completions;
 use crate::tensor::anywhere;
 use crate::{
@@ -267,12 +267,15 @@ impl Node {
 
     #[inline(always)]
     pub(crate) fn op(&self, name: &'static str, kind: Kind) -> Op {
+        let timers = self.timers(&kind);
+        Op::timed(name, kind, timers)
+    }
+
+    #[inline(always)]
+    fn timers(&self, kind: &Kind) -> Timers {
         let has_idle_timeout = !(self.is_deadline || kind.is_open_ended());
-        let mut op = Op::new(name, kind, self.is_deadline.then_some(self.timeout));
-        if has_idle_timeout {
-            op.set_idle_timeout(self.timeout);
-        }
-        op
+        let timeouts = [self.is_deadline, has_idle_timeout].map(|it| it.then_some(self.timeout));
+        Timers::start(timeouts[0], timeouts[1])
     }
 
     /// What an operation fills: `tensor`, or else a new one.

@@ -120,7 +120,7 @@ impl Node {
                 pair,
                 peer,
                 name,
-                tensor: completion.tensor.take(),
+                tensor: completion.memory.take_tensor(),
             })
         })
     }

@@ -129,8 +129,12 @@ impl Version {
         &self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Operation<Vec<Tensor>> {
-        let all: Finish<_> =
-            |_, all| Ok(all.iter_mut().filter_map(|it| it.tensor.take()).collect());
+        let all: Finish<_> = |_, all| {
+            Ok(all
+                .iter_mut()
+                .filter_map(|it| it.memory.take_tensor())
+                .collect())
+        };
         let ops = names.into_iter().map(|name| self.op(name.as_ref(), None));
         let ops = ops.map(|op| Ok(op?.over(self.node.destination(None))));
         match ops.collect::<Result<Vec<_>>>() {

@@ -28,7 +28,7 @@ impl Layout {
         limits::check("a tensor's size in bytes", bytes, limits::TENSOR_BYTES)?;
         Ok(Self {
             dtype,
-            shape: shape.into(),
+            shape: SmallVec::from_slice(shape),
             count,
         })
     }
@@ -37,7 +37,7 @@ impl Layout {
     pub(crate) fn flat(dtype: DType, count: usize) -> Self {
         Self {
             dtype,
-            shape: [count][..].into(),
+            shape: SmallVec::from_buf_and_len([count, 0, 0, 0, 0, 0], 1),
             count,
         }
     }

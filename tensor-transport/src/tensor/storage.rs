@@ -88,9 +88,11 @@ impl Storage {
     }
 
     pub fn span(&self) -> Span {
-        Span::of(self.buffer())
-            .part(self.offset, self.len)
-            .expect("storage lies in its buffer")
+        let whole = Span::of(self.buffer());
+        match self.len == whole.len() {
+            true => whole,
+            false => (whole.part(self.offset, self.len)).expect("storage lies in its buffer"),
+        }
     }
 
     fn check_host(&self) -> Result<()> {

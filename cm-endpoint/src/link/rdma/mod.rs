@@ -114,7 +114,11 @@ impl RdmaLink {
         })
     }
 
-    fn enqueue_messages(&mut self) {
+    #[cold]
+    fn exchange_rail_messages(&mut self) {
+        for message in std::mem::take(&mut self.messages_in) {
+            self.handle_message(message);
+        }
         while let Some(message) = self.messages_out.front() {
             let body = postcard::to_stdvec(message).expect("it is plain data");
             let header = Header::new(Kind::Rail, 0, 0, body.len());
@@ -142,17 +146,16 @@ impl Transport for RdmaLink {
         for index in 0..self.rails.len() {
             worked |= self.poll_rail(index, handler)?;
         }
-        for message in std::mem::take(&mut self.messages_in) {
-            self.handle_message(message);
+        if !(self.messages_in.is_empty() && self.messages_out.is_empty()) {
+            self.exchange_rail_messages();
         }
-        self.enqueue_messages();
         for index in 0..self.rails.len() {
             self.rails[index].probe_if_wanted();
             self.ring_doorbell(index);
         }
         self.post_frames();
         self.post_ops();
-        worked |= self.ops.report(handler);
+        worked |= !self.ops.is_empty() && self.ops.report(handler);
         self.check_alive()?;
         if self.status_changed {
             self.tunnel_status(handler);

@@ -154,6 +154,11 @@ impl RailQueue {
         }
     }
 
+    #[inline]
+    pub fn has_chain(&self) -> bool {
+        !self.chain.is_empty()
+    }
+
     /// Posts the chain with one doorbell. After an error, the queue must be dropped.
     #[inline]
     pub fn ring_doorbell(&mut self) -> Result<(), RailError> {

@@ -27,7 +27,14 @@ impl RdmaLink {
     }
 
     /// Posts the frames that have not gone yet, or else an acknowledgement that is due.
+    #[inline]
     pub(super) fn post_frames(&mut self) {
+        if self.window.unsent().is_some() || self.window.is_ack_due() {
+            self.post_due_frames();
+        }
+    }
+
+    fn post_due_frames(&mut self) {
         let Carrier::Rail(index) = self.carrier else {
             return;
         };
@@ -197,8 +204,14 @@ impl RdmaLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn ring_doorbell(&mut self, index: usize) {
+        if (self.rails[index].queue.as_ref()).is_some_and(|queue| queue.has_chain()) {
+            self.post_chain(index);
+        }
+    }
+
+    fn post_chain(&mut self, index: usize) {
         let queue = self.rails[index].queue.as_mut();
         if let Some(Err(error)) = queue.map(|queue| queue.ring_doorbell()) {
             self.retire_rail(index, &error);

@@ -9,8 +9,8 @@ use cm_endpoint::{Connection, Piece};
 use super::{POOL, buffer, key, layout};
 use crate::engine::{
     Attempt, CallState, Completion, Direction, Engine, ExportTerms, Id, Kind, LocalMemory, Op,
-    Output, PairState, PublishedTensor, PublishedVersion, RmaBatch, Slot, Target, Topic, Usage,
-    Watch,
+    Output, PairState, PublishedTensor, PublishedVersion, RmaBatch, Slot, Target, Timers, Topic,
+    Usage, Watch,
 };
 use crate::fuzz::assert_printable;
 use crate::{Peer, Tensor};
@@ -93,8 +93,7 @@ impl User {
                 );
             }
             _ => {
-                let mut op = self.op(input)?;
-                op.set_idle_timeout(TIMEOUT);
+                let op = self.op(input)?;
                 let is_filled = matches!(op.kind, Kind::Recv(_) | Kind::Ask(_, Usage::Fetch(_)));
                 let id = self.engine.start(|place| *place = Some(op));
                 if input.arbitrary()? {
@@ -107,12 +106,12 @@ impl User {
     }
 
     fn op(&self, input: &mut Unstructured<'_>) -> Result<Op> {
-        let alone = |kind| Op::new("a call", kind, None);
+        let alone = |kind| Op::timed("a call", kind, Timers::start(None, Some(TIMEOUT)));
         let op = |kind| alone(kind).with(self.peer);
         let source = LocalMemory::Owned(tensor(input, 1)?);
         let destination = match input.arbitrary()? {
             true => LocalMemory::Owned(tensor(input, UNFILLED)?),
-            false => LocalMemory::NONE,
+            false => LocalMemory::Unallocated(None),
         };
         let (key, target) = (key(input)?, Target::Export(Id::from_token(0)));
         Ok(match (input.arbitrary::<u8>()? % 14, self.windows.last()) {
@@ -160,7 +159,7 @@ impl User {
         let engine = &mut self.engine;
         let done = Vec::from_iter(self.started.extract_if(.., |it| engine.ops.is_done(it.0)));
         for (id, is_filled) in done {
-            let mut completion = Completion::NONE;
+            let mut completion = Completion::empty();
             engine.collect(id, &mut completion);
             completion.verify();
             if let Err(error) = &completion.result {
@@ -175,7 +174,9 @@ impl User {
             }
             match completion.output {
                 Output::Window(id, ..) => self.windows.push(id),
-                Output::Arrival(pair) => self.arrivals.push((pair, completion.tensor)),
+                Output::Arrival(pair) => {
+                    self.arrivals.push((pair, completion.memory.take_tensor()))
+                }
                 _ => {}
             }
         }

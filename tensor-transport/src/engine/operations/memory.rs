@@ -22,8 +22,6 @@ pub(crate) enum LocalMemory {
 }
 
 impl LocalMemory {
-    pub const NONE: Self = Self::Unallocated(None);
-
     /// Bytes that the starter keeps valid.
     pub fn bytes(span: Span) -> Self {
         let layout = Layout::flat(crate::DType::U8, span.len());
@@ -31,7 +29,7 @@ impl LocalMemory {
     }
 
     pub fn take(&mut self) -> Self {
-        std::mem::replace(self, Self::NONE)
+        std::mem::replace(self, Self::Unallocated(None))
     }
 
     pub fn layout(&self) -> Option<&Layout> {
@@ -65,6 +63,15 @@ impl LocalMemory {
 
     pub fn tensor(&mut self) -> Option<&mut Tensor> {
         match self {
+            Self::Owned(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    /// Takes it if it is a tensor.
+    pub fn take_tensor(&mut self) -> Option<Tensor> {
+        self.tensor()?;
+        match self.take() {
             Self::Owned(tensor) => Some(tensor),
             _ => None,
         }

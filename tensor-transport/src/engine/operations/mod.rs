@@ -19,7 +19,7 @@ pub(crate) use self::kind::{
     Attempt, Direction, ExportTerms, Kind, PairState, RmaBatch, Topic, Usage,
 };
 pub(crate) use self::memory::LocalMemory;
-pub(crate) use self::op::{Completion, Op, OpPoll, Output};
+pub(crate) use self::op::{Completion, Op, OpPoll, Output, Timers};
 use self::op::{Handle, MemoryUse, Phase};
 pub(crate) use self::preparation::Prepared;
 use super::resources::{Deferred, Resources, WaitKey};

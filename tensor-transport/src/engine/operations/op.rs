@@ -12,7 +12,7 @@ use crate::engine::resources::Resources;
 use crate::engine::{Id, PeerKey};
 use crate::idle::IdleTimer;
 use crate::tensor::anywhere;
-use crate::{Error, ErrorKind, Key, Layout, Peer, Tensor};
+use crate::{Error, ErrorKind, Key, Layout, Peer};
 
 /// What a step of a protocol has made of an operation. If it is ready, the engine ends it so.
 pub(crate) type OpPoll = Poll<Result<(), ErrorKind>>;
@@ -62,13 +62,27 @@ pub(super) enum Handle {
     Dropped,
 }
 
-pub(super) struct Timers {
-    pub started: Instant,
-    pub deadline: Option<Instant>,
+pub(crate) struct Timers {
+    pub(super) started: Instant,
+    pub(super) deadline: Option<Instant>,
     /// Unlike the deadline, it counts only time with no progress.
-    pub idle: Option<IdleTimer>,
+    pub(super) idle: Option<IdleTimer>,
     /// Since the idle timer's last tick.
-    pub has_advanced: bool,
+    pub(super) has_advanced: bool,
+}
+
+impl Timers {
+    /// From now, it may take `timeout`, and may go without progress for `idle_timeout`.
+    #[inline(always)]
+    pub fn start(timeout: Option<Duration>, idle_timeout: Option<Duration>) -> Self {
+        let started = Instant::now();
+        Self {
+            started,
+            deadline: timeout.and_then(|timeout| started.checked_add(timeout)),
+            idle: idle_timeout.and_then(|timeout| IdleTimer::start(timeout, started)),
+            has_advanced: false,
+        }
+    }
 }
 
 /// What this node is doing with an operation's memory.
@@ -99,13 +113,18 @@ impl Op {
     /// An operation that starts now and may take `timeout`.
     #[inline(always)]
     pub fn new(name: &'static str, kind: Kind, timeout: Option<Duration>) -> Self {
-        let started = Instant::now();
+        Self::timed(name, kind, Timers::start(timeout, None))
+    }
+
+    /// It calls nothing, so the compiler can write it straight to where it stays.
+    #[inline(always)]
+    pub fn timed(name: &'static str, kind: Kind, timers: Timers) -> Self {
         Self {
             name,
             kind,
             peer: None,
             key: None,
-            memory: LocalMemory::NONE,
+            memory: LocalMemory::Unallocated(None),
             checksum: None,
             id: Id::NONE,
             output: Output::None,
@@ -116,23 +135,12 @@ impl Op {
                 waker: None,
                 is_waited_for: false,
             },
-            timers: Timers {
-                started,
-                deadline: timeout.and_then(|timeout| started.checked_add(timeout)),
-                idle: None,
-                has_advanced: false,
-            },
+            timers,
             memory_use: MemoryUse::Idle,
             exposures: SmallVec::new(),
             registered: None,
             span: tracing::Span::none(),
         }
-    }
-
-    /// It may go without progress for `timeout`.
-    #[inline(always)]
-    pub fn set_idle_timeout(&mut self, timeout: Duration) {
-        self.timers.idle = IdleTimer::start(timeout, self.timers.started);
     }
 
     pub fn with(mut self, peer: Peer) -> Self {
@@ -150,7 +158,16 @@ impl Op {
         self
     }
 
+    /// As the three above, for a new one that is in its place. By value, each would be copied thrice.
+    #[inline(always)]
+    pub fn take_in(&mut self, peer: Peer, key: &mut Option<Key>, memory: &mut LocalMemory) {
+        self.peer = Some(peer);
+        std::mem::swap(&mut self.key, key);
+        std::mem::swap(&mut self.memory, memory);
+    }
+
     /// An error fails the operation before it starts.
+    #[inline]
     pub fn check_by(&mut self, checksum: Result<Option<u32>, ErrorKind>) {
         match checksum {
             Ok(checksum) => self.checksum = checksum,
@@ -159,6 +176,7 @@ impl Op {
     }
 
     /// Gives it its result and stops nothing: it has not started, or will end by itself.
+    #[inline]
     pub fn fix_result(&mut self, result: Result<(), ErrorKind>) {
         (self.phase, self.timers.idle) = (Phase::Ended(result), None);
     }
@@ -199,6 +217,7 @@ impl Op {
         }
     }
 
+    #[cold]
     pub fn error(&self, kind: ErrorKind) -> Error {
         (Error::from(kind).during(self.name)).with(self.peer, self.key.clone())
     }
@@ -209,28 +228,30 @@ pub(crate) struct Completion {
     pub result: Result<(), Error>,
     pub peer: Option<Peer>,
     pub key: Option<Key>,
-    pub tensor: Option<Tensor>,
+    /// Dropping it may run the code of a region's owner, so that waits until the engine is unlocked.
+    pub memory: LocalMemory,
     pub output: Output,
     name: &'static str,
-    /// Dropping it may run the code of a region's owner, so that waits until the engine is unlocked.
-    borrowed: Option<Span>,
     pub registered: Option<Box<Span>>,
     /// What the bytes that arrived are yet to be checked against.
     checksum: Option<u32>,
 }
 
 impl Completion {
-    pub const NONE: Self = Self {
-        result: Ok(()),
-        peer: None,
-        key: None,
-        tensor: None,
-        output: Output::None,
-        name: "",
-        borrowed: None,
-        registered: None,
-        checksum: None,
-    };
+    /// A constant would be copied whole, where this sets only a few words.
+    #[inline(always)]
+    pub fn empty() -> Self {
+        Self {
+            result: Ok(()),
+            peer: None,
+            key: None,
+            memory: LocalMemory::Unallocated(None),
+            output: Output::None,
+            name: "",
+            registered: None,
+            checksum: None,
+        }
+    }
 
     /// Fills in what `op` leaves.
     pub(super) fn take_from(&mut self, op: &mut Op, res: &Resources) {
@@ -239,13 +260,11 @@ impl Completion {
             Err(kind) => self.result = Err(res.links.with_rank(op.error(kind.clone()))),
         }
         (self.name, self.peer, self.registered) = (op.name, op.peer, op.registered.take());
-        std::mem::swap(&mut self.key, &mut op.key);
-        std::mem::swap(&mut self.output, &mut op.output);
-        match op.memory.take() {
-            LocalMemory::Owned(tensor) => self.tensor = Some(tensor),
-            LocalMemory::Borrowed(span, _) => self.borrowed = Some(span),
-            LocalMemory::Unallocated(_) => {}
+        self.key = op.key.take();
+        if !matches!(op.output, Output::None) {
+            self.output = std::mem::take(&mut op.output);
         }
+        std::mem::swap(&mut self.memory, &mut op.memory);
     }
 
     /// Checks what arrived against its checksum, which takes too long to do with the engine locked.
@@ -254,11 +273,9 @@ impl Completion {
         let Some(sent) = self.checksum.take() else {
             return;
         };
-        let owned = self.tensor.as_ref().map(|tensor| tensor.storage.span());
-        let span = owned.or(self.borrowed.take());
         // SAFETY: the operation is done, so nothing else uses its memory, and the starter of a
         // borrowing one has not returned yet.
-        let kind = match unsafe { anywhere::checksum(&span.unwrap_or(anywhere::span_of(&[]))) } {
+        let kind = match unsafe { anywhere::checksum(&self.memory.span()) } {
             Ok(arrived) if arrived == sent => return,
             Ok(arrived) => ErrorKind::Checksum { sent, arrived },
             Err(kind) => kind,

@@ -39,7 +39,9 @@ impl Item {
     /// Makes it the result of `op`.
     pub fn give_to(self, op: &mut Op) -> OpPoll {
         (op.peer, op.key) = (self.peer, self.key);
-        op.memory = self.tensor.map_or(LocalMemory::NONE, LocalMemory::Owned);
+        op.memory = self
+            .tensor
+            .map_or(LocalMemory::Unallocated(None), LocalMemory::Owned);
         Poll::Ready(self.output.map(|output| op.output = output))
     }
 
