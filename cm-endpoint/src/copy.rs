@@ -72,6 +72,19 @@ pub unsafe fn copy_part(from: *const u8, to: *mut u8, len: usize, whole: usize) 
     unsafe { Copier::new(whole).copy(from, to, len) }
 }
 
+/// Asks for the first lines of the `len` bytes at `start`, which are about to be copied.
+#[inline]
+pub(crate) fn prefetch(start: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for at in (0..len.min(x86::AHEAD)).step_by(CACHE_LINE) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, len);
+}
+
 /// As `to.copy_from_slice(from)`.
 ///
 /// # Panics
@@ -113,7 +126,7 @@ mod x86 {
 
     pub const SHORTEST: usize = 1024;
     /// How far ahead lines are asked for: about as many as a core can have on their way.
-    const AHEAD: usize = 1024;
+    pub const AHEAD: usize = 1024;
 
     /// Intel's `rep movsb` overwrites a line without fetching it, which no loop can.
     static LOOP_IS_FASTER: LazyLock<bool> = LazyLock::new(|| {

@@ -26,14 +26,16 @@ use self::imports::{ImportedRegion, MappingGuard};
 use self::rings::{Rings, Side};
 use self::segment::SharedSegment;
 use super::{FrameHandler, Transport};
-use crate::copy::copy_part;
+use crate::copy::{Copier, prefetch};
 use crate::fair_queue::FairQueue;
 use crate::frame::{Body, Header};
 use crate::lease::{AccessPath, GenerationTable};
 use crate::peer::Role;
 use crate::span::SharedAddress;
 use crate::transfer::Direction;
-use crate::{ConnectionStats, Error, Lease, Mapping, Outcome, Result, Span, Straggler, Transfer};
+use crate::{
+    ConnectionStats, Error, Lease, Mapping, Outcome, Piece, Result, Span, Straggler, Transfer,
+};
 
 /// Bytes copied in one `poll`, so that other peers and threads get their turn.
 const COPY_BUDGET: usize = 1 << 20;
@@ -41,6 +43,34 @@ const COPY_BUDGET: usize = 1 << 20;
 struct PendingCopy {
     transfer: Transfer,
     mapping: Mapping,
+}
+
+/// Copies the transfer's next pieces behind one fence, up to `budget` bytes, and says how many.
+fn copy_pieces(transfer: &mut Transfer, mapping: &Mapping, budget: usize) -> usize {
+    let ends = |piece: Piece| {
+        let local = transfer.local.at(piece.local);
+        let remote = mapping.as_ptr().wrapping_add(piece.remote as usize);
+        match transfer.direction {
+            Direction::Read => (remote, local),
+            Direction::Write => (local, remote),
+        }
+    };
+    let (copier, mut left) = (Copier::new(transfer.local.len()), budget);
+    while left > 0
+        && let Some(chunk) = transfer.cursor.take(left)
+    {
+        // The hardware cannot guess where a scattered piece starts.
+        if let Some(next) = transfer.cursor.peek(left) {
+            prefetch(ends(next).0, next.len as usize);
+        }
+        let (from, to) = ends(chunk);
+        // SAFETY: the piece was checked against both lengths, `find` checked the lease against the
+        // mapping, and the caller of `Connection::start` vouches for `local`. Only a piece that
+        // overlaps it touches the target before the fence, and those land in no fixed order.
+        unsafe { copier.copy(from, to, chunk.len as usize) };
+        left -= chunk.len as usize;
+    }
+    budget - left
 }
 
 struct ShmLink {
@@ -162,22 +192,14 @@ impl ShmLink {
         while let Some(PendingCopy { transfer, mapping }) = self.copies.front_mut() {
             let live = mapping.is_live();
             if live && !transfer.cursor.is_finished() {
-                let Some(chunk) = transfer.cursor.take(budget).filter(|_| budget > 0) else {
+                if budget == 0 {
                     return;
-                };
-                let local = transfer.local.at(chunk.local);
-                let remote = mapping.as_ptr().wrapping_add(chunk.remote as usize);
-                let (from, to) = match transfer.direction {
-                    Direction::Read => (remote, local),
-                    Direction::Write => (local, remote),
-                };
-                // SAFETY: the piece was checked against both lengths, `find` checked the lease
-                // against the mapping, and the caller of `Connection::start` vouches for `local`.
-                unsafe { copy_part(from, to, chunk.len as usize, transfer.local.len()) };
-                budget -= chunk.len as usize;
-                self.moved_bytes += chunk.len;
+                }
+                let bytes = copy_pieces(transfer, mapping, budget);
+                budget -= bytes;
+                self.moved_bytes += bytes as u64;
                 let is_finished = transfer.cursor.is_finished();
-                self.copies.charge(chunk.len, is_finished);
+                self.copies.charge(bytes as u64, is_finished);
                 continue;
             }
             let outcome = match live {
