@@ -47,8 +47,10 @@ usage: cargo xtask COMMAND
       Beside perftest on two real hosts. Run it on both; HOST is that of rank 0.
   bench torch [--torch RELEASE] [--ranks N] [--filter TEXT] [--sizes 4KiB,1MiB,...]
       Each call of torch.distributed and a training step, beside Gloo and DeepSpeed.
+  bench pages [--rounds N]
+      Batches of scattered KV pages on shared memory, from Rust and from Python, beside NIXL.
   bench growth
-      How costs grow with regions, tensors in flight and ranks, and what a backward pass hides.
+      How costs grow with regions, tensors in flight, connections and ranks, and what a backward pass hides.
   bench parameters|checkpoint|candle|fetch [--rounds N]
       Small parameters and checkpoints beside PyTorch, candle's adapters, and `fetch` beside curl.
   simulate [--seeds FIRST..END | --seed SEED [--trace] | --planted]

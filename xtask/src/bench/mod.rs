@@ -2,6 +2,7 @@
 
 mod fetch;
 mod growth;
+mod pages;
 mod peers;
 mod rdma;
 mod rounds;
@@ -18,6 +19,7 @@ type Part = (&'static str, fn(lexopt::Parser) -> Result<()>);
 
 const PARTS: &[Part] = &[
     ("peers", peers::main),
+    ("pages", pages::main),
     ("rdma", rdma::main),
     ("torch", torch::main),
     ("growth", growth::main),

@@ -166,8 +166,8 @@ impl User {
                 assert_printable(error);
             } else if is_filled && !has_garbled {
                 let tensor = completion
-                    .tensor
-                    .as_ref()
+                    .memory
+                    .tensor()
                     .expect("a success with no tensor");
                 let first = tensor.as_bytes().unwrap().first();
                 assert_ne!(first, Some(&UNFILLED), "a success with no bytes");

@@ -78,6 +78,15 @@ pub fn mpi_folder() -> Result<PathBuf> {
     install(&home).map(|()| home.join("mpi"))
 }
 
+/// Runs its arguments in a network namespace of their own, since some peers listen on every address.
+pub fn isolated() -> Command {
+    let mut command = Command::new("unshare");
+    let script = r#"PATH=$PATH:/usr/sbin ip link set lo up && exec "$@""#;
+    command.args(["--map-root-user", "--net", "sh", "-c", script, "sh"]);
+    command.env("PYTHONDONTWRITEBYTECODE", "1");
+    command
+}
+
 impl Field {
     pub fn prepare() -> Result<Self> {
         packages::require(&[packages::NAMESPACES, packages::MOONCAKE])?;
@@ -126,13 +135,9 @@ impl Field {
         Ok(())
     }
 
-    /// Each runs in a network namespace of its own, since some of the peers listen on every address.
     fn command(&self, job: &Job) -> Command {
         use Contender::*;
-        let mut command = Command::new("unshare");
-        let script = r#"PATH=$PATH:/usr/sbin ip link set lo up && exec "$@""#;
-        command.args(["--map-root-user", "--net", "sh", "-c", script, "sh"]);
-        command.env("PYTHONDONTWRITEBYTECODE", "1");
+        let mut command = isolated();
         let (python, setting) = (self.home.join("python/bin/python"), job.setting);
         let sizes = Vec::from_iter(job.sizes.iter().map(usize::to_string));
         let operations = job.operations.join(",");

@@ -14,8 +14,9 @@ use anyhow::{Result, ensure};
 use lexopt::prelude::*;
 
 use self::contenders::Field;
-pub use self::contenders::mpi_folder;
+pub use self::contenders::{isolated, mpi_folder};
 use self::times::Times;
+pub use self::times::median;
 
 pub fn main(mut args: lexopt::Parser) -> Result<()> {
     let (mut rounds, mut filter, mut chart, mut is_detailed) = (3, String::new(), None, false);
