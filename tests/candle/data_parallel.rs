@@ -6,7 +6,9 @@ use candle_nn::{AdamW, Optimizer, ParamsAdamW, SGD, VarMap};
 use tensorverbs::Group;
 use tensorverbs::candle::DataParallel;
 
-use crate::support::{CPU, Model, add, assert_refused, insert, linear_loss, on_ranks, values};
+use crate::support::{
+    CPU, Model, add, assert_refused, insert, linear_loss, on_link, on_ranks, values,
+};
 
 /// A step takes the average gradient off each weight.
 fn descent(group: &Group, map: &VarMap) -> Result<DataParallel<SGD>> {
@@ -43,7 +45,7 @@ fn candles_optimizers_reach_their_one_process_weights() {
 #[test]
 fn many_variables_of_one_shape_are_paired_by_name_in_few_messages() {
     const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
-    on_ranks(2, |group| {
+    on_link(tensorverbs::Link::Tcp, 2, |group| {
         let (map, rank) = (VarMap::new(), group.rank() as f64);
         let make = |at: usize| {
             add(

@@ -10,15 +10,19 @@ use std::time::Duration;
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::VarMap;
-use tensorverbs::{Config, Group, Node, Secret};
+use tensorverbs::{Config, Group, Link, Node, Secret};
 
 pub const CPU: &Device = &Device::Cpu;
 
 /// Each `VarMap` has an order of its own in threads too.
 pub fn on_ranks(size: usize, body: impl Fn(&Group) -> Result<()> + Sync) {
+    on_link(Link::Shm, size, body);
+}
+
+pub fn on_link(link: Link, size: usize, body: impl Fn(&Group) -> Result<()> + Sync) {
     let (_reservation, master) = port::reserve_port(Ipv4Addr::LOCALHOST.into());
     let member = |rank| {
-        let node = Node::builder(Config::new(Secret::new("candle"))).bind(master.ip());
+        let node = Node::builder(Config::new(Secret::new("candle")).link(link)).bind(master.ip());
         let builder = Group::builder(rank, size).node(node);
         let builder = builder.master("127.0.0.1", master.port());
         let group = builder.timeout(Duration::from_secs(60)).join().unwrap();

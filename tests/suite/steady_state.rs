@@ -9,6 +9,39 @@ on_every_link!(
     long_heap_slices_are_not_copied_in_frames_or_registered_for_each_peer,
 );
 
+#[test]
+fn a_hosts_collectives_move_no_bytes_through_its_connections_but_long_pool_memory() {
+    for size in [2, 3, 8] {
+        Job::new(Link::Shm, size).run(|group| {
+            let node = group.transport();
+            let moved = || {
+                let reports = node.peers().into_iter().filter_map(|it| node.report(it));
+                reports
+                    .map(|it| it.bytes_sent + it.bytes_received)
+                    .sum::<u64>()
+            };
+            for count in [1, 9_001, 200_003] {
+                let (mut own, mut all) = (vec![1f32; count], vec![1f32; size * count]);
+                group.all_reduce(&mut all, ReduceOp::Sum).unwrap();
+                group.broadcast(&mut all, size - 1).unwrap();
+                (group.reduce_scatter(&all, &mut own, Parts::Even, ReduceOp::Sum)).unwrap();
+                group.all_gather(&own, &mut all, Parts::Even).unwrap();
+                (group.all_to_all(&all.clone(), Parts::Even, &mut all, Parts::Even)).unwrap();
+                assert!(all == vec![(size * size) as f32; size * count]);
+            }
+            let all_gather = |count| {
+                let [own, all] = [count, size * count].map(|it| node.zeros::<f32>([it]).unwrap());
+                (group.start_all_gather(own, all, Parts::Even).wait()).unwrap();
+            };
+            all_gather(9_001);
+            assert_eq!(moved(), 0);
+            all_gather(200_003);
+            assert!(moved() > 0);
+            group.barrier().unwrap();
+        });
+    }
+}
+
 /// From five ranks, a shard is less than a quarter of the slice.
 fn long_heap_slices_are_not_copied_in_frames_or_registered_for_each_peer(link: Link) {
     Job::new(link, 5).run(|group| {

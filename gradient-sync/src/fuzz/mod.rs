@@ -6,7 +6,7 @@ pub(crate) mod ranks;
 
 pub use self::checkpoints::Checkpoints;
 pub use self::messages::messages;
-pub(crate) use self::ranks::send_forged;
+pub(crate) use self::ranks::{is_forged, send_forged};
 pub use crate::join::fuzz::{roster, store_replies, variables};
 
 pub(crate) fn assert_printable(text: impl ToString) {

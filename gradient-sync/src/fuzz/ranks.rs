@@ -20,15 +20,22 @@ type Forger = Arc<Mutex<dyn FnMut(Vec<u8>) -> Vec<Vec<u8>> + Send>>;
 /// By node, since any of its threads may send.
 static FORGERS: Mutex<Vec<(Peer, Forger)>> = Mutex::new(Vec::new());
 
+fn forger_of(communicator: &Communicator) -> Option<Forger> {
+    let own = communicator.node().peer();
+    (FORGERS.lock().iter()).find_map(|(node, forger)| (*node == own).then(|| forger.clone()))
+}
+
+pub(crate) fn is_forged(communicator: &Communicator) -> bool {
+    forger_of(communicator).is_some()
+}
+
 pub(crate) async fn send_forged(
     communicator: &Communicator,
     to: usize,
     tag: u64,
     message: Vec<u8>,
 ) -> tensor_transport::Result<()> {
-    let own = communicator.node().peer();
-    let forger = FORGERS.lock().iter().find(|it| it.0 == own).cloned();
-    let messages = forger.map_or(vec![message.clone()], |(_, forger)| forger.lock()(message));
+    let messages = forger_of(communicator).map_or(vec![message.clone()], |it| it.lock()(message));
     for message in messages {
         communicator.send(to, tag, &[], &message).await?;
     }

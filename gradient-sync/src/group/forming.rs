@@ -62,7 +62,7 @@ impl Group {
             let own = guard.run(Call::JOIN, async |executor| executor.map_arena().await)?;
             let mut is_mapped = [own.is_some().into()];
             all_reduce(topology.clone(), &mut is_mapped, ReduceOp::Min)?;
-            arena = own.filter(|_| is_mapped == [1]).map(Arc::new);
+            arena = own.filter(|_| is_mapped != [0]).map(Arc::new);
             if arena.is_none() {
                 tracing::warn!("a rank cannot map the group's arena, so its calls will be slower");
             }

@@ -160,6 +160,12 @@ impl Arena {
     /// So many bytes at the start of a slot share a cache line with its mark.
     pub const FIRST_LINE: usize = 64 - MARK;
 
+    /// The communicator that made it.
+    #[inline]
+    pub fn communicator(&self) -> &Communicator {
+        &self.communicator
+    }
+
     /// # Errors
     /// If it is in use, or an earlier step did not end.
     #[inline]
@@ -229,6 +235,16 @@ impl Arena {
         true
     }
 
+    /// A member that died while it waited has left its mark, which must not pass for its taking part.
+    #[cold]
+    fn expect_all_members(&self) -> Result<()> {
+        let mut loss = None;
+        (self.communicator).with_state(|mut state| loss = state.loss());
+        loss.map_or(Ok(()), |(rank, why)| {
+            Err(self.communicator.error(rank, why))
+        })
+    }
+
     async fn wake_sleepers(&self) {
         let communicator = &self.communicator;
         let sleepers = self.sleepers_on(communicator.rank).swap(0, Relaxed);
@@ -262,8 +278,10 @@ impl Arena {
     fn poll_marks(&self, waker: &Waker, row: Row) -> Poll<Result<()>> {
         let communicator = &self.communicator;
         for rank in self.missing(row) {
+            let mut loss = None;
             let polled = communicator.poll_with(waker, rank, |engine| {
                 let mut state = engine.communicator(communicator.slot);
+                loss = state.loss();
                 while state.recv(rank, TAG, &mut |_| ()) {}
                 (self.sleepers_on(rank)).fetch_or(1 << communicator.rank, Relaxed);
                 // Pairs with the fence in `exchange`: one of the two sees the other's store.
@@ -276,7 +294,9 @@ impl Arena {
                 }
             })?;
             if polled.is_pending() {
-                return Poll::Pending;
+                // It cannot have finished the step, even if it has made its own mark.
+                let fail = |(rank, why)| Poll::Ready(Err(communicator.error(rank, why)));
+                return loss.map_or(Poll::Pending, fail);
             }
         }
         Poll::Ready(Ok(()))
@@ -303,12 +323,15 @@ impl Steps<'_> {
     /// member's `is_long` says whether the step carries more than the slots' first lines.
     ///
     /// # Errors
-    /// If a member that is awaited is gone, or the communicator has failed.
+    /// If a member is gone before the step ends, or the communicator has failed.
     #[inline]
     pub async fn exchange(&mut self, is_long: bool, meanwhile: impl FnOnce()) -> Result<()> {
         assert!(!self.is_in_step, "a step has not ended");
         self.is_in_step = true;
         let (arena, row, rank) = (self.arena, self.rows[1], self.arena.rank);
+        if arena.communicator.calls.has_lost_member() {
+            arena.expect_all_members()?;
+        }
         (arena.mark(row, rank)).store(2 * row.step + u64::from(is_long), Release);
         meanwhile();
         let have_all_marked = arena.spin(row);

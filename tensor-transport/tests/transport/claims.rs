@@ -10,6 +10,11 @@ use crate::support::*;
 const OFFER: u8 = 0;
 const ANSWER: u8 = 3;
 
+/// An operation's id, in the first slot.
+const fn id(generation: u32) -> [[u8; 4]; 2] {
+    [[0; 4], generation.to_le_bytes()]
+}
+
 /// What a node that waits for the key `name` makes of `message` from a member with no engine.
 fn received(name: &str, message: impl serde::Serialize) -> (Node, Result<Tensor, Failure>) {
     let node = node(Link::Tcp);
@@ -32,7 +37,7 @@ fn offer(name: &str, shape: &[usize]) -> impl serde::Serialize {
     let len: usize = shape.iter().product();
     let lease = (len > 0).then_some((0, 1u32, len, false, false, 0u8));
     let (key, layout) = ((None::<u64>, name), (DType::U8.code(), shape));
-    (OFFER, (0, 0), key, layout, None::<u32>, lease, false)
+    (OFFER, id(0), key, layout, None::<u32>, lease, false)
 }
 
 #[track_caller]
@@ -58,7 +63,7 @@ fn an_offer_may_reach_each_limit_and_not_pass_it() {
 
 #[test]
 fn a_length_that_nothing_follows_is_refused() {
-    let start = (OFFER, (0, 0), None::<u64>);
+    let start = (OFFER, id(0), None::<u64>);
     assert_malformed(received("x", (start, usize::MAX)));
     assert_malformed(received("x", (start, "x", DType::U8.code(), usize::MAX)));
 }
@@ -66,5 +71,5 @@ fn a_length_that_nothing_follows_is_refused() {
 #[test]
 fn a_peers_word_alone_does_not_make_a_receive_succeed() {
     // The node's second operation has the slot of its first.
-    assert_malformed(received("x", (ANSWER, (0u32, 1u32), None::<u8>)));
+    assert_malformed(received("x", (ANSWER, id(1), None::<u8>)));
 }

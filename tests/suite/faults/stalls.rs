@@ -176,9 +176,10 @@ fn a_healthy_job_warns_of_nothing_and_logs_true_sizes(link: Link) {
     });
     Job::new(link, 2).run(|group| {
         const LEN: usize = 5 << 20;
+        let (own, mut all) = (pattern(LEN, group.rank()), vec![0u8; 2 * LEN]);
+        let own = group.transport().tensor_from(&own, [LEN]).unwrap();
         log::record();
-        let (own, mut all) = (pattern(LEN, group.rank()), vec![0; 2 * LEN]);
-        (group.all_gather(&own, &mut all, tensorverbs::Parts::Even)).unwrap();
+        (group.all_gather(own.as_bytes().unwrap(), &mut all, tensorverbs::Parts::Even)).unwrap();
         let text = log::recorded();
         let sizes = text
             .split("done\n")

@@ -95,15 +95,21 @@ fn an_idle_peer_unmaps_a_slab_as_soon_as_it_is_released() {
     });
 }
 
-/// Under `ulimit -f`, a new slab is private, so no peer can map the copy of a heap slice.
+/// Under `ulimit -f`, a new slab is private, so no peer can map the copy of a heap slice. The
+/// other rank's pool memory keeps the call out of the arena.
 #[test]
 fn heap_slices_go_through_the_pool_again_after_a_shortage() {
     Job::new(Link::Shm, 2).run(|group| {
         let (node, other) = (group.transport(), group.peer(1 - group.rank()).unwrap());
-        let copied_in_all_reduce = || {
+        let mut pooled = (group.rank() == 0).then(|| node.zeros::<u8>([3 * MIB]).unwrap());
+        let mut copied_in_all_reduce = || {
             let before = node.report(other).unwrap().copied_bytes;
-            let mut values = vec![1u8; 3 * MIB];
-            group.all_reduce(&mut values, ReduceOp::Sum).unwrap();
+            let mut heap = vec![0u8; 3 * MIB];
+            let values = pooled
+                .as_mut()
+                .map_or(&mut heap[..], |it| it.as_bytes_mut().unwrap());
+            values.fill(1);
+            group.all_reduce(values, ReduceOp::Sum).unwrap();
             assert!(values.iter().all(|&sum| sum == 2));
             (node.report(other).unwrap().copied_bytes - before) as usize
         };

@@ -84,6 +84,15 @@ impl Executor {
         }
     }
 
+    /// Makes the group's arena. It is `None` on a rank that cannot map it.
+    pub async fn map_arena(&self) -> Result<Option<Arena>> {
+        let arena = arena::map(&self.communicator).await?;
+        // Calls in an arena send nothing that a fuzzer could forge.
+        #[cfg(any(test, fuzzing))]
+        let arena = arena.filter(|_| !crate::fuzz::is_forged(&self.communicator));
+        Ok(arena)
+    }
+
     /// Every executor of a communicator, on every rank, must have its arena if one does.
     pub fn with_arena(self, arena: Option<&Arc<Arena>>) -> Self {
         let arena = arena.cloned().map(ArenaUser::new);
@@ -106,7 +115,9 @@ impl Executor {
         inputs: &mut [Operand<'_>],
         outputs: &mut [Operand<'_>],
     ) -> Result<()> {
-        if self.run_in_arena(plan, inputs, outputs).await? {
+        if let Some(arena) = &mut self.arena
+            && arena.run(plan, inputs, outputs).await?
+        {
             return Ok(());
         }
         let algorithm = plan.algorithm(&self.topology);
@@ -152,7 +163,10 @@ impl Executor {
         (shards, destination): (&Partition, Destination),
         arithmetic: Arithmetic<'_>,
     ) -> Result<()> {
-        self.check_in_arena(call).await?;
+        // Ranks in another call start in the arena, and would not notice a schedule.
+        if let Some(arena) = &mut self.arena {
+            arena.check(call).await?;
+        }
         let algorithm = select(Family::Update, shards.len(), &self.topology);
         let origin = (arithmetic.spec).map_or(Origin::Kernel, |spec| spec.origin(false));
         let sharding = (algorithm, shards, origin, destination);

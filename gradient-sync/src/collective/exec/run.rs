@@ -148,9 +148,9 @@ impl<'a> Run<'a> {
                 // which the failure then drops.
                 Ok(unsafe { self.executor.rma.expose(to, slice.buffer, span, access) }.await?)
             }
-            Action::Check(None) => match self.executor.check_in_arena(self.call).await? {
-                true => Ok(()),
-                false => self.executor.check(self.call, Payload::Nothing).await,
+            Action::Check(None) => match &mut self.executor.arena {
+                Some(arena) => arena.check(self.call).await,
+                None => self.executor.check(self.call, Payload::Nothing).await,
             },
             Action::Check(Some(own)) => self.executor.check_parts(self.call, own).await,
             Action::Attach(from, buffer, fetch_len) => Ok(rma

@@ -157,10 +157,13 @@ impl Placement {
             Partition::new(Parts::Of(&counts), 0, rules.cell, ranks.end).unwrap()
         };
         let sent = Vec::from_iter(ranks.clone().map(|from| parts(&|to| count(from, to))));
-        let is_gather = matches!(work([0, 0].map(|it| sent[it].clone())), Work::Gather(..));
+        let is_same_for_all = matches!(
+            work([0, 0].map(|it| sent[it].clone())),
+            Work::Gather(..) | Work::Broadcast(..)
+        );
         let rank = |rank: usize| {
             let received = parts(&|from| count(from, rank));
-            let middle = if is_gather {
+            let middle = if is_same_for_all {
                 sent[rank].longest()
             } else {
                 sent[rank].count()
@@ -176,7 +179,7 @@ impl Placement {
         let model = Model::run(ranks.clone().map(rank).collect(), rules);
         for (to, state) in model.ranks.iter().enumerate() {
             let piece = |from: usize| {
-                let elements = if is_gather {
+                let elements = if is_same_for_all {
                     0..count(from, to)
                 } else {
                     sent[from].elements_of(to)

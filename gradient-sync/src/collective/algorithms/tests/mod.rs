@@ -194,6 +194,9 @@ fn check_schedules(placement: &Placement, count: usize, variant: usize) {
                 |from: usize, to| usize::from(root.is_none_or(|it| it == to)) * counts[from];
             placement.run_pairwise(count, |_| Work::Gather(uneven.clone(), root), rules);
         }
+        let count = |from, _| usize::from(from == root) * counts[root];
+        let broadcast = |_| Work::Broadcast(counts[root] * rules.cell, root);
+        placement.run_pairwise(count, broadcast, rules);
         let count = |from, to: usize| usize::from(from == root) * counts[to];
         placement.run_pairwise(count, |_| Work::Scatter(uneven.clone(), root), rules);
     }

@@ -48,6 +48,11 @@ fn modelled(placement: &Placement, (collective, bytes): (Family, usize)) -> Vec<
     let shards = Partition::shards(bytes / CELL, CELL, size);
     let model = match algorithm {
         Algorithm::RecursiveDoubling => None,
+        Algorithm::Pairwise if collective == Family::Broadcast => Some(placement.run_pairwise(
+            |from, _| usize::from(from == 0) * bytes / CELL,
+            |_| Work::Broadcast(bytes, 0),
+            rules,
+        )),
         Algorithm::Pairwise => Some(placement.run_pairwise(
             |from, _| shards.elements_of(from).len(),
             |_| Work::Gather(shards.clone(), None),

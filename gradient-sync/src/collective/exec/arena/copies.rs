@@ -7,7 +7,7 @@ use cm_endpoint::copy::copy_slice_of;
 use tensor_transport::communicator::Slots;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{DATA, HEAD, Progress, Stepwise, data_start, lane_between, lane_len};
+use super::stepwise::{DATA, HEAD, Progress, Stepwise, data_start, lane_between, lane_len};
 use crate::collective::Plan;
 use crate::collective::partition::chunk;
 use crate::collective::plan::Work;

@@ -7,7 +7,7 @@ use cm_endpoint::BulkWriter;
 use cm_endpoint::copy::copy_slice;
 use tensor_transport::communicator::Slots;
 
-use super::{DATA, Progress, Stepwise, data_start, lane_between, lane_len};
+use super::stepwise::{DATA, Progress, Stepwise, data_start, lane_between, lane_len};
 use crate::collective::partition::chunk;
 use crate::collective::select::ARENA_RANKS;
 use crate::collective::{Destination, Partition};

@@ -1,6 +1,6 @@
 //! What a rank's calls and the engine tell each other without the lock.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
@@ -20,6 +20,7 @@ pub(crate) struct CallState {
     poison: OnceLock<Poison>,
     /// Whether something has been sent that a link may have yet to take.
     needs_flush: AtomicBool,
+    has_lost_member: AtomicBool,
     /// How many calls the rank has entered.
     calls: AtomicU64,
     progress: AtomicU64,
@@ -45,6 +46,16 @@ impl CallState {
     #[inline]
     pub fn is_poisoned(&self) -> bool {
         self.poison().is_some()
+    }
+
+    /// Whether one has left or died. All that it had seen is then visible.
+    #[inline]
+    pub fn has_lost_member(&self) -> bool {
+        self.has_lost_member.load(Acquire)
+    }
+
+    pub(super) fn note_lost_member(&self) {
+        self.has_lost_member.store(true, Release);
     }
 
     #[inline]

@@ -137,14 +137,18 @@ impl Communicators {
         let state = &mut self.states[slot.0];
         if let Some(inbox) = state.inboxes.find_or_add(member) {
             inbox.lost.get_or_insert_with(|| ErrorKind::Left.into());
+            state.calls.note_lost_member();
             state.wake(res);
             self.list_if_disused(slot);
         }
     }
 
     pub fn member_lost(&mut self, member: Peer, why: &ErrorKind) {
-        for inbox in (self.states.iter_mut()).filter_map(|(_, it)| it.inboxes.find(member)) {
-            inbox.lost.get_or_insert_with(|| why.clone().into());
+        for (_, state) in &mut self.states {
+            if let Some(inbox) = state.inboxes.find(member) {
+                inbox.lost.get_or_insert_with(|| why.clone().into());
+                state.calls.note_lost_member();
+            }
         }
     }
 

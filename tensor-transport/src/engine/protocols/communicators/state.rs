@@ -126,6 +126,14 @@ impl CommunicatorMut<'_> {
         Ok(inbox.via)
     }
 
+    /// A member that is gone, and why. One that has left may only have given up on one that died.
+    pub fn loss(&mut self) -> Option<(usize, ErrorKind)> {
+        let inboxes = &mut self.state.inboxes;
+        let lost = |rank| Some((rank, (**inboxes.of_rank(rank)?.lost.as_ref()?).clone()));
+        let losses = (0..self.state.members.len()).filter_map(lost);
+        losses.min_by_key(|(_, why)| matches!(why, ErrorKind::Left))
+    }
+
     /// What precedes the payload of a message with this tag.
     #[inline]
     pub fn header(&self, tag: u64, lease: Option<Lease>) -> Message<'static> {
