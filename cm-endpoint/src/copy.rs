@@ -1,8 +1,8 @@
 //! Copies of memory that another core has just used, or that no cache can hold.
 //!
-//! `memcpy` uses `rep movsb` here. On AMD's cores that waits for each line in turn, and is ten times
-//! slower if the target is 1 to 31 bytes ahead of the source within a page, as `malloc`'s memory is of
-//! the pool's.
+//! `rep movsb` overwrites a line without fetching it, which no loop can. But AMD's cores before Zen 5
+//! wait for each line in turn, and are ten times slower if the target is 1 to 31 bytes ahead of the
+//! source within a page, as `malloc`'s memory is of the pool's. `memcpy` knows neither.
 
 use std::marker::PhantomData;
 
@@ -128,12 +128,27 @@ mod x86 {
     /// How far ahead lines are asked for: about as many as a core can have on their way.
     pub const AHEAD: usize = 1024;
 
-    /// Intel's `rep movsb` overwrites a line without fetching it, which no loop can.
-    static LOOP_IS_FASTER: LazyLock<bool> = LazyLock::new(|| {
-        #[allow(unused_unsafe, reason = "it is safe in later versions of Rust")]
+    /// Below this, its start costs more than it saves.
+    const SHORTEST_MOVSB: usize = 2048;
+    const ZEN_5: u32 = 0x1a;
+
+    #[derive(Clone, Copy)]
+    enum Way {
+        Memcpy,
+        Loop,
+        Movsb,
+    }
+
+    #[allow(unused_unsafe, reason = "it is safe in later versions of Rust")]
+    static WAY: LazyLock<Way> = LazyLock::new(|| {
         // SAFETY: every x86-64 CPU has the instruction.
-        let vendor = unsafe { __cpuid(0) }.ebx;
-        vendor.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx2")
+        let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
+        let family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+        match vendor.to_le_bytes() == *b"Auth" && is_x86_feature_detected!("avx2") {
+            true if family >= ZEN_5 => Way::Movsb,
+            true => Way::Loop,
+            false => Way::Memcpy,
+        }
     });
 
     /// # Safety
@@ -142,12 +157,26 @@ mod x86 {
     pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize, skips_cache: bool) {
         // SAFETY: passed on to the caller. The loop is only chosen with AVX2.
         unsafe {
-            match skips_cache {
-                true => past_the_cache(from, to, len),
-                false if *LOOP_IS_FASTER => ahead_of_misses(from, to, len),
-                false => to.copy_from_nonoverlapping(from, len),
+            match *WAY {
+                _ if skips_cache => past_the_cache(from, to, len),
+                Way::Movsb if len >= SHORTEST_MOVSB => movsb(from, to, len),
+                Way::Loop | Way::Movsb => ahead_of_misses(from, to, len),
+                Way::Memcpy => to.copy_from_nonoverlapping(from, len),
             }
         }
+    }
+
+    pub(super) unsafe fn movsb(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: it touches only the two ranges, and the ABI keeps the direction flag clear.
+        unsafe {
+            asm!(
+                "rep movsb",
+                inout("rsi") from => _,
+                inout("rdi") to => _,
+                inout("rcx") len => _,
+                options(nostack, preserves_flags),
+            )
+        };
     }
 
     /// Copies the two ends, and calls `line` with the offset of each whole line of the target.
@@ -222,6 +251,7 @@ mod tests {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
             ways.push(x86::ahead_of_misses);
+            ways.push(x86::movsb);
         }
         let source = Vec::from_iter((0..5000).map(|at| (at % 251) as u8));
         for way in ways {
