@@ -73,6 +73,7 @@ const MAPPED_BYTES: usize = 256 << 10;
 /// Up to so many bytes from all other ranks, saving a step pays for reducing everything.
 const ONE_SHOT_BYTES: usize = 32 << 10;
 /// Two ranks move as many bytes either way, so for them the second shot only saves arithmetic.
+/// That is worth more for 16-bit floats, which are converted.
 const PAIR_ONE_SHOT_BYTES: usize = 512 << 10;
 
 pub(crate) fn has_arena(topology: &Topology) -> bool {
@@ -90,9 +91,9 @@ pub(super) fn prefers_mapping(bytes: usize) -> bool {
 
 /// Whether each rank reduces everything in the arena, which saves a step.
 #[inline]
-pub(super) fn prefers_one_shot(bytes: usize, ranks: usize) -> bool {
+pub(super) fn prefers_one_shot(bytes: usize, element: usize, ranks: usize) -> bool {
     match ranks {
-        2 => bytes <= PAIR_ONE_SHOT_BYTES,
+        2 if element != 2 => bytes <= PAIR_ONE_SHOT_BYTES,
         _ => bytes <= ONE_SHOT_BYTES / (ranks - 1),
     }
 }

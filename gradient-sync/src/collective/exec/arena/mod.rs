@@ -149,7 +149,7 @@ impl ArenaUser {
                 let output = targets.pop().unwrap_or_default();
                 let reducer = Reducer::new(reduction, sources.pop(), output, ranks);
                 let is_whole = matches!(destination, Destination::Everyone | Destination::Root(_));
-                match is_whole && prefers_one_shot(shards.len(), size) {
+                match is_whole && prefers_one_shot(shards.len(), shards.element, size) {
                     true => Some(&mut OneShot::new(reducer, shards.len(), destination)),
                     false => Some(&mut TwoShot::new(reducer, shards, destination)),
                 }
