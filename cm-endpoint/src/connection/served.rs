@@ -17,6 +17,8 @@ use crate::{ConnectionStats, Error, MESSAGE_LIMIT, Piece, Result, Span, Transfer
 const PIECES_PER_REQUEST: usize = MESSAGE_LIMIT / size_of::<Requested>();
 /// From this size, sending a piece with no copy saves more than the question after it costs.
 const BY_PAGES: u64 = 1 << 20;
+/// A shorter buffer is in the owner's cache, and copying from there costs less than pinning it.
+const UNCACHED: usize = 3 << 20;
 
 const UNADDRESSABLE: Error = Error::Protocol("it took a device's memory for the host's");
 
@@ -197,8 +199,9 @@ impl ServedTransfers {
             let limit = (cursor.peek(usize::MAX)).map(|rest| link.max_bulk(rest.len as usize));
             if let Some(chunk) = limit.and_then(|limit| cursor.peek(limit)) {
                 let len = chunk.len as usize;
+                let is_long = chunk.len >= BY_PAGES && source.len() >= UNCACHED;
                 let kind = match lease {
-                    Some(_) if chunk.len >= BY_PAGES && link.can_send_pages() => Kind::ReadPages,
+                    Some(_) if is_long && link.can_send_pages() => Kind::ReadPages,
                     Some(_) => Kind::ReadData,
                     None => Kind::WriteData,
                 };

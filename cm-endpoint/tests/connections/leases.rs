@@ -67,7 +67,7 @@ fn a_revoked_lease_cannot_be_read(way: Way) {
 /// The socket has the buffer's own pages, and so passes on what is written to them later.
 #[test]
 fn bytes_that_change_in_the_socket_are_never_taken_for_good() {
-    const LEN: usize = 1 << 20;
+    const LEN: usize = 4 << 20;
     let [mut owner, mut holder] = pair(Way::Tcp);
     for _ in 0..10 {
         let mut lent = Memory::holding(Kind::Foreign, &pattern(1, LEN));

@@ -11,7 +11,7 @@ use crate::collective::schedule::{Action, BufferId, Round, Schedule};
 const EAGER_BYTES: usize = 8 * 1024;
 /// The same on TCP, where a round trip costs more than a copy. It holds only between partners of the
 /// consistency check, who are few, and whose link is known.
-const EAGER_BYTES_ON_TCP: usize = 256 * 1024;
+const EAGER_BYTES_ON_TCP: usize = 128 * 1024;
 
 /// A gather, a scatter, an all-to-all or a broadcast.
 pub(in crate::collective) struct Pairwise<'a> {
