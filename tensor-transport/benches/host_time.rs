@@ -23,7 +23,7 @@ use self::support::{
 /// Of a message, a tensor or a piece: so few that copying them hides nothing.
 const BYTES: usize = 64;
 const PIECES: usize = 1000;
-const SEND_TARGET: Option<f64> = Some(1000.);
+const SEND_TARGET: Option<f64> = Some(500.);
 const PIECE_TARGET: Option<f64> = Some(100.);
 const ROUNDS: usize = 21;
 const ROUND: Duration = Duration::from_millis(20);

@@ -31,6 +31,8 @@ pub(super) enum Algorithm {
 
 /// Recursive halving sends about twice so many messages at most. Beyond, leases cost less.
 const HALVING_MESSAGES: usize = 4;
+/// Two ranks need only two hops for it, and leases more, so they go on to this size.
+const PAIR_HALVING_BYTES: usize = 128 << 10;
 /// From this size, sending half the bytes saves more than a schedule costs.
 const PAIR_BYTES: usize = 8 << 10;
 /// From this size, a part keeps a link busy for much longer than a step of the ring takes to start.
@@ -44,7 +46,8 @@ pub(super) fn select(collective: Family, bytes: usize, topology: &Topology) -> A
     // Two ranks can send each other just what the other needs, in as many hops as the check has.
     let is_pair = topology.size == 2 && topology.links.has_network() && bytes > PAIR_BYTES;
     // Mapped memory is reduced in one pass, and hosts have their own order of adding.
-    let is_medium = bytes <= HALVING_MESSAGES * topology.eager_limit
+    let is_medium = (bytes <= HALVING_MESSAGES * topology.eager_limit
+        || is_pair && bytes <= PAIR_HALVING_BYTES)
         && topology.links.has_network()
         && !topology.is_two_level;
     let has_levels = topology.hosts.is_some();

@@ -1,4 +1,4 @@
-//! All-reduce between two guests, beside Open MPI over UCX. It has no target.
+//! All-reduce between two guests, beside Open MPI over UCX. Its rounds differ too much for a verdict.
 
 use std::process::Command;
 
