@@ -70,6 +70,11 @@ impl Topology {
         })
     }
 
+    /// Whether a consistency check has a hop between the two, in either direction.
+    pub(super) fn is_neighbour(&self, other: usize) -> bool {
+        (self.hops.iter()).any(|&(Hop::Send(it) | Hop::Combine(it) | Hop::Replace(it))| it == other)
+    }
+
     /// Starts after this rank, so that the ranks do not all turn to the same one at once.
     pub(super) fn others(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         all_but(self.rank, self.size)

@@ -9,7 +9,7 @@ use crate::collective::schedule::{Action, BufferId, Round, Schedule};
 
 /// Up to this size, a piece goes at once and needs no answer.
 const EAGER_BYTES: usize = 8 * 1024;
-/// The same on TCP, where a round trip costs more than a copy. It holds only between partners of the
+/// The same on TCP, where a round trip costs more than a copy. It holds only between neighbours in the
 /// consistency check, who are few, and whose link is known.
 const EAGER_BYTES_ON_TCP: usize = 128 * 1024;
 
@@ -25,9 +25,10 @@ impl<'a> Pairwise<'a> {
     }
 
     fn is_eager(&self, other: usize, len: usize) -> bool {
-        let is_partner = || self.topology.partners().any(|it| it == other);
         len <= EAGER_BYTES
-            || len <= EAGER_BYTES_ON_TCP && self.topology.links.are_all_tcp() && is_partner()
+            || len <= EAGER_BYTES_ON_TCP
+                && self.topology.links.are_all_tcp()
+                && self.topology.is_neighbour(other)
     }
 
     fn sent_to(&self, other: usize) -> Range<usize> {

@@ -183,22 +183,39 @@ fn check_schedules(placement: &Placement, count: usize, variant: usize) {
     if can_halve {
         check(Ring, (uneven, Origin::Part, Destination::Everyone), 1);
     }
-    if !topology.is_two_level {
-        placement.run_pairwise(
-            |from, to| (from * 3 + to + variant) % 5,
-            Work::AllToAll,
-            rules,
-        );
-        for root in [None, Some(root)] {
-            let count =
-                |from: usize, to| usize::from(root.is_none_or(|it| it == to)) * counts[from];
-            placement.run_pairwise(count, |_| Work::Gather(uneven.clone(), root), rules);
+    check_pairwise(placement, &counts, root, variant);
+}
+
+fn check_pairwise(placement: &Placement, counts: &[usize], root: usize, variant: usize) {
+    let rules = rules(variant);
+    let uneven = Partition::new(Parts::Of(counts), 0, CELL, counts.len()).unwrap();
+    placement.run_pairwise(
+        |from, to| (from * 3 + to + variant) % 5,
+        Work::AllToAll,
+        rules,
+    );
+    for root in [None, Some(root)] {
+        let count = |from: usize, to| usize::from(root.is_none_or(|it| it == to)) * counts[from];
+        placement.run_pairwise(count, |_| Work::Gather(uneven.clone(), root), rules);
+    }
+    let count = |from, _| usize::from(from == root) * counts[root];
+    let broadcast = |_| Work::Broadcast(counts[root] * rules.cell, root);
+    placement.run_pairwise(count, broadcast, rules);
+    let count = |from, to: usize| usize::from(from == root) * counts[to];
+    placement.run_pairwise(count, |_| Work::Scatter(uneven.clone(), root), rules);
+}
+
+/// There, both ends must agree on which pieces go in messages.
+#[test]
+fn every_schedule_of_pieces_is_right_on_tcp() {
+    let (shm, rdma, tcp) = (false, false, true);
+    for size in 2..=12 {
+        for (variant, Placement { host_of, .. }) in placements(size).into_iter().enumerate() {
+            let placement = Placement::new(host_of, LinkKinds { shm, rdma, tcp });
+            for bytes in [4 << 10, 40 << 10, 200 << 10] {
+                check_pairwise(&placement, &vec![bytes / CELL; size], size / 2, variant);
+            }
         }
-        let count = |from, _| usize::from(from == root) * counts[root];
-        let broadcast = |_| Work::Broadcast(counts[root] * rules.cell, root);
-        placement.run_pairwise(count, broadcast, rules);
-        let count = |from, to: usize| usize::from(from == root) * counts[to];
-        placement.run_pairwise(count, |_| Work::Scatter(uneven.clone(), root), rules);
     }
 }
 
