@@ -85,7 +85,7 @@ def heap_words() -> Any:
 
 
 def open_cache(name: str) -> NixlCache | OurCache:
-    cache = NixlCache() if name == "nixl" else OurCache(name)
+    cache: NixlCache | OurCache = NixlCache() if name == "nixl" else OurCache(name)
     cache.words[:] = numpy.arange(WORDS, dtype=numpy.uint32)
     return cache
 
