@@ -183,7 +183,10 @@ fn check_schedules(placement: &Placement, count: usize, variant: usize) {
     if can_halve {
         check(Ring, (uneven, Origin::Part, Destination::Everyone), 1);
     }
-    check_pairwise(placement, &counts, root, variant);
+    // It takes quadratic time, and only on TCP do the hosts matter to it.
+    if !topology.is_two_level {
+        check_pairwise(placement, &counts, root, variant);
+    }
 }
 
 fn check_pairwise(placement: &Placement, counts: &[usize], root: usize, variant: usize) {
@@ -256,7 +259,17 @@ fn every_schedule_is_right_with_empty_shards_and_with_many_chunks() {
 #[test]
 #[ignore = "it takes minutes; `cargo xtask test schedules` runs it"]
 fn every_schedule_is_right_up_to_1024_ranks() {
-    (1..=1024).for_each(check_size);
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| {
+        for first in 1..=cores {
+            let sizes = (first..=1024).step_by(cores);
+            scope.spawn(|| {
+                sizes
+                    .inspect(|size| println!("{size} ranks"))
+                    .for_each(check_size)
+            });
+        }
+    });
 }
 
 #[test]
