@@ -191,9 +191,16 @@ fn kernels(_: &Selection) -> Result<String> {
 }
 
 fn schedules(_: &Selection) -> Result<String> {
-    let test = cargo::command("test --release --lib --package gradient-sync --package tensorverbs");
-    let arguments = ["--include-ignored", "every_schedule_"].map(String::from);
-    Ok(format!("{} tests", cargo_test(test, &arguments)?))
+    let mut test =
+        cargo::command("test --release --lib --package gradient-sync --package tensorverbs");
+    test.args([
+        "--color=never",
+        "--",
+        "--include-ignored",
+        "every_schedule_",
+    ]);
+    let passed = run_tests_within(6 * CARGO_TEST_LIMIT, test)?;
+    Ok(format!("{passed} tests"))
 }
 
 fn memcheck(runs: &[valgrind::Run]) -> Result<String> {
@@ -316,8 +323,12 @@ fn cargo_test(mut command: Command, filters: &[String]) -> Result<usize> {
 }
 
 fn run_tests(command: Command) -> Result<usize> {
+    run_tests_within(CARGO_TEST_LIMIT, command)
+}
+
+fn run_tests_within(limit: Duration, command: Command) -> Result<usize> {
     let mut process = Process::spawn("the tests", command, Output::Echoed(String::new()))?;
-    let ended = process.wait(CARGO_TEST_LIMIT);
+    let ended = process.wait(limit);
     let passed = libtest::passed(&process.finish());
     ended.with_context(|| format!("{passed} tests passed"))?;
     ensure!(passed > 0, "no test ran");

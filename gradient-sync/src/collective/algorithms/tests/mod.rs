@@ -257,7 +257,7 @@ fn every_schedule_is_right_with_empty_shards_and_with_many_chunks() {
 }
 
 #[test]
-#[ignore = "it takes minutes; `cargo xtask test schedules` runs it"]
+#[ignore = "it is slow; `cargo xtask test schedules` runs it"]
 fn every_schedule_is_right_up_to_1024_ranks() {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| {
