@@ -263,11 +263,7 @@ fn every_schedule_is_right_up_to_1024_ranks() {
     std::thread::scope(|scope| {
         for first in 1..=cores {
             let sizes = (first..=1024).step_by(cores);
-            scope.spawn(|| {
-                sizes
-                    .inspect(|size| println!("{size} ranks"))
-                    .for_each(check_size)
-            });
+            scope.spawn(|| sizes.for_each(check_size));
         }
     });
 }
