@@ -72,9 +72,9 @@ pub unsafe fn copy_part(from: *const u8, to: *mut u8, len: usize, whole: usize) 
     unsafe { Copier::new(whole).copy(from, to, len) }
 }
 
-/// Asks for the first lines of the `len` bytes at `start`, which are about to be copied.
+/// Asks for the first lines of the `len` bytes at `start`, which are about to be read.
 #[inline]
-pub(crate) fn prefetch(start: *const u8, len: usize) {
+pub fn prefetch(start: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     for at in (0..len.min(x86::AHEAD)).step_by(CACHE_LINE) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};

@@ -17,6 +17,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
+use cm_endpoint::copy::prefetch;
 use cm_endpoint::{SharedPages, Span};
 use mr_registry::{Buffer, Region, Subregion};
 
@@ -203,12 +204,7 @@ impl Arena {
     #[inline]
     fn has_marked(&self, row: Row, rank: usize) -> bool {
         // A short payload ends in the next line, which then costs no second wait.
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(self.slot(row, rank).wrapping_add(LINES / 2).cast());
-        }
+        prefetch(self.slot(row, rank).wrapping_add(LINES / 2), 1);
         self.mark(row, rank).load(Acquire) / 2 == row.step
     }
 

@@ -25,7 +25,7 @@ impl<'a> RecursiveHalving<'a> {
         let tree = Tree::new(sharding.topology.size);
         Self {
             blocks: match sharding.shards {
-                shards if tree.leaves() == 2 && sharding.topology.size == 2 => shards.clone(),
+                shards if sharding.topology.size == 2 => shards.clone(),
                 shards => Partition::shards(shards.count(), shards.element, tree.leaves()),
             },
             partial: sharding
