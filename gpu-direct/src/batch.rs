@@ -3,6 +3,7 @@
 use mr_registry::device::{CopyKind, CopyRange};
 
 use crate::driver::enqueue_copy;
+use crate::kernels::Table;
 use crate::{Gpu, Result};
 
 impl Gpu {
@@ -23,7 +24,7 @@ impl Gpu {
                     .try_for_each(|it| enqueue_copy(stream, kind, it.from, it.to, it.len)),
             }
         })?;
-        queue.keep_until(number, table.into_iter().flatten().collect());
+        queue.keep_until(number, table.into_iter().flat_map(Table::into_buffers).collect());
         Ok(number)
     }
 }

@@ -2,10 +2,8 @@
 
 use std::ffi::{CStr, c_void};
 
-use mr_registry::device::CopyKind;
-
 use super::DType;
-use crate::driver::{address, device_address_of, enqueue_copy};
+use super::table::Table;
 use crate::{Error, Gpu, Result};
 
 /// The threads that share a tile, which is the most that they do of one job at a time.
@@ -25,7 +23,9 @@ struct Arguments {
 pub(super) struct Batch {
     kernel: Option<&'static CStr>,
     /// For each job, its first unit and then its arguments.
-    table: Vec<u8>,
+    entries: Vec<u64>,
+    /// Arguments whose number varies.
+    lists: Vec<u64>,
     jobs: usize,
     units: usize,
 }
@@ -33,7 +33,7 @@ pub(super) struct Batch {
 /// The twin of a kernel's structure of arguments.
 ///
 /// # Safety
-/// All its fields have 8 bytes, so that it has no padding.
+/// All its fields have a size and an alignment of 8 bytes, so that it has no padding.
 pub(super) unsafe trait Job {}
 
 impl Batch {
@@ -42,15 +42,22 @@ impl Batch {
             return Err(Error::Launch("the arrays of one launch differ in type"));
         }
         if units > 0 {
-            // SAFETY: a job has no padding.
-            let bytes =
-                unsafe { std::slice::from_raw_parts((&raw const *job).cast(), size_of::<J>()) };
-            self.table.extend((self.units as u64).to_ne_bytes());
-            self.table.extend_from_slice(bytes);
+            // SAFETY: a job is whole words, with no padding.
+            let words =
+                unsafe { std::slice::from_raw_parts((&raw const *job).cast(), size_of::<J>() / 8) };
+            self.entries.push(self.units as u64);
+            self.entries.extend_from_slice(words);
             self.jobs += 1;
             self.units += units;
         }
         Ok(())
+    }
+
+    /// Adds a list for a job, and gives its offset in bytes among the lists.
+    pub fn push_list(&mut self, words: impl Iterator<Item = u64>) -> u64 {
+        let offset = size_of_val(&self.lists[..]);
+        self.lists.extend(words);
+        offset as u64
     }
 
     /// Adds a job that works on `count` elements, whose narrowest array has the type `element`.
@@ -82,25 +89,20 @@ impl Batch {
             return Ok(());
         };
         mr_registry::device::late::check()?;
-        let len = self.table.len();
-        let (mut staged, mut table) = (gpu.staging_pool().alloc(len)?, gpu.pool().alloc(len).ok());
-        staged.as_mut_slice()?.copy_from_slice(&self.table);
-        let (from, to) = (staged.as_ptr(), table.as_mut().map(|it| it.as_mut_ptr()));
-        // A step must not fail because the device is full, so the kernel can read the pinned copy.
-        let find = || to.map_or_else(|| device_address_of(from), |to| Ok(address(to)));
-        let mut arguments = Arguments {
-            units: self.units as u64,
-            jobs: self.jobs as u64,
-            table: gpu.0.context.run(find)?,
-        };
-        // SAFETY: the caller vouches for the stream and the arrays. Both copies of the table are kept
-        // until the stream is idle, even if that is late.
+        let mut table = Table::new(gpu, self.entries.len() + self.lists.len())?;
+        let words = self.entries.into_iter().chain(self.lists);
+        // SAFETY: the caller vouches for the stream and the arrays. The table is kept until the
+        // stream is idle, even if that is late.
         unsafe {
-            let copy = |to| enqueue_copy(stream.cast(), CopyKind::HostToDevice, from, to, len);
-            let upload = || to.map_or(Ok(()), copy);
-            let started = (gpu.0.context.run(upload))
-                .and_then(|()| gpu.launch(stream, kernel, self.units, &mut arguments))
-                .and_then(|()| then());
+            let started = table.fill(gpu, stream, words).and_then(|table| {
+                let mut arguments = Arguments {
+                    units: self.units as u64,
+                    jobs: self.jobs as u64,
+                    table,
+                };
+                gpu.launch(stream, kernel, self.units, &mut arguments)?;
+                then()
+            });
             started.and(gpu.synchronize(stream))
         }
     }

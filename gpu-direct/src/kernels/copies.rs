@@ -2,10 +2,10 @@
 
 use std::ffi::c_void;
 
-use mr_registry::Buffer;
-use mr_registry::device::{CopyKind, CopyRange};
+use mr_registry::device::CopyRange;
 
-use crate::driver::{address, enqueue_copy};
+use super::table::Table;
+use crate::driver::address;
 use crate::{Error, Gpu, Result};
 
 /// The copies that go with a launch.
@@ -24,13 +24,10 @@ struct Copies {
     entries: [Entry; INLINE],
 }
 
-/// Room for a list of copies: in pinned memory, and on the device.
-pub(crate) type Table = [Buffer; 2];
-
 impl Gpu {
     /// Carries out copies of any length and alignment in one launch, in no order.
     ///
-    /// With more than 64, the call blocks until they are done. If the device has no room for their
+    /// With more than 64, the call blocks until they are done. If there is no pinned memory for their
     /// list, they take a launch for each 64.
     ///
     /// # Errors
@@ -54,11 +51,8 @@ impl Gpu {
 
     /// `None` if the list needs no table, or there is no room for one.
     pub(crate) fn table_for(&self, copies: &[CopyRange]) -> Option<Table> {
-        let len = (copies.len() > INLINE).then_some(copies.len() * size_of::<Entry>())?;
-        Some([
-            self.staging_pool().alloc(len).ok()?,
-            self.pool().alloc(len).ok()?,
-        ])
+        let words = (copies.len() > INLINE).then_some(copies.len() * size_of::<Entry>() / 8)?;
+        Table::new(self, words).ok()
     }
 
     /// Never blocks.
@@ -92,18 +86,9 @@ impl Gpu {
                 arguments.units += it.len.div_ceil(UNIT) as u64;
                 entry
             });
-            if let Some([staged, on_device]) = &mut table {
-                let places = staged.as_mut_slice()?.chunks_exact_mut(size_of::<u64>());
-                (places.zip(entries.flatten()))
-                    .for_each(|(place, word)| place.copy_from_slice(&word.to_ne_bytes()));
-                let (from, to, len) = (staged.as_ptr(), on_device.as_mut_ptr(), staged.len());
-                arguments.table = address(to);
-                mr_registry::device::late::check()?;
-                // SAFETY: the caller keeps the table.
-                let upload = || unsafe {
-                    enqueue_copy(stream.cast(), CopyKind::HostToDevice, from, to, len)
-                };
-                self.0.context.run(upload)?;
+            if let Some(table) = &mut table {
+                // SAFETY: the caller keeps the table, and with one there is only this round.
+                arguments.table = unsafe { table.fill(self, stream, entries.flatten()) }?;
             } else {
                 (arguments.entries.iter_mut().zip(entries)).for_each(|(slot, entry)| *slot = entry);
             }

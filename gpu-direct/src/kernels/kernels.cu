@@ -185,11 +185,17 @@ struct Fold {
     u64 op, sources, targets, divisor;
     u64 leaves;  // The largest power of two that does not exceed `sources`.
     u64 is_weighted, is_signed, is_bool;
-    // The sources' addresses, the targets', and any weights: in device memory, or else in `words`.
-    u64 table, words[128];
+    u64 table;  // The sources' addresses, the targets', and any weights.
 };
 
-INLINE u64 word(const Fold& fold, u32 index) {
+// With no table, its words come with the launch.
+struct SingleFold : Fold {
+    u64 words[128];
+};
+
+INLINE u64 word(const Fold& fold, u32 index) { return memory_at<u64>(fold.table + 8 * index); }
+
+INLINE u64 word(const SingleFold& fold, u32 index) {
     return fold.table ? memory_at<u64>(fold.table + 8 * index) : fold.words[index];
 }
 
@@ -228,7 +234,7 @@ template <class In, class Out> struct Reduce {
     static constexpr int IN = sizeof(typename In::Stored), OUT = sizeof(typename Out::Stored);
     static constexpr int LANES = 16 / (IN < OUT ? IN : OUT);
 
-    template <int N> static INLINE Block<T, N> term(const Fold& fold, u32 source, u64 index) {
+    template <int N, class AnyFold> static INLINE Block<T, N> term(const AnyFold& fold, u32 source, u64 index) {
         Block<T, N> block = load<In, N>(word(fold, source), index);
         if constexpr (IS_FLOAT<T>) {
             if (fold.is_weighted) {
@@ -243,7 +249,7 @@ template <class In, class Out> struct Reduce {
 
     // The first leaves of the tree take two sources each. Finished subtrees wait on a stack, and as
     // in counting in binary, a leaf completes as many of them as its number has trailing ones.
-    template <int N> static INLINE void run(const Fold& fold, u64 index) {
+    template <int N, class AnyFold> static INLINE void run(const AnyFold& fold, u64 index) {
         const u32 paired = 2 * (fold.sources - fold.leaves);
         Block<T, N> top = {}, below[16];  // Enough for 65536 sources.
         u32 depth = 0;
@@ -266,25 +272,33 @@ template <class In, class Out> struct Reduce {
     }
 };
 
-KERNEL(reduce_8, Fold, for_each_block<Reduce<Integer<u8>, Integer<u8>>>)
-KERNEL(reduce_16, Fold, for_each_block<Reduce<Integer<u16>, Integer<u16>>>)
-KERNEL(reduce_32, Fold, for_each_block<Reduce<Integer<u32>, Integer<u32>>>)
-KERNEL(reduce_64, Fold, for_each_block<Reduce<Integer<u64>, Integer<u64>>>)
-KERNEL(reduce_f64, Fold, for_each_block<Reduce<F64, F64>>)
-KERNEL(reduce_f32, Fold, for_each_block<Reduce<F32, F32>>)
-KERNEL(reduce_f16, Fold, for_each_block<Reduce<F16, F16>>)
-KERNEL(reduce_bf16, Fold, for_each_block<Reduce<BF16, BF16>>)
-KERNEL(widen_f16, Fold, for_each_block<Reduce<F16, F32>>)
-KERNEL(widen_bf16, Fold, for_each_block<Reduce<BF16, F32>>)
-KERNEL(finish_f16, Fold, for_each_block<Reduce<F32, F16>>)
-KERNEL(finish_bf16, Fold, for_each_block<Reduce<F32, BF16>>)
+KERNEL(reduce_8, SingleFold, for_each_block<Reduce<Integer<u8>, Integer<u8>>>)
+KERNEL(reduce_16, SingleFold, for_each_block<Reduce<Integer<u16>, Integer<u16>>>)
+KERNEL(reduce_32, SingleFold, for_each_block<Reduce<Integer<u32>, Integer<u32>>>)
+KERNEL(reduce_64, SingleFold, for_each_block<Reduce<Integer<u64>, Integer<u64>>>)
+KERNEL(reduce_f64, SingleFold, for_each_block<Reduce<F64, F64>>)
+KERNEL(reduce_f32, SingleFold, for_each_block<Reduce<F32, F32>>)
+KERNEL(reduce_f16, SingleFold, for_each_block<Reduce<F16, F16>>)
+KERNEL(reduce_bf16, SingleFold, for_each_block<Reduce<BF16, BF16>>)
+KERNEL(widen_f16, SingleFold, for_each_block<Reduce<F16, F32>>)
+KERNEL(widen_bf16, SingleFold, for_each_block<Reduce<BF16, F32>>)
+KERNEL(finish_f16, SingleFold, for_each_block<Reduce<F32, F16>>)
+KERNEL(finish_bf16, SingleFold, for_each_block<Reduce<F32, BF16>>)
 
 // Batches: many jobs in one launch. Each has units of work, which are numbered through all of them.
 
 struct Batch {
     u64 units, jobs;
-    u64 table;  // For each job, its first unit and then its arguments.
+    u64 table;  // For each job, its first unit and then its arguments. The jobs' lists follow.
 };
+
+// A job gives its list as an offset, since the host writes it before the table has an address.
+template <class Arguments> INLINE Arguments with_lists_at(u64, Arguments arguments) { return arguments; }
+
+INLINE Fold with_lists_at(u64 lists, Fold fold) {
+    fold.table += lists;
+    return fold;
+}
 
 // Gives the arguments of the job that has a unit, and makes `unit` count from that job's first.
 template <class Arguments> INLINE Arguments job_with(const Batch& batch, u64& unit) {
@@ -300,7 +314,7 @@ template <class Arguments> INLINE Arguments job_with(const Batch& batch, u64& un
     unit -= memory_at<u64>(entry);
     Block<u64, N> words;
     EACH_LANE words.lane[i] = memory_at<u64>(entry + 8 + 8 * i);
-    return bit_cast<Arguments>(words);
+    return with_lists_at(batch.table + ENTRY * batch.jobs, bit_cast<Arguments>(words));
 }
 
 // A unit is one thread's share of a tile. That is several blocks, so that finding the job costs little.
@@ -318,6 +332,12 @@ template <class Job, class Arguments> INLINE void for_each_tile(const Batch& bat
             Job::template run<1>(arguments, index);
     }
 }
+
+KERNEL(reduce_many_f64, Batch, for_each_tile<Reduce<F64, F64>, Fold>)
+KERNEL(reduce_many_f32, Batch, for_each_tile<Reduce<F32, F32>, Fold>)
+KERNEL(reduce_many_f16, Batch, for_each_tile<Reduce<F16, F16>, Fold>)
+KERNEL(reduce_many_bf16, Batch, for_each_tile<Reduce<BF16, BF16>, Fold>)
+KERNEL(widen_many_bf16, Batch, for_each_tile<Reduce<BF16, F32>, Fold>)
 
 // Optimizers.
 

@@ -25,10 +25,12 @@ mod dtype;
 mod gradients;
 mod launch;
 mod reduce;
+mod table;
 mod update;
 
 pub use dtype::DType;
 pub use gradients::{Compression, SQUARES_PER_SUM};
 pub(crate) use launch::Module;
-pub use reduce::{ReduceOp, Reduction};
+pub use reduce::{Operands, ReduceOp, Reduction};
+pub(crate) use table::Table;
 pub use update::{Rounding, Shard, Update};

@@ -3,7 +3,9 @@
 use std::ffi::{CStr, c_void};
 
 use super::DType;
+use super::batch::{Batch, Job};
 use super::launch::Extent;
+use super::table::Table;
 use crate::driver::address;
 use crate::{Error, Gpu, Result};
 
@@ -44,6 +46,17 @@ pub struct Reduction<'a> {
     divisor: usize,
 }
 
+/// The arrays of one reduction in [`Gpu::reduce_many`].
+#[derive(Clone, Copy, Debug)]
+pub struct Operands<'a> {
+    /// What is combined, in this order.
+    pub sources: &'a [*const u8],
+    /// Each gets the result.
+    pub targets: &'a [*mut u8],
+    /// The elements of each array.
+    pub count: usize,
+}
+
 #[repr(C)]
 struct Fold {
     extent: Extent,
@@ -56,6 +69,14 @@ struct Fold {
     is_signed: u64,
     is_bool: u64,
     table: u64,
+}
+
+// SAFETY: its fields, and those of an extent, are all `u64`.
+unsafe impl Job for Fold {}
+
+#[repr(C)]
+struct SingleFold {
+    fold: Fold,
     words: [u64; WORDS],
 }
 
@@ -119,6 +140,19 @@ impl<'a> Reduction<'a> {
         }
     }
 
+    /// There are kernels for what a parameter server sums.
+    fn batch_kernel(&self) -> Option<&'static CStr> {
+        use DType::*;
+        match (self.source, self.target) {
+            (F16, F16) => Some(c"reduce_many_f16"),
+            (BF16, BF16) => Some(c"reduce_many_bf16"),
+            (BF16, F32) => Some(c"widen_many_bf16"),
+            (F32, F32) => Some(c"reduce_many_f32"),
+            (F64, F64) => Some(c"reduce_many_f64"),
+            _ => None,
+        }
+    }
+
     fn check(&self, sources: usize, targets: usize) -> Result<()> {
         let is_float = matches!(self.element.widened(), DType::F32 | DType::F64);
         let fits =
@@ -138,14 +172,30 @@ impl<'a> Reduction<'a> {
         ))
     }
 
-    fn fold(&self, extent: Extent, sources: usize, targets: usize) -> Fold {
+    /// The kernel's arguments, and the words of its table.
+    fn fold(&self, operands: Operands<'_>) -> Result<(Fold, impl Iterator<Item = u64> + Clone)> {
         use DType::{Bool, I8, I16, I32, I64};
+        let (sources, targets) = (operands.sources.len(), operands.targets.len());
+        self.check(sources, targets)?;
+        let arrays = (operands
+            .sources
+            .iter()
+            .map(|&it| (address(it), self.source)))
+        .chain(
+            operands
+                .targets
+                .iter()
+                .map(|&it| (address(it), self.target)),
+        );
+        let extent = Extent::new(operands.count, arrays.clone())?;
+        let weights = self.weights.unwrap_or_default().iter();
+        let words = (arrays.map(|(address, _)| address)).chain(weights.map(|it| it.to_bits()));
         let op = match (self.element, self.op) {
             (Bool, ReduceOp::Sum | ReduceOp::Max) => ReduceOp::Or,
             (Bool, ReduceOp::Product | ReduceOp::Min) => ReduceOp::And,
             (_, op) => op,
         };
-        Fold {
+        let fold = Fold {
             extent,
             op: op as u64,
             sources: sources as u64,
@@ -156,8 +206,8 @@ impl<'a> Reduction<'a> {
             is_signed: matches!(self.element, I8 | I16 | I32 | I64).into(),
             is_bool: (self.element == Bool).into(),
             table: 0,
-            words: [0; WORDS],
-        }
+        };
+        Ok((fold, words))
     }
 }
 
@@ -182,34 +232,71 @@ impl Gpu {
         targets: &[*mut u8],
         count: usize,
     ) -> Result<()> {
-        reduction.check(sources.len(), targets.len())?;
-        let arrays = (sources.iter().map(|&it| (address(it), reduction.source)))
-            .chain(targets.iter().map(|&it| (address(it), reduction.target)));
-        let extent = Extent::new(count, arrays.clone())?;
-        let weights = reduction.weights.unwrap_or_default();
-        let words =
-            (arrays.map(|(address, _)| address)).chain(weights.iter().map(|it| it.to_bits()));
-        let mut fold = reduction.fold(extent, sources.len(), targets.len());
-        let threads = extent
-            .threads(reduction.source)
-            .min(extent.threads(reduction.target));
-
-        if sources.len() + targets.len() + weights.len() <= WORDS {
-            fold.words
-                .iter_mut()
-                .zip(words)
-                .for_each(|(slot, word)| *slot = word);
+        let (fold, words) = reduction.fold(Operands {
+            sources,
+            targets,
+            count,
+        })?;
+        let threads =
+            (fold.extent.threads(reduction.source)).min(fold.extent.threads(reduction.target));
+        let (kernel, len) = (reduction.kernel(), words.clone().count());
+        let mut arguments = SingleFold {
+            fold,
+            words: [0; WORDS],
+        };
+        if len <= WORDS {
+            (arguments.words.iter_mut().zip(words)).for_each(|(slot, word)| *slot = word);
             // SAFETY: the caller vouches for the stream and the arrays.
-            return unsafe { self.launch(stream, reduction.kernel(), threads, &mut fold) };
+            return unsafe { self.launch(stream, kernel, threads, &mut arguments) };
         }
-        let bytes = Vec::from_iter(words.flat_map(u64::to_le_bytes));
-        let mut table = self.pool().alloc(bytes.len())?;
-        self.upload(&bytes, &mut table)?;
-        fold.table = address(table.as_ptr());
+        let mut table = Table::new(self, len)?;
         // SAFETY: as above, and the table is kept until the stream is idle, even if that is late.
         unsafe {
-            self.launch(stream, reduction.kernel(), threads, &mut fold)?;
-            self.synchronize(stream)
+            let started = table.fill(self, stream, words).and_then(|table| {
+                arguments.fold.table = table;
+                self.launch(stream, kernel, threads, &mut arguments)
+            });
+            started.and(self.synchronize(stream))
         }
+    }
+
+    /// [Reduces](Self::reduce) any number of sets of arrays, and blocks until they are done.
+    ///
+    /// They take one launch if the sources and the targets are floats of one type, or `BF16` and
+    /// `F32`. Otherwise each takes its own.
+    ///
+    /// # Errors
+    /// As [`reduce`](Self::reduce). If any set is refused, none is reduced.
+    ///
+    /// # Safety
+    /// As [`reduce`](Self::reduce), for each. No set's target overlaps an array of another set.
+    pub unsafe fn reduce_many(
+        &self,
+        stream: *mut c_void,
+        reduction: &Reduction<'_>,
+        sets: &[Operands<'_>],
+    ) -> Result<()> {
+        // One set is spared the copy of a table.
+        let Some(kernel) = reduction.batch_kernel().filter(|_| sets.len() > 1) else {
+            sets.iter()
+                .try_for_each(|&it| reduction.fold(it).map(drop))?;
+            // SAFETY: the caller vouches for the stream and the arrays.
+            return unsafe {
+                let start = |it: &Operands<'_>| {
+                    self.reduce(stream, reduction, it.sources, it.targets, it.count)
+                };
+                sets.iter()
+                    .try_for_each(start)
+                    .and(self.synchronize(stream))
+            };
+        };
+        let mut batch = Batch::default();
+        for &operands in sets {
+            let (mut fold, words) = reduction.fold(operands)?;
+            fold.table = batch.push_list(words);
+            batch.push_tiled(kernel, reduction.source, operands.count, &fold)?;
+        }
+        // SAFETY: as above.
+        unsafe { batch.run(self, stream, || Ok(())) }
     }
 }

@@ -4,7 +4,7 @@
 
 use mr_registry::device::CopyRange;
 use tensor_transport::communicator::DeviceId;
-use tensor_transport::gpu_direct::kernels::{self as device, Reduction};
+use tensor_transport::gpu_direct::kernels::{self as device, Operands, Reduction};
 use tensor_transport::gpu_direct::{self, Stream};
 use tensor_transport::{DType, Gpu, Pool};
 
@@ -55,21 +55,13 @@ impl Accelerator {
         })
     }
 
-    /// Queues a fold for each list of sources, target and count, and waits once.
-    ///
     /// # Safety
-    /// As [`fold`](Self::fold), for each.
-    pub unsafe fn fold_each(
-        &self,
-        fold: &Fold<'_>,
-        mut jobs: impl Iterator<Item = (Vec<*const u8>, *mut u8, usize)>,
-    ) -> Result<()> {
+    /// As [`Gpu::reduce_many`].
+    pub unsafe fn fold_many(&self, fold: &Fold<'_>, sets: &[Operands<'_>]) -> Result<()> {
         let (stream, reduction) = (self.stream.as_raw(), device_reduction(fold));
-        // SAFETY: passed on to the caller, whose memory outlasts the kernels.
-        self.finish(jobs.try_for_each(|(sources, target, count)| unsafe {
-            self.gpu
-                .reduce(stream, &reduction, &sources, &[target], count)
-        }))
+        // SAFETY: passed on to the caller, whose memory outlasts the kernel.
+        let finished = unsafe { self.gpu.reduce_many(stream, &reduction, sets) };
+        finished.map_err(|error| blame(self.gpu.id(), error))
     }
 
     /// # Safety

@@ -1,4 +1,4 @@
-//! A step's launches, waits and copies do not grow with the number of parameters.
+//! A step's launches, waits and copies do not grow with the number of parameters or buckets.
 
 use tensorverbs::{AdamW, Gpu, Group, Link, ParameterServer, ServerBuilder, Weight, bf16};
 
@@ -75,9 +75,9 @@ fn on_the_double_a_step_costs_the_same_for_any_number_of_parameters() {
 
 #[test]
 #[ignore = "needs the test double"]
-fn on_the_double_a_step_waits_as_often_for_any_number_of_buckets() {
+fn on_the_double_a_step_costs_the_same_for_any_number_of_buckets() {
     Job::new(Link::Shm, 2).run(|group| {
-        for buckets in [2, 48] {
+        for buckets in [2, 48, 300] {
             let builder = ParameterServer::builder(&group).gpu(&Gpu::new(0).unwrap());
             let builder = builder
                 .optimizer(tensorverbs::Sgd::new(1.0))
@@ -98,9 +98,9 @@ fn on_the_double_a_step_waits_as_often_for_any_number_of_buckets() {
             names
                 .iter()
                 .for_each(|name| gradients.set(name, &own).unwrap());
-            // Each bucket's sum is a launch of its own, which is only queued.
-            let [launches, waits, _] = cost(|| _ = server.step().unwrap());
-            assert_eq!((launches, waits), (buckets + 2, 3));
+            // The sums and the update each copy a table, and so do more than 64 new shards.
+            let copies = 2 + u64::from(buckets > 64);
+            assert_eq!(cost(|| _ = server.step().unwrap()), [3, 3, copies]);
             let (weights, _) = server.split().unwrap();
             for name in &names {
                 assert_eq!(weights.to_vec(name).unwrap(), [-2.0; 1000]);

@@ -3,7 +3,9 @@
 use std::ptr;
 
 use gpu_direct::Error;
-use gpu_direct::kernels::{Compression, Rounding, SQUARES_PER_SUM, Shard, Update};
+use gpu_direct::kernels::{
+    Compression, Operands, ReduceOp, Reduction, Rounding, SQUARES_PER_SUM, Shard, Update,
+};
 
 use super::*;
 use crate::support::gpu;
@@ -83,6 +85,81 @@ fn each_shard_gets_its_own_update() {
             });
         }
         assert_same(&gpu, &sets);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn each_set_is_reduced() {
+    let gpu = gpu();
+    let sum = |element| Reduction::new(element, ReduceOp::Sum);
+    let mean = |element| sum(element).weighted(&[0.3, 1.0, 2.7]).divided_by(3);
+    let floats = FLOATS.map(|it| (mean(it), it, it));
+    let others = [
+        (sum(BF16).unrounded(), BF16, F32),
+        (Reduction::new(F32, ReduceOp::Min), F32, F32),
+        (sum(I64), I64, I64),
+    ];
+    for (reduction, from, to) in floats.into_iter().chain(others) {
+        let sets = [(); 2].map(|()| {
+            [(from, 1), (from, 2), (from, 3), (to, 4)].map(|(it, seed)| arrays(&gpu, it, seed))
+        });
+        for (is_batched, [first, second, third, result]) in [false, true].into_iter().zip(&sets) {
+            let lists = Vec::from_iter((0..ARRAYS.len()).map(|at| {
+                let sources = [first, second, third].map(|it| it[at].ptr().cast_const());
+                // Some work in place too, so the lists differ in length.
+                let in_place = (from == to && at % 2 == 0).then(|| second[at].ptr());
+                (
+                    sources,
+                    Vec::from_iter(in_place.into_iter().chain([result[at].ptr()])),
+                )
+            }));
+            let each = lists.iter().zip(ARRAYS);
+            let mut each = each.map(|((sources, targets), (count, _))| Operands {
+                sources,
+                targets,
+                count,
+            });
+            // SAFETY: the arrays outlive the kernels, and a target overlaps only a source, exactly.
+            run(&gpu, |stream| unsafe {
+                match is_batched {
+                    true => gpu.reduce_many(stream, &reduction, &Vec::from_iter(each)),
+                    false => each.try_for_each(|it| {
+                        gpu.reduce(stream, &reduction, it.sources, it.targets, it.count)
+                    }),
+                }
+            });
+        }
+        assert_same(&gpu, &sets);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn no_set_is_reduced_if_one_is_refused() {
+    let gpu = gpu();
+    for element in [F32, I32] {
+        let [source, target] = [1, 2].map(|bits| Array::new(&gpu, element, 0, &[bits]));
+        let sound = Operands {
+            sources: &[source.ptr()],
+            targets: &[target.ptr()],
+            count: 1,
+        };
+        let sets = [
+            sound,
+            Operands {
+                sources: &[],
+                ..sound
+            },
+        ];
+        let reduction = Reduction::new(element, ReduceOp::Sum);
+        run(&gpu, |stream| {
+            // SAFETY: nothing is launched.
+            let outcome = unsafe { gpu.reduce_many(stream, &reduction, &sets) };
+            assert!(matches!(outcome, Err(Error::Launch(_))));
+            Ok(())
+        });
+        target.assert_holds(&gpu, &[2], &element);
     }
 }
 

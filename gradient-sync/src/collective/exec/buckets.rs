@@ -1,10 +1,11 @@
-//! A reduce-scatter or an all-gather of many buckets with one wait, among GPUs that map each other.
+//! A reduce-scatter or an all-gather of many buckets with one launch, among GPUs that map each other.
 //!
 //! Each rank only reads the others' buckets, and writes its own where nobody reads them.
 
 use mr_registry::device::CopyRange;
 use tensor_transport::Tensor;
 use tensor_transport::communicator::{Access, Span, span_of};
+use tensor_transport::gpu_direct::kernels::Operands;
 
 use super::{Backend, Executor, ReduceSpec, tag};
 use crate::collective::{Call, Partition, bytes_of};
@@ -64,23 +65,17 @@ impl Executor {
                 match sum {
                     Some(spec) => {
                         let fold = spec.reduction.whole(spec.weights, spec.total);
-                        let jobs = each.map(|(bucket, starts)| {
+                        let shards = Vec::from_iter(each.map(|(bucket, starts)| {
                             let own = bucket.shards.elements_of(rank);
-                            let offset = bytes_of(&own, fold.source_size).start;
-                            let sources =
-                                Vec::from_iter(starts.iter().map(|it| it.wrapping_add(offset)));
-                            (
-                                sources,
-                                bucket
-                                    .output
-                                    .as_ptr()
-                                    .wrapping_add(bucket.shards.bytes_of(rank).start),
-                                own.len(),
-                            )
-                        });
+                            let from = bytes_of(&own, fold.source_size).start;
+                            let to = bucket.shards.bytes_of(rank).start;
+                            let sources = Vec::from_iter(starts.iter().map(|it| it.wrapping_add(from)));
+                            (sources, [bucket.output.as_ptr().wrapping_add(to)], own.len())
+                        }));
+                        let sets = shards.iter().map(|(sources, targets, count)| Operands { sources, targets, count: *count });
                         // SAFETY: every rank's bucket has this one's length, and only this rank
                         // reads or writes its shard.
-                        unsafe { accelerator.fold_each(&fold, jobs) }
+                        unsafe { accelerator.fold_many(&fold, &Vec::from_iter(sets)) }
                     }
                     None => {
                         let copies = each.flat_map(|(bucket, starts)| {
