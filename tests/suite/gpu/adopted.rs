@@ -228,3 +228,25 @@ fn on_the_double_a_failed_export_is_not_tried_again() {
             pair.group.barrier().unwrap();
         });
 }
+
+#[test]
+#[ignore = "needs the CUDA test double"]
+fn on_the_double_the_pool_is_tried_again_after_a_slab_that_could_not_be_exported() {
+    // The first call is for the tensor, which has no handle, and the second for the slab.
+    Job::new(Link::Shm, 2)
+        .env_of(0, "CUDA_DOUBLE_FAIL", "cuIpcGetMemHandle:2")
+        .run(|group| {
+            let pair = Pair::new(group);
+            let pooled = || Allocation::of_stream(&pair.gpu, 4 * COUNT).into_tensor(&pair.gpu, 1);
+            let mut tensor = pass(&pair, COUNT, 1, pooled);
+            if pair.rank == 0 {
+                eventually(|| pair.gpu.pool().trim() > 0);
+            }
+            for _ in 0..70 {
+                tensor = pass(&pair, COUNT, 1, || tensor.unwrap());
+            }
+            let staged = pair.report().staged_bytes as usize;
+            assert_eq!(staged, [65 * 4 * COUNT, 0][pair.rank]);
+            pair.group.barrier().unwrap();
+        });
+}

@@ -14,6 +14,10 @@ use crate::link::Transport;
 use crate::piece::Requested;
 use crate::{Error, Piece, Result, Rights, Span};
 
+/// The link may fail to pass the pool only for now: its socket is full, say, or one slab is refused.
+/// Each try that fails costs a copy and a round trip.
+const CHUNKS_BETWEEN_TRIES: usize = 64;
+
 /// Copies each chunk that the holder asks for to pinned memory or to the device's pool, and lends that.
 #[derive(Default)]
 pub(in crate::connection) struct ChunkServer {
@@ -21,8 +25,8 @@ pub(in crate::connection) struct ChunkServer {
     copies: DeviceCopies,
     /// Each with the `Stage` frame that asked for it.
     bounces: Slab<(Header, Buffer)>,
-    /// Set once the link has failed to pass the device's pool to the peer.
-    is_pool_out_of_reach: bool,
+    /// So many more go by the host, since the link has failed to pass the device's pool to the peer.
+    chunks_before_pool: usize,
 }
 
 impl ChunkServer {
@@ -54,7 +58,10 @@ impl ChunkServer {
         let source = chunk_of(&entry.span, piece.local, piece.len, limit)?;
         let device = source.device().expect("a chunk is on a device");
         let scratch =
-            (is_for_device && !self.is_pool_out_of_reach).then(|| device.scratch(source.len()));
+            (is_for_device && self.chunks_before_pool == 0).then(|| device.scratch(source.len()));
+        if is_for_device {
+            self.chunks_before_pool = self.chunks_before_pool.saturating_sub(1);
+        }
         let (kind, mut bounce) = match scratch {
             Some(Ok(scratch)) => {
                 state.stats.moved_bytes += piece.len;
@@ -91,7 +98,9 @@ impl ChunkServer {
                     Span::of(bounce),
                     Rights::Read,
                 );
-                self.is_pool_out_of_reach |= lease.is_on_device() && !lease.is_direct();
+                if lease.is_on_device() && !lease.is_direct() {
+                    self.chunks_before_pool = CHUNKS_BETWEEN_TRIES;
+                }
                 (state.backlog).send_lease(link, (Kind::Staged, asker, 0), &lease, &[]);
             } else {
                 self.bounces.remove(chunk);

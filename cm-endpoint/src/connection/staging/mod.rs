@@ -6,7 +6,8 @@
 //! - If this end's device can address the peer's memory, it copies directly.
 //! - If the link can reach the peer's memory, each chunk bounces through pinned memory here.
 //! - Otherwise the owner does its part. For a read, it copies the chunk to pinned memory and lends
-//!   that, or to its device's pool if only this memory is out of the holder's reach. For a write, it is lent the chunk, and pulls it in.
+//!   that, or to its device's pool if only this memory is out of the holder's reach. For a write,
+//!   it is lent the chunk, and pulls it in.
 //!
 //! Whatever a chunk moves over the link is a transfer again, and may be staged as one chunk.
 
