@@ -1,13 +1,16 @@
-//! Blocking copies. Pageable memory goes through two pinned chunks in turn, so that the host's copy
+//! Copies in a GPU's own queues.
+//!
+//! Pageable memory goes through two pinned chunks in turn, so that the host's copy
 //! overlaps the device's. The driver would stage it too, but may wait for other streams to do so.
 
 use std::ops::Range;
 use std::slice;
 
-use mr_registry::device::CopyKind;
+use mr_registry::device::{CopyKind, CopyRange};
 use mr_registry::{Buffer, Location};
 
-use crate::driver::enqueue_copy;
+use crate::driver::{enqueue_copy, sys};
+use crate::kernels::Table;
 use crate::pin::Pin;
 use crate::{Error, Gpu, Result};
 
@@ -70,17 +73,24 @@ impl Gpu {
         }
     }
 
+    /// Puts the copies behind one event, and gives its number.
+    ///
     /// # Safety
-    /// As for [`Device::start_copy`](mr_registry::device::Device::start_copy).
-    pub(crate) unsafe fn start(
-        &self,
-        kind: CopyKind,
-        from: *const u8,
-        to: *mut u8,
-        len: usize,
-    ) -> Result<u64> {
-        // SAFETY: the caller vouches for the ranges, and the queue for its stream.
-        self.0.queues[kind].start(|stream| unsafe { enqueue_copy(stream, kind, from, to, len) })
+    /// As for [`Device::start_copies`](mr_registry::device::Device::start_copies).
+    pub(crate) unsafe fn start(&self, kind: CopyKind, ranges: &[CopyRange]) -> Result<u64> {
+        let queue = &self.0.queues[kind];
+        if kind != CopyKind::DeviceToDevice || ranges.len() == 1 {
+            // SAFETY: the caller vouches for the ranges, and the queue for its stream.
+            return queue.start(|stream| unsafe {
+                (ranges.iter()).try_for_each(|it| enqueue_copy(stream, kind, it.from, it.to, it.len))
+            });
+        }
+        let mut table = self.table_for(ranges);
+        // SAFETY: as above. The queue keeps the table, or else has failed and stopped touching memory.
+        let launch = |stream: sys::CUstream| unsafe { self.start_copy_many(stream.cast(), ranges, table.as_mut()) };
+        let number = queue.start(launch)?;
+        queue.keep_until(number, table.into_iter().flat_map(Table::into_buffers).collect());
+        Ok(number)
     }
 
     /// # Safety
@@ -106,7 +116,7 @@ impl Gpu {
                     to.add(offset)
                         .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
                 }),
-                _ => self.0.queues[kind].wait(self.start(kind, from, to, len)?),
+                _ => self.0.queues[kind].wait(self.start(kind, &[CopyRange { from, to, len }])?),
             }
         }
     }
@@ -125,12 +135,8 @@ impl Gpu {
             newer = unsafe {
                 let half = staging.as_mut_ptr().add(offset);
                 half.copy_from_nonoverlapping(from.add(chunk.start), chunk.len());
-                self.start(
-                    CopyKind::HostToDevice,
-                    half,
-                    to.wrapping_add(chunk.start),
-                    chunk.len(),
-                )
+                let (to, len) = (to.wrapping_add(chunk.start), chunk.len());
+                self.start(CopyKind::HostToDevice, &[CopyRange { from: half, to, len }])
             }?;
         }
         queue.wait(newer)
@@ -158,16 +164,10 @@ impl Gpu {
         let mut running = None;
         for (chunk, offset) in chunks(len) {
             let half = staging.as_mut_ptr().wrapping_add(offset);
+            let range = CopyRange { from: from.wrapping_add(chunk.start), to: half, len: chunk.len() };
             // SAFETY: this half has been visited. The buffer outlives the copy, which is waited for
             // unless the queue fails, and that drains it or keeps the buffer.
-            let number = unsafe {
-                self.start(
-                    CopyKind::DeviceToHost,
-                    from.wrapping_add(chunk.start),
-                    half,
-                    chunk.len(),
-                )
-            }?;
+            let number = unsafe { self.start(CopyKind::DeviceToHost, &[range]) }?;
             running
                 .replace((number, chunk, half))
                 .map_or(Ok(()), &mut finish)?;

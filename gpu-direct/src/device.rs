@@ -20,21 +20,9 @@ unsafe impl Device for Gpu {
         Gpu::id(self)
     }
 
-    unsafe fn start_copy(
-        &self,
-        kind: CopyKind,
-        from: *const u8,
-        to: *mut u8,
-        len: usize,
-    ) -> Result<CopyId> {
-        // SAFETY: the caller meets the same conditions.
-        let number = self.report(unsafe { self.start(kind, from, to, len) })?;
-        Ok(CopyId { kind, number })
-    }
-
     unsafe fn start_copies(&self, kind: CopyKind, ranges: &[CopyRange]) -> Result<CopyId> {
         // SAFETY: the caller meets the same conditions.
-        let number = self.report(unsafe { self.start_batch(kind, ranges) })?;
+        let number = self.report(unsafe { self.start(kind, ranges) })?;
         Ok(CopyId { kind, number })
     }
 

@@ -1,7 +1,6 @@
 #![doc = include_str!("../README.md")]
 
 mod affinity;
-mod batch;
 mod copies;
 mod device;
 mod driver;

@@ -66,6 +66,26 @@ impl Gpu {
         })
     }
 
+    /// Adds a copy to a stream.
+    ///
+    /// # Errors
+    /// [`Error::Driver`] if the driver refuses the copy.
+    ///
+    /// # Safety
+    /// The stream is as for [`fence`](Self::fence), and the ranges as for
+    /// [`Device::start_copies`](mr_registry::device::Device::start_copies).
+    pub unsafe fn copy_in_stream(
+        &self,
+        stream: *mut c_void,
+        kind: CopyKind,
+        from: *const u8,
+        to: *mut u8,
+        len: usize,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        (self.0.context).run(|| unsafe { enqueue_copy(stream.cast(), kind, from, to, len) })
+    }
+
     /// As [`Stream::synchronize`].
     ///
     /// # Safety
@@ -123,8 +143,10 @@ impl Stream {
     /// host memory is pinned, as that of [`Gpu::staging_pool`] is.
     pub unsafe fn upload(&self, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
-        (self.gpu.0.context)
-            .run(|| unsafe { enqueue_copy(self.raw.0, CopyKind::HostToDevice, from, to, len) })
+        unsafe {
+            self.gpu
+                .copy_in_stream(self.as_raw(), CopyKind::HostToDevice, from, to, len)
+        }
     }
 
     /// Adds a copy from the device's memory to the host's.
@@ -136,8 +158,10 @@ impl Stream {
     /// As for [`upload`](Self::upload).
     pub unsafe fn download(&self, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
-        (self.gpu.0.context)
-            .run(|| unsafe { enqueue_copy(self.raw.0, CopyKind::DeviceToHost, from, to, len) })
+        unsafe {
+            self.gpu
+                .copy_in_stream(self.as_raw(), CopyKind::DeviceToHost, from, to, len)
+        }
     }
 }
 

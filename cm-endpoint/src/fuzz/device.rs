@@ -63,24 +63,17 @@ unsafe impl Device for LateDevice {
         ID
     }
 
-    unsafe fn start_copy(
-        &self,
-        kind: CopyKind,
-        from: *const u8,
-        to: *mut u8,
-        len: usize,
-    ) -> Result<CopyId> {
-        let mut copies = self.0.lock();
-        let number = copies.done + copies.waiting.len() as u64;
-        (copies.waiting).push_back([from, to].map(|start| Span::foreign(start, len)));
-        Ok(CopyId { kind, number })
-    }
-
     unsafe fn start_copies(&self, kind: CopyKind, ranges: &[CopyRange]) -> Result<CopyId> {
-        // SAFETY: the same contract.
-        let start = |it: &CopyRange| unsafe { self.start_copy(kind, it.from, it.to, it.len) };
-        let started = Result::<Vec<_>>::from_iter(ranges.iter().map(start))?;
-        started.last().copied().ok_or_else(refusal)
+        let mut copies = self.0.lock();
+        let spans = |it: &CopyRange| [it.from, it.to].map(|start| Span::foreign(start, it.len));
+        copies.waiting.extend(ranges.iter().map(spans));
+        let number = copies.done + copies.waiting.len() as u64;
+        (!ranges.is_empty())
+            .then(|| CopyId {
+                kind,
+                number: number - 1,
+            })
+            .ok_or_else(refusal)
     }
 
     fn is_done(&self, copy: CopyId) -> Result<bool> {

@@ -91,7 +91,7 @@ fn is_ready(query: &'static str, code: u32) -> Result<bool> {
 /// Adds a copy to a stream of the current context.
 ///
 /// # Safety
-/// As for [`Device::start_copy`](mr_registry::device::Device::start_copy), and the stream is valid.
+/// As for [`Device::start_copies`](mr_registry::device::Device::start_copies), and the stream is valid.
 pub(crate) unsafe fn enqueue_copy(
     stream: sys::CUstream,
     kind: CopyKind,

@@ -7,7 +7,7 @@ use mr_registry::device::CopyKind;
 use super::DType;
 use super::batch::{Batch, Job};
 use super::launch::Extent;
-use crate::driver::{address, enqueue_copy};
+use crate::driver::address;
 use crate::{Gpu, Result};
 
 /// The elements behind each result of [`Gpu::sum_squares`].
@@ -195,8 +195,8 @@ impl Gpu {
         // SAFETY: the caller vouches for the stream and the arrays. Both copies of the sums are kept
         // until the stream is idle, even if that is late.
         unsafe {
-            let download = || enqueue_copy(stream.cast(), CopyKind::DeviceToHost, from, to, len);
-            batch.run(self, stream, || self.0.context.run(download))?;
+            let download = || self.copy_in_stream(stream, CopyKind::DeviceToHost, from, to, len);
+            batch.run(self, stream, download)?;
         }
         let (sums, _) = on_host.as_slice()?.as_chunks();
         let mut sums = sums.iter().map(|bytes| f64::from_ne_bytes(*bytes));

@@ -69,11 +69,13 @@ fn tickets_follow_copies_each_way() {
         let start = |at| {
             // SAFETY: the parts are within the buffers, which outlive the copies.
             unsafe {
-                gpu.start_copy(
+                gpu.start_copies(
                     kind,
-                    ends[0].wrapping_add(at),
-                    ends[1].wrapping_add(at),
-                    PART,
+                    &[range(
+                        ends[0].wrapping_add(at),
+                        ends[1].wrapping_add(at),
+                        PART,
+                    )],
                 )
             }
             .unwrap()
@@ -116,8 +118,11 @@ fn a_range_stays_pinned_until_its_last_guard_drops() {
         assert!(overlap.to_string().contains("pinned already"), "{overlap}");
         drop(whole);
         gpu.wait(
-            gpu.start_copy(CopyKind::DeviceToHost, device.as_ptr(), start.add(100), 6)
-                .unwrap(),
+            gpu.start_copies(
+                CopyKind::DeviceToHost,
+                &[range(device.as_ptr(), start.add(100), 6)],
+            )
+            .unwrap(),
         )
         .unwrap();
         assert_eq!(start.add(100).cast::<[u8; 6]>().read(), *b"pinned");

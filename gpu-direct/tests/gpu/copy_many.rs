@@ -1,7 +1,5 @@
 //! Many copies in one launch.
 
-use mr_registry::device::CopyRange;
-
 use crate::support::*;
 
 const HALF: usize = 16 << 10;
@@ -17,11 +15,7 @@ fn assert_copies(count: usize, zeroes: bool) {
         (0..count).map(|index| (index * 6 % 97, HALF + 64 * index + index % 16, index % 49));
     let copies = Vec::from_iter(pieces.map(|(from, to, len)| {
         expected.copy_within(from..from + len, to);
-        CopyRange {
-            from: memory.at(from),
-            to: memory.at(to),
-            len,
-        }
+        range(memory.at(from), memory.at(to), len)
     }));
     // SAFETY: all lie in the memory, and no target meets another range.
     unsafe { gpu.copy_many(stream.as_raw(), &copies) }.unwrap();

@@ -92,11 +92,9 @@ fn two_gpus_share_pinned_memory_and_ipc_handles_and_nothing_else() {
         second
             .wait(
                 second
-                    .start_copy(
+                    .start_copies(
                         CopyKind::DeviceToHost,
-                        theirs.as_ptr(),
-                        host.as_mut_ptr(),
-                        6,
+                        &[range(theirs.as_ptr(), host.as_mut_ptr(), 6)],
                     )
                     .unwrap(),
             )
@@ -188,11 +186,9 @@ fn a_copy_has_stopped_when_its_failure_is_reported() {
     host.as_mut_slice().unwrap().fill(0);
     // SAFETY: both buffers outlive the copy.
     let started = unsafe {
-        gpu.start_copy(
+        gpu.start_copies(
             CopyKind::DeviceToHost,
-            device.as_ptr(),
-            host.as_mut_ptr(),
-            4,
+            &[range(device.as_ptr(), host.as_mut_ptr(), 4)],
         )
     };
     assert!(started.and_then(|copy| gpu.is_done(copy)).is_err());

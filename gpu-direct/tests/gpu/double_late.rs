@@ -62,11 +62,9 @@ fn a_copy_that_is_only_polled_is_late_too() {
         let (host, mut device) = (gpu.staging(4).unwrap(), gpu.pool().alloc(4).unwrap());
         // SAFETY: both buffers outlive the calls, and their pools keep them afterwards.
         let copy = unsafe {
-            gpu.start_copy(
+            gpu.start_copies(
                 CopyKind::HostToDevice,
-                host.as_ptr(),
-                device.as_mut_ptr(),
-                4,
+                &[range(host.as_ptr(), device.as_mut_ptr(), 4)],
             )
         };
         let copy = copy.unwrap();

@@ -49,11 +49,9 @@ fn copies_and_fences_do_not_allocate() {
             gpu.upload(&[1; 64], &mut device).unwrap();
             // SAFETY: both buffers outlive the copy.
             let copy = unsafe {
-                gpu.start_copy(
+                gpu.start_copies(
                     CopyKind::DeviceToHost,
-                    device.as_ptr(),
-                    host.as_mut_ptr(),
-                    64,
+                    &[range(device.as_ptr(), host.as_mut_ptr(), 64)],
                 )
             }
             .unwrap();

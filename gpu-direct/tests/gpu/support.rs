@@ -6,11 +6,16 @@ use std::{env, ptr, thread};
 use cudarc::driver::sys;
 use gpu_direct::Gpu;
 use mr_registry::Buffer;
+use mr_registry::device::CopyRange;
 
 const IS_CHILD: &str = "GPU_DIRECT_TEST_CHILD";
 
 pub fn gpu() -> Gpu {
     Gpu::new(0).unwrap_or_else(|error| panic!("{error}"))
+}
+
+pub fn range(from: *const u8, to: *mut u8, len: usize) -> CopyRange {
+    CopyRange { from, to, len }
 }
 
 pub fn is_child() -> bool {

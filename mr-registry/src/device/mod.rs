@@ -77,23 +77,12 @@ pub unsafe trait Device: fmt::Debug + Send + Sync + 'static {
     /// Which device this is.
     fn id(&self) -> DeviceId;
 
-    /// Starts a copy, without blocking.
-    ///
-    /// # Safety
-    /// Both ranges stay valid until it is done, and nothing else writes either or reads `to`. Host
-    /// memory is from [`staging`](Self::staging), or [pinned](Self::pin).
-    unsafe fn start_copy(
-        &self,
-        kind: CopyKind,
-        from: *const u8,
-        to: *mut u8,
-        len: usize,
-    ) -> Result<CopyId>;
-
     /// Starts at least one copy, without blocking. They land in no order, and count as one.
     ///
     /// # Safety
-    /// As for [`start_copy`](Self::start_copy), for each. Sources may overlap each other.
+    /// The ranges stay valid until all are done, and nothing else writes any or reads a target.
+    /// Sources may overlap each other. Host memory is from [`staging`](Self::staging), or
+    /// [pinned](Self::pin).
     unsafe fn start_copies(&self, kind: CopyKind, ranges: &[CopyRange]) -> Result<CopyId>;
 
     /// Whether the copy, and so every earlier one of its kind, is done.

@@ -64,7 +64,7 @@ fn raw_memory_needs_unsafe(registry: &Registry, start: *mut u8, region: Region, 
 
 fn a_devices_memory_needs_unsafe(device: &dyn Device, memory: Box<dyn DeviceMemory>, start: *mut u8) {
     Region::on_device(start, 8, Access::Local, memory); //~ E0133
-    device.start_copy(CopyKind::HostToDevice, start, start, 8); //~ E0133
+    device.start_copies(CopyKind::HostToDevice, &[]); //~ E0133
     device.copy(CopyKind::HostToDevice, start, start, 8); //~ E0133
     device.pin(start, 8); //~ E0133
     device.checksum(start, 8); //~ E0133
