@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use mr_registry::device::CopyRange;
 use mr_registry::device::late::DeferredDrop;
-use tensor_transport::communicator::{Access, Mapping, span_of};
+use tensor_transport::communicator::{Mapping, span_of};
 use tensor_transport::gpu_direct::ordered::{Letter, Mailbox};
 use tensor_transport::{Gpu, Tensor, gpu_direct};
 
@@ -21,8 +21,6 @@ use crate::{Group, ReduceOp, Result};
 const MOST_RANKS: usize = 32;
 /// Up to so many bytes from all other ranks, saving a meeting pays for reducing everything.
 const ONE_SHOT_BYTES: usize = 1 << 20;
-/// No message of a collective has this tag.
-const BUFFER_TAG: u64 = 7;
 
 /// What the stream and the proxy both go by.
 #[derive(Clone, Copy)]
@@ -66,30 +64,16 @@ impl MappedBuffers {
         }
         let mut call = CompoundCall::new(group.guard()?, Call::JOIN);
         let buffers = call.guard.run(Call::JOIN, async |executor| {
-            let (communicator, others) =
-                (executor.communicator(), (0..size).filter(|&it| it != rank));
-            let own = communicator.allocate(gpu.pool(), room).await?;
-            let (mut leases, mut mappings) = (Vec::new(), Vec::from_iter((0..size).map(|_| None)));
-            others.clone().for_each(|other| communicator.connect(other));
-            for to in others.clone() {
-                // SAFETY: the buffer outlasts the lease, during which nobody touches it.
-                leases.push(
-                    unsafe { communicator.expose(to, BUFFER_TAG, span_of(&own), Access::Read) }
-                        .await?,
-                );
-            }
-            for from in others {
-                let mut window = communicator.attach(from, BUFFER_TAG).await?;
-                window.map_for_device(gpu.as_device());
-                mappings[from] = window
-                    .take_device_mapping()
-                    .filter(|_| window.lease().len() == room);
-                window.release()?;
-            }
-            for lease in &mut leases {
-                lease.await?;
-            }
-            drop(leases);
+            let own = executor.communicator().allocate(gpu.pool(), room).await?;
+            // SAFETY: the buffer outlasts the leases, during which nobody touches it.
+            let mut shared = unsafe { executor.share(gpu, &[span_of(&own)]).await }?;
+            let windows = shared.windows.iter_mut();
+            let mut mappings = Vec::from_iter(windows.map(|it| {
+                it.take_device_mapping()
+                    .filter(|_| it.lease().len() == room)
+            }));
+            mappings.insert(rank, None);
+            shared.release().await?;
             Ok(Self {
                 mappings,
                 own,

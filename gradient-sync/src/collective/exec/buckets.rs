@@ -4,11 +4,11 @@
 
 use mr_registry::device::CopyRange;
 use tensor_transport::Tensor;
-use tensor_transport::communicator::{Access, Span, span_of};
+use tensor_transport::communicator::{Span, span_of};
 use tensor_transport::gpu_direct::kernels::Operands;
 
-use super::{Backend, Executor, ReduceSpec, tag};
-use crate::collective::{Call, Partition, bytes_of};
+use super::{Backend, Executor, ReduceSpec};
+use crate::collective::{Call, Partition, Planner, bytes_of};
 use crate::kernels::Accelerator;
 use crate::{ReduceOp, Result};
 
@@ -69,10 +69,19 @@ impl Executor {
                             let own = bucket.shards.elements_of(rank);
                             let from = bytes_of(&own, fold.source_size).start;
                             let to = bucket.shards.bytes_of(rank).start;
-                            let sources = Vec::from_iter(starts.iter().map(|it| it.wrapping_add(from)));
-                            (sources, [bucket.output.as_ptr().wrapping_add(to)], own.len())
+                            let sources =
+                                Vec::from_iter(starts.iter().map(|it| it.wrapping_add(from)));
+                            (
+                                sources,
+                                [bucket.output.as_ptr().wrapping_add(to)],
+                                own.len(),
+                            )
                         }));
-                        let sets = shards.iter().map(|(sources, targets, count)| Operands { sources, targets, count: *count });
+                        let sets = shards.iter().map(|(sources, targets, count)| Operands {
+                            sources,
+                            targets,
+                            count: *count,
+                        });
                         // SAFETY: every rank's bucket has this one's length, and only this rank
                         // reads or writes its shard.
                         unsafe { accelerator.fold_many(&fold, &Vec::from_iter(sets)) }
@@ -110,31 +119,20 @@ impl Executor {
         buckets: &[Bucket<'_>],
         work: impl FnOnce(&[*const u8]) -> Result<()>,
     ) -> Result<bool> {
-        let (communicator, topology) = (self.communicator.clone(), self.topology.clone());
+        let Planner { rank, size } = self.planner();
         let spans = Vec::from_iter(
             buckets
                 .iter()
                 .map(|it| span_of(it.input.unwrap_or(it.output))),
         );
         self.check_call(call).await?;
-        topology
-            .others()
-            .for_each(|other| communicator.connect(other));
-        let (mut leases, mut windows) = (Vec::new(), Vec::new());
-        for span in &spans {
-            for to in topology.others() {
-                // SAFETY: the bucket outlasts the lease, and this rank writes no byte that is read.
-                let lease =
-                    unsafe { communicator.expose(to, tag::BUCKET, span.clone(), Access::Read) };
-                leases.push(lease.await?);
-            }
-            for from in (0..topology.size).filter(|&it| it != topology.rank) {
-                let mut window = communicator.attach(from, tag::BUCKET).await?;
-                if window.lease().len() != span.len() {
-                    return Err(crate::Error::Garbled { rank: from });
-                }
-                window.map_for_device(accelerator.gpu().as_device());
-                windows.push(window);
+        // SAFETY: the buckets are borrowed, and `work` writes no byte that another rank reads.
+        let shared = unsafe { self.share(accelerator.gpu(), &spans).await }?;
+        let places = (spans.iter()).flat_map(|span| (0..size).map(move |owner| (span, owner)));
+        let windows = &shared.windows;
+        for ((span, owner), window) in places.clone().filter(|it| it.1 != rank).zip(windows) {
+            if window.lease().len() != span.len() {
+                return Err(crate::Error::Garbled { rank: owner });
             }
         }
         let mut are_mapped = [u8::from(windows.iter().all(|it| it.mapping().is_some()))];
@@ -143,23 +141,14 @@ impl Executor {
             self.unmapped_calls = CALLS_BETWEEN_TRIES;
         } else {
             let mut theirs = windows.iter().filter_map(|it| Some(it.mapping()?.as_ptr()));
-            let start = |(span, rank): (&Span, usize)| match rank == topology.rank {
+            let start = |(span, owner): (&Span, usize)| match owner == rank {
                 true => Some(span.as_ptr().cast_const()),
                 false => theirs.next().map(<*mut u8>::cast_const),
             };
-            let places = spans
-                .iter()
-                .flat_map(|span| (0..topology.size).map(move |rank| (span, rank)));
             let starts: Option<Vec<_>> = places.map(start).collect();
-            work(&starts.ok_or(crate::Error::Garbled {
-                rank: topology.rank,
-            })?)?;
+            work(&starts.ok_or(crate::Error::Garbled { rank })?)?;
         }
-        // This fails if a lease has ended while it was read.
-        windows.into_iter().try_for_each(|it| it.release())?;
-        for lease in &mut leases {
-            lease.await?;
-        }
+        shared.release().await?;
         Ok(are_mapped != [0])
     }
 }

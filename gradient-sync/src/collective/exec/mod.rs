@@ -12,6 +12,8 @@ mod memory;
 mod operand;
 mod rma;
 mod run;
+#[cfg(feature = "cuda")]
+mod shared;
 mod staging;
 mod wake;
 
@@ -49,7 +51,7 @@ mod tag {
     pub const WAKE: u64 = 4;
     pub const SIGNAL: u64 = 5;
     #[cfg(feature = "cuda")]
-    pub const BUCKET: u64 = 6;
+    pub const SHARED: u64 = 6;
 }
 
 /// Every message of the collectives leaves here, where a fuzzer may forge it.
