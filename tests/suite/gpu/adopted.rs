@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use rustix::process::{Signal, kill_process};
+use rustix::process::Signal;
 use tensorverbs::mr_registry::Worker;
 use tensorverbs::{Link, ReduceOp, Tensor};
 use tracing::Level;
 
 use super::driver::count;
 use super::framework::{Allocation, adopted};
-use super::{LONG, Pair, assert_pattern, pattern};
-use crate::shortages::release::{is_stopped, other_process};
+use super::{LONG, Pair, assert_pattern, pattern, while_stopped, with_a_peer_that_wakes_or_dies};
+use crate::shortages::release::other_process;
 use crate::support::{Job, eventually, log};
 
 const COUNT: usize = 100_000;
@@ -62,27 +62,20 @@ fn each_all_reduce_s_tensor_is_freed_before_the_next() {
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn an_owner_is_dropped_only_once_its_peer_has_closed_the_memory_or_died() {
-    for peer_dies in [false, true] {
-        let job = Job::new(Link::Shm, 2);
-        let job = if peer_dies { job.victim(1) } else { job };
-        job.run(|group| {
-            let pair = Pair::new(group);
-            let process = other_process(&pair.group);
-            let sent = pass(&pair, COUNT, 1, || plain(&pair, COUNT, 1));
-            pair.group.barrier().unwrap();
-            if pair.rank == 0 {
-                kill_process(process, Signal::STOP).unwrap();
-                eventually(|| is_stopped(process));
+    with_a_peer_that_wakes_or_dies(|pair, signal| {
+        let process = other_process(&pair.group);
+        let sent = pass(pair, COUNT, 1, || plain(pair, COUNT, 1));
+        pair.group.barrier().unwrap();
+        if pair.rank == 0 {
+            let kept = while_stopped(process, signal, || {
                 drop(sent);
                 Worker::wait_for_all(Duration::from_secs(10));
-                let kept = Allocation::live();
-                kill_process(process, [Signal::CONT, Signal::KILL][peer_dies as usize]).unwrap();
-                assert_eq!(kept, 1);
-                eventually(|| Allocation::live() == 0);
-            }
-            assert_eq!(pair.group.barrier().is_err(), peer_dies);
-        });
-    }
+                Allocation::live()
+            });
+            assert_eq!(kept, 1);
+            eventually(|| Allocation::live() == 0);
+        }
+    });
 }
 
 #[test]
@@ -96,11 +89,10 @@ fn more_tensors_than_the_socket_holds_messages_are_freed_together() {
         let sent = Vec::from_iter((0..TENSORS).flat_map(send));
         pair.group.barrier().unwrap();
         if pair.rank == 0 {
-            kill_process(process, Signal::STOP).unwrap();
-            eventually(|| is_stopped(process));
-            drop(sent);
-            let kept = Allocation::live();
-            kill_process(process, Signal::CONT).unwrap();
+            let kept = while_stopped(process, Signal::CONT, || {
+                drop(sent);
+                Allocation::live()
+            });
             assert_eq!(kept, TENSORS);
             eventually(|| Allocation::live() == 0);
         }

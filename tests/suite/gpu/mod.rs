@@ -49,8 +49,12 @@ mod step_counts;
 mod streams;
 mod transport;
 
+use rustix::process::{Pid, Signal, kill_process};
 use tensorverbs::tensor_transport::LinkReport;
-use tensorverbs::{Gpu, Group, Node, Peer, Tensor};
+use tensorverbs::{Gpu, Group, Link, Node, Peer, Tensor};
+
+use crate::shortages::release::is_stopped;
+use crate::support::{Job, eventually};
 
 /// More chunks than are ever in flight, and a short last one.
 const LONG: usize = (9 << 20) / 4 + 3;
@@ -101,6 +105,29 @@ impl Pair {
         assert_eq!(tensor.as_bytes().is_err(), ends[self.rank]);
         assert_pattern(&tensor, count, count);
     }
+}
+
+/// Runs `body` on two ranks that share memory: once with the signal that lets a stopped rank 1 go
+/// on, and once with the one that kills it.
+fn with_a_peer_that_wakes_or_dies(body: impl Fn(&Pair, Signal)) {
+    for (peer_dies, signal) in [(false, Signal::CONT), (true, Signal::KILL)] {
+        let job = Job::new(Link::Shm, 2);
+        let job = if peer_dies { job.victim(1) } else { job };
+        job.run(|group| {
+            let pair = Pair::new(group);
+            body(&pair, signal);
+            assert_eq!(pair.group.barrier().is_err(), peer_dies);
+        });
+    }
+}
+
+/// Runs `work` while `process` is stopped, and then sends that `signal`.
+fn while_stopped<T>(process: Pid, signal: Signal, work: impl FnOnce() -> T) -> T {
+    kill_process(process, Signal::STOP).unwrap();
+    eventually(|| is_stopped(process));
+    let outcome = work();
+    kill_process(process, signal).unwrap();
+    outcome
 }
 
 fn pattern(count: usize, seed: usize) -> Vec<u32> {

@@ -1,10 +1,9 @@
 //! Slabs that a GPU's pool releases, and peers' slabs that a GPU has pinned.
 
-use rustix::process::{Signal, kill_process};
 use tensorverbs::Link;
 
-use super::Pair;
-use crate::shortages::release::{is_stopped, mapped_bytes, open_memfds, other_process};
+use super::{Pair, while_stopped, with_a_peer_that_wakes_or_dies};
+use crate::shortages::release::{mapped_bytes, open_memfds, other_process};
 use crate::support::{Job, eventually};
 
 with_a_gpu!(device_tensors_of_rising_size_do_not_pile_up);
@@ -40,27 +39,19 @@ fn allocations() -> usize {
 #[test]
 #[ignore = "needs the CUDA test double"]
 fn on_the_double_a_released_slab_is_freed_only_once_its_peer_has_closed_it() {
-    for peer_dies in [false, true] {
-        let job = Job::new(Link::Shm, 2);
-        let job = if peer_dies { job.victim(1) } else { job };
-        job.run(|group| {
-            let pair = Pair::new(group);
-            let process = other_process(&pair.group);
-            pair.assert_sends(1000, [true, true]);
-            // Beside its slab, rank 0 has what peers probe, and rank 1 has rank 0's slab.
-            assert_eq!(allocations(), 2);
-            pair.group.barrier().unwrap();
-            if pair.rank == 0 {
-                kill_process(process, Signal::STOP).unwrap();
-                eventually(|| is_stopped(process));
-                let outcome = (pair.gpu.pool().trim(), allocations());
-                kill_process(process, [Signal::CONT, Signal::KILL][peer_dies as usize]).unwrap();
-                assert_eq!(outcome, (2 * MIB, 2));
-            }
-            eventually(|| allocations() == 1);
-            assert_eq!(pair.group.barrier().is_err(), peer_dies);
-        });
-    }
+    with_a_peer_that_wakes_or_dies(|pair, signal| {
+        let process = other_process(&pair.group);
+        pair.assert_sends(1000, [true, true]);
+        // Beside its slab, rank 0 has what peers probe, and rank 1 has rank 0's slab.
+        assert_eq!(allocations(), 2);
+        pair.group.barrier().unwrap();
+        if pair.rank == 0 {
+            let outcome =
+                while_stopped(process, signal, || (pair.gpu.pool().trim(), allocations()));
+            assert_eq!(outcome, (2 * MIB, 2));
+        }
+        eventually(|| allocations() == 1);
+    });
 }
 
 #[test]
