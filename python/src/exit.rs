@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tensorverbs::{Group, Node};
 
+use crate::array::owner;
 use crate::blocking::blocking;
 use crate::error::{Error, Result};
 
@@ -41,6 +42,7 @@ pub fn watched<T: Linger>(_: Python<'_>, handle: T) -> Arc<T> {
 
 #[pyfunction]
 fn linger(py: Python<'_>) -> Result<()> {
+    owner::stop(py);
     let live = std::mem::take(&mut *LIVE.lock());
     let has_crashed = py.import("sys")?.hasattr("last_value")?;
     blocking(py, || {
@@ -57,6 +59,7 @@ fn linger(py: Python<'_>) -> Result<()> {
 #[pyfunction]
 fn forget() {
     LIVE.lock().clear();
+    owner::forget();
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import pickle
+import threading
 import weakref
 
 import numpy as np
@@ -188,6 +189,16 @@ def test_export_and_fetch(one, other):
             other.fetch(export.descriptor).wait()
     with pytest.raises(tensorverbs.TimeoutError):
         one.export(values(1), expires_in=0.05).released().wait()
+
+
+@between_nodes
+def test_an_export_that_ends_in_the_background_frees_its_array_with_no_further_call(one, other):
+    for _ in range(2):
+        array, freed = values(1000), threading.Event()
+        weakref.finalize(array, freed.set)
+        one.export(array, expires_in=0.2).released()
+        del array
+        assert freed.wait(10)
 
 
 @between_nodes

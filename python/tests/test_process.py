@@ -207,3 +207,20 @@ def test_bench_starts_the_program_again_for_its_ranks(as_script, tmp_path):
     program = [sys.executable, tmp_path / "program"] if as_script else PROGRAM
     status, output, errors = finished([*program, "bench", "allreduce", "--ranks", "2", "--bytes", "4KiB"])
     assert status == 0 and "allreduce: ranks 2" in output, errors
+
+
+def test_the_exit_waits_for_an_array_that_is_being_freed_in_the_background():
+    body = """
+        import weakref
+        class Array(bytearray): pass
+        def free():
+            freeing.set()
+            time.sleep(0.3)
+            print("freed")
+        array, freeing = Array(1000), threading.Event()
+        watcher = weakref.ref(array, lambda _: free())
+        one.export(array, expires_in=0.2).released()
+        del array
+        assert freeing.wait(10)
+    """
+    assert finished(script(NODES, body)) == (0, "freed\n", "")

@@ -2,6 +2,7 @@
 
 mod buffer;
 pub mod dlpack;
+pub mod owner;
 mod torch;
 
 use std::ops::Range;
@@ -16,6 +17,7 @@ use tensorverbs::mr_registry::{Access, Buffer, Region, Registry, Subregion};
 use tensorverbs::{Element, Gpu, Layout, Tensor};
 
 pub use self::buffer::format_of;
+use self::owner::Owner;
 pub use self::torch::_carries;
 use crate::error::{Error, Result};
 
@@ -190,7 +192,7 @@ impl Array {
             owner,
             ..
         } = self;
-        let len = layout.byte_len();
+        let (owner, len) = (Owner::new(owner), layout.byte_len());
         // An empty array may have any address, and is on no device.
         let start = if len == 0 {
             NonNull::<u64>::dangling().as_ptr().cast()
