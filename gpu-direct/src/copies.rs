@@ -1,7 +1,7 @@
 //! Copies in a GPU's own queues.
 //!
-//! Pageable memory goes through two pinned chunks in turn, so that the host's copy
-//! overlaps the device's. The driver would stage it too, but may wait for other streams to do so.
+//! Pageable memory goes through two pinned chunks in turn, so that the host's copy overlaps the
+//! device's. The driver would stage it too, but may wait for other streams to do so.
 
 use std::ops::Range;
 use std::slice;
@@ -82,14 +82,20 @@ impl Gpu {
         if kind != CopyKind::DeviceToDevice || ranges.len() == 1 {
             // SAFETY: the caller vouches for the ranges, and the queue for its stream.
             return queue.start(|stream| unsafe {
-                (ranges.iter()).try_for_each(|it| enqueue_copy(stream, kind, it.from, it.to, it.len))
+                (ranges.iter())
+                    .try_for_each(|it| enqueue_copy(stream, kind, it.from, it.to, it.len))
             });
         }
         let mut table = self.table_for(ranges);
         // SAFETY: as above. The queue keeps the table, or else has failed and stopped touching memory.
-        let launch = |stream: sys::CUstream| unsafe { self.start_copy_many(stream.cast(), ranges, table.as_mut()) };
+        let launch = |stream: sys::CUstream| unsafe {
+            self.start_copy_many(stream.cast(), ranges, table.as_mut())
+        };
         let number = queue.start(launch)?;
-        queue.keep_until(number, table.into_iter().flat_map(Table::into_buffers).collect());
+        queue.keep_until(
+            number,
+            table.into_iter().flat_map(Table::into_buffers).collect(),
+        );
         Ok(number)
     }
 
@@ -136,7 +142,14 @@ impl Gpu {
                 let half = staging.as_mut_ptr().add(offset);
                 half.copy_from_nonoverlapping(from.add(chunk.start), chunk.len());
                 let (to, len) = (to.wrapping_add(chunk.start), chunk.len());
-                self.start(CopyKind::HostToDevice, &[CopyRange { from: half, to, len }])
+                self.start(
+                    CopyKind::HostToDevice,
+                    &[CopyRange {
+                        from: half,
+                        to,
+                        len,
+                    }],
+                )
             }?;
         }
         queue.wait(newer)
@@ -164,7 +177,11 @@ impl Gpu {
         let mut running = None;
         for (chunk, offset) in chunks(len) {
             let half = staging.as_mut_ptr().wrapping_add(offset);
-            let range = CopyRange { from: from.wrapping_add(chunk.start), to: half, len: chunk.len() };
+            let range = CopyRange {
+                from: from.wrapping_add(chunk.start),
+                to: half,
+                len: chunk.len(),
+            };
             // SAFETY: this half has been visited. The buffer outlives the copy, which is waited for
             // unless the queue fails, and that drains it or keeps the buffer.
             let number = unsafe { self.start(CopyKind::DeviceToHost, &[range]) }?;

@@ -21,7 +21,16 @@ fn the_program_measures_every_operation_on_a_gpu() {
     use crate::command_line::{PROGRAM, finish};
 
     let operations = "transfer,allreduce,broadcast,allgather,reducescatter,alltoall,adamw-step";
-    let mut bench = std::process::Command::new(PROGRAM);
+    // In the pack for another host, the program lies beside the tests.
+    let packed = std::env::current_exe()
+        .unwrap()
+        .with_file_name("tensorverbs");
+    let program = if packed.is_file() {
+        packed
+    } else {
+        PROGRAM.into()
+    };
+    let mut bench = std::process::Command::new(program);
     bench.args(["bench", operations]);
     bench.args("--ranks 2 --memory gpu --bytes 30000 --runs 1 --csv".split(' '));
     let (out, _) = finish(&mut bench, 0);

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Runs the GPU tests and the benchmarks that lie beside this script, or the parts that are named:
 # rust, rust-one-queue, torch, torch-one-queue, torch-streams, torch-suite, bench and torch-bench. The
-# parts with torch need a python3 that has it.
+# parts with torch need a python3 of version 3.11 or later that has torch and NumPy.
 # With TENSORVERBS_TEST_HOST set to the address of an RDMA device, it also runs the tests over RDMA.
 set -u
 cd "$(dirname "$0")" || exit
