@@ -39,6 +39,11 @@ impl Endpoint {
         self.0.incarnation
     }
 
+    /// The job id of its [`Config`].
+    pub fn job(&self) -> &str {
+        &self.0.config.job
+    }
+
     /// The NUMA node of the first NIC that this endpoint may use, where pool memory is best kept.
     /// `None` if there is no such NIC, or if the system names no node for it.
     pub fn numa_node(&self) -> Option<u32> {
@@ -162,6 +167,17 @@ impl Endpoint {
         )
     }
 
+    pub(crate) fn try_accept(&self, listener: BorrowedFd<'_>) -> Result<Option<Setup>> {
+        // The caller is taken last, so that it goes on waiting if descriptors are short.
+        let reactor = Reactor::new()?;
+        let oob = match rustix::net::accept_with(listener, SOCKET_FLAGS) {
+            Ok(socket) => OutOfBand::Socket(socket),
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return Ok(None),
+            Err(errno) => return Err(Error::system("accept a connection")(errno)),
+        };
+        Setup::start(&self.0, reactor, oob, Role::Acceptor, None).map(Some)
+    }
+
     /// Opens a queue pair on the first active port, to connect with no socket and no rdma_cm.
     ///
     /// # Errors
@@ -199,14 +215,7 @@ impl Listener {
     /// # Errors
     /// If the process is out of descriptors.
     pub fn try_accept(&self) -> Result<Option<Setup>> {
-        // The caller is taken last, so that it goes on waiting if descriptors are short.
-        let reactor = Reactor::new()?;
-        let oob = match rustix::net::accept_with(&self.socket, SOCKET_FLAGS) {
-            Ok(socket) => OutOfBand::Socket(socket),
-            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return Ok(None),
-            Err(errno) => return Err(Error::system("accept a connection")(errno)),
-        };
-        Setup::start(&self.endpoint.0, reactor, oob, Role::Acceptor, None).map(Some)
+        self.endpoint.try_accept(self.socket.as_fd())
     }
 
     /// Refuses callers from now on and frees the port, even while another thread is polling.

@@ -25,6 +25,7 @@ mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod handshake;
+pub mod inquiry;
 mod lease;
 mod link;
 mod link_kind;

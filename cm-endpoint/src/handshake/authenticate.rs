@@ -5,6 +5,8 @@
 //!
 //! The dialer also shows a keyed hash of the incarnation that it wants. Whoever has taken over a dead
 //! peer's port can so not pass the proof on to a living one, and get in there.
+//!
+//! A caller that only has a question leaves the job's id out, and its proof is good for nothing else.
 
 use super::SetupStream;
 use crate::peer::Role;
@@ -13,16 +15,24 @@ use crate::{Config, Error, Incarnation, Result, Secret};
 
 const MAGIC: &[u8; 6] = b"TVERBS";
 /// Raise it with any change to frames, messages or the shared segment.
-const VERSION: u16 = 4;
+const VERSION: u16 = 5;
 
-/// Returns a key that belongs to this connection alone.
+/// What a dialer has come for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Errand {
+    Connection,
+    Inquiry,
+}
+
+/// The dialer has an `errand`, and the acceptor learns it. Also returns a key that belongs to this
+/// connection alone.
 pub(crate) async fn authenticate(
     stream: &SetupStream,
-    role: Role,
+    errand: Option<Errand>,
     config: &Config,
     incarnation: Incarnation,
     wanted: Option<Incarnation>,
-) -> Result<Secret> {
+) -> Result<(Errand, Secret)> {
     let own: [u8; 32] = random().map_err(Error::system("get random bytes"))?;
     stream
         .write(&[MAGIC.as_slice(), &VERSION.to_le_bytes(), &own].concat())
@@ -43,44 +53,54 @@ pub(crate) async fn authenticate(
     }
     stream.read(&mut peers).await?;
 
-    let (dialers, acceptors) = if role == Role::Dialer {
+    let (dialers, acceptors) = if errand.is_some() {
         (own, peers)
     } else {
         (peers, own)
     };
-    let session = config
-        .key
-        .derive(&[&opening, &dialers, &acceptors, config.job.as_bytes()]);
-    let proof = |role: Role| session.mac(&[b"member", &[role as u8]]);
-    let addressee = |it: Option<Incarnation>| {
+    let session_for = |errand| {
+        let (key, job) = (&config.key, config.job.as_bytes());
+        match errand {
+            Errand::Connection => key.derive(&[&opening, &dialers, &acceptors, job]),
+            Errand::Inquiry => key.derive(&[&opening, &dialers, &acceptors, b"", b"inquiry"]),
+        }
+    };
+    let proof = |session: &Secret, role: Role| session.mac(&[b"member", &[role as u8]]);
+    let addressee = |session: &Secret, it: Option<Incarnation>| {
         let name = it.as_ref().map(Incarnation::to_string).unwrap_or_default();
         session.mac(&[b"addressee", name.as_bytes()])
     };
-    let restarted = session.mac(&[b"restarted"]);
+    let restarted = |session: &Secret| session.mac(&[b"restarted"]);
 
     let mut shown = [0; 32];
-    if role == Role::Dialer {
-        let proofs = [proof(role), addressee(wanted)].map(<[u8; 32]>::from);
-        stream.write(proofs.as_flattened()).await?;
+    if let Some(errand) = errand {
+        let session = session_for(errand);
+        let proofs = [proof(&session, Role::Dialer), addressee(&session, wanted)];
+        (stream.write(proofs.map(<[u8; 32]>::from).as_flattened())).await?;
         stream.read(&mut shown).await?;
         return match shown {
-            _ if proof(role.other()) == shown => Ok(session),
-            _ if restarted == shown => Err(Error::Restarted),
+            _ if proof(&session, Role::Acceptor) == shown => Ok((errand, session)),
+            _ if restarted(&session) == shown => Err(Error::Restarted),
             _ => Err(Error::NotAMember),
         };
     }
     let mut sought = [0; 32];
     stream.read(&mut shown).await?;
     stream.read(&mut sought).await?;
-    let (answer, result) = if proof(role.other()) != shown {
+    let sessions = [Errand::Connection, Errand::Inquiry].map(|it| (it, session_for(it)));
+    let proved = (sessions.into_iter()).find(|(_, it)| proof(it, Role::Dialer) == shown);
+    let is_for_another = |session| {
+        addressee(session, None) != sought && addressee(session, Some(incarnation)) != sought
+    };
+    let (answer, result) = match &proved {
         // A caller without the key gets zeros, which tell it why it was refused and nothing about the key.
-        ([0; 32], Err(Error::NotAMember))
-    } else if addressee(None) != sought && addressee(Some(incarnation)) != sought {
-        let cause = "it dialled another process";
-        (restarted.into(), Err(Error::lost(cause)))
-    } else {
-        (proof(role).into(), Ok(()))
+        None => ([0; 32], Err(Error::NotAMember)),
+        Some((_, session)) if is_for_another(session) => {
+            let cause = "it dialled another process";
+            (restarted(session).into(), Err(Error::lost(cause)))
+        }
+        Some(proved) => (proof(&proved.1, Role::Acceptor).into(), Ok(proved.clone())),
     };
     stream.write(&answer).await?;
-    result.map(|()| session)
+    result
 }

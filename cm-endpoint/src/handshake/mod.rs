@@ -2,11 +2,13 @@
 //! each link is agreed.
 
 mod authenticate;
+mod inquiry;
 mod reactor;
 mod session;
 mod stream;
 
-pub(crate) use self::authenticate::authenticate;
+pub(crate) use self::authenticate::{Errand, authenticate};
+pub(crate) use self::inquiry::{Answerer, answer, ask};
 pub(crate) use self::reactor::{Reactor, sleep_until_readable};
 pub(crate) use self::session::{EndpointInfo, LinkError, LinkResult, Session};
 pub(crate) use self::stream::{Bootstrap, OutOfBand, SetupStream};

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 
 use crate::dial_table::DialTable;
+use crate::handshake::Answerer;
 use crate::link::rdma::Nics;
 use crate::{Config, Cores, Incarnation};
 
@@ -16,6 +17,7 @@ pub(crate) struct LocalEndpoint {
     pub cores: Cores,
     pub address: Mutex<Option<SocketAddr>>,
     pub dials: DialTable,
+    pub answerer: OnceLock<Answerer>,
     nics: OnceLock<Nics>,
 }
 
@@ -30,6 +32,7 @@ impl LocalEndpoint {
             cores: Cores::allowed(),
             address: Mutex::new(None),
             dials: DialTable::default(),
+            answerer: OnceLock::new(),
             nics: OnceLock::new(),
         }
     }

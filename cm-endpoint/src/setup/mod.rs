@@ -121,7 +121,7 @@ impl fmt::Debug for Setup {
     }
 }
 
-async fn connect(stream: &SetupStream, address: SocketAddr) -> Result<()> {
+pub(crate) async fn connect(stream: &SetupStream, address: SocketAddr) -> Result<()> {
     let unreachable = |errno: Errno| Error::Unreachable {
         address,
         cause: Arc::new(errno.into()),

@@ -8,7 +8,8 @@ use super::LocalEndpoint;
 use crate::connection::Established;
 use crate::dial_table::{DialTable, PeerSlot};
 use crate::handshake::{
-    EndpointInfo, LinkError, LinkResult, OutOfBand, Session, SetupStream, authenticate,
+    EndpointInfo, Errand, LinkError, LinkResult, OutOfBand, Session, SetupStream, answer,
+    authenticate,
 };
 use crate::link::tcp::TcpLink;
 use crate::link::{Transport, prove, rdma, shm};
@@ -35,8 +36,14 @@ pub(super) async fn negotiate(
     authenticated: Arc<AtomicBool>,
 ) -> Result<Connection> {
     let wanted = dial.and_then(|dial| dial.expected);
-    let key = authenticate(&stream, role, &local.config, local.incarnation, wanted).await?;
+    let errand = (role == Role::Dialer).then_some(Errand::Connection);
+    let (errand, key) =
+        authenticate(&stream, errand, &local.config, local.incarnation, wanted).await?;
     authenticated.store(true, Ordering::Relaxed);
+    if errand == Errand::Inquiry {
+        answer(&stream, local.answerer.get()).await?;
+        return Err(Error::Closed);
+    }
     let own = EndpointInfo {
         incarnation: local.incarnation,
         address: *local.address.lock(),

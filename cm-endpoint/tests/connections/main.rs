@@ -8,6 +8,7 @@ mod channels;
 mod endings;
 mod fairness;
 mod handshake;
+mod inquiries;
 mod leases;
 mod messages;
 mod processes;
