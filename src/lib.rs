@@ -35,6 +35,7 @@
 //! | train, with each rank updating its own shard | [`ParameterServer`] |
 //! | read or write safetensors files, and export checkpoints | [`model`] |
 //! | send, publish or fetch tensors, with or without a job | [`Node`] |
+//! | see which rank is late, frozen or dead | [`Group::status`], [`status`] |
 //! | work with connections, registered memory or verbs | [`cm_endpoint`], [`mr_registry`], [`verbs_core`] |
 //!
 //! This crate gathers the others, and has their everyday types at its top. A group's calls fail
@@ -69,6 +70,7 @@ pub use gradient_sync::{
     model,
 };
 pub use half::{bf16, f16};
+pub use tensor_transport::status::{self, Status};
 pub use tensor_transport::{
     Arrival, Batch, Config, DType, Descriptor, Element, Error as TransportError,
     ErrorKind as TransportErrorKind, Export, ExportOptions, Failure, Health, Key, Layout, Link,

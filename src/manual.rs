@@ -20,6 +20,9 @@ mod frameworks {}
 #[doc = include_str!("../docs/gpu.md")]
 mod gpu {}
 
+#[doc = include_str!("../docs/status.md")]
+mod status {}
+
 #[cfg(feature = "cuda")]
 #[doc = include_str!("../docs/streams.md")]
 mod streams {}

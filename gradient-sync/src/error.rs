@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tensor_transport::DType;
+use tensor_transport::status::Status;
 
 use crate::{Call, ReduceOp};
 
@@ -167,12 +168,22 @@ impl Error {
             _ => None,
         }
     }
+
+    /// What every rank was doing, if a collective has timed out, or has failed after being stuck for
+    /// half its timeout. `{:?}` prints it after the message.
+    pub fn status(&self) -> Option<&Status> {
+        match self {
+            Self::Transport(error) => error.status(),
+            _ => None,
+        }
+    }
 }
 
 /// The message, so that returning an error from `main` prints something readable.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        fmt::Display::fmt(self, f)?;
+        self.status().map_or(Ok(()), |it| write!(f, "\n{it}"))
     }
 }
 

@@ -4,6 +4,8 @@ use pyo3::prelude::*;
 use tensorverbs::cm_endpoint::Error as Connection;
 use tensorverbs::{Error as Library, TransportErrorKind as Kind};
 
+use crate::status::Status;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// It needs the GIL only to become a `PyErr`.
@@ -90,6 +92,10 @@ fn class_of_kind(kind: &Kind) -> &'static str {
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
+        let status = match &error {
+            Error::Library(error) => error.status().cloned(),
+            _ => None,
+        };
         let (class, message, rank) = match error {
             Error::Python(error) => return error,
             Error::Own(class, message) => (class, message, None),
@@ -98,6 +104,11 @@ impl From<Error> for PyErr {
         Python::attach(|py| {
             let made = py.import("tensorverbs._errors").and_then(|errors| {
                 let exception = errors.getattr(class)?.call1((message,))?;
+                if let Some(status) = status {
+                    exception.call_method1("add_note", (status.to_string(),))?;
+                    // Plain data, so that the exception can be pickled.
+                    exception.setattr("status", Status(status).to_dict(py)?)?;
+                }
                 exception.setattr("rank", rank).map(|()| exception)
             });
             made.map_or_else(|error| error, PyErr::from_value)

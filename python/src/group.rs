@@ -14,6 +14,7 @@ use crate::node::{Node, Peer};
 use crate::operation::{Operation, nothing};
 use crate::point_to_point;
 use crate::short;
+use crate::status::Status;
 use crate::stream_group::StreamGroup;
 
 /// A fixed set of processes, which make the same collective calls in the same order.
@@ -228,6 +229,11 @@ impl Group {
                 .on_streams_with(&tensorverbs::Gpu::new(gpu)?, len)?)
         })?;
         Ok(StreamGroup::new(py, group))
+    }
+
+    /// Asks every rank what it is doing. It is no collective, and any thread may call it at any time.
+    fn status(&self, py: Python<'_>) -> Result<Status> {
+        blocking(py, || self.group.status()).map(Status)
     }
 
     /// Ends the group on every rank. Its calls, sends and receives fail with `reason`.

@@ -15,6 +15,11 @@ use crate::group::Group;
 /// With the id of the process that made it. It lasts as long as a group does.
 static NODE: Mutex<(u32, Weak<Node>)> = Mutex::new((0, Weak::new()));
 
+pub fn node_of_process() -> Option<Arc<Node>> {
+    let (process, node) = NODE.lock().clone();
+    (process == std::process::id()).then(|| node.upgrade())?
+}
+
 /// Any object with `set(key, value)`, and with `get(key)`, which gives `None` for a missing key.
 struct Store(Py<PyAny>);
 
@@ -86,10 +91,7 @@ pub fn join(
     if let Some(store) = store {
         builder = builder.store(Store(store));
     }
-    let (process, node) = NODE.lock().clone();
-    let node = (process == std::process::id())
-        .then(|| node.upgrade())
-        .flatten();
+    let node = node_of_process();
     if let Some(node) = &node {
         builder = builder.over(node);
     }

@@ -21,6 +21,7 @@ mod program;
 mod server;
 mod short;
 mod sigint;
+mod status;
 mod stream_group;
 mod tensor;
 mod wakeups;
@@ -41,6 +42,7 @@ mod _native {
         program::_run_program,
         server::Server,
         sigint::{_count_interrupts, _interrupts},
+        status::{Status, status},
         stream_group::{_wants_streams, StreamGroup},
         tensor::Tensor,
         wakeups::Wakeups,

@@ -42,6 +42,7 @@ __all__ = [
     "PeerLostError",
     "Remote",
     "SettingError",
+    "Status",
     "StreamGroup",
     "Tensor",
     "TimeoutError",
@@ -49,6 +50,7 @@ __all__ = [
     "WithdrawnError",
     "__version__",
     "join",
+    "status",
 ]
 
 if TYPE_CHECKING:
@@ -60,11 +62,13 @@ if TYPE_CHECKING:
         Operation,
         Peer,
         Remote,
+        Status,
         StreamGroup,
         Tensor,
         Version,
         __version__,
         join,
+        status,
     )
 else:
     # Every `import torch` imports this package, so the extension is loaded only on first use.

@@ -1,6 +1,7 @@
 """The exceptions, which the extension raises by name."""
 
 import builtins
+from typing import Any
 
 
 class Error(RuntimeError):
@@ -8,6 +9,9 @@ class Error(RuntimeError):
 
     rank: int | None = None
     """The rank at fault, where there is one."""
+
+    status: dict[str, Any] | None = None
+    """After a collective has timed out, what every rank was doing, as `Status.to_dict` gives it."""
 
 
 class ArgumentError(Error, ValueError):

@@ -17,6 +17,9 @@ pub fn report(outcome: anyhow::Result<()>) -> u8 {
         return 0;
     };
     say(format!("{error:#}"));
+    if let Some(status) = error.downcast_ref().and_then(Error::status) {
+        status.to_string().lines().for_each(say);
+    }
     if is_wrong_usage(&error) { 2 } else { 1 }
 }
 

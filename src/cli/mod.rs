@@ -8,6 +8,7 @@ mod log;
 mod model;
 mod options;
 mod ranks;
+mod status;
 
 use std::ffi::OsString;
 
@@ -20,6 +21,7 @@ const EXAMPLES: &str = "\
 Examples:
   tensorverbs doctor
   tensorverbs launch --ranks 4 -- ./train --epochs 3
+  tensorverbs status
   tensorverbs bench allreduce --ranks 4 --bytes 4KiB,16MiB
   tensorverbs serve model.safetensors --listen 0.0.0.0:29700
   tensorverbs fetch trainer:29700 --output model.safetensors
@@ -44,6 +46,7 @@ struct Arguments {
 enum Command {
     Doctor(doctor::Arguments),
     Launch(launch::Arguments),
+    Status(status::Arguments),
     Bench(bench::Arguments),
     Serve(model::serve::Arguments),
     Fetch(model::fetch::Arguments),
@@ -79,6 +82,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, itself: Option<&[OsStr
     exit::report(match command {
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Launch(arguments) => launch::run(&arguments),
+        Command::Status(arguments) => status::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments, itself),
         Command::Serve(arguments) => model::serve::run(&arguments),
         Command::Fetch(arguments) => model::fetch::run(&arguments),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use crate::status::Status;
 use crate::{DType, Key, Layout, Peer, Tensor};
 
 /// A result with this crate's [`Error`].
@@ -177,6 +178,7 @@ struct Context {
     job_rank: Option<usize>,
     /// Said in place of the kind's own words.
     detail: Option<Arc<str>>,
+    status: Option<Arc<Status>>,
 }
 
 impl Error {
@@ -198,6 +200,20 @@ impl Error {
     /// The rank at fault: in the group of a collective, and otherwise in the job.
     pub fn rank(&self) -> Option<usize> {
         self.0.rank.or(self.0.job_rank)
+    }
+
+    /// What every rank was doing, if a collective has timed out, or has failed after being stuck for
+    /// half its timeout. `{:?}` prints it after the message.
+    pub fn status(&self) -> Option<&Status> {
+        self.0.status.as_deref()
+    }
+
+    pub(crate) fn take_status(&mut self) -> Option<Arc<Status>> {
+        self.0.status.take()
+    }
+
+    pub(crate) fn set_status(&mut self, status: Option<Arc<Status>>) {
+        self.0.status = status;
     }
 
     pub(crate) fn in_job(mut self, rank: Option<usize>) -> Self {
@@ -236,6 +252,7 @@ impl From<ErrorKind> for Error {
             rank: None,
             job_rank: None,
             detail: None,
+            status: None,
         }))
     }
 }
@@ -289,7 +306,8 @@ impl fmt::Display for Error {
 /// The message, so that returning an error from `main` prints something readable.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        fmt::Display::fmt(self, f)?;
+        self.status().map_or(Ok(()), |it| write!(f, "\n{it}"))
     }
 }
 

@@ -8,13 +8,16 @@ mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod idle;
+mod inspection;
 pub mod interrupt;
+mod journal;
 mod key;
 pub mod limits;
 mod node;
 mod one_sided;
 mod operation;
 mod peer;
+pub mod status;
 mod tensor;
 mod waker;
 

@@ -25,6 +25,7 @@ mod server;
 mod settings;
 mod shortages;
 mod spread;
+mod status;
 mod steady_state;
 mod strangers;
 mod subgroups;

@@ -104,14 +104,14 @@ impl Call {
         }
     }
 
-    /// As it lies in an arena, with a flag.
+    /// As it lies in an arena, with a flag, and in the ring of a rank's latest calls.
     #[inline]
-    pub(super) fn to_words(self, flag: bool) -> [u64; 3] {
+    pub(crate) fn to_words(self, flag: bool) -> [u64; 3] {
         let codes = u32::from_le_bytes([self.operation, self.dtype, self.op, flag.into()]);
         [codes.into(), self.count, self.subject]
     }
 
-    pub(super) fn from_words([codes, count, subject]: [u64; 3]) -> Self {
+    pub(crate) fn from_words([codes, count, subject]: [u64; 3]) -> Self {
         let [operation, dtype, op, ..] = codes.to_le_bytes();
         Self {
             operation,

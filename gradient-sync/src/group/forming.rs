@@ -95,7 +95,7 @@ impl Group {
                 tracing::warn!("a rank cannot map the group's arena, so its calls will be slower");
             }
         }
-        communicator.start_numbering();
+        super::supervise::show(&communicator, "group");
         let executor = Executor::new(&communicator, &topology).with_arena(arena.as_ref());
         Ok(Self {
             shared: Arc::new(Membership {

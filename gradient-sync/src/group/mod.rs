@@ -8,6 +8,7 @@ mod non_blocking;
 mod queue;
 mod request;
 mod started;
+mod status;
 mod supervise;
 mod tensors;
 
@@ -216,6 +217,7 @@ impl Group {
         let id = hash([self.shared.id as usize, number as usize]);
         let communicator = Arc::new(self.transport().communicator(id, self.members(|_| true))?);
         communicator.set_timeout(self.timeout());
+        supervise::show(&communicator, format!("server {number}'s overlap"));
         let executor = Executor::new(&communicator, &self.shared.topology);
         Ok((communicator, executor))
     }

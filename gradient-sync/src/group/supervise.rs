@@ -1,4 +1,4 @@
-//! What a collective's failure does to the group.
+//! Running a collective under its communicator's watch, and what its failure does to the group.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -9,6 +9,12 @@ use tensor_transport::communicator::Communicator;
 
 use crate::collective::Call;
 use crate::{Error, Result};
+
+/// Numbers the calls from here on, and has `tensorverbs status` show them.
+pub(super) fn show(communicator: &Communicator, name: impl Into<String>) {
+    communicator.start_numbering();
+    communicator.show_as(name, |label| Call::from_words(label).to_string());
+}
 
 /// The work comes pinned, because each layer that took it by value would copy its kilobytes.
 pub(crate) fn supervise<T>(
@@ -26,6 +32,7 @@ pub(crate) async fn supervise_until<T>(
     mut work: Pin<&mut impl Future<Output = Result<T>>>,
 ) -> Result<T> {
     let sorted = poll_fn(|context| work.as_mut().poll(context).map(sort));
+    communicator.label_next_call(call.to_words(false));
     let outcome = communicator
         .supervise(call.name(), &call, timeout, sorted)
         .await?;

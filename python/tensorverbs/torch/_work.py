@@ -21,7 +21,9 @@ from ._dynamo import never_compiled
 def failure(error: Error) -> Exception:
     # Programs tell a timeout from other failures by that word.
     source = "a timeout in tensorverbs" if isinstance(error, TimeoutError) else "tensorverbs"
-    converted: Exception = dist.DistBackendError(f"{source}: {error}")
+    # The notes have the report on every rank, and torch's C++ passes on only the message.
+    lines = [f"{source}: {error}", *getattr(error, "__notes__", ())]
+    converted: Exception = dist.DistBackendError("\n".join(lines))
     return converted
 
 

@@ -42,15 +42,17 @@ impl Communicator {
     }
 
     /// Poisons the communicator, and returns the error that best names the cause.
-    fn fail(&self, operation: &'static str, error: Error) -> Error {
+    fn fail(&self, operation: &'static str, mut error: Error) -> Error {
         self.calls.leave();
         let Ok(mut engine) = self.node.driver().lock() else {
             return error.during(operation);
         };
-        let error = self.poison().unwrap_or_else(|| {
+        let status = error.take_status();
+        let mut error = self.poison().unwrap_or_else(|| {
             let culprit = (self.members.iter()).position(|&member| Some(member) == error.peer());
             engine.res.links.with_rank(error).blaming(culprit)
         });
+        error.set_status(status);
         let error = error.during(operation);
         let reason = match engine.res.links.rank_in_job(self.members[self.rank]) {
             Some(in_job) if in_job != self.rank => {

@@ -10,15 +10,16 @@ mod arena;
 mod failure;
 mod memory;
 mod rma;
+mod show;
 mod supervise;
 mod task;
 mod watchdog;
 
 use std::fmt;
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -33,6 +34,7 @@ pub use self::rma::{Access, Exposed, KeepAlive, Transfer, Window};
 pub use self::task::{Hurry, Task};
 pub use self::watchdog::describe_ranks;
 use crate::engine::{CallState, CommunicatorMut, Engine, Id, Slot};
+use crate::journal::Journal;
 use crate::waker::{NodeWaker, WakeState};
 use crate::{ErrorKind, Node, Peer, Result, limits};
 
@@ -45,7 +47,7 @@ pub struct Communicator {
     members: Arc<[Peer]>,
     rank: usize,
     calls: Arc<CallState>,
-    unnumbered_calls: OnceLock<u64>,
+    journal: Arc<Journal>,
     timeout_nanos: AtomicU64,
     is_in_call: AtomicBool,
     /// Kept so that a blocking call allocates nothing.
@@ -77,9 +79,11 @@ impl Node {
             return Err(ErrorKind::Duplicate { what, name }.into());
         }
         let members: Arc<[Peer]> = members.into();
+        let journal = Arc::new(Journal::new());
         let mut engine = self.driver().lock()?;
         let (communicators, res) = engine.communicators();
         let (slot, calls) = communicators.open(id, &members, rank, res)?;
+        communicators.keep_journal(slot, journal.clone());
         Ok(Communicator {
             node: self.clone(),
             id,
@@ -87,7 +91,7 @@ impl Node {
             members,
             rank,
             calls,
-            unnumbered_calls: OnceLock::new(),
+            journal,
             timeout_nanos: nanos_in(self.timeout()).into(),
             is_in_call: AtomicBool::new(false),
             blocking_waker: Mutex::new(self.driver().waker(id, None)),
@@ -157,13 +161,9 @@ impl Communicator {
         self.calls.advance();
     }
 
-    /// Has warnings and errors number the calls from the next one, which is 1.
+    /// Has warnings, errors and reports number the calls from the next one, which is 1.
     pub fn start_numbering(&self) {
-        let _ = self.unnumbered_calls.set(self.calls.calls());
-    }
-
-    fn number_of_call(&self) -> Option<u64> {
-        Some(self.calls.calls() - self.unnumbered_calls.get()?)
+        self.journal.start_numbering();
     }
 
     /// Starts to connect to a member, so that several connections are made side by side.

@@ -27,6 +27,7 @@ impl Drop for Unfinished<'_> {
             self.0.seal("a collective was dropped before it ended");
             self.0.leave();
         }
+        self.0.journal.end();
         self.0.is_in_call.store(false, Release);
     }
 }
@@ -87,12 +88,19 @@ impl Communicator {
         let (mut work, mut watchdog) = (pin!(work), Watchdog::new(timeout));
         let mut outcome = match self.poison() {
             Some(error) => Err(error),
-            None => poll_fn(|it| self.poll_work(it, work.as_mut(), &mut watchdog, call)).await,
+            None => {
+                self.journal.begin();
+                poll_fn(|it| self.poll_work(it, work.as_mut(), &mut watchdog, call)).await
+            }
         };
         if outcome.is_ok() && self.calls.take_needs_flush() {
             outcome = self.flush(&mut watchdog, call).await.and(outcome);
         }
+        if let Err(error) = &mut outcome {
+            watchdog.add_report(self, error);
+        }
         self.calls.leave();
+        self.journal.end();
         let outcome = match outcome {
             Ok(value) => Ok(value),
             Err(error) => Err(self.await_cause_and_fail(operation, error).await),

@@ -81,8 +81,11 @@ impl Task {
     fn wait_under(&self, mut watchdog: Watchdog, mut is_done: impl FnMut() -> bool) -> Result<()> {
         let (communicator, driver) = (&self.0.communicator, self.0.communicator.node.driver());
         loop {
-            let tick = watchdog.check(communicator, &"a started collective")?;
-            match self.drive(earliest([tick, interrupt::poll()?]), &mut is_done) {
+            let mut tick = watchdog.check(communicator, &"a started collective");
+            if let Err(error) = &mut tick {
+                watchdog.add_report(communicator, error);
+            }
+            match self.drive(earliest([tick?, interrupt::poll()?]), &mut is_done) {
                 Some(true) => return Ok(()),
                 Some(false) => return Err(ErrorKind::Cancelled.into()),
                 None => drop(driver.lock()?),

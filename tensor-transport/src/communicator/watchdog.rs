@@ -1,6 +1,7 @@
 //! Timing a collective out, and saying who is late.
 
 use std::fmt::{Display, Write};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Communicator;
@@ -12,6 +13,8 @@ use crate::{Error, ErrorKind};
 const WARNING_PART: u32 = 10;
 /// By this part, every member that can be reached through the others has answered.
 const DIALLING_PART: u32 = 4;
+/// A call that fails after this part has most likely met another member's timeout.
+const REPORTING_PART: u32 = 2;
 /// The most ranks in one list of a message.
 const SHOWN: usize = 16;
 
@@ -41,7 +44,7 @@ impl Communicator {
         call: &dyn Display,
         late: &[(Lateness, usize)],
     ) -> String {
-        let mut text = match self.number_of_call() {
+        let mut text = match self.journal.number() {
             Some(number) => format!("collective {number} of the group, {call}, is waiting for "),
             None => format!("{call} is waiting for "),
         };
@@ -91,6 +94,20 @@ impl Watchdog {
         Self {
             may_warn: false,
             ..self
+        }
+    }
+
+    /// Gives the error of a call that has long been stuck the report on every member.
+    #[cold]
+    pub fn add_report(&self, communicator: &Communicator, error: &mut Error) {
+        if let Some(running) = &self.running
+            && running.timer.has_idled_for(REPORTING_PART)
+        {
+            error.set_status(
+                communicator
+                    .gossiped_status(running.checkpoints[0])
+                    .map(Arc::new),
+            );
         }
     }
 

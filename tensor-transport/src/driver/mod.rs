@@ -5,6 +5,7 @@ mod background;
 mod crowding;
 mod fences;
 mod followers;
+mod inquiries;
 mod jobs;
 mod setups;
 mod tasks;
@@ -14,10 +15,11 @@ mod wakeup;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use cm_endpoint::inquiry::LocalListener;
 use cm_endpoint::{Endpoint, Listener};
 use mr_registry::Pool;
 use parking_lot::{Mutex, MutexGuard};
@@ -43,12 +45,14 @@ pub(crate) struct Driver {
 pub(crate) struct Shared {
     pub own: Peer,
     pub pool: Pool,
+    pub endpoint: Endpoint,
     pub last_refusal: Mutex<Option<Error>>,
     /// When work that was left over last gave up waiting.
     gave_up_at: Mutex<Option<Instant>>,
     this: Weak<Self>,
-    endpoint: Endpoint,
     listener: Option<Listener>,
+    /// Made when a communicator is first shown.
+    local_listener: OnceLock<LocalListener>,
     listening: AtomicBool,
     state: Mutex<State>,
     watch: Watch,
@@ -134,6 +138,7 @@ impl Shared {
         if let Some(listener) = self.listener().filter(|_| !self.pool.is_inherited()) {
             self.listening.store(false, Relaxed);
             listener.close();
+            self.local_listener.get().inspect(|it| it.close());
         }
     }
 
@@ -257,6 +262,7 @@ impl Driver {
             gave_up_at: Mutex::new(None),
             own,
             listener,
+            local_listener: OnceLock::new(),
             listening: AtomicBool::new(true),
             last_refusal: Mutex::new(None),
             endpoint,
@@ -279,6 +285,7 @@ impl Driver {
             passes: AtomicU64::new(0),
             awaited: AtomicBool::new(false),
         });
+        shared.answer_inquiries();
         let for_thread = shared.clone();
         let thread = std::thread::Builder::new().name("tensorverbs".into());
         let thread = thread

@@ -103,7 +103,7 @@ impl<'a> Setups<'a> {
         }
     }
 
-    /// Sleeps on the set-ups, the listener and `others`, attends to the first two, and says which
+    /// Sleeps on the set-ups, the listeners and `others`, attends to the first two, and says which
     /// of the others are ready.
     pub fn sleep(&mut self, others: [Option<PollFd<'_>>; 2], until: Option<Instant>) -> [bool; 2] {
         self.pause = (self.pause)
@@ -112,8 +112,10 @@ impl<'a> Setups<'a> {
         let warnings = self.pending.iter_mut().filter_map(Pending::warn_of_silence);
         let next_warning = warnings.min();
         let listener = self.shared.listener().filter(|_| paused_until.is_none());
+        let local = listener.and(self.shared.local_listener());
         let [first, second] = others;
-        let optional = [first, second, listener.map(wakeup::readable)];
+        let (listening, locally) = (listener.map(wakeup::readable), local.map(wakeup::readable));
+        let optional = [first, second, listening, locally];
         let present = optional.each_ref().map(Option::is_some);
         let setups = self.pending.iter().map(|it| wakeup::readable(&it.setup));
         let mut fds: SmallVec<[PollFd<'_>; 8]> =
@@ -122,14 +124,18 @@ impl<'a> Setups<'a> {
 
         let ready: SmallVec<[bool; 8]> = fds.into_iter().map(|fd| wakeup::is_ready(&fd)).collect();
         let mut ready = ready.into_iter();
-        let [first, second, called] = present.map(|present| present && ready.next() == Some(true));
+        let [first, second, called, called_locally] =
+            present.map(|present| present && ready.next() == Some(true));
         let pending = std::mem::take(&mut self.pending).into_iter();
         self.pending = Vec::from_iter(pending.filter_map(|pending| match ready.next() {
             Some(true) => self.advance(pending),
             _ => Some(pending),
         }));
-        if called {
-            self.accept();
+        if let Some(listener) = listener.filter(|_| called) {
+            self.accept(|| listener.try_accept());
+        }
+        if let Some(listener) = local.filter(|_| called_locally && self.pause.is_none()) {
+            self.accept(|| listener.try_accept());
         }
         [first, second]
     }
@@ -139,10 +145,9 @@ impl<'a> Setups<'a> {
         self.pending.iter().filter(|it| it.is_unauthenticated())
     }
 
-    fn accept(&mut self) {
+    fn accept(&mut self, try_accept: impl Fn() -> Result<Option<Setup>, Cause>) {
         for _ in 0..ACCEPTS_PER_PASS {
-            let listener = self.shared.listener();
-            let allowed = match listener.map_or(Ok(None), |listener| listener.try_accept()) {
+            let allowed = match self.shared.listener().map_or(Ok(None), |_| try_accept()) {
                 Ok(None) => break,
                 Ok(Some(setup)) => {
                     self.add(Pending::new(setup, None));
@@ -201,6 +206,12 @@ impl<'a> Setups<'a> {
             return Some(pending);
         };
         match (pending.dial, &result) {
+            // It has had the answer to its inquiry.
+            (None, Err(Cause::Closed)) => {}
+            // One that looks through this host's processes meets those of other keys too.
+            (None, Err(Cause::NotAMember)) if pending.setup.peer_address().is_none() => {
+                return None;
+            }
             (None, Err(cause)) => {
                 tracing::debug!(caller = ?pending.setup.peer_address(), %cause, "refused a caller");
             }

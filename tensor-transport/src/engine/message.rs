@@ -225,7 +225,7 @@ impl From<Refusal> for ErrorKind {
 }
 
 /// `reason`, short enough to send and safe to print on a terminal.
-pub(super) fn printable(reason: &str) -> String {
+pub(crate) fn printable(reason: &str) -> String {
     let start = reason.chars().take(REASON_CHARS);
     String::from_iter(start.map(|c| if c.is_control() { ' ' } else { c }))
 }

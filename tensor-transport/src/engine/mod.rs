@@ -28,7 +28,7 @@ use foldhash::fast::FixedState;
 use mr_registry::Pool;
 
 use self::events::{Pass, StoredEvent};
-pub(crate) use self::message::Target;
+pub(crate) use self::message::{Target, printable};
 use self::operations::Operations;
 pub(crate) use self::operations::{
     Attempt, Completion, Direction, ExportTerms, Kind, LocalMemory, Op, Output, PairState,

@@ -2,3 +2,5 @@
 
 mod containers;
 mod partitions;
+#[cfg(feature = "cli")]
+mod status;

@@ -195,7 +195,7 @@ impl Rogue {
                 _ => Message::Statuses(
                     communicator,
                     Vec::from_iter(postcard::from_bytes(
-                        &input.arbitrary::<[u8; 8]>()?.map(|it| it % 2),
+                        &input.arbitrary::<[u8; 32]>()?.map(|it| it % 2),
                     )),
                 ),
             },

@@ -11,12 +11,13 @@ use serde::{Deserialize, Serialize};
 use super::CommunicatorMut;
 use crate::engine::Map;
 use crate::engine::message::Message;
+use crate::inspection::{Finding, Snapshot};
 
 /// So many fit in a message on every link.
-const STATUSES_PER_MESSAGE: usize = 256;
+const STATUSES_PER_MESSAGE: usize = 32;
 
 /// What a rank says of itself.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct RankStatus {
     rank: u32,
     sequence: u64,
@@ -29,6 +30,8 @@ pub(crate) struct RankStatus {
     asks: Option<u64>,
     /// It has gone straight to every rank, so nobody passes it on.
     reaches_all: bool,
+    /// For the report that comes with a timeout. A rank that has left has none.
+    snapshot: Option<Box<Snapshot>>,
 }
 
 /// Why a rank holds a call up.
@@ -77,6 +80,7 @@ impl CommunicatorMut<'_> {
     }
 
     fn add_own_status(&mut self, asks: Option<Duration>) {
+        let snapshot = self.witness().map(|it| it.snapshot().into());
         let (progress, state, res) = (self.own_progress(), &mut *self.state, &*self.res);
         let (rank, gossip) = (state.rank as u32, &mut state.gossip);
         let is_reached = |&member| member == res.own || res.links.established(member).is_some();
@@ -89,6 +93,7 @@ impl CommunicatorMut<'_> {
             is_waiting: state.calls.awaited().is_some(),
             asks: asks.map(|it| it.as_micros().try_into().unwrap_or(u64::MAX)),
             reaches_all: state.members.iter().all(is_reached),
+            snapshot,
         };
         gossip.statuses.insert(rank, (status, res.now));
         gossip.unsent.push(rank);
@@ -107,11 +112,11 @@ impl CommunicatorMut<'_> {
             let earlier = (gossip.asking_since).and_then(|it| gossip.status_since(rank, it));
             gossip.progress_heard +=
                 u64::from(earlier.is_some_and(|it| it.progress != status.progress));
-            gossip.statuses.insert(status.rank, (status, now));
             (gossip.unsent).extend((!status.reaches_all).then_some(status.rank));
             // However many ranks ask, one answer serves them all for half an interval.
             let fresh = (status.asks).and_then(|it| now.checked_sub(Duration::from_micros(it / 2)));
             is_answer_due |= fresh.is_some_and(|it| gossip.status_since(own, it).is_none());
+            gossip.statuses.insert(status.rank, (status, now));
         }
         if is_answer_due {
             self.add_own_status(None);
@@ -121,7 +126,8 @@ impl CommunicatorMut<'_> {
 
     pub(super) fn spread_statuses(&mut self) {
         for ranks in std::mem::take(&mut self.state.gossip.unsent).chunks(STATUSES_PER_MESSAGE) {
-            let statuses = Vec::from_iter(ranks.iter().map(|it| self.state.gossip.statuses[it].0));
+            let statuses = ranks.iter().map(|it| &self.state.gossip.statuses[it].0);
+            let statuses = Vec::from_iter(statuses.cloned());
             let communicator = self.state.id;
             (self.state).tell_others(&Message::Statuses(communicator, statuses), self.res);
         }
@@ -144,6 +150,24 @@ impl CommunicatorMut<'_> {
         late
     }
 
+    /// What each rank has said from `since` on.
+    pub fn findings(&self, since: Instant) -> Vec<Finding> {
+        let finding = |rank: usize| {
+            let heard = self.state.gossip.statuses.get(&(rank as u32));
+            let (snapshot, at) = match heard.filter(|(_, at)| *at >= since) {
+                _ if rank == self.state.rank => {
+                    (self.witness().map(|it| it.snapshot()), Instant::now())
+                }
+                Some((status, at)) if !self.state.inboxes.has_lost(rank) => {
+                    (status.snapshot.as_deref().cloned(), *at)
+                }
+                _ => return self.finding_without_answer(rank),
+            };
+            snapshot.map_or(Finding::Left, |it| Finding::of_snapshot(it, at))
+        };
+        (0..self.state.members.len()).map(finding).collect()
+    }
+
     /// A rank may seem silent only because the way to it leads through one that is. This dials the
     /// next such rank.
     pub fn dial_silent_rank(&mut self, since: Instant) {
@@ -155,5 +179,49 @@ impl CommunicatorMut<'_> {
             // A failure shows in the first call that needs the rank.
             let _ = self.reach(rank);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::Link;
+    use crate::inspection::Witness;
+    use crate::journal::Journal;
+
+    #[test]
+    fn a_message_of_the_longest_statuses_fits_every_link() {
+        let journal = Arc::new(Journal::new());
+        journal.start_numbering();
+        for _ in 0..100 {
+            journal.begin();
+            journal.end();
+        }
+        let witness = Witness {
+            journal,
+            describe: Some(|_| "é".repeat(1000)),
+            links: [Link::Shm, Link::Rdma, Link::Tcp].into(),
+            awaited: None,
+            failure: None,
+        };
+        let mut snapshot = witness.snapshot();
+        snapshot.durations.fill(u32::MAX);
+        (snapshot.host, snapshot.sequence) = ("h".repeat(64), u64::MAX);
+        (snapshot.awaited, snapshot.elapsed) = (Some(usize::MAX), Some(Duration::MAX));
+        let status = RankStatus {
+            rank: u32::MAX,
+            sequence: u64::MAX,
+            calls: u64::MAX,
+            progress: u64::MAX,
+            is_in_call: true,
+            is_waiting: true,
+            asks: Some(u64::MAX),
+            reaches_all: true,
+            snapshot: Some(snapshot.into()),
+        };
+        let message: Message<'_> = Message::Statuses(u64::MAX, vec![status; STATUSES_PER_MESSAGE]);
+        assert!(postcard::to_stdvec(&message).unwrap().len() <= cm_endpoint::MESSAGE_LIMIT);
     }
 }

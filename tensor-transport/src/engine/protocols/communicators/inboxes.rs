@@ -95,7 +95,11 @@ impl Inboxes {
     }
 
     pub fn has_lost(&self, rank: usize) -> bool {
-        self.list.get(rank).is_some_and(|it| it.lost.is_some())
+        self.loss_of(rank).is_some()
+    }
+
+    pub fn loss_of(&self, rank: usize) -> Option<&ErrorKind> {
+        self.list.get(rank)?.lost.as_deref()
     }
 
     pub fn are_empty(&self) -> bool {

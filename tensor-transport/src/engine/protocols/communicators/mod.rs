@@ -4,6 +4,7 @@
 mod call_state;
 mod gossip;
 mod inboxes;
+mod inspect;
 mod state;
 
 use std::sync::Arc;
@@ -19,6 +20,7 @@ pub(crate) use self::state::CommunicatorMut;
 use self::state::{CommunicatorState, Membership};
 use crate::engine::resources::Resources;
 use crate::engine::{Id, Map, earliest};
+use crate::journal::Journal;
 use crate::{ErrorKind, Peer};
 
 /// How many ended communicators are remembered, so that a rank that is late hears of the end at
@@ -80,6 +82,11 @@ impl Communicators {
         Ok((slot, state.calls.clone()))
     }
 
+    /// The engine reads it for whoever asks, until this rank leaves.
+    pub fn keep_journal(&mut self, slot: Slot, journal: Arc<Journal>) {
+        self.states[slot.0].journal = Some(journal);
+    }
+
     /// Tells the other ranks. With `is_dropped`, the slot must not be used again.
     pub fn leave(&mut self, slot: Slot, is_dropped: bool, res: &mut Resources) {
         let state = &mut self.states[slot.0];
@@ -88,6 +95,7 @@ impl Communicators {
         } else {
             Membership::Left
         };
+        (state.journal, state.listing) = (None, None);
         state.inboxes.shut(res);
         state.unflushed.clear();
         state.send_final_message(res);

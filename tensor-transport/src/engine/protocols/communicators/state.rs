@@ -9,9 +9,11 @@ use cm_endpoint::Lease;
 use super::call_state::{CallState, Poison};
 use super::gossip::Gossip;
 use super::inboxes::{Eager, Inbox, Inboxes};
+use super::inspect::Listing;
 use crate::engine::message::{Message, printable};
 use crate::engine::resources::{FlushMarks, Resources};
 use crate::engine::{Id, earliest};
+use crate::journal::Journal;
 use crate::{ErrorKind, Peer};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -33,6 +35,8 @@ pub(super) struct CommunicatorState {
     pub members: Arc<[Peer]>,
     pub rank: usize,
     pub calls: Arc<CallState>,
+    pub journal: Option<Arc<Journal>>,
+    pub listing: Option<Listing>,
     pub inboxes: Inboxes,
     pub gossip: Gossip,
     /// Each is woken at the next event, or at its time.

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use cm_endpoint::{Connection, Incarnation, Lease, MESSAGE_LIMIT};
+use cm_endpoint::{Connection, Incarnation, Lease, Link, MESSAGE_LIMIT};
 use hashlink::LinkedHashMap;
 use rustix::event::epoll;
 use serde::Serialize;
@@ -129,6 +129,12 @@ impl Connections {
         self.connection(self.established(peer)?)
     }
 
+    /// An idle connection stays so.
+    pub fn link_to(&self, peer: Peer) -> Option<Link> {
+        let entry = self.table.get(self.established(peer)?)?;
+        entry.connection.as_ref().map(Connection::link)
+    }
+
     pub fn connected(&self) -> &[Id] {
         &self.connected
     }
@@ -151,6 +157,11 @@ impl Connections {
     /// Only the first list counts.
     pub fn number_peers(&mut self, ranks: &Arc<[Peer]>) {
         self.job.get_or_insert_with(|| ranks.clone());
+    }
+
+    /// The ranks of the whole job.
+    pub fn job(&self) -> &[Peer] {
+        self.job.as_deref().unwrap_or_default()
     }
 
     pub fn rank_in_job(&self, peer: Peer) -> Option<usize> {
