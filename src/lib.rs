@@ -65,9 +65,9 @@ pub mod cli;
 pub use gradient_sync::StreamGroup;
 pub use gradient_sync::{
     Adam, AdamW, Collective, Error, Failure as GroupFailure, Gradients, Group, GroupBuilder,
-    JoinError, Optimizer, OwnPart, ParameterServer, Parts, RawPart, RawState, ReduceOp, Request,
-    Result, ServerBuilder, Sgd, Step, StepReport, Store, Unmatched, Untrained, Weight, Weights,
-    model,
+    JoinError, Optimizer, OwnPart, ParameterServer, Parts, RawPart, RawShard, RawState, ReduceOp,
+    Request, Result, ServerBuilder, Sgd, Step, StepReport, Store, Unmatched, Untrained, Weight,
+    Weights, model,
 };
 pub use half::{bf16, f16};
 pub use tensor_transport::status::{self, Status};

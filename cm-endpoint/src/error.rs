@@ -106,6 +106,12 @@ pub enum Error {
     )]
     Silent(Duration),
 
+    #[error(
+        "the peer hung up after this process had been stopped for {0:.1?}, which is longer than its \
+         TENSORVERBS_PEER_TIMEOUT"
+    )]
+    Stalled(Duration),
+
     #[error("a message of {len} bytes is over this link's limit of {limit}; lend it instead")]
     #[non_exhaustive]
     MessageTooLong { len: usize, limit: usize },

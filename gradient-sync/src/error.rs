@@ -93,6 +93,33 @@ pub enum Error {
     #[non_exhaustive]
     Garbled { rank: usize },
 
+    #[error(
+        "the other ranks took this one, rank {rank}, for lost and went on without it; start it \
+         again to rejoin, and if it was only slow, raise TENSORVERBS_PEER_TIMEOUT or \
+         TENSORVERBS_TIMEOUT"
+    )]
+    #[non_exhaustive]
+    Excluded { rank: usize },
+
+    #[error(
+        "only {present} of the group's {size} ranks are in touch, and rank {silent} is not known to \
+         have exited; without a majority they stop, since the others may be going on"
+    )]
+    #[non_exhaustive]
+    NoQuorum {
+        present: usize,
+        size: usize,
+        silent: usize,
+    },
+
+    #[error(
+        "{} went at once, and with them both copies of a shard of the optimizer's state; the weights \
+         can still be read, and training goes on once a checkpoint is loaded",
+        tensor_transport::communicator::describe_ranks(.ranks)
+    )]
+    #[non_exhaustive]
+    StateLost { ranks: Vec<usize> },
+
     #[error("cannot build the parameter server: on rank {rank}, {}", printable(.problem))]
     #[non_exhaustive]
     Build { rank: usize, problem: String },
@@ -162,6 +189,7 @@ impl Error {
     pub fn rank(&self) -> Option<usize> {
         match self {
             Self::Transport(error) => error.rank(),
+            Self::NoQuorum { silent: rank, .. } | Self::Excluded { rank } => Some(*rank),
             Self::Garbled { rank } | Self::Build { rank, .. } | Self::Checkpoint { rank, .. } => {
                 Some(*rank)
             }
@@ -294,6 +322,19 @@ pub enum JoinError {
     )]
     #[non_exhaustive]
     NotATask { tasks: usize },
+
+    #[error(
+        "an elastic job with this key and job id is running at that address; join it as elastic, or \
+         give this job its own MASTER_PORT or TENSORVERBS_JOB"
+    )]
+    Running,
+
+    #[error(
+        "the job is running, but did not admit this process within {timeout:?}; its ranks must call \
+         grow or admit now and then, or else raise TENSORVERBS_TIMEOUT"
+    )]
+    #[non_exhaustive]
+    NotAdmitted { timeout: Duration },
 }
 
 const LOOPBACK_ONLY: &str = "; rank 0 listened only on loopback, so if the job spans hosts, give \

@@ -32,8 +32,8 @@ pub use kernels::instruction_set;
 pub use optimizer::{Adam, AdamW, Optimizer, Sgd, Step};
 pub use reduce_op::ReduceOp;
 pub use server::{
-    Gradients, OwnPart, ParameterServer, RawPart, RawState, ServerBuilder, StepReport, Unmatched,
-    Untrained, Weight, Weights,
+    Gradients, OwnPart, ParameterServer, RawPart, RawShard, RawState, ServerBuilder, StepReport,
+    Unmatched, Untrained, Weight, Weights,
 };
 #[cfg(feature = "cuda")]
 pub use stream_group::StreamGroup;

@@ -63,6 +63,7 @@ fn class_of(error: &Library) -> &'static str {
         Transport(error) => class_of_kind(error.kind()),
         Unset { .. } | Setting { .. } => "SettingError",
         Join(_) => "JoinError",
+        Excluded { .. } | NoQuorum { .. } => "PeerLostError",
         Mismatch { .. } | PartsDiffer { .. } => "MismatchError",
         Checkpoint { .. } | Model { .. } | Header { .. } => "CheckpointError",
         Length { .. } | Unsupported { .. } | NoSuchRank { .. } | Build { .. } => "ArgumentError",
@@ -75,7 +76,9 @@ fn class_of_kind(kind: &Kind) -> &'static str {
     match kind {
         Kind::Timeout(_) | Kind::StreamLate(_) => "TimeoutError",
         Kind::Connection(Setting { .. } | KeyFile { .. } | Listen { .. }) => "SettingError",
-        Kind::Connection(Closed | Lost(_) | Silent(_) | Restarted) | Kind::Left => "PeerLostError",
+        Kind::Connection(Closed | Lost(_) | Silent(_) | Stalled(_) | Restarted) | Kind::Left => {
+            "PeerLostError"
+        }
         Kind::Connection(OutOfRange { .. } | ReadOnly | ReadOnlyBuffer) => "ArgumentError",
         Kind::Connection(_) | Kind::Resolve(_) => "ConnectError",
         Kind::Mismatch { .. } | Kind::Checksum { .. } => "MismatchError",

@@ -10,6 +10,7 @@ mod collectives;
 mod command_line;
 #[cfg(feature = "cli")]
 mod doctor;
+mod elastic;
 mod examples;
 mod faults;
 #[cfg(feature = "cuda")]

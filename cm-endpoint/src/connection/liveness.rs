@@ -8,10 +8,13 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Liveness {
     timeout: Duration,
+    peers_timeout: Duration,
     interval: Duration,
     next_beat: Instant,
     last_heard: Instant,
     last_checked: Instant,
+    /// When a gap in this end's heartbeats that was too long for the peer last ended, and its length.
+    stall: Option<(Instant, Duration)>,
 }
 
 impl Liveness {
@@ -20,7 +23,9 @@ impl Liveness {
             (timeout.min(peers_timeout) / 8).clamp(Duration::from_millis(1), LONGEST_INTERVAL);
         Self {
             timeout,
+            peers_timeout,
             interval,
+            stall: None,
             next_beat: now + interval,
             last_heard: now,
             last_checked: now,
@@ -34,9 +39,27 @@ impl Liveness {
     pub fn take_beat(&mut self, now: Instant) -> bool {
         let due = now >= self.next_beat;
         if due {
+            self.stall = self.gap(now).map(|gap| (now, gap)).or(self.stall);
             self.next_beat = now + self.interval;
         }
         due
+    }
+
+    /// The time since the last heartbeat, if the peer does not wait so long.
+    fn gap(&self, now: Instant) -> Option<Duration> {
+        let gap = (now + self.interval).saturating_duration_since(self.next_beat);
+        (gap > self.peers_timeout).then_some(gap)
+    }
+
+    /// A peer that hangs up on a process that was stopped has not died, and may have gone on.
+    pub fn explain(&self, now: Instant, error: Error) -> Error {
+        let is_recent =
+            |(end, _): &(Instant, _)| now.saturating_duration_since(*end) < self.timeout;
+        let stall = self.stall.filter(is_recent).map(|(_, gap)| gap);
+        match (error, self.gap(now).or(stall)) {
+            (Error::Lost(_) | Error::Closed, Some(gap)) => Error::Stalled(gap),
+            (error, _) => error,
+        }
     }
 
     pub fn check(&mut self, now: Instant, heard: bool) -> Result<()> {
@@ -70,6 +93,23 @@ mod tests {
                 .is_err()
         });
         assert_eq!(given_up, Some(14));
+    }
+
+    #[test]
+    fn a_hang_up_is_put_down_to_a_stop_only_just_after_it() {
+        let (start, mut liveness) = (
+            Instant::now(),
+            Liveness::new(TIMEOUT, TIMEOUT, Instant::now()),
+        );
+        let is_stalled = |it: &Liveness, seconds| {
+            let now = start + Duration::from_secs(seconds);
+            matches!(it.explain(now, Error::lost("hung up")), Error::Stalled(_))
+        };
+        assert!(!is_stalled(&liveness, 7) && is_stalled(&liveness, 20));
+        for second in 20..40 {
+            liveness.take_beat(start + Duration::from_secs(second));
+            assert_eq!(is_stalled(&liveness, second), second < 28, "{second}");
+        }
     }
 
     #[test]

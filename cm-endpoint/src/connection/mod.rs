@@ -397,7 +397,8 @@ impl Connection {
             self.protocol.clear();
             (self.guards, self.socket) = (None, None);
         }
-        self.failure.get_or_insert(error).clone()
+        let explained = || self.liveness.explain(Instant::now(), error);
+        self.failure.get_or_insert_with(explained).clone()
     }
 }
 

@@ -34,9 +34,11 @@ pub(crate) enum CallKind {
     Scatter,
     ReduceScatter,
     AllGather,
+    Commit,
+    Grow,
 }
 
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 13] = [
     "barrier",
     "broadcast",
     "all_reduce",
@@ -48,6 +50,8 @@ const NAMES: [&str; 11] = [
     "scatter",
     "reduce_scatter",
     "all_gather",
+    "the end of a retried call",
+    "grow",
 ];
 
 /// What a parameter server does together with the others. Its count is that of the steps so far.
@@ -60,10 +64,12 @@ pub(crate) enum ServerCall {
     HandOutWeights,
     Save,
     Load,
+    Rebalance,
+    Admit,
 }
 
 const FIRST_OF_SERVER: u8 = ServerCall::Build as u8;
-const SERVER_NAMES: [&str; 7] = [
+const SERVER_NAMES: [&str; 9] = [
     "build",
     "step",
     "mark_ready",
@@ -71,12 +77,16 @@ const SERVER_NAMES: [&str; 7] = [
     "hand_out_weights",
     "save",
     "load",
+    "rebalance",
+    "admit",
 ];
 
 impl Call {
     pub(crate) const BARRIER: Self = Self::plain(CallKind::Barrier as u8);
     pub(crate) const JOIN: Self = Self::plain(CallKind::Join as u8);
     pub(crate) const SPLIT: Self = Self::plain(CallKind::Split as u8);
+    pub(crate) const COMMIT: Self = Self::plain(CallKind::Commit as u8);
+    pub(crate) const GROW: Self = Self::plain(CallKind::Grow as u8);
 
     const fn plain(operation: u8) -> Self {
         Self {

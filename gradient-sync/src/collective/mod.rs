@@ -19,7 +19,8 @@ pub(crate) use self::call::ServerCall;
 #[cfg(feature = "cuda")]
 pub(crate) use self::exec::Bucket;
 pub(crate) use self::exec::{
-    Arithmetic, Backend, ChunkKernel, Executor, Operand, Operands, ReduceOnly, ReduceSpec, Sources,
+    Arithmetic, Backend, ChunkKernel, Executor, Operand, Operands, Read, ReduceOnly, ReduceSpec,
+    Sources,
 };
 pub use self::partition::Parts;
 pub(crate) use self::partition::{ALIGNMENT, Partition, bytes_of, chunks, expect_len, hash};

@@ -4,7 +4,7 @@ use tensor_transport::Element;
 use zerocopy::IntoBytes;
 
 use super::guard::GroupGuard;
-use crate::collective::{Call, Operand, chunks};
+use crate::collective::{Call, Executor, Operand, chunks};
 use crate::{Error, ReduceOp, Result};
 
 /// The most memory that is set aside on another rank's word, before its bytes have come.
@@ -33,6 +33,15 @@ impl<'a> CompoundCall<'a> {
         self.guard.run(signature, async |executor| {
             executor.broadcast(signature, bytes, root).await
         })
+    }
+
+    /// Runs collectives whose tensors can be used again if they fail, even with a frozen peer.
+    pub fn revocably<T>(
+        &mut self,
+        work: impl AsyncFnOnce(&mut Executor) -> Result<T>,
+    ) -> Result<T> {
+        let revocably = async |executor: &mut Executor| executor.revocably(work).await;
+        (self.guard.run(self.signature, revocably)).inspect_err(|error| self.abort(error))
     }
 
     /// Broadcasts bytes whose length only the root knows.

@@ -1,7 +1,7 @@
 //! Making a group: of the ranks that a join has found, or of some of a group's ranks.
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use mr_registry::DeviceId;
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tensor_transport::{Link, Node, Peer};
 
 use super::guard::GroupGuard;
-use super::{CompoundCall, Membership};
+use super::{CompoundCall, FLAT, Lineage, Membership};
 use crate::collective::{Call, Executor, LinkKinds, NO_HOST, Topology, has_arena, hash};
 use crate::{Error, Group, ReduceOp, Result};
 
@@ -52,6 +52,10 @@ impl Group {
         host_of[rank] = host;
         for part in host_of.chunks_mut(EAGER_WORDS) {
             all_reduce(flat.clone(), part, ReduceOp::Max)?;
+        }
+        let places = host_of.clone();
+        for host in host_of.iter_mut().filter(|host| **host & FLAT != 0) {
+            *host = NO_HOST;
         }
         // This makes the connections, and only they can tell what the links are.
         let untried = topology(&host_of, 0, LinkKinds::default());
@@ -97,19 +101,23 @@ impl Group {
         }
         super::supervise::show(&communicator, "group");
         let executor = Executor::new(&communicator, &topology).with_arena(arena.as_ref());
+        let shared = Arc::new(Membership {
+            executor: Mutex::new(executor),
+            arena,
+            queue: OnceLock::new(),
+            communicator,
+            topology,
+            host_of,
+            places,
+            is_superseded: AtomicBool::new(false),
+            id,
+            splits: AtomicU64::new(0),
+            subgroups: Mutex::default(),
+            servers_built: AtomicU32::new(0),
+        });
         Ok(Self {
-            shared: Arc::new(Membership {
-                executor: Mutex::new(executor),
-                arena,
-                queue: OnceLock::new(),
-                communicator,
-                topology,
-                host_of,
-                id,
-                splits: AtomicU64::new(0),
-                subgroups: Mutex::default(),
-                servers_built: AtomicU32::new(0),
-            }),
+            lineage: Arc::new(Lineage::of(&shared)),
+            shared,
             timeout: node.timeout(),
             queues: false,
         })
@@ -201,13 +209,13 @@ impl Group {
         };
         let members = Result::<Vec<_>>::from_iter(handles.iter().enumerate().map(member));
         let group = members.and_then(|members| {
-            Self::over(&node, 0, members, self.shared.host_of[self.rank()], None)
+            Self::over(&node, 0, members, self.shared.places[self.rank()], None)
         });
         group.inspect_err(|error| call.abort(error))
     }
 
     fn child(&self, id: u64, members: Vec<Peer>) -> Result<Self> {
         let node = self.transport().with_idle_timeout(self.timeout());
-        Self::over(&node, id, members, self.shared.host_of[self.rank()], None)
+        Self::over(&node, id, members, self.shared.places[self.rank()], None)
     }
 }

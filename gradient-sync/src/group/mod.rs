@@ -1,12 +1,18 @@
 //! A fixed set of processes, numbered from 0, and the calls that they make together.
 
+mod agreement;
 mod blocking;
 mod compound;
+mod door;
 mod forming;
+mod growing;
 mod guard;
+mod invitation;
+mod lineage;
 mod non_blocking;
 mod queue;
 mod request;
+mod retrying;
 mod started;
 mod status;
 mod supervise;
@@ -14,7 +20,7 @@ mod tensors;
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -23,8 +29,12 @@ use tensor_transport::communicator::{Arena, Communicator};
 use tensor_transport::{Link, Node, Peer};
 
 pub(crate) use self::compound::CompoundCall;
+pub(crate) use self::door::{Door, Duty};
+pub(crate) use self::invitation::{INVITATION, Invitation};
+use self::lineage::Lineage;
 use self::queue::Queue;
 pub use self::request::Request;
+pub(crate) use self::retrying::Tries;
 pub use self::started::Collective;
 pub(crate) use self::supervise::{supervise, supervise_until};
 use crate::Result;
@@ -37,11 +47,12 @@ use crate::{Error, GroupBuilder};
 ///
 /// Every rank must make the same collective calls in the same order. If they differ, all fail with
 /// [`Error::Mismatch`]. A failed call leaves its buffer unspecified and ends the group: later calls
-/// fail at once.
+/// fail at once, and the ranks that are left can [`shrink`](Self::shrink) it.
 #[derive(Clone)]
 #[doc(alias("communicator", "process group"))]
 pub struct Group {
     shared: Arc<Membership>,
+    lineage: Arc<Lineage>,
     timeout: Duration,
     /// Whether a call through this handle waits for another thread's.
     queues: bool,
@@ -56,13 +67,20 @@ struct Membership {
     topology: Arc<Topology>,
     arena: Option<Arc<Arena>>,
     host_of: Vec<u64>,
+    /// The same with the hosts of the ranks that are [`FLAT`].
+    places: Vec<u64>,
     /// The communicator's id, from which subgroups make theirs.
     id: u64,
     splits: AtomicU64,
     /// How many subgroups there have been of each list of ranks, by its hash.
     subgroups: Mutex<HashMap<u64, usize>>,
     servers_built: AtomicU32,
+    /// Whether this rank has entered the agreement on the next group, or said that it never will.
+    is_superseded: AtomicBool,
 }
+
+/// In the number that stands for a rank's host: the rank wants the flat algorithms.
+pub(crate) const FLAT: u64 = 1 << 63;
 
 impl Group {
     /// The same group, whose calls through this handle may go without progress for `timeout`.
@@ -129,10 +147,11 @@ impl Group {
     }
 
     /// Leaves the group now, as dropping its last handle would. Started calls first get the same
-    /// time to finish.
+    /// time to finish. Ranks that [shrink](Self::shrink) the group do not wait for this one.
     pub fn leave(&self) {
         self.linger();
         self.shared.communicator.leave();
+        self.shared.retire();
     }
 
     /// This process's number.
@@ -185,11 +204,16 @@ impl Group {
         })
     }
 
-    fn members(&self, is_wanted: impl Fn(usize) -> bool) -> Vec<Peer> {
+    pub(crate) fn members(&self, is_wanted: impl Fn(usize) -> bool) -> Vec<Peer> {
         let ranks = (0..self.size()).filter(|&rank| is_wanted(rank));
         ranks
             .map(|rank| self.shared.communicator.member(rank))
             .collect()
+    }
+
+    /// A number for each rank's host.
+    pub(crate) fn hosts(&self) -> Vec<u64> {
+        Vec::from_iter(self.shared.places.iter().map(|place| place & !FLAT))
     }
 
     pub(crate) fn planner(&self) -> Planner {
@@ -197,6 +221,11 @@ impl Group {
             rank: self.rank(),
             size: self.size(),
         }
+    }
+
+    /// For long work between two calls, so that the ranks that wait for it do not time out.
+    pub(crate) fn progress(&self) {
+        self.shared.communicator.progress();
     }
 
     /// Whether this rank knows that the group has failed.

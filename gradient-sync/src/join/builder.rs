@@ -6,13 +6,16 @@ use std::time::Duration;
 
 use tensor_transport::{ConnectionError, ErrorKind, Link, LinkChoice, Node, NodeBuilder};
 
+use super::caller::Caller;
+use super::door::{Doorkeeper, NoDoor, is_posted_door_open};
 use super::environment::{Meeting, Placement};
 use super::launcher::MAX_SIZE;
 use super::master::{Host, Master};
 use super::rendezvous::{Met, Own, new_id};
+use super::roster::Purpose;
 use super::store::{FileStore, Store};
 use super::torch_agent::AgentStore;
-use super::{caller, host, listener};
+use super::{host, listener};
 use crate::{Error, Group, JoinError, Result};
 
 /// The settings for joining a group. Start with [`Group::builder`] or [`from_env`](Self::from_env).
@@ -27,6 +30,7 @@ pub struct GroupBuilder {
     timeout: Option<Duration>,
     host: Option<String>,
     two_level: Option<bool>,
+    is_elastic: bool,
     #[cfg(feature = "cuda")]
     pub(super) gpu: Option<tensor_transport::Gpu>,
 }
@@ -48,6 +52,7 @@ impl Group {
             timeout: None,
             host: None,
             two_level: None,
+            is_elastic: false,
             #[cfg(feature = "cuda")]
             gpu: None,
         }
@@ -133,6 +138,16 @@ impl GroupBuilder {
         self
     }
 
+    /// Lets processes join the job while it runs. Every rank gives the same.
+    ///
+    /// If the job is running already, this process is such a newcomer. Its rank and size then count for
+    /// nothing, and [`join`](Self::join) returns once the ranks [`grow`](Group::grow) their group.
+    /// The master may be any host that has a rank.
+    pub fn elastic(mut self, is_elastic: bool) -> Self {
+        self.is_elastic = is_elastic;
+        self
+    }
+
     /// Waits for every rank, in whatever order they start, and ends with a barrier. After 10 s, a
     /// `tracing` warning says who is missing.
     ///
@@ -169,27 +184,61 @@ impl GroupBuilder {
             (Some(node), None) => Own::Existing(node),
             (None, _) => Own::New(Box::new(node.clone())),
         };
-        let Met { node, id, members } = if size == 1 {
-            let is_new = own.is_new();
-            let node = own.start(Ipv4Addr::LOCALHOST.into())?;
-            let (id, members) = (new_id(&node, is_new), vec![node.peer()]);
-            Met { node, id, members }
-        } else {
-            let master = master_of(self.placement.meeting, self.store)?;
-            let mut for_meeting = node.link(Link::Tcp);
-            if let Some(step) = self.placement.step {
-                for_meeting.config_mut().narrow_job(&step);
-            }
-            match rank {
-                0 => listener::host(own, for_meeting, &master, size)?,
-                _ => caller::attend(own, for_meeting, &master, rank, size)?,
-            }
-        };
         #[cfg(feature = "cuda")]
         let gpu = self.gpu.as_ref().map(tensor_transport::Gpu::id);
         #[cfg(not(feature = "cuda"))]
         let gpu = None;
-        Group::over(&node, id, members, host, gpu).map_err(|error| explain(&node, error))
+        let form = |node: &Node, id, members| {
+            Group::over(node, id, members, host, gpu).map_err(|error| explain(node, error))
+        };
+        let has_master =
+            self.store.is_some() || !matches!(self.placement.meeting, Meeting::Unknown(_));
+        let mut for_meeting = node.link(Link::Tcp);
+        if size == 1 && !(self.is_elastic && has_master) {
+            let is_new = own.is_new();
+            let node = own.start(Ipv4Addr::LOCALHOST.into())?;
+            let group = form(&node, new_id(&node, is_new), vec![node.peer()])?;
+            if self.is_elastic {
+                group.open_door(Box::new(NoDoor));
+            }
+            return Ok(group);
+        }
+        let master = master_of(self.placement.meeting, self.store)?;
+        if let Some(step) = self.placement.step {
+            for_meeting.config_mut().narrow_job(&step);
+        }
+        let mut caller = Caller {
+            own: own.clone(),
+            for_meeting: for_meeting.clone(),
+            master: &master,
+            rank,
+            size,
+            purpose: if self.is_elastic {
+                Purpose::StartOrEnter
+            } else {
+                Purpose::Start
+            },
+            started: None,
+            deadline: None,
+        };
+        let mut met = match rank {
+            0 if !(self.is_elastic && is_posted_door_open(&master, &for_meeting)) => {
+                listener::host(own, for_meeting.clone(), &master, size, self.is_elastic)?
+            }
+            _ => Met::Elsewhere(None),
+        };
+        let group = loop {
+            met = match met {
+                Met::Roster(node, id, members) => break form(&node, id, members)?,
+                Met::Admitted(node, invitation) => break Group::invited(node, host, invitation)?,
+                Met::Elsewhere(door) => caller.attend(door)?,
+            };
+        };
+        if self.is_elastic {
+            let keeper = Doorkeeper::start(group.transport().clone(), for_meeting, master)?;
+            group.open_door(Box::new(keeper));
+        }
+        Ok(group)
     }
 }
 

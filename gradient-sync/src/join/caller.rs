@@ -1,5 +1,7 @@
-//! The part of every rank but 0 in the meeting: it greets rank 0, and gets the roster.
+//! The part of every rank but 0 in the meeting: it greets rank 0, and gets the roster. A newcomer
+//! to an elastic job greets a door in the same way, and gets an invitation.
 
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -13,76 +15,145 @@ use super::rendezvous::{
     GRACE, HEAD_START, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, park,
     start_node, timeout_of, unparker,
 };
-use super::roster::{Hello, Reply, peers};
+use super::roster::{Hello, Member, Purpose, Reply, peers};
 use crate::error::printable;
+use crate::group::{INVITATION, Invitation};
 use crate::{Error, JoinError, Result};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
-pub(super) fn attend(
-    own: Own,
-    for_meeting: NodeBuilder,
-    master: &Master,
-    rank: usize,
-    size: usize,
-) -> Result<Met> {
-    let caller = for_meeting.clone().no_listener().build()?;
-    let mut dials = Dials {
-        pending: Vec::new(),
-        telling_cause: None,
-        last_cause: None,
-        deadline: Instant::now() + timeout_of(&caller),
-    };
-    let listener = reach(&caller, for_meeting, master, rank, &mut dials)?;
-    let Dials { deadline, .. } = { dials };
-    let abandoned = |cause: String| JoinError::Abandoned { cause };
-    // Of several dials that reached rank 0, only the connection knows which one made it.
-    let connected = caller.peers().into_iter().find(|&peer| peer == listener);
-    let dialled = connected.and_then(|peer| peer.address());
-    let route = caller.report(listener).and_then(|it| it.local_address);
-    let (route, dialled) = (route.zip(dialled)).ok_or_else(|| abandoned("it hung up".into()))?;
-    let own_ip = match route.ip().to_canonical() {
-        // Other hosts may be in the job, and will look for this rank where they find rank 0.
-        ip if ip.is_loopback() => master.bind_ip(),
-        ip => ip,
-    };
-    let is_new = own.is_new();
-    let (node, member) = start_node(own, own_ip)?;
-    let hello = Hello {
-        rank,
-        size,
-        member,
-        is_local: route.ip().is_loopback() || route.ip() == dialled.ip(),
-        is_new,
-        timeout: deadline.saturating_duration_since(Instant::now()),
-    };
+/// One rank's side of the meeting. It keeps its node and its deadline from one call to the next.
+pub(super) struct Caller<'a> {
+    pub own: Own,
+    pub for_meeting: NodeBuilder,
+    pub master: &'a Master,
+    pub rank: usize,
+    pub size: usize,
+    pub purpose: Purpose,
+    /// From the first call on.
+    pub started: Option<(Node, Member)>,
+    pub deadline: Option<Instant>,
+}
 
-    // Rank 0 answers within this rank's timeout, or else is found dead.
-    let listen = || caller.recv(listener, REPLY).timeout(Duration::MAX);
-    let (mut replying, greeting) = (listen(), encode(&caller, &hello)?);
-    let greeted = caller.send(listener, HELLO, greeting).wait();
-    greeted.map_err(|failure| abandoned(failure.to_string()))?;
-    loop {
-        while !replying.wait_for(interrupt::INTERVAL) {
-            interrupt::poll()?;
+impl Caller<'_> {
+    /// Greets whoever is at `door`, or else at the master's address.
+    pub fn attend(&mut self, door: Option<SocketAddr>) -> Result<Met> {
+        let caller = self.for_meeting.clone().no_listener().build()?;
+        let mut dials = Dials {
+            pending: Vec::new(),
+            telling_cause: None,
+            last_cause: None,
+            deadline: (self.deadline).unwrap_or_else(|| Instant::now() + timeout_of(&caller)),
+        };
+        let door = door.map(|it| Master::known(&it.ip().to_string(), it.port()));
+        let (door, builder) = (door.transpose()?, self.for_meeting.clone());
+        let target = door.as_ref().unwrap_or(self.master);
+        let listener = reach(&caller, builder, target, self.rank, &mut dials)?;
+        let Dials { deadline, .. } = { dials };
+        self.deadline = Some(deadline);
+        // Of several dials that reached rank 0, only the connection knows which one made it.
+        let connected = caller.peers().into_iter().find(|&peer| peer == listener);
+        let dialled = connected.and_then(|peer| peer.address());
+        let route = caller.report(listener).and_then(|it| it.local_address);
+        let Some((route, dialled)) = route.zip(dialled) else {
+            return self.abandoned(&"it hung up");
+        };
+        let own_ip = match route.ip().to_canonical() {
+            // Other hosts may be in the job, and will look for this rank where they find rank 0.
+            ip if ip.is_loopback() => self.master.bind_ip(),
+            ip => ip,
+        };
+        let (node, member) = match &self.started {
+            Some(started) => started.clone(),
+            None => (self.started.insert(start_node(self.own.clone(), own_ip)?)).clone(),
+        };
+        let hello = Hello {
+            rank: self.rank,
+            size: self.size,
+            member,
+            is_local: route.ip().is_loopback() || route.ip() == dialled.ip(),
+            is_new: self.own.is_new(),
+            timeout: deadline.saturating_duration_since(Instant::now()),
+            purpose: self.purpose,
+        };
+
+        // Rank 0 answers within this rank's timeout, or else is found dead.
+        let listen = || caller.recv(listener, REPLY).timeout(Duration::MAX);
+        let (mut replying, greeting) = (listen(), encode(&caller, &hello)?);
+        if let Err(failure) = caller.send(listener, HELLO, greeting).wait() {
+            return self.abandoned(&failure);
         }
-        let reply = replying.wait().map_err(|it| abandoned(it.to_string()))?;
-        match decode::<Reply>(&reply) {
-            Some(Reply::Missing(ranks)) => {
-                tracing::warn!(
-                    "rank {rank} is still waiting for {} to join",
-                    describe_ranks(&ranks)
-                );
+        loop {
+            while !replying.wait_for(interrupt::INTERVAL) {
+                interrupt::poll()?;
             }
-            Some(Reply::Outcome(Err(error), _)) => return Err(error.into()),
-            Some(Reply::Outcome(Ok(roster), id)) if roster.len() == size => {
-                let members = peers(roster, dialled.ip());
-                return Ok(Met { node, id, members });
+            let reply = match replying.wait() {
+                Ok(reply) => reply,
+                Err(failure) => return self.abandoned(&failure),
+            };
+            match decode::<Reply>(&reply) {
+                Some(Reply::Missing(ranks)) => {
+                    let (rank, missing) = (self.rank, describe_ranks(&ranks));
+                    tracing::warn!("rank {rank} is still waiting for {missing} to join");
+                }
+                Some(Reply::Outcome(Err(error), _)) => return Err(error.into()),
+                Some(Reply::Outcome(Ok(roster), id)) if roster.len() == self.size => {
+                    return Ok(Met::Roster(node, id, peers(roster, dialled.ip())));
+                }
+                Some(Reply::Elsewhere(address)) => {
+                    let door = Member { address, ..member }.address_from(dialled.ip());
+                    return Ok(Met::Elsewhere(Some(door)));
+                }
+                Some(Reply::Wait) => return self.await_invitation(node, &caller, deadline),
+                _ => return Err(Error::Garbled { rank: 0 }),
             }
-            _ => return Err(Error::Garbled { rank: 0 }),
+            replying = listen();
         }
-        replying = listen();
+    }
+
+    /// In an elastic job, another door may open.
+    fn abandoned(&self, cause: &dyn Display) -> Result<Met> {
+        let has_time = self.deadline.is_some_and(|it| Instant::now() < it);
+        if self.purpose == Purpose::StartOrEnter && has_time {
+            park(Instant::now() + LONGEST_PAUSE)?;
+            return Ok(Met::Elsewhere(None));
+        }
+        let cause = cause.to_string();
+        Err(JoinError::Abandoned { cause }.into())
+    }
+
+    /// The door counts this process as waiting for as long as `caller` is connected.
+    fn await_invitation(
+        &mut self,
+        node: Node,
+        caller: &Node,
+        mut deadline: Instant,
+    ) -> Result<Met> {
+        let mut invitation = node.recv_any(INVITATION).timeout(Duration::MAX);
+        let waker = unparker();
+        let received = loop {
+            if let Poll::Ready(it) =
+                Pin::new(&mut invitation).poll(&mut Context::from_waker(&waker))
+            {
+                break it;
+            }
+            if caller.peers().is_empty() || Instant::now() >= deadline {
+                break invitation.cancel();
+            }
+            deadline += park(deadline)?;
+        };
+        self.deadline = Some(deadline);
+        match received {
+            Ok((sender, bytes)) => match Invitation::read(bytes.as_bytes()?, sender) {
+                Some(invitation) => Ok(Met::Admitted(node, invitation)),
+                None => Err(Error::Garbled { rank: 0 }),
+            },
+            Err(_) if Instant::now() < deadline => Ok(Met::Elsewhere(None)),
+            Err(_) => Err(Error::Join(JoinError::NotAdmitted {
+                timeout: caller.timeout(),
+            })),
+        }
     }
 }
 

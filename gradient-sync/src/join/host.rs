@@ -8,17 +8,17 @@ use siphasher::sip::SipHasher13;
 
 use crate::Result;
 use crate::collective::NO_HOST;
+use crate::group::FLAT;
 
 /// A number that is the same for the ranks of one host, from the builder's settings or else the
 /// environment's.
 pub(super) fn identify(name: Option<String>, two_level: Option<bool>) -> Result<u64> {
     let from_variable = switch("TENSORVERBS_TWO_LEVEL").map_err(tensor_transport::Error::from)?;
-    if two_level.or(from_variable) == Some(false) {
-        return Ok(NO_HOST);
-    }
+    let is_flat = two_level.or(from_variable) == Some(false);
     let name = name.or_else(|| variable("TENSORVERBS_HOST"));
     let name = name.unwrap_or_else(own_name).to_ascii_lowercase();
-    Ok(SipHasher13::new().hash(name.as_bytes()).max(NO_HOST + 1))
+    let host = (SipHasher13::new().hash(name.as_bytes()) & !FLAT).max(NO_HOST + 1);
+    Ok(if is_flat { host | FLAT } else { host })
 }
 
 /// Ranks in different network namespaces cannot share memory, so a network lies between them.

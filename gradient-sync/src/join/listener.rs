@@ -15,8 +15,8 @@ use super::rendezvous::{
     GRACE, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, new_id, park,
     start_node, timeout_of, unparker,
 };
-use super::roster::{Hello, Member, Reply, Roster, peers};
-use crate::{Error, Result};
+use super::roster::{Hello, Member, Purpose, Reply, Roster, peers};
+use crate::{Error, JoinError, Result};
 
 /// A rank that has greeted.
 struct Caller<'a> {
@@ -31,6 +31,7 @@ pub(super) fn host(
     for_meeting: NodeBuilder,
     master: &Master,
     size: usize,
+    is_elastic: bool,
 ) -> Result<Met> {
     check_open_files(size)?;
     let ip = master.bind_ip();
@@ -38,7 +39,12 @@ pub(super) fn host(
         ip if ip.is_loopback() => ip,
         _ => Ipv4Addr::LOCALHOST.into(),
     };
-    let listeners = master.open_listeners(&for_meeting).inspect_err(|error| {
+    let listeners = master.open_listeners(&for_meeting);
+    // A door holds the port, or else another rank 0, which will refuse this one.
+    if is_elastic && (listeners.as_ref()).is_err_and(|it| taken_address(it).is_some()) {
+        return Ok(Met::Elsewhere(None));
+    }
+    let listeners = listeners.inspect_err(|error| {
         if let Master::Known(..) = master
             && let Some(address) = taken_address(error)
             && let Err(error) = warn_rival(for_meeting, address, size)
@@ -55,7 +61,20 @@ pub(super) fn host(
     let mut roster = Roster::new(size);
     let callers = collect(&listeners, &mut roster);
     master.close_listeners(&listeners);
-    let callers = callers?;
+    let (callers, door) = callers?;
+    if let Some(door) = door {
+        let (reply, met) = match is_elastic {
+            true => (
+                Reply::Elsewhere(as_told(door)),
+                Ok(Met::Elsewhere(Some(door))),
+            ),
+            false => (
+                Reply::Outcome(Err(JoinError::Running), 0),
+                Err(JoinError::Running.into()),
+            ),
+        };
+        return answer(callers, &reply).and(met);
+    }
     let are_all_new = own.is_new() && roster.are_all_new();
     let (node, own) = early.map_or_else(start, Ok)?;
 
@@ -65,13 +84,25 @@ pub(super) fn host(
     let loopback_only = is_hidden && addresses.all(|it| it.ip().is_loopback());
     let outcome = roster.outcome(own, refusal.map(|it| it.to_string()), loopback_only);
     let id = new_id(&node, are_all_new);
-    let reply = Reply::Outcome(outcome.clone(), id);
+    answer(callers, &Reply::Outcome(outcome.clone(), id))?;
+    Ok(Met::Roster(node, id, peers(outcome?, here)))
+}
+
+/// A door that this host reaches by loopback is wherever the callers reach this host.
+fn as_told(door: SocketAddr) -> SocketAddr {
+    match door.ip().is_loopback() {
+        true => (Ipv4Addr::UNSPECIFIED, door.port()).into(),
+        false => door,
+    }
+}
+
+fn answer(callers: Vec<Caller<'_>>, reply: &Reply) -> Result<()> {
     let mut sends = Vec::new();
     for Caller { listener, peer, .. } in callers {
-        let send = listener.send(peer, REPLY, encode(listener, &reply)?);
-        sends.push(match outcome {
-            Ok(_) => send,
-            Err(_) => send.timeout(GRACE),
+        let send = listener.send(peer, REPLY, encode(listener, reply)?);
+        sends.push(match reply {
+            Reply::Outcome(Ok(_), _) => send,
+            _ => send.timeout(GRACE),
         });
     }
     for send in sends {
@@ -80,8 +111,7 @@ pub(super) fn host(
             tracing::debug!(error = %failure.error(), "a rank did not take the roster");
         }
     }
-    let members = peers(outcome?, here);
-    Ok(Met { node, id, members })
+    Ok(())
 }
 
 /// Where to dial whoever holds the port that `error` is about.
@@ -116,6 +146,7 @@ fn warn_rival(for_meeting: NodeBuilder, address: SocketAddr, size: usize) -> Res
         is_local: true,
         is_new: true,
         timeout: LAST_CALL,
+        purpose: Purpose::Start,
     };
     let rival = caller.connect(address).wait()?;
     caller.send(rival, HELLO, encode(&caller, &hello)?).wait()?;
@@ -138,13 +169,18 @@ fn check_open_files(size: usize) -> Result<()> {
 }
 
 /// Takes greetings from all callers at once, so that a silent one holds up no other.
-fn collect<'a>(listeners: &'a [Node], roster: &mut Roster) -> Result<Vec<Caller<'a>>> {
+/// It ends early, with the address of a door, if the job turns out to be running.
+fn collect<'a>(
+    listeners: &'a [Node],
+    roster: &mut Roster,
+) -> Result<(Vec<Caller<'a>>, Option<SocketAddr>)> {
     let timeout = timeout_of(&listeners[0]);
     let mut deadline = Instant::now() + timeout;
     let waker = unparker();
     let context = &mut Context::from_waker(&waker);
     let (mut callers, mut greetings) = (Vec::new(), Vec::new());
     let mut accepting = Vec::from_iter(listeners.iter().map(Node::accept));
+    let mut door = None;
     let mut own_warning = Some(Instant::now() + SILENT_WAIT);
     loop {
         for (listener, accepting) in listeners.iter().zip(&mut accepting) {
@@ -159,6 +195,10 @@ fn collect<'a>(listeners: &'a [Node], roster: &mut Roster) -> Result<Vec<Caller<
                 return true;
             };
             if let Some(hello) = received.ok().as_ref().and_then(decode::<Hello>) {
+                if hello.purpose == Purpose::Announce {
+                    door = Some(hello.member.address);
+                    return false;
+                }
                 roster.add(hello);
                 let now = Instant::now();
                 callers.push(Caller {
@@ -174,8 +214,9 @@ fn collect<'a>(listeners: &'a [Node], roster: &mut Roster) -> Result<Vec<Caller<
             }
             false
         });
-        if (roster.is_full() && !roster.is_doomed()) || Instant::now() >= deadline {
-            return Ok(callers);
+        if door.is_some() || (roster.is_full() && !roster.is_doomed()) || Instant::now() >= deadline
+        {
+            return Ok((callers, door));
         }
         warn_of_missing(roster, &mut own_warning, &mut callers)?;
         let warnings = callers.iter().flat_map(|it| it.warning).chain(own_warning);

@@ -123,28 +123,41 @@ impl Master {
 
     /// Starts the nodes at which rank 0 takes the others' greetings, one for each address.
     pub fn open_listeners(&self, builder: &NodeBuilder) -> Result<Vec<Node>> {
-        let (host, store) = match self {
-            Self::Known(host, port) => {
-                let open = |ip| Ok(builder.clone().listen((ip, *port).into()).build()?);
-                let ips = host.listener_ips(chosen_ip(builder)?);
-                return ips.into_iter().map(open).collect();
-            }
-            Self::Posted(host, store) => (host, store),
-        };
-        let mut builder = builder.clone();
-        let config = builder.config_mut().clone();
-        let listener = builder.default_bind(self.bind_ip()).build()?;
-        if let Some(mut address) = listener.peer().address() {
-            // The launcher's name for this host is better than the node's guess at its address.
-            if host.is_some() && !listener.is_address_chosen() {
-                address.set_ip(Ipv4Addr::UNSPECIFIED.into());
-            }
-            let posted = store.set(ADDRESS_KEY, config.sign(&address.to_string()).as_bytes());
-            posted.map_err(|error| JoinError::Store {
-                cause: error.to_string(),
-            })?;
+        if let Self::Known(host, port) = self {
+            let open = |ip| Ok(builder.clone().listen((ip, *port).into()).build()?);
+            let ips = host.listener_ips(chosen_ip(builder)?);
+            return ips.into_iter().map(open).collect();
         }
+        let listener = builder.clone().default_bind(self.bind_ip()).build()?;
+        self.post(&listener, builder.clone().config_mut())?;
         Ok(vec![listener])
+    }
+
+    /// Puts a listener's address in the store, if there is one.
+    pub fn post(&self, listener: &Node, config: &Config) -> Result<()> {
+        let (Self::Posted(host, store), Some(mut address)) = (self, listener.peer().address())
+        else {
+            return Ok(());
+        };
+        // The launcher's name for this host is better than the node's guess at its address.
+        if host.is_some() && !listener.is_address_chosen() {
+            address.set_ip(Ipv4Addr::UNSPECIFIED.into());
+        }
+        let posted = store.set(ADDRESS_KEY, config.sign(&address.to_string()).as_bytes());
+        posted.map_err(|error| {
+            let cause = error.to_string();
+            JoinError::Store { cause }.into()
+        })
+    }
+
+    /// The same for a door, whose host is not rank 0's once that has gone.
+    pub fn on_another_host(&self) -> Self {
+        match self {
+            Self::Posted(Some(host), store) if !host.bind_ip().is_loopback() => {
+                Self::Posted(None, store.clone())
+            }
+            other => other.clone(),
+        }
     }
 
     /// A rank that has the roster may leave and join anew, and must not find these listeners.

@@ -2,6 +2,7 @@
 
 mod builder;
 mod caller;
+mod door;
 mod environment;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;

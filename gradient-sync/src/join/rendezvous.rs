@@ -1,6 +1,6 @@
 //! What both sides of the meeting share. Its connections last only until the roster is out.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Wake, Waker};
@@ -14,6 +14,7 @@ use tensor_transport::{Node, NodeBuilder, Peer, Tensor, interrupt};
 
 use super::roster::Member;
 use crate::collective::hash;
+use crate::group::Invitation;
 use crate::{Error, Result};
 
 pub(super) const HELLO: &str = "hello";
@@ -49,10 +50,13 @@ impl Own {
 }
 
 /// What a meeting gives a rank.
-pub(super) struct Met {
-    pub node: Node,
-    pub id: u64,
-    pub members: Vec<Peer>,
+pub(super) enum Met {
+    /// Its node, and the id and members of a job that starts.
+    Roster(Node, u64, Vec<Peer>),
+    /// The job is running, and has admitted this node.
+    Admitted(Node, Invitation),
+    /// The job is running. It has a door there, or else at the master's address.
+    Elsewhere(Option<SocketAddr>),
 }
 
 /// An id for a group whose rank 0 has this node. No node has had a communicator with it.

@@ -20,6 +20,17 @@ pub(super) struct Hello {
     pub is_new: bool,
     /// How much longer it waits.
     pub timeout: Duration,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Purpose {
+    /// To be a rank of a job that starts.
+    Start,
+    /// That, or to be admitted to one that is running.
+    StartOrEnter,
+    /// To say that the job is running already. The member's address is that of a door.
+    Announce,
 }
 
 /// A rank in the roster.
@@ -56,6 +67,10 @@ pub(super) enum Reply {
     Missing(Vec<usize>),
     /// With the group's id.
     Outcome(Outcome, u64),
+    /// The job is running, and has a door there. An unspecified IP address is as in a [`Member`].
+    Elsewhere(SocketAddr),
+    /// This is such a door. The invitation goes to the rank's own node.
+    Wait,
 }
 
 pub(super) struct Roster {
@@ -153,6 +168,7 @@ mod tests {
                 is_local,
                 is_new: true,
                 timeout: Duration::ZERO,
+                purpose: Purpose::Start,
             });
         }
         roster.outcome(member("0.0.0.0:10"), None, false)

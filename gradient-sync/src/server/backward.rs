@@ -276,7 +276,9 @@ impl<'a> Backward<'a> {
         let (marks, mut batch) = (&mut *self.marks, self.kernels.batch());
         let parameters = indices.clone().zip(&self.layout.parameters[indices]);
         for (index, parameter) in parameters.clone() {
-            let Some(GradientBucket { values, rounded }) = &mut self.buckets[parameter.bucket]
+            let Some(GradientBucket {
+                values, rounded, ..
+            }) = &mut self.buckets[parameter.bucket]
             else {
                 continue;
             };

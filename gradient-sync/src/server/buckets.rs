@@ -2,20 +2,39 @@
 
 use tensor_transport::{DType, Layout, Pool, Tensor};
 
-use super::layout::Bucket;
+use super::layout::{Bucket, ModelLayout, Parameter};
 use crate::Result;
+use crate::device_slice::DeviceSlice;
 
 /// A bucket's gradients.
 pub(super) struct GradientBucket {
     pub values: Tensor,
     /// What travels in their place, if they are compressed.
     pub rounded: Option<Tensor>,
+    /// The combined gradients of this rank's shard in each [`Role`](super::layout::Role), if the
+    /// server is elastic. Otherwise they take the place of the values.
+    pub sums: Vec<Tensor>,
 }
 
 impl GradientBucket {
     /// The gradients of a bucket, within a step that has taken every bucket back.
     pub fn at(buckets: &mut [Option<Self>], bucket: usize) -> &mut Self {
         buckets[bucket].as_mut().expect("the overlap has ended")
+    }
+
+    /// What holds the combined gradients of the layout's shard, and which element of the bucket is
+    /// its first.
+    pub fn summed(&self, layout: &ModelLayout, bucket: usize) -> (&Tensor, usize) {
+        match self.sums.get(layout.role as usize) {
+            Some(sums) => (sums, layout.own_in(bucket).start),
+            None => (&self.values, 0),
+        }
+    }
+
+    /// The combined gradients of the own part of a parameter, which is not empty.
+    pub fn sums_of(&self, layout: &ModelLayout, parameter: &Parameter) -> Result<DeviceSlice<'_>> {
+        let ((sums, first), own) = (self.summed(layout, parameter.bucket), &parameter.own);
+        DeviceSlice::of(sums, parameter.bytes(&(own.start - first..own.end - first)))
     }
 }
 

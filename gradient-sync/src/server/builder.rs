@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::rule::{DEFAULT_GROUP, ParameterGroup};
 use super::spec::{Initial, ServerSpec};
-use super::{ParameterServer, Weight};
+use super::{ParameterServer, Weight, elastic};
 #[cfg(doc)]
 use crate::{Error, Gradients, StepReport};
 use crate::{Failure, Group, Optimizer, ReduceOp, Result};
@@ -166,7 +166,20 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
     /// Sums each marked bucket at once. By default, ranks that share one host do so only while the
     /// backward pass leaves a core free. See [`Gradients::mark_ready`].
     pub fn always_overlap(mut self, overlaps: bool) -> Self {
-        self.spec.always_overlaps = overlaps;
+        self.spec.settings.always_overlaps = overlaps;
+        self
+    }
+
+    /// Keeps training when ranks are lost, with no step lost. Each shard gets a second owner, on
+    /// another host where there is one, which runs the same update. That takes another share of the
+    /// state, and room for the combined gradients of both shards.
+    ///
+    /// The server's collectives then [shrink](Group::shrink) the group as needed, and go on. Ask for
+    /// the present [`group`](ParameterServer::group) before each step, to divide the data. In a process
+    /// that the job has [admitted](ParameterServer::admit), [`build`](Self::build) takes the weights,
+    /// the state and the step from the other ranks.
+    pub fn elastic(mut self, is_elastic: bool) -> Self {
+        self.spec.settings.is_elastic = is_elastic;
         self
     }
 
@@ -181,7 +194,10 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
     /// if a peer may still write it.
     pub fn build(self) -> Result<ParameterServer<T>, Failure> {
         Ok(ParameterServer {
-            core: self.spec.build()?,
+            core: match self.spec.settings.is_elastic {
+                true => elastic::build(self.spec)?,
+                false => self.spec.build()?,
+            },
             weight: PhantomData,
         })
     }

@@ -4,14 +4,18 @@ use std::collections::BTreeMap;
 
 use super::backward::Marks;
 use super::batch::ServerKernels;
+use super::headroom::Headroom;
 use super::layout::ModelLayout;
+use super::membership::Membership;
 use super::memory::ServerMemory;
+use super::ring::Neighbours;
 use super::rule::ParameterGroup;
 use super::settings::ServerSettings;
 use super::tally::StepTally;
 use super::untrained::UntrainedTensors;
 use super::update::Tiles;
 use crate::collective::{Backend, Call, ServerCall};
+use crate::group::CompoundCall;
 use crate::{Error, Group, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,12 +24,15 @@ pub(super) enum Phase {
     Whole,
     /// Between the halves of a step.
     Summed,
-    /// Part of a checkpoint has been loaded.
+    /// Part of a checkpoint has been loaded, or part of an elastic step's weights handed out.
     Torn,
 }
 
 pub(super) struct Core {
+    /// That of the layout. An elastic server may have yet to move to a later one.
     pub group: Group,
+    pub elastic: Option<Membership>,
+    pub was_admitted: bool,
     /// Tells the servers of one group apart.
     pub number: u32,
     pub settings: ServerSettings,
@@ -52,6 +59,39 @@ pub(super) struct Core {
 impl Core {
     pub fn signature(&self, kind: ServerCall) -> Call {
         Call::of_server(kind, self.number, self.steps)
+    }
+
+    /// It is a collective of `group`.
+    pub fn headroom(&self, call: &mut CompoundCall<'_>, group: &Group) -> Result<Option<Headroom>> {
+        if !(self.backend.is_host() && group.is_moved_by_cores()) {
+            return Ok(None);
+        }
+        let headroom = Headroom::new(call, group.size(), self.layout.buckets.len())?;
+        Ok(Some(headroom).filter(|_| !self.settings.always_overlaps))
+    }
+
+    pub fn neighbours(&self) -> Option<Neighbours> {
+        self.elastic.as_ref()?.ring.neighbours(self.layout.shard)
+    }
+
+    /// Whether the optimizer's state is all there.
+    pub fn expect_state(&self) -> Result<()> {
+        match self.elastic.as_ref().filter(|it| !it.lost.is_empty()) {
+            Some(it) => Err(Error::StateLost {
+                ranks: it.lost.clone(),
+            }),
+            None => Ok(()),
+        }
+    }
+
+    /// For what would change only one of a shard's two copies.
+    pub fn expect_one_copy(&self, action: &'static str) -> Result<()> {
+        self.elastic.as_ref().map_or(Ok(()), |_| {
+            Err(Error::OutOfTurn {
+                action,
+                when: "of an elastic server, whose shards have two owners; use its own optimizers",
+            })
+        })
     }
 
     /// The memory, if the weights in it are those of one step.

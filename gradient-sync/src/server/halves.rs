@@ -64,13 +64,14 @@ impl<T: Weight> ParameterServer<T> {
         self.core.sum_gradients()
     }
 
-    /// The elements of a parameter that this rank updates, which may be none. They never change.
+    /// The elements of a parameter that this rank updates, which may be none. They change only with the
+    /// ranks of an elastic server.
     ///
     /// # Errors
     /// [`Error::NoSuchParameter`].
     pub fn own_range(&self, name: &str) -> Result<Range<usize>> {
         let layout = &self.core.layout;
-        Ok(layout.shard_of(layout.find(name)?, self.core.group.rank()))
+        Ok(layout.shard_of(layout.find(name)?, layout.shard))
     }
 
     /// What this rank is to update of a parameter between the halves of a step. There is nothing if
@@ -115,6 +116,7 @@ impl<T: Weight> ParameterServer<T> {
     #[doc(alias = "all_gather_parameters")]
     pub fn hand_out_weights(&mut self) -> Result<()> {
         let core = &mut self.core;
+        core.expect_one_copy("hand out the weights")?;
         core.expect_summed("hand out the weights")?;
         core.finish_step(core.signature(ServerCall::HandOutWeights), None)
     }
@@ -123,10 +125,14 @@ impl<T: Weight> ParameterServer<T> {
 impl Core {
     fn sum_gradients(&mut self) -> Result<StepReport> {
         self.prepare_gradients("sum the gradients")?;
+        if self.elastic.is_some() {
+            return self.sum_elastically(ServerCall::SumGradients);
+        }
         let group = self.group.clone();
         let signature = self.signature_with_rates(ServerCall::SumGradients);
         let mut call = CompoundCall::new(group.guard()?, signature);
         let report = self.before_update(&mut call, |core, call, memory| {
+            core.close_gradients(memory)?;
             let report = core.combine_gradients(call, memory, true)?;
             let (precision, scale) = (core.layout.precision, core.tally.scale);
             // Scaling 16-bit gradients down would lose what the loss scale was there to keep.
@@ -155,6 +161,7 @@ impl Core {
     }
 
     fn own_part(&mut self, name: &str) -> Result<Option<Part<'_>>> {
+        self.expect_one_copy("update a part")?;
         self.expect_summed("update a part")?;
         let (layout, index) = (&self.layout, self.layout.find(name)?);
         let parameter = &layout.parameters[index];

@@ -7,7 +7,7 @@ use super::buckets::GradientBucket;
 use super::core::Core;
 use super::memory::ServerMemory;
 #[cfg(feature = "cuda")]
-use super::on_device::AlreadyUpdated;
+use super::update::AlreadyUpdated;
 use super::update::{BucketUpdate, HostUpdate};
 use crate::collective::{Arithmetic, ChunkKernel, Destination, Operand, Operands};
 use crate::group::CompoundCall;
@@ -19,8 +19,8 @@ impl Core {
     /// may still write to it.
     pub fn hand_out(&mut self, call: &mut CompoundCall<'_>, updates: bool) -> Result<()> {
         let mut memory = self.memory.take().ok_or(Error::StepFailed)?;
-        for (index, count) in self.updates.iter_mut().enumerate().filter(|_| updates) {
-            *count += u64::from(self.tally.live.contains(index));
+        if updates {
+            self.count_updates();
         }
         // A GPU updates every bucket in one launch, which leaves only copies for the pass below.
         #[cfg(feature = "cuda")]
@@ -55,6 +55,12 @@ impl Core {
         Ok(())
     }
 
+    pub fn count_updates(&mut self) {
+        for (index, count) in self.updates.iter_mut().enumerate() {
+            *count += u64::from(self.tally.live.contains(index));
+        }
+    }
+
     fn hand_out_bucket(
         &mut self,
         call: &mut CompoundCall<'_>,
@@ -69,7 +75,9 @@ impl Core {
             groups: updates.then_some(&self.groups),
             updates: &self.updates,
         };
-        let GradientBucket { values, rounded } = GradientBucket::at(&mut memory.gradients, bucket);
+        let GradientBucket {
+            values, rounded, ..
+        } = GradientBucket::at(&mut memory.gradients, bucket);
         // What is not summed yet is summed on the way.
         let sums = updates && !self.tally.is_summed[bucket];
         let sum = sums.then(|| self.tally.samples.reduce_spec(&self.settings));
@@ -80,7 +88,7 @@ impl Core {
         let kernel: &mut dyn ChunkKernel = match &self.kernels {
             ServerKernels::Host => &mut HostUpdate {
                 update,
-                summed: summed.map_or(Ok(&[][..]), Tensor::as_bytes)?,
+                summed: (summed.map_or(Ok(&[][..]), Tensor::as_bytes)?, 0),
                 state: memory.state.as_bytes_mut()?,
                 tiles: &mut self.tiles,
             },

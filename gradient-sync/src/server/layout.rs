@@ -129,6 +129,13 @@ pub(super) struct Bucket {
     pub count: usize,
 }
 
+/// Which of a shard's owners a rank is. Only an elastic server has second ones.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    First,
+    Second,
+}
+
 #[derive(Clone)]
 pub(super) struct ModelLayout {
     pub precision: Precision,
@@ -138,7 +145,10 @@ pub(super) struct ModelLayout {
     pub weights_len: usize,
     pub state_len: usize,
     indices: HashMap<String, usize>,
-    ranks: usize,
+    /// The shard whose elements count as the own ones. Beyond the last, there are none.
+    pub shard: usize,
+    pub ranks: usize,
+    pub role: Role,
 }
 
 impl ModelLayout {
@@ -156,7 +166,9 @@ impl ModelLayout {
             weights_len: 0,
             state_len: 0,
             indices: HashMap::new(),
+            shard: rank,
             ranks,
+            role: Role::First,
         };
         for (index, parameter) in parameters.into_iter().enumerate() {
             let name = &parameter.name;
@@ -165,15 +177,31 @@ impl ModelLayout {
             }
             layout.place(parameter, settings.bucket_bytes / settings.dtype.size());
         }
-        for index in 0..layout.parameters.len() {
-            let shard = layout.shard_of(index, rank);
-            let Parameter { range, own, .. } = &mut layout.parameters[index];
-            *own = range.start + shard.start..range.start + shard.end;
-        }
         let count: usize = layout.buckets.iter().map(|bucket| bucket.count).sum();
         layout.weights_len = count * settings.dtype.size();
-        layout.place_state();
+        layout.divide();
         Ok(layout)
+    }
+
+    /// The same parameters, as an owner of `shard` among so many ranks has them.
+    pub fn of_shard(&self, shard: usize, ranks: usize, role: Role) -> Self {
+        let mut layout = Self {
+            shard,
+            ranks,
+            role,
+            ..self.clone()
+        };
+        layout.divide();
+        layout
+    }
+
+    fn divide(&mut self) {
+        for index in 0..self.parameters.len() {
+            let shard = self.shard_of(index, self.shard);
+            let Parameter { range, own, .. } = &mut self.parameters[index];
+            *own = range.start + shard.start..range.start + shard.end;
+        }
+        self.place_state();
     }
 
     /// The same, with other state for the parameters of one group.
@@ -230,6 +258,11 @@ impl ModelLayout {
     pub fn shards(&self, bucket: usize) -> Partition {
         let element = self.precision.stored.size();
         Partition::shards(self.buckets[bucket].count, element, self.ranks)
+    }
+
+    /// The own elements of a bucket.
+    pub fn own_in(&self, bucket: usize) -> Range<usize> {
+        self.shards(bucket).elements_of(self.shard)
     }
 
     /// The elements of a parameter that `rank` owns, counted from the parameter's first.

@@ -5,12 +5,13 @@ use std::path::Path;
 use tensor_transport::Layout;
 
 use super::core::{Core, Phase};
+use super::elastic::Cargo;
 use super::layout::{ModelLayout, Parameter};
 use super::matching::{Scope, Unmatched};
 use super::memory::ServerMemory;
 use super::on_disk::{DiskCall, refusal};
 use crate::checkpoint::{Checkpoint, Manifest, Values, manifest_if_checkpoint, read_manifest};
-use crate::collective::ServerCall;
+use crate::collective::{Call, ServerCall};
 use crate::disk::{self, Progress};
 use crate::group::CompoundCall;
 use crate::model::ModelReader;
@@ -78,7 +79,10 @@ impl Core {
     }
 
     pub fn load_if_present(&mut self, path: &Path, scope: Scope) -> Result<Option<Unmatched>> {
-        let (group, is_alone) = (self.group.clone(), self.group.has_failed());
+        let is_alone = match self.elastic {
+            Some(_) => self.group.is_out(),
+            None => self.group.has_failed(),
+        };
         if is_alone {
             self.abandon_step();
         }
@@ -86,9 +90,29 @@ impl Core {
             Ok(_) | Err(Error::StepFailed) => {}
             Err(error) => return Err(error),
         }
+        if is_alone || self.elastic.is_none() {
+            return self.load_once(path, scope, is_alone);
+        }
+        self.retrying(Cargo::State, |core| core.load_once(path, scope, false))
+    }
+
+    fn load_once(
+        &mut self,
+        path: &Path,
+        scope: Scope,
+        is_alone: bool,
+    ) -> Result<Option<Unmatched>> {
+        let group = self.group.clone();
+        // In a second try, some ranks may have the checkpoint's step already.
+        let steps = if self.elastic.is_some() {
+            0
+        } else {
+            self.steps
+        };
+        let signature = Call::of_server(ServerCall::Load, self.number, steps);
         let guard = (!is_alone).then(|| group.guard()).transpose()?;
         let mut ranks = DiskCall {
-            call: guard.map(|it| CompoundCall::new(it, self.signature(ServerCall::Load))),
+            call: guard.map(|it| CompoundCall::new(it, signature)),
             action: "load",
             rank: group.rank(),
             path,
@@ -129,7 +153,10 @@ impl Core {
             for (index, it) in self.layout.parameters.iter().enumerate() {
                 (self.tally.live).set(index, loader.model.layout(&it.name).is_some());
             }
-            self.hand_out(call, false)?;
+            match self.elastic {
+                Some(_) => self.spread_what_was_loaded(call)?,
+                None => self.hand_out(call, false)?,
+            }
         }
         self.phase = Phase::Whole;
         Ok(Some(unmatched))
@@ -145,7 +172,8 @@ impl Core {
             ));
         }
         let unmatched = self.match_tensors(&loader.model, loader.scope)?;
-        let ends_whole = self.whole_memory("load").is_ok() || unmatched.missing.is_empty();
+        let is_whole = self.whole_memory("load").is_ok() && self.expect_state().is_ok();
+        let ends_whole = is_whole || unmatched.missing.is_empty();
         if loader.scope != Scope::MatchingWeights || !ends_whole {
             unmatched.expect_none()?;
         }

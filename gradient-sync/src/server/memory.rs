@@ -9,7 +9,7 @@ use super::layout::{ModelLayout, Parameter, shared};
 use super::overlap::Overlap;
 use crate::Result;
 use crate::checkpoint::Values;
-use crate::collective::bytes_of;
+use crate::collective::{Backend, bytes_of};
 use crate::device_slice::DeviceSliceMut;
 
 /// A failure while the weights are handed out drops all of it, since frozen peers may still write.
@@ -20,10 +20,17 @@ pub(super) struct ServerMemory {
     /// What compression has lost so far. Without it, there are none.
     pub residuals: Vec<Tensor>,
     pub state: Tensor,
+    pub second: Option<SecondCopy>,
     /// A rank that is alone has nothing to overlap.
     pub overlap: Option<Overlap>,
     /// Made when a framework's optimizer first gets at the weights themselves.
     pub backup: Option<Backup>,
+}
+
+/// Another rank's shard, which this one updates too, in case that rank is lost.
+pub(super) struct SecondCopy {
+    pub layout: ModelLayout,
+    pub state: Tensor,
 }
 
 /// What only the server uses.
@@ -50,13 +57,18 @@ impl ServerMemory {
         let mut rounded = private.rounded.into_iter();
         let bucket = |values| {
             let rounded = rounded.next();
-            Some(GradientBucket { values, rounded })
+            Some(GradientBucket {
+                values,
+                rounded,
+                sums: Vec::new(),
+            })
         };
         Self {
             weights,
             gradients: gradients.into_iter().map(bucket).collect(),
             residuals: private.residuals,
             state: private.state,
+            second: None,
             overlap: None,
             backup: None,
         }
@@ -71,6 +83,44 @@ impl ServerMemory {
             gradients.extend(allocate(pool, layout.precision.stored, buckets)?);
         }
         Ok(Self::of(weights, gradients, private))
+    }
+
+    /// The shards that this rank owns, in the order of their roles. `first` is the server's layout.
+    pub fn shards<'a>(
+        &'a self,
+        first: &'a ModelLayout,
+    ) -> impl Iterator<Item = (&'a ModelLayout, &'a Tensor)> {
+        let second = self.second.iter().map(|it| (&it.layout, &it.state));
+        [(first, &self.state)].into_iter().chain(second)
+    }
+
+    /// Puts others in their place, and returns the first's layout.
+    pub fn replace_shards(&mut self, shards: Vec<(ModelLayout, Tensor)>) -> ModelLayout {
+        let mut shards = shards.into_iter();
+        let (first, state) = shards.next().expect("a rank has a shard");
+        self.state = state;
+        self.second = shards
+            .next()
+            .map(|(layout, state)| SecondCopy { layout, state });
+        first
+    }
+
+    /// Makes the master weights of those shards from the weights.
+    pub fn widen_weights(&mut self, first: &ModelLayout, backend: &Backend) -> Result<()> {
+        let second = self.second.iter_mut().map(|it| (&it.layout, &mut it.state));
+        let widening = first.precision.widening();
+        for (layout, state) in [(first, &mut self.state)].into_iter().chain(second) {
+            for parameter @ Parameter { own, .. } in &layout.parameters {
+                if let Some(row) = parameter.master_row().filter(|_| !own.is_empty()) {
+                    let stored = parameter.slice(&self.weights, own)?.as_ptr();
+                    let master = DeviceSliceMut::of(state, parameter.row(row))?.as_ptr();
+                    // SAFETY: the memory is borrowed and at the server's backend, and both places hold
+                    // the rank's own elements.
+                    unsafe { backend.fold(&widening, &[stored], &[master], own.len()) }?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Whether a bucket's gradients never came back from an overlap that was stopped.

@@ -1,8 +1,6 @@
 //! A server's arithmetic on a GPU. Each call covers any number of parameters with one launch and one
 //! wait. A wait that times out leaves its kernel running, and the pools then keep what it may touch.
 
-use std::ops::Range;
-
 use smallvec::SmallVec;
 use tensor_transport::gpu_direct::kernels::{Compression, Rounding, Shard};
 use tensor_transport::gpu_direct::{self, Stream};
@@ -13,7 +11,7 @@ use super::layout::ModelLayout;
 use super::tally::StepTally;
 use super::update::BucketUpdate;
 use crate::Result;
-use crate::collective::{ChunkKernel, Sources};
+
 use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::kernels::{blame, device_dtype};
 
@@ -82,8 +80,7 @@ impl DeviceKernels {
     ) -> Result<f64> {
         let mut arrays = Vec::new();
         for parameter in tally.own_live(layout) {
-            let gradients = &GradientBucket::at(buckets, parameter.bucket).values;
-            let own = DeviceSlice::of(gradients, parameter.bytes(&parameter.own))?;
+            let own = GradientBucket::at(buckets, parameter.bucket).sums_of(layout, parameter)?;
             arrays.push((own.as_ptr(), parameter.own.len()));
         }
         let (stream, element) = (self.stream.as_raw(), device_dtype(layout.precision.stored));
@@ -128,8 +125,8 @@ impl DeviceKernels {
                 };
                 let rule = (group.device_rule.as_ref())
                     .expect("a server on a GPU takes no other optimizer");
-                let summed = &GradientBucket::at(gradients, parameter.bucket).values;
-                let gradients = DeviceSlice::of(summed, parameter.bytes(own))?.as_ptr();
+                let summed = GradientBucket::at(gradients, parameter.bucket);
+                let gradients = summed.sums_of(layout, parameter)?.as_ptr();
                 let shard = Shard::new(element, weights, gradients, count);
                 let rows = parameter.state_rows().take(group.state_names.len());
                 updated.push((
@@ -151,23 +148,5 @@ impl DeviceKernels {
             self.report(self.gpu.update_many(stream, &updated))?;
             self.report(self.gpu.round_many(stream, &rounded))
         }
-    }
-}
-
-/// For handing out weights that [`DeviceKernels::update`] has made already.
-pub(super) struct AlreadyUpdated;
-
-impl ChunkKernel for AlreadyUpdated {
-    unsafe fn process(
-        &mut self,
-        _: Range<usize>,
-        sources: Option<Sources<'_>>,
-        targets: &[*mut u8],
-    ) -> Result<()> {
-        assert!(
-            sources.is_none() && targets.len() == 1,
-            "a step on a GPU sums first, and then copies its own weights"
-        );
-        Ok(())
     }
 }

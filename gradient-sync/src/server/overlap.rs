@@ -22,6 +22,7 @@ use zerocopy::IntoBytes;
 
 use super::buckets::GradientBucket;
 use super::layout::ModelLayout;
+use super::ring::Neighbours;
 use super::settings::ServerSettings;
 use super::sums::{Samples, sum_to_owners};
 use crate::collective::{Call, Executor, Partition, ServerCall};
@@ -88,6 +89,7 @@ impl Overlap {
         server: u32,
         settings: ServerSettings,
         layout: &ModelLayout,
+        neighbours: Option<Neighbours>,
     ) -> Result<Self> {
         let (communicator, executor) = group.communicator_for_server(server)?;
         let count = layout.buckets.len();
@@ -102,6 +104,7 @@ impl Overlap {
             state: state.clone(),
             call: Call::of_server(ServerCall::SumEarly, server, 0),
             settings,
+            neighbours,
             shards: (0..count).map(|bucket| layout.shards(bucket)).collect(),
         };
         let task = Task::new(communicator.clone(), rounds.attend());
@@ -180,6 +183,7 @@ struct Rounds {
     call: Call,
     settings: ServerSettings,
     shards: Vec<Partition>,
+    neighbours: Option<Neighbours>,
 }
 
 impl Rounds {
@@ -244,7 +248,8 @@ impl Rounds {
         let summing = async {
             let fences = async { Ok(communicator.fences_passed(&gradients.values).await?) };
             supervise(communicator, call, pin!(fences)).await?;
-            let (shards, spec) = (&self.shards[bucket], samples.reduce_spec(&self.settings));
+            let shards = (&self.shards[bucket], self.neighbours);
+            let spec = samples.reduce_spec(&self.settings);
             let sum = sum_to_owners(&mut self.executor, call, &mut gradients, shards, spec);
             supervise(communicator, call, pin!(sum)).await
         };

@@ -4,13 +4,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
-use tensor_transport::DType;
+use tensor_transport::{DType, Tensor};
 
 use super::core::Core;
-use super::layout::Parameter;
+use super::layout::{ModelLayout, Parameter, Role};
 use super::memory::ServerMemory;
 use super::on_disk::DiskCall;
-use crate::Result;
 use crate::checkpoint::{
     Draft, GroupEntry, Manifest, ParameterEntry, PieceEntry, ShardEntry, UntrainedEntry, Values,
     shard_path, write_shard,
@@ -18,12 +17,53 @@ use crate::checkpoint::{
 use crate::collective::ServerCall;
 use crate::device_slice::DeviceSlice;
 use crate::group::CompoundCall;
+use crate::{Error, Group, Result};
 
 impl Core {
     pub fn save(&self, folder: &Path) -> Result<()> {
-        let tensors = self.own_tensors(self.resting_memory("save")?)?;
-        let rank = self.group.rank();
-        let call = CompoundCall::new(self.group.guard()?, self.signature(ServerCall::Save));
+        let memory = self.resting_memory("save")?;
+        let Some(membership) = &self.elastic else {
+            return self.save_shards(&self.group, folder, memory, &[Role::First], true);
+        };
+        self.expect_state()?;
+        // The shards stay as they are, and a second owner stands in for a first that is lost.
+        self.group.retrying(|group| {
+            let owners = membership.owners_in(group);
+            let lost = owners.lost();
+            if !lost.is_empty() {
+                return Err(Error::StateLost { ranks: lost });
+            }
+            let is_own =
+                |it: &ModelLayout| owners.of(it.shard).next() == Some((group.rank(), it.role));
+            let layouts = memory.shards(&self.layout).map(|(layout, _)| layout);
+            let roles = Vec::from_iter(layouts.filter(|it| is_own(it)).map(|it| it.role));
+            self.save_shards(group, folder, memory, &roles, owners.are_all_there())
+        })
+    }
+
+    /// This rank writes its shards in these `roles`. The residuals are kept only if `is_everyone`.
+    fn save_shards(
+        &self,
+        group: &Group,
+        folder: &Path,
+        memory: &ServerMemory,
+        roles: &[Role],
+        is_everyone: bool,
+    ) -> Result<()> {
+        // Those of an earlier loss scale are about to be forgotten.
+        let has_residuals =
+            self.settings.compresses && self.residual_scale == self.loss_scale && is_everyone;
+        let shards = memory
+            .shards(&self.layout)
+            .filter(|(it, _)| roles.contains(&it.role));
+        let shards = Result::<Vec<_>>::from_iter(shards.map(|shard| {
+            Ok((
+                shard.0.shard,
+                self.tensors_of(shard, memory, has_residuals)?,
+            ))
+        }))?;
+        let rank = group.rank();
+        let call = CompoundCall::new(group.guard()?, self.signature(ServerCall::Save));
         let mut ranks = DiskCall {
             call: Some(call),
             action: "save",
@@ -37,50 +77,55 @@ impl Core {
         let mut id = [draft.as_ref().map_or(0, |draft| draft.id)];
         ranks.merge(&mut id)?;
 
-        let (mut checksums, path) = (vec![0; self.group.size()], shard_path(folder, id[0], rank));
-        checksums[rank] = ranks.each(|progress| write_shard(&path, &tensors, progress))?;
+        let mut checksums = vec![0; self.layout.ranks];
+        ranks.each(|progress| {
+            shards.iter().try_for_each(|(shard, tensors)| {
+                checksums[*shard] =
+                    write_shard(&shard_path(folder, id[0], *shard), tensors, progress)?;
+                Ok(())
+            })
+        })?;
         ranks.merge(&mut checksums)?;
 
-        let manifest = draft.as_ref().map(|it| self.manifest(it, &checksums));
+        let manifest = draft
+            .as_ref()
+            .map(|it| self.manifest(it, &checksums, has_residuals));
         ranks.each(|progress| match draft.zip(manifest) {
             Some((draft, manifest)) => draft.commit(&manifest, progress),
             None => Ok(()),
         })
     }
 
-    /// Those of an earlier loss scale are about to be forgotten.
-    fn has_residuals(&self) -> bool {
-        self.settings.compresses && self.residual_scale == self.loss_scale
-    }
-
     /// The 16-bit weights are left out, since they are the master weights, rounded.
-    fn own_tensors<'a>(
+    fn tensors_of<'a>(
         &'a self,
+        (layout, state): (&ModelLayout, &'a Tensor),
         memory: &'a ServerMemory,
+        has_residuals: bool,
     ) -> Result<HashMap<String, (DType, DeviceSlice<'a>)>> {
         let mut tensors = HashMap::new();
-        for parameter @ Parameter { name, own, .. } in &self.layout.parameters {
+        for parameter @ Parameter { name, own, .. } in &layout.parameters {
             let master = parameter.precision.master;
-            if self.has_residuals() {
+            if has_residuals {
                 let bytes = parameter.slice(&memory.residuals, &parameter.range)?;
                 tensors.insert(Values::Residual.name(name), (master, bytes));
             }
             for values in parameter.kept_values().filter(|_| !own.is_empty()) {
                 let bytes = match parameter.row_of(values) {
-                    Some(row) => DeviceSlice::of(&memory.state, parameter.row(row))?,
+                    Some(row) => DeviceSlice::of(state, parameter.row(row))?,
                     None => parameter.slice(&memory.weights, own)?,
                 };
                 tensors.insert(values.name(name), (master, bytes));
             }
         }
-        for (name, tensor) in self.untrained.iter().filter(|_| self.group.rank() == 0) {
+        for (name, tensor) in self.untrained.iter().filter(|_| layout.shard == 0) {
             let dtype = tensor.layout().dtype();
             tensors.insert(Values::Weights.name(name), (dtype, tensor.slice()?));
         }
         Ok(tensors)
     }
 
-    fn manifest(&self, draft: &Draft, checksums: &[u32]) -> Manifest {
+    fn manifest(&self, draft: &Draft, checksums: &[u32], has_residuals: bool) -> Manifest {
         let layout = &self.layout;
         let groups = self.groups.iter().map(|group| GroupEntry {
             name: group.name.clone(),
@@ -122,7 +167,7 @@ impl Core {
             groups: groups.collect(),
             parameters: parameters.collect(),
             untrained: Some(untrained.collect()),
-            has_residuals: self.has_residuals(),
+            has_residuals,
             shards: shards.collect(),
         }
     }

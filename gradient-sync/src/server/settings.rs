@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use tensor_transport::{DType, Location};
 
-use crate::ReduceOp;
+use crate::group::CompoundCall;
+use crate::{ReduceOp, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ServerSettings {
@@ -13,6 +14,9 @@ pub(super) struct ServerSettings {
     pub clip_norm: Option<f64>,
     pub skips_non_finite: bool,
     pub compresses: bool,
+    pub is_elastic: bool,
+    /// Ranks may differ in this.
+    pub always_overlaps: bool,
     pub bucket_bytes: usize,
 }
 
@@ -25,6 +29,8 @@ impl ServerSettings {
             clip_norm: None,
             skips_non_finite: false,
             compresses: false,
+            is_elastic: false,
+            always_overlaps: false,
             bucket_bytes: 25 << 20,
         }
     }
@@ -54,7 +60,7 @@ impl ServerSettings {
 }
 
 /// A server in words, as pairs of a subject and its value.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Description(Vec<(String, String)>);
 
 impl Description {
@@ -84,6 +90,17 @@ impl Description {
         for (index, value) in values.chain(["absent".into()]).enumerate() {
             self.add(&format!("{subject} {index}"), value);
         }
+    }
+
+    /// It is a collective. The inner error describes this rank's first difference.
+    pub fn compare_with_rank_0(&self, call: &mut CompoundCall<'_>) -> Result<Result<(), String>> {
+        let encoded = postcard::to_stdvec(self).expect("a description always serializes");
+        Ok(
+            match postcard::from_bytes(&call.bytes_of_rank(0, encoded)?) {
+                Ok(leaders) => self.compare(&leaders),
+                Err(_) => Err("rank 0's settings cannot be read".into()),
+            },
+        )
     }
 
     /// The error describes the first difference from rank 0's description.

@@ -8,7 +8,7 @@ use super::backward::Marks;
 use super::batch::ServerKernels;
 use super::buckets::{allocate, cut};
 use super::core::{Core, Phase};
-use super::headroom::Headroom;
+
 use super::layout::{ModelLayout, Parameter};
 use super::memory::{Private, ServerMemory};
 use super::overlap::Overlap;
@@ -34,9 +34,9 @@ enum Arena<'a> {
 }
 
 /// All that a server needs but for the user's buffers, which stay whole until every rank has this.
-struct Prepared {
+pub(super) struct Prepared {
     /// Without its memory.
-    core: Core,
+    pub core: Core,
     /// For each arena that is in the pool, its buckets' weights and gradients.
     pooled: Vec<Option<[Vec<Tensor>; 2]>>,
     private: Private,
@@ -45,13 +45,13 @@ struct Prepared {
 
 /// What a builder has been given.
 pub(super) struct ServerSpec<'a> {
-    group: &'a Group,
+    pub group: &'a Group,
     pub settings: ServerSettings,
-    pub always_overlaps: bool,
+
     parameters: Vec<Parameter>,
     arenas: Vec<Arena<'a>>,
     /// The weights and the gradients of each foreign arena in turn.
-    buffers: Vec<Tensor>,
+    pub buffers: Vec<Tensor>,
     untrained: Vec<(String, Layout, Box<dyn Initial + 'a>)>,
     pub default_group: Option<ParameterGroup>,
     /// Each with the names of its members.
@@ -65,7 +65,7 @@ impl<'a> ServerSpec<'a> {
         Self {
             group,
             settings: ServerSettings::new(dtype),
-            always_overlaps: false,
+
             parameters: Vec::new(),
             arenas: Vec::new(),
             buffers: Vec::new(),
@@ -163,10 +163,35 @@ impl<'a> ServerSpec<'a> {
             Ok(prepared) => prepared,
             Err(error) => return Err(Failure::new(error, self.buffers)),
         };
-        let mut core = prepared.core;
-        let shapes = Vec::from_iter(self.buffers.iter().map(|it| it.shape().to_vec()));
+        let group = self.group;
+        let (mut core, mut memory, shapes) = self.assemble(prepared);
+
+        // If a broadcast fails, a peer may still write its tensor, except on rank 0.
+        let mut at_risk = None;
+        let tensors = (memory.weights.iter_mut()).chain([&mut core.untrained.buffer]);
+        let adopted = tensors.enumerate().try_for_each(|(bucket, tensor)| {
+            call.broadcast(Operand::of(tensor), 0)
+                .inspect_err(|_| at_risk = Some(bucket).filter(|_| group.rank() != 0))
+        });
+        if let Err(error) = adopted.and_then(|()| memory.widen_weights(&core.layout, &core.backend))
+        {
+            call.abort(&error);
+            let at_risk = at_risk.filter(|_| !call.guard.await_release());
+            return Err(shapes.give_back(error, memory.into_buffers(&core.layout, at_risk)));
+        }
+        core.memory = Some(memory);
+        Ok(core)
+    }
+
+    /// Cuts the user's buffers into buckets.
+    pub fn assemble(self, prepared: Prepared) -> (Core, ServerMemory, Shapes) {
+        let shapes = Shapes(self.buffers.iter().map(|it| it.shape().to_vec()).collect());
         let (mut buffers, mut weights, mut gradients) = (self.buffers.into_iter(), vec![], vec![]);
-        for (pooled, buckets) in prepared.pooled.into_iter().zip(core.layout.arenas()) {
+        for (pooled, buckets) in prepared
+            .pooled
+            .into_iter()
+            .zip(prepared.core.layout.arenas())
+        {
             let mut next = || cut(buffers.next().expect("each arena has two"), buckets);
             let [its_weights, its_gradients] = pooled.unwrap_or_else(|| [next(), next()]);
             weights.extend(its_weights);
@@ -174,55 +199,53 @@ impl<'a> ServerSpec<'a> {
         }
         let mut memory = ServerMemory::of(weights, gradients, prepared.private);
         memory.overlap = prepared.overlap;
-
-        // If a broadcast fails, a peer may still write its tensor, except on rank 0.
-        let mut at_risk = None;
-        let tensors = (memory.weights.iter_mut()).chain([&mut core.untrained.buffer]);
-        let adopted = tensors.enumerate().try_for_each(|(bucket, tensor)| {
-            call.broadcast(Operand::of(tensor), 0)
-                .inspect_err(|_| at_risk = Some(bucket).filter(|_| self.group.rank() != 0))
-        });
-        if let Err(error) = adopted.and_then(|()| make_master_weights(&core, &mut memory)) {
-            call.abort(&error);
-            let at_risk = at_risk.filter(|_| !call.guard.await_release());
-            let buffers = memory.into_buffers(&core.layout, at_risk).into_iter();
-            let buffers =
-                (buffers.zip(shapes)).filter_map(|(flat, shape)| flat?.reshape(shape).ok());
-            return Err(Failure::new(error, buffers));
-        }
-        core.memory = Some(memory);
-        Ok(core)
+        (prepared.core, memory, shapes)
     }
 
     fn prepare_on_every_rank(&mut self) -> Result<(CompoundCall<'a>, Prepared)> {
         let (guard, number) = (self.group.guard()?, self.group.number_a_server());
         let mut call = CompoundCall::new(guard, Call::of_server(ServerCall::Build, number, 0));
-        let groups = self.assign_groups();
-        let description = self.describe(groups.as_deref().unwrap_or_default());
-        let encoded = postcard::to_stdvec(&description).expect("a description always serializes");
-        let leaders = postcard::from_bytes(&call.bytes_of_rank(0, encoded)?);
-
-        let prepared = groups.and_then(|groups| {
-            self.problem.take().map_or(Ok(()), Err)?;
-            self.settings.validate()?;
-            let backend = self.choose_backend(&groups)?;
-            let (parameters, group) = (std::mem::take(&mut self.parameters), self.group);
-            let layout = ModelLayout::new(parameters, &self.settings, group.rank(), group.size())?;
-            let (mut seen, mut names) = (HashSet::new(), self.untrained.iter().map(|it| &it.0));
-            if let Some(name) = names.find(|&it| layout.find(it).is_ok() || !seen.insert(it)) {
-                return Err(format!("two tensors are named {name:?}"));
-            }
-            description.compare(&leaders.map_err(|_| "rank 0's settings cannot be read")?)?;
-            (self.allocate(backend, layout, groups, number)).map_err(|error| error.to_string())
-        });
+        let (groups, description) = self.settle_groups();
+        let comparison = description.compare_with_rank_0(&mut call)?;
+        let prepared = self.prepare(groups, comparison, number);
         let mut prepared =
             call.on_every_rank(prepared, |rank, problem| Error::Build { rank, problem })?;
         let core = &mut prepared.core;
-        if core.backend.is_host() && self.group.is_moved_by_cores() {
-            let headroom = Headroom::new(&mut call, self.group.size(), core.layout.buckets.len())?;
-            core.marks.headroom = Some(headroom).filter(|_| !self.always_overlaps);
-        }
+        core.marks.headroom = core.headroom(&mut call, self.group)?;
         Ok((call, prepared))
+    }
+
+    pub fn settle_groups(&mut self) -> (Result<Vec<ParameterGroup>, String>, Description) {
+        let groups = self.assign_groups();
+        let description = self.describe(groups.as_deref().unwrap_or_default());
+        (groups, description)
+    }
+
+    /// This rank's own problems come before that of its `comparison` with another.
+    pub fn prepare(
+        &mut self,
+        groups: Result<Vec<ParameterGroup>, String>,
+        comparison: Result<(), String>,
+        number: u32,
+    ) -> Result<Prepared, String> {
+        let groups = groups?;
+        self.problem.take().map_or(Ok(()), Err)?;
+        self.settings.validate()?;
+        let backend = self.choose_backend(&groups)?;
+        let (parameters, size) = (std::mem::take(&mut self.parameters), self.group.size());
+        // An elastic server gets its shards when it first moves to a group.
+        let shard = if self.settings.is_elastic {
+            size
+        } else {
+            self.group.rank()
+        };
+        let layout = ModelLayout::new(parameters, &self.settings, shard, size)?;
+        let (mut seen, mut names) = (HashSet::new(), self.untrained.iter().map(|it| &it.0));
+        if let Some(name) = names.find(|&it| layout.find(it).is_ok() || !seen.insert(it)) {
+            return Err(format!("two tensors are named {name:?}"));
+        }
+        comparison?;
+        (self.allocate(backend, layout, groups, number)).map_err(|error| error.to_string())
     }
 
     /// Tells each parameter its group, and returns the groups.
@@ -336,10 +359,11 @@ impl<'a> ServerSpec<'a> {
             }
             pooled.push(Some([weights, allocate(pool, dtype, buckets)?]));
         }
-        let overlap = || Overlap::new(self.group, number, self.settings, &layout);
+        let overlap = || Overlap::new(self.group, number, self.settings, &layout, None);
+        let overlaps = self.group.size() > 1 && !self.settings.is_elastic;
         Ok(Prepared {
             private: Private::new(pool, &layout, self.settings.compresses)?,
-            overlap: (self.group.size() > 1).then(overlap).transpose()?,
+            overlap: overlaps.then(overlap).transpose()?,
             pooled,
             core: Core {
                 updates: vec![0; layout.parameters.len()],
@@ -347,6 +371,8 @@ impl<'a> ServerSpec<'a> {
                 tally: StepTally::new(&layout),
                 tiles: Box::default(),
                 group: self.group.clone(),
+                elastic: None,
+                was_admitted: false,
                 number,
                 settings: self.settings,
                 kernels: ServerKernels::new(&backend)?,
@@ -365,16 +391,15 @@ impl<'a> ServerSpec<'a> {
     }
 }
 
-fn make_master_weights(core: &Core, memory: &mut ServerMemory) -> Result<()> {
-    let widening = core.layout.precision.widening();
-    for parameter @ Parameter { own, .. } in &core.layout.parameters {
-        if let Some(row) = parameter.master_row().filter(|_| !own.is_empty()) {
-            let stored = parameter.slice(&memory.weights, own)?.as_ptr();
-            let master = DeviceSliceMut::of(&mut memory.state, parameter.row(row))?.as_ptr();
-            // SAFETY: the memory is borrowed and at the server's backend, and both places hold the
-            // rank's own elements.
-            unsafe { (core.backend).fold(&widening, &[stored], &[master], own.len()) }?;
-        }
+/// Those of the user's buffers.
+pub(super) struct Shapes(Vec<Vec<usize>>);
+
+impl Shapes {
+    pub fn give_back(self, error: Error, flat: Vec<Option<Tensor>>) -> Failure {
+        let buffers = flat.into_iter().zip(self.0);
+        Failure::new(
+            error,
+            buffers.filter_map(|(flat, shape)| flat?.reshape(shape).ok()),
+        )
     }
-    Ok(())
 }

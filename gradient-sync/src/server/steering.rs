@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use tensor_transport::DType;
+use tensor_transport::{DType, Tensor};
 
 use super::buckets::zeros;
+use super::core::Phase;
+use super::layout::ModelLayout;
 use super::rule::ParameterGroup;
 use super::{ParameterServer, Weight};
-use crate::collective::ServerCall;
+
 use crate::device_slice::{DeviceSlice, DeviceSliceMut};
 use crate::{Error, Optimizer, Result};
 
@@ -21,6 +23,24 @@ pub struct RawState<T: Weight = f32> {
     pub master_weights: Option<*mut T::Master>,
     /// Each of the optimizer's [values](Optimizer::state_names), with its name.
     pub values: Vec<(&'static str, *mut T::Master)>,
+}
+
+/// A rank's part of a parameter in one shard, as addresses.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct RawShard<T: Weight = f32> {
+    /// Which shard it is.
+    pub index: usize,
+    /// How many there are.
+    pub count: usize,
+    /// Which of the parameter's elements it has.
+    pub range: Range<usize>,
+    /// Their master weights, as in a [`RawState`].
+    pub master_weights: Option<*mut T::Master>,
+    /// The optimizer's values, likewise.
+    pub values: Vec<(&'static str, *mut T::Master)>,
+    /// Their combined gradients, if there are any elements and the step is between its halves.
+    pub gradients: Option<*mut T>,
 }
 
 impl<T: Weight> ParameterServer<T> {
@@ -57,16 +77,20 @@ impl<T: Weight> ParameterServer<T> {
                 return Err(refuse(format!("one whose state starts with {kept:?}")));
             }
             let memory = core.memory.as_mut().ok_or(Error::StepFailed)?;
-            let layout = core.layout.with_state(index, new.state_names);
             let pool = core.backend.pool(core.group.transport());
-            let mut state = zeros(pool, DType::U8, layout.state_len)?;
-            for (old, grown) in core.layout.parameters.iter().zip(&layout.parameters) {
-                for row in 0..old.state_rows().end {
-                    let values = DeviceSlice::of(&memory.state, old.row(row))?;
-                    DeviceSliceMut::of(&mut state, grown.row(row))?.copy_from(&values)?;
+            let grow = |(old, state): (&ModelLayout, _)| {
+                let layout = old.with_state(index, new.state_names);
+                let mut grown = zeros(pool, DType::U8, layout.state_len)?;
+                for (old, new) in old.parameters.iter().zip(&layout.parameters) {
+                    for row in 0..old.state_rows().end {
+                        let values = DeviceSlice::of(state, old.row(row))?;
+                        DeviceSliceMut::of(&mut grown, new.row(row))?.copy_from(&values)?;
+                    }
                 }
-            }
-            (core.layout, memory.state) = (layout, state);
+                Ok((layout, grown))
+            };
+            let shards = Result::<_>::from_iter(memory.shards(&core.layout).map(grow))?;
+            core.layout = memory.replace_shards(shards);
         }
         core.groups[index] = new;
         Ok(())
@@ -82,9 +106,10 @@ impl<T: Weight> ParameterServer<T> {
         let core = &mut self.core;
         core.expect_summed("update the weights")?;
         core.expect_optimizers()?;
-        let live = (0..core.layout.parameters.len()).filter(|&it| core.tally.live.contains(it));
-        let signature = core.signature_comparing(ServerCall::HandOutWeights, live, scale);
-        core.finish_step(signature, Some(scale))
+        match core.elastic {
+            Some(_) => core.update_elastically(scale),
+            None => core.finish_step(core.signature_of_update(scale), Some(scale)),
+        }
     }
 
     /// Between the halves of a step, has a parameter and its state stay as they are, as if no rank
@@ -113,18 +138,46 @@ impl<T: Weight> ParameterServer<T> {
     /// The addresses may be read and written until the server is next used for anything but this.
     ///
     /// # Errors
-    /// [`Error::NoSuchParameter`] or [`Error::StepFailed`].
+    /// [`Error::NoSuchParameter`] or [`Error::StepFailed`]. [`Error::OutOfTurn`] if the server is
+    /// elastic, which needs [`shards_raw`](Self::shards_raw).
     pub fn own_state_raw(&mut self, name: &str) -> Result<RawState<T>> {
-        let range = self.own_range(name)?;
-        let parameter = self.core.layout.parameter(name)?;
-        let state = &self.core.memory.as_ref().ok_or(Error::StepFailed)?.state;
-        let row = |row| state.as_ptr().wrapping_add(parameter.row(row).start).cast();
-        let names = parameter.state_names.iter().copied();
+        self.core.expect_one_copy("change one copy of the state")?;
+        let own = self.shards_raw(name)?.swap_remove(0);
         Ok(RawState {
-            range,
-            master_weights: parameter.master_row().map(row),
-            values: names.zip(parameter.state_rows().map(row)).collect(),
+            range: own.range,
+            master_weights: own.master_weights,
+            values: own.values,
         })
+    }
+
+    /// Like [`own_state_raw`](Self::own_state_raw), for this rank's own shard and then for the one
+    /// whose second owner it is, if the server is [elastic](crate::ServerBuilder::elastic). Whatever
+    /// is written to a shard, both its owners must write.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchParameter`] or [`Error::StepFailed`].
+    pub fn shards_raw(&mut self, name: &str) -> Result<Vec<RawShard<T>>> {
+        let (core, index) = (&self.core, self.core.layout.find(name)?);
+        let memory = core.memory.as_ref().ok_or(Error::StepFailed)?;
+        let describe = |(layout, state): (&ModelLayout, &Tensor)| {
+            let parameter = &layout.parameters[index];
+            let row = |row| state.as_ptr().wrapping_add(parameter.row(row).start).cast();
+            let names = parameter.state_names.iter().copied();
+            let has_sums = core.phase == Phase::Summed && !parameter.own.is_empty();
+            let bucket = memory.gradients[parameter.bucket]
+                .as_ref()
+                .filter(|_| has_sums);
+            let sums = bucket.map(|it| it.sums_of(layout, parameter)).transpose()?;
+            Ok(RawShard {
+                index: layout.shard,
+                count: layout.ranks,
+                range: layout.shard_of(index, layout.shard),
+                master_weights: parameter.master_row().map(row),
+                values: names.zip(parameter.state_rows().map(row)).collect(),
+                gradients: sums.map(|it| it.as_ptr().cast_mut().cast()),
+            })
+        };
+        memory.shards(&core.layout).map(describe).collect()
     }
 
     /// How often a parameter has been updated, which Adam's bias correction depends on.

@@ -41,11 +41,16 @@ impl Core {
     pub fn step(&mut self) -> Result<StepReport> {
         self.prepare_gradients("step")?;
         self.expect_optimizers()?;
+        if self.elastic.is_some() {
+            let report = self.sum_elastically(ServerCall::Step)?;
+            return self.finish_elastically().map(|()| report);
+        }
         let group = self.group.clone();
         let signature = self.signature_with_rates(ServerCall::Step);
         let mut call = CompoundCall::new(group.guard()?, signature);
         let sums_all = self.settings.needs_norm() || !self.backend.is_host();
         let report = self.before_update(&mut call, |core, call, memory| {
+            core.close_gradients(memory)?;
             core.combine_gradients(call, memory, sums_all)
         })?;
         self.hand_out(&mut call, true)?;
@@ -65,6 +70,12 @@ impl Core {
     /// A signature with which the ranks also compare their hyperparameters and their loss scales.
     pub fn signature_with_rates(&self, kind: ServerCall) -> Call {
         self.signature_comparing(kind, 0..0, self.loss_scale)
+    }
+
+    /// One with which they compare what they are about to update, and by how much.
+    pub fn signature_of_update(&self, scale: f64) -> Call {
+        let live = (0..self.layout.parameters.len()).filter(|&it| self.tally.live.contains(it));
+        self.signature_comparing(ServerCall::HandOutWeights, live, scale)
     }
 
     /// A signature with which the ranks also compare their hyperparameters, some indices and a scale.
@@ -108,16 +119,24 @@ impl Core {
     ) -> Result<StepReport> {
         self.take_tally(call, memory)?;
         #[cfg(feature = "cuda")]
-        if sums_all && !self.backend.is_host() {
+        if sums_all && !self.backend.is_host() && self.elastic.is_none() {
             self.sum_mapped(call, memory)?;
         }
+        let neighbours = self.neighbours();
         let (layout, tally, settings) = (&self.layout, &mut self.tally, &self.settings);
         for bucket in (0..layout.buckets.len()).filter(|_| sums_all) {
             if tally.has_live(layout, bucket) && !tally.is_summed[bucket] {
                 let gradients = GradientBucket::at(&mut memory.gradients, bucket);
                 let (shards, sum) = (layout.shards(bucket), tally.samples.reduce_spec(settings));
                 call.guard.run(call.signature, async |executor| {
-                    sum_to_owners(executor, call.signature, gradients, &shards, sum).await
+                    sum_to_owners(
+                        executor,
+                        call.signature,
+                        gradients,
+                        (&shards, neighbours),
+                        sum,
+                    )
+                    .await
                 })?;
                 tally.is_summed[bucket] = true;
             }
@@ -133,8 +152,8 @@ impl Core {
                 ServerKernels::Host => {
                     for parameter in tally.own_live(layout) {
                         let bucket = GradientBucket::at(&mut memory.gradients, parameter.bucket);
-                        let own = &bucket.values.as_bytes()?[parameter.bytes(&parameter.own)];
-                        squares[0] += self.tiles.sum_of_squares(layout.precision, own);
+                        let (own, room) = (bucket.sums_of(layout, parameter)?, &mut Vec::new());
+                        squares[0] += self.tiles.sum_of_squares(layout.precision, own.read(room)?);
                     }
                 }
                 #[cfg(feature = "cuda")]
@@ -157,19 +176,27 @@ impl Core {
         Ok(report)
     }
 
-    /// Ends once every rank has entered the step, and the overlap has given every bucket back.
-    fn take_tally(&mut self, call: &mut CompoundCall<'_>, memory: &mut ServerMemory) -> Result<()> {
+    /// Ends the backward pass, and notes what this rank brings to the step.
+    pub fn close_gradients(&mut self, memory: &mut ServerMemory) -> Result<()> {
         let (layout, marks, tally) = (&self.layout, &mut self.marks, &mut self.tally);
         let (_, mut backward) = Backward::split(layout, &self.kernels, marks, memory);
         backward.close_all()?;
-        let samples = marks.samples;
+        let is_ready = |&index: &usize| marks.of[index] == Mark::Ready;
+        tally.own.clear();
+        (tally.own).extend((0..layout.parameters.len()).filter(is_ready));
+        tally.own_samples = marks.samples;
+        marks.clear();
+        Ok(())
+    }
+
+    /// Ends once every rank has entered the step, and the overlap has given every bucket back.
+    fn take_tally(&mut self, call: &mut CompoundCall<'_>, memory: &mut ServerMemory) -> Result<()> {
+        let (marks, tally) = (&mut self.marks, &mut self.tally);
+        let (samples, flags) = (tally.own_samples, self.layout.parameters.len());
         let has_offered = memory.overlap.as_ref().is_some_and(Overlap::has_offered);
-        let flags = layout.parameters.len();
-        tally.live.clear();
-        (tally.live).extend((0..flags).filter(|&index| marks.of[index] == Mark::Ready));
+        tally.live.clone_from(&tally.own);
         tally.live.set(flags + IS_WEIGHTED, samples != 1);
         tally.live.set(flags + IS_OVERLAPPED, has_offered);
-        marks.clear();
         tally.is_summed.fill(false);
         let entered = (memory.overlap.as_ref()).filter(|it| has_offered || it.was_used);
         let has_entered = entered.is_some();

@@ -3,6 +3,7 @@
 use tensor_transport::DType;
 
 use super::buckets::GradientBucket;
+use super::ring::Neighbours;
 use super::settings::ServerSettings;
 use crate::collective::{
     Arithmetic, Call, Destination, Executor, Operand, Operands, Partition, Planner, ReduceOnly,
@@ -64,18 +65,36 @@ impl Samples {
     }
 }
 
-/// Puts the combined gradients of each rank's shard in place of its own.
+/// Gives each rank the combined gradients of its shard. An elastic server passes them on to the second
+/// owner, and leaves the rank's own gradients as they are.
 pub(super) async fn sum_to_owners(
     executor: &mut Executor,
     call: Call,
     bucket: &mut GradientBucket,
-    shards: &Partition,
+    (shards, neighbours): (&Partition, Option<Neighbours>),
     sum: ReduceSpec<'_>,
 ) -> Result<()> {
-    let input = bucket.rounded.as_mut().map(Operand::of);
-    let operands = Operands::new(input, Operand::of(&mut bucket.values));
-    let sharding = (shards, Destination::Owner);
+    let GradientBucket {
+        values,
+        rounded,
+        sums,
+    } = bucket;
+    let (input, output, destination) = match sums.first_mut() {
+        Some(own) => (
+            Some(rounded.as_mut().unwrap_or(values)),
+            own,
+            Destination::OwnersPart,
+        ),
+        None => (rounded.as_mut(), values, Destination::Owner),
+    };
+    let operands = Operands::new(input.map(Operand::of), Operand::of(output));
     let kernel = &mut ReduceOnly;
     let arithmetic = Arithmetic::new(Some(sum), kernel);
-    executor.update(call, operands, sharding, arithmetic).await
+    (executor.update(call, operands, (shards, destination), arithmetic)).await?;
+    match (&mut sums[..], neighbours) {
+        ([own, second], Some(Neighbours { next, previous })) => {
+            executor.pass_on((own, next), (second, previous)).await
+        }
+        _ => Ok(()),
+    }
 }

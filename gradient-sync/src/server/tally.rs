@@ -15,6 +15,9 @@ pub(super) struct StepTally {
     /// The used-parameter bitmap: those that are to be updated, and then the flags.
     pub live: FixedBitSet,
     pub samples: Samples,
+    /// This rank's part in those two.
+    pub own: FixedBitSet,
+    pub own_samples: u64,
     /// For each bucket, whether the owners have its combined gradients.
     pub is_summed: Vec<bool>,
     /// What those are yet to be multiplied by.
@@ -26,6 +29,8 @@ impl StepTally {
         Self {
             live: FixedBitSet::with_capacity(layout.parameters.len() + FLAGS),
             samples: Samples::default(),
+            own: FixedBitSet::with_capacity(layout.parameters.len() + FLAGS),
+            own_samples: 1,
             is_summed: vec![false; layout.buckets.len()],
             scale: 1.0,
         }

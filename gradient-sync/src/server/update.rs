@@ -98,13 +98,22 @@ impl<'a> BucketUpdate<'a> {
 
 pub(super) struct HostUpdate<'a> {
     pub update: BucketUpdate<'a>,
-    /// The bucket's combined gradients, unless they come as sources.
-    pub summed: &'a [u8],
+    /// The bucket's combined gradients from this element on, unless they come as sources.
+    pub summed: (&'a [u8], usize),
     pub state: &'a mut [u8],
     pub tiles: &'a mut Tiles,
 }
 
 impl HostUpdate<'_> {
+    /// Updates the whole shard in `weights`, which are its bucket's, and hands nothing out.
+    pub fn run_in_place(&mut self, weights: &mut [u8]) -> Result<()> {
+        let layout = self.update.layout;
+        let own = layout.own_in(self.update.bucket);
+        let target = &mut weights[bytes_of(&own, layout.precision.stored.size())];
+        // SAFETY: the one target is borrowed, and holds the chunk.
+        unsafe { self.process(own, None, &[target.as_mut_ptr()]) }
+    }
+
     /// [`ChunkKernel::process`], with its contract, for master weights of type `F`.
     unsafe fn process_as<F: Element>(
         &mut self,
@@ -146,7 +155,9 @@ impl HostUpdate<'_> {
                             unsafe { sources.combine(tile.len(), &[room.as_mut_ptr()]) }?;
                             room
                         }
-                        None => &self.summed[bytes_of(&tile, element)],
+                        None => {
+                            &self.summed.0[(tile.start - self.summed.1) * element..][..bytes.len()]
+                        }
                     };
                     let gradients = cast(self.tiles.master.master_values(precision, stored, scale));
                     match master {
@@ -181,5 +192,23 @@ impl ChunkKernel for HostUpdate<'_> {
                 _ => self.process_as::<f32>(chunk, sources, targets),
             }
         }
+    }
+}
+
+/// For handing out weights that have been made already.
+pub(super) struct AlreadyUpdated;
+
+impl ChunkKernel for AlreadyUpdated {
+    unsafe fn process(
+        &mut self,
+        _: Range<usize>,
+        sources: Option<Sources<'_>>,
+        targets: &[*mut u8],
+    ) -> Result<()> {
+        assert!(
+            sources.is_none() && targets.len() == 1,
+            "such a step sums first, and then copies its own weights"
+        );
+        Ok(())
     }
 }

@@ -7,6 +7,7 @@
 //! that only move tensors need none of it.
 
 mod arena;
+mod conclusion;
 mod failure;
 mod memory;
 mod rma;

@@ -233,6 +233,9 @@ impl Engine {
                 reason,
             } => (self.communicators).poison_arrived(communicator, culprit, reason, res),
             Message::Leave(communicator) => self.communicators.member_left(communicator, from, res),
+            Message::Conclusion(communicator, bytes) => {
+                (self.communicators).conclusion_arrived(communicator, bytes, res)
+            }
             Message::Statuses(communicator, statuses) => {
                 (self.communicators).statuses_arrived(communicator, statuses, res)
             }

@@ -79,6 +79,8 @@ pub(crate) enum Message<'a, K = Key, L = Layout> {
     AskProgress,
     /// The operations and exposures of the node that asked, on which the other has worked since.
     Progress(Vec<Id>, Vec<Id>),
+
+    Conclusion(u64, &'a [u8]),
 }
 
 impl Message<'_> {

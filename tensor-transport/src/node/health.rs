@@ -18,6 +18,12 @@ pub enum Health {
 }
 
 impl Node {
+    /// Why the connection to `peer` ended, unless there is a new one.
+    pub fn last_loss(&self, peer: Peer) -> Option<cm_endpoint::Error> {
+        let engine = self.driver().lock().ok()?;
+        engine.res.links.end_of(peer.incarnation).cloned()
+    }
+
     /// Asks `peer` for a sign of life, over its link, and waits at most `timeout` for it.
     pub fn check(&self, peer: Peer, timeout: Duration) -> Operation<Health> {
         let op = Op::new("check", Kind::Ping(Attempt::First), Some(timeout)).with(peer);

@@ -125,6 +125,8 @@ pub struct Model<T: Weight> {
     pub scenario: Scenario,
     /// The ranks on each host. A flat group is one host.
     hosts: Vec<Vec<usize>>,
+    /// What each rank was before any was lost. Its data go by that.
+    first_ranks: Vec<usize>,
     parameters: Vec<Parameter<T::Master>>,
     steps: u64,
 }
@@ -148,6 +150,7 @@ where
         let parameters = scenario.counts.iter().enumerate().map(parameter).collect();
         Self {
             scenario,
+            first_ranks: (0..hosts.iter().map(Vec::len).sum()).collect(),
             hosts,
             parameters,
             steps: 0,
@@ -167,7 +170,31 @@ where
                 .iter_mut()
                 .for_each(|it| it.residuals.clear());
         }
-        self.hosts = vec![(0..size).collect()];
+        self.first_ranks = (0..size).collect();
+        self.hosts = vec![self.first_ranks.clone()];
+    }
+
+    /// Carries on without the rank that was `first_rank` at the start.
+    pub fn lose(&mut self, first_rank: usize) {
+        let rank = self.first_ranks.binary_search(&first_rank).unwrap();
+        self.first_ranks.remove(rank);
+        for parameter in self
+            .parameters
+            .iter_mut()
+            .filter(|it| !it.residuals.is_empty())
+        {
+            parameter.residuals.remove(rank);
+        }
+        for host in &mut self.hosts {
+            host.retain(|&it| it != rank);
+            host.iter_mut()
+                .for_each(|it| *it -= usize::from(*it > rank));
+        }
+        self.hosts.retain(|host| !host.is_empty());
+        self.hosts.sort();
+        if self.hosts.len() == self.size() {
+            self.hosts = vec![(0..self.size()).collect()];
+        }
     }
 
     fn size(&self) -> usize {
@@ -250,11 +277,14 @@ where
         });
         // The last bits of the norm depend on the shards, so the model takes the server's.
         let mut norm = [report.and_then(|it| it.gradient_norm()).unwrap_or(0.0)];
-        world.broadcast(&mut norm, 0).unwrap();
+        world.latest().broadcast(&mut norm, 0).unwrap();
         let norm = self.scenario.clips.then_some(norm[0]);
 
         let combined = Vec::from_iter((0..self.parameters.len()).map(|index| self.combine(index)));
-        let has_samples = (0..self.size()).any(|rank| self.scenario.samples(self.steps, rank) > 0);
+        let has_samples = self
+            .first_ranks
+            .iter()
+            .any(|&rank| self.scenario.samples(self.steps, rank) > 0);
         assert!(
             report.is_none_or(|it| (it.is_skipped(), it.gradient_norm()) == (!has_samples, norm)),
             "{report:?}"
@@ -340,13 +370,14 @@ where
         let (size, it, step) = (self.size(), &self.scenario, self.steps);
         let (count, residuals) = (it.counts[index], &mut self.parameters[index].residuals);
         residuals.resize(size, vec![0.0; count]);
-        let samples = |rank| it.samples(step, rank);
-        let counts_in = |rank| samples(rank) > 0 && !it.is_absent(step, rank, index);
+        let first = &self.first_ranks;
+        let samples = |rank: usize| it.samples(step, first[rank]);
+        let counts_in = |rank| samples(rank) > 0 && !it.is_absent(step, first[rank], index);
         let term = |rank: usize, at: usize, residual: &mut f32| -> T::Master {
             if !counts_in(rank) {
                 return convert(0.0);
             }
-            let mut gradient: f64 = it.gradient::<T>(step, rank, index, at).into();
+            let mut gradient: f64 = it.gradient::<T>(step, first[rank], index, at).into();
             if it.compresses {
                 let owed = gradient as f32 + *residual;
                 gradient = bf16::from_f32(owed).into();

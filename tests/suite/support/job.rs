@@ -28,7 +28,7 @@ pub struct Job {
     link: Link,
     size: usize,
     copies: usize,
-    victim: Option<(usize, Signal)>,
+    victims: Vec<(usize, Signal)>,
     variables: Vec<(Option<usize>, &'static str, OsString)>,
     /// For a rank, the words that come before its program.
     wrappers: Vec<(usize, Vec<String>)>,
@@ -43,7 +43,7 @@ impl Job {
             link,
             size,
             copies: 1,
-            victim: None,
+            victims: Vec::new(),
             variables: Vec::new(),
             wrappers: Vec::new(),
         }
@@ -108,7 +108,7 @@ impl Job {
     }
 
     pub fn dying_of(mut self, rank: usize, signal: Signal) -> Self {
-        self.victim = Some((rank, signal));
+        self.victims.push((rank, signal));
         self
     }
 
@@ -156,9 +156,10 @@ impl Job {
                 thread::sleep(Duration::from_millis(5));
             }
             let status = rank.child.try_wait().unwrap();
-            let is_right = status.is_some_and(|status| match self.victim {
-                Some((it, signal)) if it == number => status.signal() == Some(signal.as_raw()),
-                _ => status.code() == Some(Self::FINISHED),
+            let victim = self.victims.iter().find(|it| it.0 == number);
+            let is_right = status.is_some_and(|status| match victim {
+                Some((_, signal)) => status.signal() == Some(signal.as_raw()),
+                None => status.code() == Some(Self::FINISHED),
             });
             if !is_right {
                 problems += &format!("\nrank {number} of {}, in copy {copy},", self.size);

@@ -10,6 +10,7 @@ mod eager;
 mod kernel;
 mod memory;
 mod operand;
+mod reads;
 mod rma;
 mod run;
 #[cfg(feature = "cuda")]
@@ -30,6 +31,7 @@ pub(crate) use self::kernel::{Arithmetic, ChunkKernel, ReduceOnly, ReduceSpec, S
 pub(crate) use self::memory::Backend;
 use self::memory::{Role, Workspace};
 pub(crate) use self::operand::{Operand, Operands};
+pub(crate) use self::reads::Read;
 use self::rma::Rma;
 use self::run::{Pointers, Run};
 use super::algorithms::{Origin, Pairwise, ShardedSchedule, Sharding};
@@ -52,6 +54,7 @@ mod tag {
     pub const SIGNAL: u64 = 5;
     #[cfg(feature = "cuda")]
     pub const SHARED: u64 = 6;
+    pub const READ: u64 = 7;
 }
 
 /// Every message of the collectives leaves here, where a fuzzer may forge it.
@@ -80,6 +83,8 @@ pub(crate) struct Executor {
     pointers: Pointers,
     rma: Rma,
     workspace: Workspace,
+    /// Whether no peer may be let at memory in a way that a failure would not end at once.
+    lends_revocably: bool,
     /// For so many more calls, the ranks take it that some GPU cannot map another.
     #[cfg(feature = "cuda")]
     unmapped_calls: usize,
@@ -96,6 +101,7 @@ impl Executor {
             pointers: Pointers::default(),
             rma: Rma::new(communicator.clone()),
             workspace: Workspace::new(communicator.clone()),
+            lends_revocably: false,
             #[cfg(feature = "cuda")]
             unmapped_calls: 0,
         }
@@ -150,6 +156,14 @@ impl Executor {
                 .await;
         }
         self.run_staged(plan, algorithm, inputs, outputs).await
+    }
+
+    /// Runs collectives whose tensors can be used again if they fail, even with a frozen peer.
+    pub async fn revocably<T>(&mut self, work: impl AsyncFnOnce(&mut Self) -> T) -> T {
+        self.lends_revocably = true;
+        let outcome = work(self).await;
+        self.lends_revocably = false;
+        outcome
     }
 
     /// An all-reduce of a few numbers, as a part of `call`.

@@ -6,7 +6,7 @@ use mr_registry::{Buffer, Region, Subregion};
 use tensor_transport::communicator::{Access, KeepAlive, Span, span_of};
 use tensor_transport::{ErrorKind, Location, Node, Result, Tensor};
 
-use crate::collective::schedule::BufferId;
+use crate::collective::schedule::{BufferId, Slice};
 use crate::collective::{Plan, chunks};
 
 /// While a copy stays in cache, it costs less than registering the memory or serving it to each peer.
@@ -115,6 +115,8 @@ pub(crate) struct Operands<'a> {
     pub(super) output: Operand<'a>,
     pub(super) part: Option<Range<usize>>,
     pub(super) writes_output: bool,
+    /// Bytes of the output that hold their result already.
+    known: Range<usize>,
 }
 
 impl<'a> Operands<'a> {
@@ -125,7 +127,18 @@ impl<'a> Operands<'a> {
             output,
             part: None,
             writes_output: true,
+            known: 0..0,
         }
+    }
+
+    /// Spares these bytes of the output, which are right already. A read that fails could spoil them.
+    pub fn knowing(self, known: Range<usize>) -> Self {
+        Self { known, ..self }
+    }
+
+    pub(super) fn has(&self, slice: Slice) -> bool {
+        let Range { start, end } = self.known;
+        slice.buffer == BufferId::Output && start <= slice.start && slice.start + slice.len <= end
     }
 
     #[inline]

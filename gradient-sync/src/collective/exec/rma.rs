@@ -214,7 +214,14 @@ impl Rma {
     }
 
     /// Returns false if this rank cannot reach the sender's buffer.
-    pub async unsafe fn recv(&mut self, buffer: &Span, from: Slice, to: Slice) -> Result<bool> {
+    /// Bytes that are known already are not read.
+    pub async unsafe fn recv(
+        &mut self,
+        buffer: &Span,
+        from: Slice,
+        to: Slice,
+        is_known: bool,
+    ) -> Result<bool> {
         let (rank, tag) = (from.rank, from.buffer as u64);
         if (self.exposed.get(&(rank, to.buffer))).is_some_and(Exposed::is_writable) {
             return Ok(true);
@@ -232,6 +239,9 @@ impl Rma {
             source.announced = announced.ok_or_else(|| garbled(rank))?;
         }
         source.announced -= from.len;
+        if is_known {
+            return Ok(true);
+        }
         // SAFETY: passed on to the caller.
         unsafe { self.read(buffer, from, to.start) }
             .await

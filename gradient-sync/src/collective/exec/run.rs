@@ -213,7 +213,10 @@ impl<'a> Run<'a> {
         } = self.executor;
         match round.actions[position] {
             Action::Expose(slice, to, is_writable) => {
-                let access = is_writable.then(|| self.operands.access(slice.buffer));
+                let access = is_writable.then(|| match self.operands.access(slice.buffer) {
+                    Access::Write(_) if self.executor.lends_revocably => Access::WriteIfRevocable,
+                    access => access,
+                });
                 let (span, access) = (self.span(slice), access.unwrap_or(Access::Read));
                 // SAFETY: the buffers outlast the lease. A peer can write after it only to a tensor,
                 // which the failure then drops.
@@ -227,7 +230,8 @@ impl<'a> Run<'a> {
             Action::Send { from, to } => self.send(from, to, round.has_sequel(position)).await,
             // SAFETY: the buffers outlast the transfers, and every action claims its bytes.
             Action::Recv { from, to } => unsafe {
-                if !(rma.recv(&self.buffers[to.buffer as usize], from, to)).await? {
+                let (buffer, is_known) = (&self.buffers[to.buffer as usize], self.operands.has(to));
+                if !rma.recv(buffer, from, to, is_known).await? {
                     let place = self.span(to);
                     self.executor.recv_in_messages(from, &place).await?;
                 }

@@ -134,6 +134,12 @@ impl Communicators {
         self.list_if_disused(slot);
     }
 
+    pub fn conclusion_arrived(&mut self, id: u64, bytes: &[u8], res: &mut Resources) {
+        let slot = self.slot_of(id);
+        self.get(slot, res).conclude(bytes);
+        self.list_if_disused(slot);
+    }
+
     pub fn statuses_arrived(&mut self, id: u64, statuses: Vec<RankStatus>, res: &mut Resources) {
         if let Some(&slot) = self.slots.get(&id) {
             self.has_gossip |= self.get(slot, res).statuses_arrived(statuses);

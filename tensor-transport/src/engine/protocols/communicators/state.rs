@@ -42,6 +42,7 @@ pub(super) struct CommunicatorState {
     /// Each is woken at the next event, or at its time.
     pub waiters: Vec<(Waker, Option<Instant>)>,
     pub unflushed: FlushMarks,
+    pub conclusion: Option<Arc<[u8]>>,
 }
 
 impl CommunicatorState {
@@ -61,6 +62,9 @@ impl CommunicatorState {
     /// What a rank that connects now has missed.
     pub fn final_message(&self) -> Option<Message<'_>> {
         let communicator = self.id;
+        if let Some(bytes) = &self.conclusion {
+            return Some(Message::Conclusion(communicator, bytes));
+        }
         match self.calls.poison() {
             Some(poison) if poison.spreads => Some(Message::Poison {
                 communicator,
@@ -213,6 +217,19 @@ impl CommunicatorMut<'_> {
             self.state.send_final_message(self.res);
             self.state.wake(self.res);
         }
+    }
+
+    /// It spreads as poison does.
+    pub fn conclude(&mut self, bytes: &[u8]) {
+        if self.state.conclusion.is_none() {
+            self.state.conclusion = Some(bytes.into());
+            self.state.send_final_message(self.res);
+            self.state.wake(self.res);
+        }
+    }
+
+    pub fn conclusion(&self) -> Option<Arc<[u8]>> {
+        self.state.conclusion.clone()
     }
 
     /// Poisons it, for a rank that will receive no more.

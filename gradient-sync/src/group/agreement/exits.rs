@@ -1,0 +1,45 @@
+//! Telling a process that has exited from one that is frozen or cut off.
+
+use std::io;
+
+use tensor_transport::{ConnectionError, ErrorKind, Health, Node, Peer};
+
+/// A process that is dying may still take a call, and then hang up.
+const DIALS: usize = 4;
+
+/// Whether its host says that nothing listens at its address, or another process does.
+///
+/// After a silence that is not enough: the peer may have gone on without this rank, and handed the
+/// job to others before it exited.
+pub(super) async fn has_exited(node: &Node, peer: Peer) -> bool {
+    let was_apart = match node.last_loss(peer) {
+        Some(ConnectionError::Silent(_)) => return false,
+        loss => matches!(loss, Some(ConnectionError::Stalled(_))),
+    };
+    // A peer that is alive sends any decision before its answer.
+    let health = node.check(peer, node.timeout()).await;
+    let Some(address) = peer.address() else {
+        return false;
+    };
+    if was_apart || matches!(health, Ok(Health::Alive)) {
+        return false;
+    }
+    for _ in 0..DIALS {
+        let failure = match node.connect(address).await {
+            Ok(found) => return found != peer,
+            Err(failure) => failure,
+        };
+        match failure.kind() {
+            ErrorKind::Connection(ConnectionError::Unreachable { cause, .. }) => match cause.kind()
+            {
+                io::ErrorKind::ConnectionRefused => return true,
+                io::ErrorKind::ConnectionReset => {}
+                _ => return false,
+            },
+            ErrorKind::Connection(ConnectionError::NotAMember) => return true,
+            ErrorKind::Connection(ConnectionError::Lost(_)) => {}
+            _ => return false,
+        }
+    }
+    false
+}

@@ -1,0 +1,360 @@
+//! How the ranks of a group agree on the one group that follows it, whoever is lost meanwhile.
+//!
+//! It is one round of Paxos, in which a leader's ballot is its rank. Each rank reports to the lowest
+//! rank that it has not given up on, and so promises to accept nothing more from a lower one. The
+//! leader hears from everyone or loses them. It then proposes what the latest leader before it had
+//! accepted, or else the ranks that have reported. Once a quorum has accepted, the decision stands.
+//!
+//! A quorum is a majority, or any ranks that know all the others to have exited. So two quorums of
+//! live ranks share a rank, and a partition never gives two groups.
+
+mod exits;
+mod waiting;
+
+use std::future::poll_fn;
+use std::task::Poll;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tensor_transport::communicator::Communicator;
+use tensor_transport::{ConnectionError, ErrorKind, Node, Peer};
+
+use self::waiting::{Deadline, Stop};
+use crate::collective::hash;
+use crate::{Error, Result};
+
+const TAG: u64 = 0;
+/// A leader may wait for the timeout for reports, for news of exits, and for acceptances.
+const LEADERS_WAITS: u32 = 3;
+
+/// What follows a group. Its ranks are those of the old group.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Decision {
+    /// In order.
+    pub lost: Vec<usize>,
+    pub newcomers: Option<Newcomers>,
+    /// The most retried calls that any rank has seen end on every rank.
+    pub committed: u64,
+}
+
+/// Processes that wait to be admitted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Newcomers {
+    /// The rank that found them. An unspecified IP address stands for its host.
+    pub finder: usize,
+    pub peers: Vec<Peer>,
+}
+
+/// What a rank brings to an agreement.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Wish {
+    pub newcomers: Option<Newcomers>,
+    pub committed: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Report {
+    wish: Wish,
+    /// The ranks whose heartbeats have stopped.
+    silent: Vec<usize>,
+    /// The last proposal that the rank has accepted, with its leader.
+    accepted: Option<(usize, Decision)>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Report(Report),
+    /// The answer to a report, which shows that the leader is in the agreement too.
+    Leading,
+    Proposal(Decision),
+    Accepted,
+    NoQuorum {
+        present: usize,
+        silent: usize,
+    },
+}
+
+/// What a leader knows of a rank.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    Awaited,
+    Present,
+    /// It has said that it will take no part.
+    Left,
+    Lost,
+}
+
+/// The communicator on which the ranks of the group with this id agree. Dropping it with no
+/// decision tells them not to wait for this one.
+pub(super) fn open(node: &Node, group: u64, members: Vec<Peer>) -> Result<Communicator> {
+    Ok(node.communicator(hash([group as usize, usize::MAX]), members)?)
+}
+
+/// Every rank that gets a decision gets the same. It may list this rank as lost.
+pub(super) fn agree(communicator: &Communicator, wish: Wish) -> Result<Decision> {
+    let (node, ranks) = (communicator.node(), 0..communicator.size());
+    let is_silent = |&rank: &usize| {
+        let loss = node.last_loss(communicator.member(rank));
+        matches!(loss, Some(ConnectionError::Silent(_)))
+    };
+    let mut silent = Vec::from_iter(ranks.filter(is_silent));
+    // Nothing can be decided without some of so many, and the network may have healed.
+    if !is_majority(communicator.size() - silent.len(), communicator) {
+        silent.clear();
+    }
+    let mut agreement = Agreement {
+        communicator,
+        own: Report {
+            wish,
+            silent,
+            accepted: None,
+        },
+    };
+    let Err(stop) = communicator.block_on(agreement.take_part())?;
+    let bytes = match (stop, communicator.conclusion()) {
+        (_, Some(bytes)) => bytes,
+        (Stop::Failed(error), None) => return Err(error),
+        (Stop::Concluded, None) => {
+            return Err(tensor_transport::Error::from(ErrorKind::Closed).into());
+        }
+    };
+    let is_sound = |it: &Decision| {
+        let ranks = it
+            .lost
+            .iter()
+            .chain(it.newcomers.iter().map(|it| &it.finder));
+        it.lost.is_sorted() && ranks.max().is_none_or(|&rank| rank < communicator.size())
+    };
+    let decision = postcard::from_bytes(&bytes).ok().filter(is_sound);
+    decision.ok_or(Error::Garbled { rank: 0 })
+}
+
+fn is_majority(count: usize, communicator: &Communicator) -> bool {
+    2 * count > communicator.size()
+}
+
+fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("these messages always serialize")
+}
+
+struct Agreement<'a> {
+    communicator: &'a Communicator,
+    own: Report,
+}
+
+impl<'a> Agreement<'a> {
+    async fn take_part(&mut self) -> Result<std::convert::Infallible, Stop> {
+        let mut ranks = vec![Standing::Awaited; self.communicator.size()];
+        for leader in 0..self.communicator.rank() {
+            ranks[leader] = match self.own.silent.contains(&leader) {
+                true => Standing::Lost,
+                false => self.follow(leader).await?,
+            };
+        }
+        let decision = self.lead(ranks).await?;
+        self.communicator.conclude(&encode(&decision))?;
+        Err(Stop::Concluded)
+    }
+
+    /// Returns once the leader is to be given up on.
+    async fn follow(&mut self, leader: usize) -> Result<Standing, Stop> {
+        let mut deadline = self.deadline(1);
+        let mut next = Some(Message::Report(self.own.clone()));
+        loop {
+            if let Some(message) = next.take() {
+                self.send(leader, &message, &mut deadline).await?;
+            }
+            match self.hear(|| leader..=leader, &mut deadline).await? {
+                Some((_, Ok(Message::Leading))) => deadline = self.deadline(LEADERS_WAITS + 1),
+                Some((_, Ok(Message::Proposal(decision)))) => {
+                    (self.own.accepted, next) = (Some((leader, decision)), Some(Message::Accepted));
+                }
+                Some((_, Ok(Message::NoQuorum { present, silent }))) => {
+                    return Err(self.no_quorum(present, silent));
+                }
+                Some((_, Err(standing))) => return Ok(standing),
+                _ => return Ok(Standing::Lost),
+            }
+        }
+    }
+
+    async fn lead(&self, mut ranks: Vec<Standing>) -> Result<Decision, Stop> {
+        let reports = self.collect(&mut ranks).await?;
+        let present = Vec::from_iter(ranks_that(&ranks, Standing::Present));
+        if let Some(silent) = self.obstacle(&ranks).await? {
+            let (count, deadline) = (present.len(), &mut self.deadline(1));
+            let verdict = Message::NoQuorum {
+                present: count,
+                silent,
+            };
+            self.tell(&present, &verdict, deadline).await?;
+            return Err(self.no_quorum(count, silent));
+        }
+        let accepted = reports.iter().filter_map(|it| it.accepted.as_ref());
+        let wishes = || reports.iter().map(|it| &it.wish);
+        let decision = match accepted.max_by_key(|(leader, _)| leader) {
+            Some((_, decision)) => decision.clone(),
+            None => Decision {
+                lost: Vec::from_iter((0..ranks.len()).filter(|&it| ranks[it] != Standing::Present)),
+                newcomers: wishes().find_map(|it| it.newcomers.clone()),
+                committed: wishes().map(|it| it.committed).max().unwrap_or(0),
+            },
+        };
+        self.propose(&decision, &present, &mut ranks).await?;
+        match self.obstacle(&ranks).await? {
+            Some(silent) => Err(self.no_quorum(count(&ranks, Standing::Present), silent)),
+            None => Ok(decision),
+        }
+    }
+
+    /// Waits until every rank has reported or is gone. A majority does not wait for silent ones.
+    async fn collect(&self, ranks: &mut [Standing]) -> Result<Vec<Report>, Stop> {
+        ranks[self.communicator.rank()] = Standing::Present;
+        let (mut reports, deadline) = (vec![self.own.clone()], &mut self.deadline(1));
+        let mut silent = foldhash::HashSet::from_iter(self.own.silent.iter().copied());
+        loop {
+            let awaited = || ranks_that(ranks, Standing::Awaited);
+            let can_decide = is_majority(reports.len(), self.communicator);
+            if awaited().all(|it| can_decide && silent.contains(&it)) {
+                return Ok(reports);
+            }
+            match self.hear(awaited, deadline).await? {
+                Some((from, Ok(Message::Report(report)))) => {
+                    ranks[from] = Standing::Present;
+                    silent.extend(&report.silent);
+                    reports.push(report);
+                    self.send(from, &Message::Leading, deadline).await?;
+                }
+                Some((from, heard)) => ranks[from] = heard.err().unwrap_or(Standing::Lost),
+                None => return Ok(reports),
+            }
+        }
+    }
+
+    /// Leaves those ranks present that have accepted, once they are a majority or all have answered.
+    async fn propose(
+        &self,
+        decision: &Decision,
+        voters: &[usize],
+        ranks: &mut [Standing],
+    ) -> Result<(), Stop> {
+        let deadline = &mut self.deadline(1);
+        (self.tell(voters, &Message::Proposal(decision.clone()), deadline)).await?;
+        for (rank, standing) in ranks.iter_mut().enumerate() {
+            *standing = match *standing {
+                Standing::Present if rank != self.communicator.rank() => Standing::Awaited,
+                Standing::Awaited => Standing::Lost,
+                other => other,
+            };
+        }
+        while !is_majority(count(ranks, Standing::Present), self.communicator)
+            && ranks.contains(&Standing::Awaited)
+            && let Some((from, heard)) =
+                (self.hear(|| ranks_that(ranks, Standing::Awaited), deadline)).await?
+        {
+            ranks[from] = match heard {
+                Ok(Message::Accepted) => Standing::Present,
+                other => other.err().unwrap_or(Standing::Lost),
+            };
+        }
+        Ok(())
+    }
+
+    /// A rank that keeps the present ones from being a quorum, since it may be alive.
+    async fn obstacle(&self, ranks: &[Standing]) -> Result<Option<usize>, Stop> {
+        if is_majority(count(ranks, Standing::Present), self.communicator) {
+            return Ok(None);
+        }
+        let deadline = &mut self.deadline(1);
+        for rank in ranks_that(ranks, Standing::Awaited).chain(ranks_that(ranks, Standing::Lost)) {
+            let (node, peer) = (self.communicator.node(), self.communicator.member(rank));
+            let has_exited = deadline.race(exits::has_exited(node, peer)).await?;
+            if has_exited != Some(true) {
+                return Ok(Some(rank));
+            }
+        }
+        Ok(None)
+    }
+
+    fn no_quorum(&self, present: usize, silent: usize) -> Stop {
+        Stop::Failed(Error::NoQuorum {
+            present,
+            size: self.communicator.size(),
+            silent,
+        })
+    }
+
+    fn deadline(&self, timeouts: u32) -> Deadline<'a> {
+        let longest = Duration::from_secs(1 << 28);
+        Deadline::new(
+            self.communicator,
+            self.communicator.timeout().min(longest) * timeouts,
+        )
+    }
+
+    async fn tell(
+        &self,
+        ranks: &[usize],
+        message: &Message,
+        deadline: &mut Deadline<'_>,
+    ) -> Result<(), Stop> {
+        for &rank in ranks.iter().filter(|&&it| it != self.communicator.rank()) {
+            self.send(rank, message, deadline).await?;
+        }
+        Ok(())
+    }
+
+    /// That the rank is gone shows when it is next listened to.
+    async fn send(
+        &self,
+        to: usize,
+        message: &Message,
+        deadline: &mut Deadline<'_>,
+    ) -> Result<(), Stop> {
+        let bytes = encode(message);
+        match deadline
+            .race(self.communicator.send(to, TAG, &bytes, &[]))
+            .await?
+        {
+            Some(Err(error)) => standing_after(error).map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    /// The next message or loss of one of these ranks, unless the time is up.
+    async fn hear<Ranks: Iterator<Item = usize>>(
+        &self,
+        ranks: impl Fn() -> Ranks,
+        deadline: &mut Deadline<'_>,
+    ) -> Result<Option<(usize, Result<Message, Standing>)>, Stop> {
+        let next = poll_fn(|context| {
+            let decode = |bytes: &[u8]| postcard::from_bytes(bytes).map_err(|_| Standing::Lost);
+            let mut polls = ranks().map(|from| {
+                (self.communicator.poll_recv(context, from, TAG, decode)).map(|it| (from, it))
+            });
+            polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+        });
+        Ok(match deadline.race(next).await? {
+            Some((from, Ok(message))) => Some((from, message)),
+            Some((from, Err(error))) => Some((from, Err(standing_after(error)?))),
+            None => None,
+        })
+    }
+}
+
+/// It fails if the error is this rank's own.
+fn standing_after(error: tensor_transport::Error) -> Result<Standing, Stop> {
+    match error.kind() {
+        ErrorKind::Left => Ok(Standing::Left),
+        ErrorKind::Connection(_) | ErrorKind::Aborted(_) => Ok(Standing::Lost),
+        _ => Err(error.into()),
+    }
+}
+
+fn ranks_that(ranks: &[Standing], standing: Standing) -> impl Iterator<Item = usize> {
+    (0..ranks.len()).filter(move |&rank| ranks[rank] == standing)
+}
+
+fn count(ranks: &[Standing], standing: Standing) -> usize {
+    ranks_that(ranks, standing).count()
+}

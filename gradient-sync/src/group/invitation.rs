@@ -1,0 +1,62 @@
+//! What a newcomer needs to know of the group that has admitted it.
+
+use serde::{Deserialize, Serialize};
+use tensor_transport::{Node, Operation, Peer, Tensor};
+
+/// The key that it is sent under.
+pub(crate) const INVITATION: &str = "tensorverbs/invitation";
+/// So many ranks send it, so that the loss of one leaves nobody waiting.
+const SENDERS: usize = 3;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Invitation {
+    pub(super) id: u64,
+    pub(super) members: Vec<Peer>,
+    /// How many of them are new. They are the last.
+    pub(super) newcomers: usize,
+    pub(super) committed: u64,
+}
+
+/// Dropping it takes back the copies that nobody needed.
+#[derive(Default)]
+pub(super) struct Sent(Vec<Operation<Tensor>>);
+
+impl Drop for Sent {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(|send| drop(send.cancel()));
+    }
+}
+
+impl Invitation {
+    /// Does this rank's part in telling the newcomers.
+    pub(super) fn send(&self, node: &Node) -> Sent {
+        let (old, new) = self.members.split_at(self.members.len() - self.newcomers);
+        if new.is_empty() || !old.iter().take(SENDERS).any(|&it| it == node.peer()) {
+            return Sent::default();
+        }
+        let bytes = postcard::to_stdvec(self).expect("an invitation always serializes");
+        let send = |&to| match node.tensor_from(&bytes, [bytes.len()]) {
+            Ok(tensor) => Some(node.send(to, INVITATION, tensor)),
+            Err(error) => {
+                tracing::warn!(%error, "cannot invite a newcomer");
+                None
+            }
+        };
+        Sent(new.iter().filter_map(send).collect())
+    }
+
+    /// The invitation in `bytes`, with addresses that serve on this host.
+    pub(crate) fn read(bytes: &[u8], sender: Peer) -> Option<Self> {
+        let mut invitation: Self = postcard::from_bytes(bytes).ok()?;
+        let host = sender.address().filter(|it| !it.ip().is_loopback());
+        for member in &mut invitation.members {
+            // The sender reaches those on its own host by loopback.
+            if let Some((own, host)) = member.address().zip(host)
+                && own.ip().is_loopback()
+            {
+                *member = member.with_address((host.ip(), own.port()).into());
+            }
+        }
+        (invitation.newcomers <= invitation.members.len()).then_some(invitation)
+    }
+}

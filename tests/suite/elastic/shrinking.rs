@@ -1,0 +1,183 @@
+//! The survivors of a group make the next.
+
+use std::thread;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, getpid, kill_process};
+use tensorverbs::{Error, Group, Link, Parts, ReduceOp};
+
+use super::{await_post, die, post};
+use crate::support::two_hosts::{set_cable_cut, with_two_hosts};
+use crate::support::{Job, SharedFolder, assert_mentions};
+
+on_every_link!(
+    the_survivors_of_any_ranks_go_on_in_their_order,
+    a_frozen_rank_is_told_that_it_is_out,
+);
+
+/// What each rank of a later group gave.
+fn gather(group: &Group, own: usize) -> Vec<u64> {
+    let gather = |group: &Group| {
+        let mut all = vec![0; group.size()];
+        group
+            .all_gather(&[own as u64], &mut all, Parts::Even)
+            .map(|()| all)
+    };
+    group.retrying(gather).unwrap()
+}
+
+fn the_survivors_of_any_ranks_go_on_in_their_order(link: Link) {
+    // The last two leave no majority, but the others are known to have exited.
+    for victims in [&[0][..], &[3], &[0, 1], &[0, 2, 3]] {
+        let job = victims
+            .iter()
+            .fold(Job::new(link, 4), |job, &it| job.victim(it));
+        job.run(|group| {
+            let _ = group.barrier();
+            if victims.contains(&group.rank()) {
+                die();
+            }
+            group
+                .all_reduce(&mut vec![1f32; 300_000], ReduceOp::Sum)
+                .unwrap_err();
+            let next = group.shrink().unwrap();
+            let expected = Vec::from_iter((0..4).filter(|&it| !victims.contains(&(it as usize))));
+            assert_eq!(gather(&next, group.rank()), expected);
+            assert_eq!(group.shrink().unwrap().id(), group.latest().id());
+            assert_mentions(group.barrier().unwrap_err(), &["the group has failed"]);
+        });
+    }
+}
+
+#[test]
+fn the_leader_is_lost_during_the_recovery() {
+    let folder = SharedFolder::new();
+    let job = Job::new(Link::Shm, 5).sharing(&folder).victim(4).victim(0);
+    job.run(|group| {
+        let _ = group.barrier();
+        match group.rank() {
+            4 => die(),
+            0 => drop(thread::spawn(|| {
+                thread::sleep(Duration::from_millis(300));
+                post(&SharedFolder::new(), "dying");
+                die()
+            })),
+            _ => {}
+        }
+        group.barrier().unwrap_err();
+        if group.rank() == 3 {
+            await_post(&folder, "dying");
+        }
+        if group.rank() == 0 {
+            drop(group.shrink());
+            thread::sleep(Duration::MAX);
+        }
+        assert_eq!(gather(&group.shrink().unwrap(), group.rank()), [1, 2, 3]);
+    });
+}
+
+#[test]
+fn nobody_waits_for_a_rank_that_has_left() {
+    let folder = SharedFolder::new();
+    let job = Job::new(Link::Tcp, 2).sharing(&folder);
+    job.env("TENSORVERBS_TIMEOUT", "1000").run(|group| {
+        if group.rank() == 0 {
+            let _node = group.transport().clone();
+            drop(group);
+            return await_post(&folder, "done");
+        }
+        assert_eq!(gather(&group, 1), [1]);
+        post(&folder, "done");
+    });
+}
+
+#[test]
+fn a_rank_that_stays_away_is_left_behind_at_the_timeout() {
+    let folder = SharedFolder::new();
+    Job::new(Link::Shm, 3).sharing(&folder).run(|group| {
+        if group.rank() == 0 {
+            await_post(&folder, "done");
+            let error = group.shrink().unwrap_err();
+            assert!(matches!(error, Error::Excluded { rank: 0, .. }), "{error}");
+            return;
+        }
+        let impatient = group.with_timeout(Duration::from_secs(3));
+        assert_eq!(gather(&impatient, group.rank()), [1, 2]);
+        post(&folder, "done");
+    });
+}
+
+fn a_frozen_rank_is_told_that_it_is_out(link: Link) {
+    let peer_timeout = if link == Link::Rdma { "7" } else { "2" };
+    for (frozen, others_exit) in [(0, false), (2, false), (1, true)] {
+        let folder = SharedFolder::new();
+        let job = Job::new(link, 3).sharing(&folder);
+        job.env("TENSORVERBS_PEER_TIMEOUT", peer_timeout)
+            .run(|group| {
+                let processes = gather(&group, getpid().as_raw_pid() as usize);
+                let signal = |rank: usize, signal| {
+                    kill_process(Pid::from_raw(processes[rank] as i32).unwrap(), signal).unwrap();
+                };
+                if group.rank() == frozen {
+                    signal(frozen, Signal::STOP);
+                    if others_exit {
+                        (0..2).for_each(|it| await_post(&folder, &format!("left {it}")));
+                    }
+                    let error = group.retrying(Group::barrier).unwrap_err();
+                    match others_exit {
+                        // They have exited, but they may have handed the job on.
+                        true => assert!(matches!(error, Error::NoQuorum { .. }), "{error}"),
+                        false => assert!(matches!(error, Error::Excluded { .. }), "{error}"),
+                    }
+                    return post(&folder, "told");
+                }
+                let expected = Vec::from_iter((0..3).filter(|&it| it != frozen as u64));
+                assert_eq!(gather(&group, group.rank()), expected);
+                let rank = group.latest().rank();
+                if others_exit {
+                    drop(group);
+                    post(&folder, &format!("left {rank}"));
+                }
+                signal(frozen, Signal::CONT);
+                await_post(&folder, "told");
+            });
+    }
+}
+
+#[test]
+#[ignore = "needs iproute2 and user namespaces"]
+fn across_namespaces_only_the_majority_of_a_partition_goes_on() {
+    with_two_hosts(|| {
+        for hosts in [&["1", "2", "2"][..], &["1", "2", "2", "1"]] {
+            let folder = SharedFolder::new();
+            let job = Job::new(Link::Tcp, hosts.len())
+                .in_namespaces(hosts)
+                .sharing(&folder);
+            let job = job
+                .env("MASTER_ADDR", "192.0.2.1")
+                .env("TENSORVERBS_PEER_TIMEOUT", "2");
+            job.run(|group| {
+                post(&folder, &format!("ready {}", group.rank()));
+                if group.rank() == 0 {
+                    (0..hosts.len()).for_each(|it| await_post(&folder, &format!("ready {it}")));
+                    set_cable_cut(true);
+                    post(&folder, "cut");
+                }
+                await_post(&folder, "cut");
+                let outcome = group.retrying(|group| group.barrier().map(|()| group.size()));
+                match hosts.len() == 3 && group.rank() > 0 {
+                    true => assert_eq!(outcome.unwrap(), 2),
+                    false => assert!(
+                        matches!(outcome, Err(Error::NoQuorum { .. })),
+                        "{outcome:?}"
+                    ),
+                }
+                post(&folder, &format!("done {}", group.rank()));
+                if group.rank() == 0 {
+                    (0..hosts.len()).for_each(|it| await_post(&folder, &format!("done {it}")));
+                    set_cable_cut(false);
+                }
+            });
+        }
+    });
+}
