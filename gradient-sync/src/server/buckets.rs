@@ -4,6 +4,7 @@ use tensor_transport::{DType, Layout, Pool, Tensor};
 
 use super::layout::{Bucket, ModelLayout, Parameter};
 use crate::Result;
+use crate::collective::Destination;
 use crate::device_slice::DeviceSlice;
 
 /// A bucket's gradients.
@@ -20,6 +21,19 @@ impl GradientBucket {
     /// The gradients of a bucket, within a step that has taken every bucket back.
     pub fn at(buckets: &mut [Option<Self>], bucket: usize) -> &mut Self {
         buckets[bucket].as_mut().expect("the overlap has ended")
+    }
+
+    /// The input of its sum, unless that is the output too, and the output.
+    pub fn operands(&mut self) -> (Option<&mut Tensor>, &mut Tensor, Destination) {
+        let (values, rounded) = (&mut self.values, self.rounded.as_mut());
+        match self.sums.first_mut() {
+            Some(own) => (
+                Some(rounded.unwrap_or(values)),
+                own,
+                Destination::OwnersPart,
+            ),
+            None => (rounded, values, Destination::Owner),
+        }
     }
 
     /// What holds the combined gradients of the layout's shard, and which element of the bucket is

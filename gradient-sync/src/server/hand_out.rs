@@ -40,7 +40,9 @@ impl Core {
             } = &mut memory;
             (kernels.update(buckets, weights, gradients, state))
                 .inspect_err(|error| call.abort(error))?;
-            if (self.hand_out_mapped(call, &mut memory)).inspect_err(|error| call.abort(error))? {
+            if (self.hand_out_mapped(call, &mut memory, None))
+                .inspect_err(|error| call.abort(error))?
+            {
                 self.memory = Some(memory);
                 return Ok(());
             }

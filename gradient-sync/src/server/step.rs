@@ -119,7 +119,7 @@ impl Core {
     ) -> Result<StepReport> {
         self.take_tally(call, memory)?;
         #[cfg(feature = "cuda")]
-        if sums_all && !self.backend.is_host() && self.elastic.is_none() {
+        if sums_all && !self.backend.is_host() {
             self.sum_mapped(call, memory)?;
         }
         let neighbours = self.neighbours();

@@ -6,8 +6,7 @@ use super::buckets::GradientBucket;
 use super::ring::Neighbours;
 use super::settings::ServerSettings;
 use crate::collective::{
-    Arithmetic, Call, Destination, Executor, Operand, Operands, Partition, Planner, ReduceOnly,
-    ReduceSpec,
+    Arithmetic, Call, Executor, Operand, Operands, Partition, Planner, ReduceOnly, ReduceSpec,
 };
 use crate::kernels::Reduction;
 use crate::{ReduceOp, Result};
@@ -74,24 +73,21 @@ pub(super) async fn sum_to_owners(
     (shards, neighbours): (&Partition, Option<Neighbours>),
     sum: ReduceSpec<'_>,
 ) -> Result<()> {
-    let GradientBucket {
-        values,
-        rounded,
-        sums,
-    } = bucket;
-    let (input, output, destination) = match sums.first_mut() {
-        Some(own) => (
-            Some(rounded.as_mut().unwrap_or(values)),
-            own,
-            Destination::OwnersPart,
-        ),
-        None => (rounded.as_mut(), values, Destination::Owner),
-    };
+    let (input, output, destination) = bucket.operands();
     let operands = Operands::new(input.map(Operand::of), Operand::of(output));
     let kernel = &mut ReduceOnly;
     let arithmetic = Arithmetic::new(Some(sum), kernel);
     (executor.update(call, operands, (shards, destination), arithmetic)).await?;
-    match (&mut sums[..], neighbours) {
+    pass_sums_on(executor, bucket, neighbours).await
+}
+
+/// From the first owners to the second, if there are any.
+pub(super) async fn pass_sums_on(
+    executor: &mut Executor,
+    bucket: &mut GradientBucket,
+    neighbours: Option<Neighbours>,
+) -> Result<()> {
+    match (&mut bucket.sums[..], neighbours) {
         ([own, second], Some(Neighbours { next, previous })) => {
             executor.pass_on((own, next), (second, previous)).await
         }

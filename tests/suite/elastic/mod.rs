@@ -3,7 +3,7 @@
 mod growing;
 mod shrinking;
 mod state;
-mod steps;
+pub mod steps;
 
 use std::path::Path;
 

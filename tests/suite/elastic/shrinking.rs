@@ -17,13 +17,17 @@ on_every_link!(
 
 /// What each rank of a later group gave.
 fn gather(group: &Group, own: usize) -> Vec<u64> {
+    try_to_gather(group, own).unwrap()
+}
+
+fn try_to_gather(group: &Group, own: usize) -> Result<Vec<u64>, Error> {
     let gather = |group: &Group| {
         let mut all = vec![0; group.size()];
         group
             .all_gather(&[own as u64], &mut all, Parts::Even)
             .map(|()| all)
     };
-    group.retrying(gather).unwrap()
+    group.retrying(gather)
 }
 
 fn the_survivors_of_any_ranks_go_on_in_their_order(link: Link) {
@@ -120,10 +124,12 @@ fn a_frozen_rank_is_told_that_it_is_out(link: Link) {
                 };
                 if group.rank() == frozen {
                     signal(frozen, Signal::STOP);
+                    // The signal may take a moment to stop this thread.
+                    await_post(&folder, "waking");
                     if others_exit {
                         (0..2).for_each(|it| await_post(&folder, &format!("left {it}")));
                     }
-                    let error = group.retrying(Group::barrier).unwrap_err();
+                    let error = try_to_gather(&group, frozen).unwrap_err();
                     match others_exit {
                         // They have exited, but they may have handed the job on.
                         true => assert!(matches!(error, Error::NoQuorum { .. }), "{error}"),
@@ -138,6 +144,7 @@ fn a_frozen_rank_is_told_that_it_is_out(link: Link) {
                     drop(group);
                     post(&folder, &format!("left {rank}"));
                 }
+                post(&folder, "waking");
                 signal(frozen, Signal::CONT);
                 await_post(&folder, "told");
             });

@@ -5,13 +5,15 @@ use std::path::Path;
 use safetensors::Dtype;
 use tensorverbs::{Gpu, Group, Link, Optimizer, ParameterServer, Sgd, Step, bf16};
 
+use crate::elastic::steps::assert_survives;
 use crate::server::model::{Model, Scenario, assert_trains, flat};
 use crate::server::models::{declare, pretrained, write, written};
 use crate::support::{Job, SharedFolder, assert_mentions, hosts_of};
 
 with_a_gpu!(
     training_gives_the_bits_of_one_process,
-    frameworks_streams_and_checkpoints_work
+    frameworks_streams_and_checkpoints_work,
+    an_elastic_server_goes_on_without_ranks
 );
 
 pub fn on_gpu(ordinal: usize, seed: usize) -> Scenario {
@@ -31,6 +33,14 @@ fn training_gives_the_bits_of_one_process(link: Link) {
         }
         world.barrier().unwrap();
     });
+}
+
+fn an_elastic_server_goes_on_without_ranks(link: Link) {
+    for seed in 0..if link == Link::Rdma { 1 } else { 5 } {
+        let victims = [seed % 3, (seed + 1) % 3];
+        let job = Job::new(link, 3).victim(victims[0]).victim(victims[1]);
+        job.run(|group| assert_survives(&group, flat(&group), on_gpu(0, seed), &victims));
+    }
 }
 
 fn frameworks_streams_and_checkpoints_work(link: Link) {

@@ -1,4 +1,5 @@
-//! A rank needs its weights, its gradients, its share of the state, and at most 64 MiB more.
+//! A rank needs its weights, its gradients, its share of the state, and at most 64 MiB more. If the
+//! server is elastic, it needs another share, and the sums of both its shards.
 
 use std::fs;
 
@@ -19,7 +20,12 @@ fn proportional_set_size() -> usize {
     line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
 }
 
-fn assert_fits<T: Weight<Master = f32> + Number>(link: Link, size: usize, count: usize) {
+fn assert_fits<T: Weight<Master = f32> + Number>(
+    link: Link,
+    size: usize,
+    count: usize,
+    is_elastic: bool,
+) {
     const PARAMETERS: usize = 100;
     let folder = SharedFolder::new();
     Job::new(link, size).sharing(&folder).run(|group| {
@@ -28,7 +34,7 @@ fn assert_fits<T: Weight<Master = f32> + Number>(link: Link, size: usize, count:
             builder =
                 builder.parameter(index.to_string(), vec![T::nearest(1.0); count / PARAMETERS]);
         }
-        let mut server = builder.build().unwrap();
+        let mut server = builder.elastic(is_elastic).build().unwrap();
         heap::forget_peak();
         for marks in [false, true] {
             let (weights, mut gradients) = server.split().unwrap();
@@ -47,7 +53,9 @@ fn assert_fits<T: Weight<Master = f32> + Number>(link: Link, size: usize, count:
         let mut used = [(proportional_set_size() + heap::peak()) as f64];
         group.all_reduce(&mut used, ReduceOp::Max).unwrap();
         let rows = if size_of::<T>() == 2 { 3 } else { 2 };
-        let needed = 2 * count * size_of::<T>() + rows * count * size_of::<f32>() / size;
+        let share = rows * count * size_of::<f32>() / size;
+        let for_recovery = usize::from(is_elastic) * (share + 2 * count * size_of::<T>() / size);
+        let needed = 2 * count * size_of::<T>() + share + for_recovery;
         let extra = (used[0] - needed as f64) / MIB as f64;
         if group.rank() == 0 {
             let line = format!(
@@ -70,13 +78,14 @@ fn assert_fits<T: Weight<Master = f32> + Number>(link: Link, size: usize, count:
 
 #[test]
 fn at_25_million_parameters() {
-    assert_fits::<f32>(Link::Shm, 4, 25_000_000);
-    assert_fits::<bf16>(Link::Tcp, 2, 25_000_000);
+    assert_fits::<f32>(Link::Shm, 4, 25_000_000, false);
+    assert_fits::<bf16>(Link::Tcp, 2, 25_000_000, false);
+    assert_fits::<f32>(Link::Shm, 4, 25_000_000, true);
 }
 
 #[test]
 #[ignore = "needs 10 GiB; `cargo xtask test footprint` runs it"]
 fn at_250_million_parameters() {
-    assert_fits::<f32>(Link::Shm, 4, 250_000_000);
-    assert_fits::<bf16>(Link::Tcp, 2, 250_000_000);
+    assert_fits::<f32>(Link::Shm, 4, 250_000_000, false);
+    assert_fits::<bf16>(Link::Tcp, 2, 250_000_000, false);
 }

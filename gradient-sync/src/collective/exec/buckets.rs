@@ -25,6 +25,10 @@ pub(crate) struct Bucket<'a> {
     pub output: &'a mut Tensor,
     /// Its elements are the output's.
     pub shards: Partition,
+    /// Whether the output of a sum is only this rank's shard.
+    pub is_part: bool,
+    /// Another rank's shard that an all-gather finds here already.
+    pub known: Option<usize>,
 }
 
 impl Executor {
@@ -68,7 +72,8 @@ impl Executor {
                         let shards = Vec::from_iter(each.map(|(bucket, starts)| {
                             let own = bucket.shards.elements_of(rank);
                             let from = bytes_of(&own, fold.source_size).start;
-                            let to = bucket.shards.bytes_of(rank).start;
+                            let to =
+                                usize::from(!bucket.is_part) * bucket.shards.bytes_of(rank).start;
                             let sources =
                                 Vec::from_iter(starts.iter().map(|it| it.wrapping_add(from)));
                             (
@@ -88,7 +93,9 @@ impl Executor {
                     }
                     None => {
                         let copies = each.flat_map(|(bucket, starts)| {
-                            (0..size).filter(|&owner| owner != rank).map(|owner| {
+                            let is_wanted =
+                                |&owner: &usize| owner != rank && Some(owner) != bucket.known;
+                            (0..size).filter(is_wanted).map(|owner| {
                                 let shard = bucket.shards.bytes_of(owner);
                                 CopyRange {
                                     from: starts[owner].wrapping_add(shard.start),

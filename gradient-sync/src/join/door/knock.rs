@@ -23,6 +23,21 @@ enum Stage {
     Waiting(Member),
 }
 
+/// A newcomer that can be admitted.
+#[derive(Clone)]
+pub(super) struct Waiting {
+    listener: Node,
+    caller: Peer,
+    node: Peer,
+}
+
+impl Waiting {
+    /// Its own node, unless it has hung up.
+    pub fn if_still_there(&self) -> Option<Peer> {
+        self.listener.link_to(self.caller).map(|_| self.node)
+    }
+}
+
 impl Knock {
     pub fn new(listener: &Node, caller: Peer) -> Self {
         Self {
@@ -32,12 +47,15 @@ impl Knock {
         }
     }
 
-    /// Its own node, once it can be admitted.
-    pub fn waiting(&self) -> Option<Peer> {
-        match self.stage {
-            Stage::Waiting(member) => Some(member.peer.with_address(member.address)),
-            _ => None,
-        }
+    pub fn waiting(&self) -> Option<Waiting> {
+        let Stage::Waiting(member) = self.stage else {
+            return None;
+        };
+        Some(Waiting {
+            listener: self.listener.clone(),
+            caller: self.caller,
+            node: member.peer.with_address(member.address),
+        })
     }
 
     /// Gives `None` once there is no more to do for it.

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tensor_transport::{Node, NodeBuilder, Operation, Peer};
 
 use self::herald::Herald;
-use self::knock::Knock;
+use self::knock::{Knock, Waiting};
 use super::master::Master;
 use super::rendezvous::{LAST_CALL, unparker};
 use crate::Result;
@@ -59,7 +59,7 @@ pub(super) fn is_posted_door_open(master: &Master, for_meeting: &NodeBuilder) ->
 struct Shared {
     duty: Duty,
     is_dropped: bool,
-    waiting: Vec<Peer>,
+    waiting: Vec<Waiting>,
 }
 
 /// A thread that keeps a door while its rank has that duty.
@@ -103,7 +103,8 @@ impl Door for Doorkeeper {
     }
 
     fn waiting(&self) -> Vec<Peer> {
-        self.shared.lock().waiting.clone()
+        let waiting = self.shared.lock().waiting.clone();
+        waiting.iter().filter_map(Waiting::if_still_there).collect()
     }
 }
 
@@ -230,6 +231,6 @@ impl Post {
         self.knocks
             .retain_mut(|knock| knock.advance(&self.node, context).is_some());
         let waiting = self.knocks.iter().filter_map(Knock::waiting);
-        self.shared.lock().waiting = waiting.collect();
+        let _before = std::mem::replace(&mut self.shared.lock().waiting, waiting.collect());
     }
 }

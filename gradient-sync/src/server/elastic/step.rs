@@ -9,6 +9,7 @@ use crate::server::batch::ServerKernels;
 use crate::server::buckets::GradientBucket;
 use crate::server::core::{Core, Phase};
 use crate::server::layout::ModelLayout;
+use crate::server::memory::ServerMemory;
 use crate::server::ring::Neighbours;
 use crate::server::step::StepReport;
 use crate::server::update::{AlreadyUpdated, BucketUpdate, HostUpdate};
@@ -116,12 +117,28 @@ impl Core {
     /// Gives every rank the first owners' weights of the live parameters. A failure spares the shards
     /// that this rank has already, and leaves no peer that could still write.
     fn gather_weights(&mut self, call: &mut CompoundCall<'_>, second_has_them: bool) -> Result<()> {
-        let (layout, signature) = (&self.layout, call.signature);
-        let memory = self.memory.as_mut().ok_or(Error::StepFailed)?;
+        let mut memory = self.memory.take().ok_or(Error::StepFailed)?;
         let second = memory.second.as_ref().filter(|_| second_has_them);
+        let known = second.map(|it| it.layout.shard);
+        let gathered = self.gather_into(call, &mut memory, known);
+        self.memory = Some(memory);
+        gathered.inspect_err(|error| call.abort(error))
+    }
+
+    fn gather_into(
+        &self,
+        call: &mut CompoundCall<'_>,
+        memory: &mut ServerMemory,
+        known: Option<usize>,
+    ) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if !self.backend.is_host() && self.hand_out_mapped(call, memory, known)? {
+            return Ok(());
+        }
+        let (layout, signature) = (&self.layout, call.signature);
         for bucket in (0..layout.buckets.len()).filter(|&it| self.tally.has_live(layout, it)) {
             let shards = layout.shards(bucket);
-            let known = second.map_or(0..0, |it| shards.bytes_of(it.layout.shard));
+            let known = known.map_or(0..0, |shard| shards.bytes_of(shard));
             let operands = Operands::new(None, Operand::of(&mut memory.weights[bucket]));
             let (kernel, sharding) = (&mut AlreadyUpdated, (&shards, Destination::Everyone));
             let (operands, arithmetic) = (operands.knowing(known), Arithmetic::new(None, kernel));
