@@ -130,11 +130,12 @@ fn a_frozen_rank_is_told_that_it_is_out(link: Link) {
                         (0..2).for_each(|it| await_post(&folder, &format!("left {it}")));
                     }
                     let error = try_to_gather(&group, frozen).unwrap_err();
-                    match others_exit {
-                        // They have exited, but they may have handed the job on.
-                        true => assert!(matches!(error, Error::NoQuorum { .. }), "{error}"),
-                        false => assert!(matches!(error, Error::Excluded { .. }), "{error}"),
-                    }
+                    // If they have exited, they may have handed the job on, and their decision may be lost.
+                    let is_alone = others_exit && matches!(error, Error::NoQuorum { .. });
+                    assert!(
+                        is_alone || matches!(error, Error::Excluded { .. }),
+                        "{error}"
+                    );
                     return post(&folder, "told");
                 }
                 let expected = Vec::from_iter((0..3).filter(|&it| it != frozen as u64));
