@@ -248,3 +248,19 @@ fn no_ranks_end_is_missed_when_they_end_together() {
         assert!(bench.wait().unwrap().success());
     }
 }
+
+#[test]
+fn launch_restarts_a_rank_as_often_as_it_may_and_leaves_the_others_alone() {
+    // Rank 1 fails twice, and rank 0 waits for its third life.
+    let script = r#"cd "$0"; echo >> "lives $RANK"
+        until [ "$(wc -l < 'lives 1')" -ge 3 ]; do [ "$RANK" = 0 ] || exit 7; sleep 0.05; done"#;
+    for (restarts, status) in [(2, 0), (1, 1)] {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("lives 1"), "").unwrap();
+        let mut launch = tensorverbs(&format!("launch --ranks 2 --restarts {restarts} -- sh -c"));
+        let (_, err) = finish(launch.arg(script).arg(folder.path()), status);
+        let notices = err.matches("rank 1 exited with status 7, and is started again");
+        assert_eq!(notices.count(), restarts, "{err}");
+        assert_eq!(std::fs::read(folder.path().join("lives 0")).unwrap(), b"\n");
+    }
+}

@@ -53,14 +53,16 @@ usage: cargo xtask COMMAND
       How costs grow with regions, tensors in flight, connections and ranks, and what a backward pass hides.
   bench parameters|checkpoint|candle|fetch [--rounds N]
       Small parameters and checkpoints beside PyTorch, candle's adapters, and `fetch` beside curl.
+  bench recovery [--rounds N]
+      An elastic step, and the time from a rank's death to the end of the next step, beside torchft.
   simulate [--seeds FIRST..END | --seed SEED [--trace] | --planted]
       Whole jobs on a virtual clock with faults: 100,000 seeds, one again, or with planted bugs.
   fuzz [--minutes N] [TARGET...]
       Fuzz frames, messages, collectives, addresses and manifests, or those named, for 10 minutes each.
   gpu [--pack FILE.tar.gz]
       Run the GPU tests and benchmark on a real GPU, or pack them for a host that has no Rust.
-  demo [--soft-roce]
-      Train a small network in four processes, here or on two emulated RDMA hosts.
+  demo [--soft-roce | --chaos]
+      Train a small network in four processes: here, on two emulated RDMA hosts, or while they are killed.
   soak [--minutes N] [--soft-roce]
       Check traffic for 20 minutes while peers are killed, and fail if anything leaks.
   soft-roce [--hosts 1|2] [--timeout SECONDS] [--memory MIB] -- COMMAND...

@@ -110,6 +110,11 @@ impl Process {
         wait_for_all(std::slice::from_mut(self), limit, by_exit_status)
     }
 
+    /// Takes the next line that was kept, unless none comes within `limit`.
+    pub fn next_line(&self, limit: Duration) -> Option<String> {
+        self.lines.recv_timeout(limit).ok()
+    }
+
     /// Whether the process has ended.
     pub fn has_ended(&mut self) -> Result<bool> {
         Ok(self.child.try_wait()?.is_some())

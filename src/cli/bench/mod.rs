@@ -202,7 +202,7 @@ fn start_ranks(arguments: &Arguments, count: usize, itself: Option<&[OsString]>)
     let mut key = [0; 32];
     getrandom::fill(&mut key).context("cannot get random bytes")?;
     let key = key.map(|byte| format!("{byte:02x}")).concat();
-    let outcome = ranks::run(count, Output::Inherited, || {
+    let outcome = ranks::run(count, 0, Output::Inherited, || {
         let mut command = Command::new(&program);
         command
             .args(first)

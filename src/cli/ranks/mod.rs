@@ -50,16 +50,21 @@ pub fn count() -> impl TypedValueParser<Value = usize> {
     crate::cli::options::count_up_to(MAX_RANKS)
 }
 
-/// Starts `count` ranks of `command`, and waits for them. The error names the first that failed.
-pub fn run(count: usize, output: Output, command: impl Fn() -> Command) -> Result<()> {
+/// Starts `count` ranks of `command`, and waits for them. The error names the first that failed
+/// once the `restarts` were used up.
+pub fn run(
+    count: usize,
+    restarts: usize,
+    output: Output,
+    command: impl Fn() -> Command,
+) -> Result<()> {
     let (_reservation, master) = reserve_port().context("cannot find a free port on loopback")?;
     let (events, inbox) = mpsc::channel();
     signals::watch(events.clone()).context("cannot watch for signals")?;
     let relays = (output == Output::Prefixed).then(|| Relays::new(events));
     let relays = relays.transpose().context("cannot make a pipe")?;
 
-    let mut ranks = Vec::new();
-    for number in 0..count {
+    let start = |number: usize, relays: Option<&Relays>| {
         let mut command = command();
         command
             .env("RANK", number.to_string())
@@ -71,19 +76,21 @@ pub fn run(count: usize, output: Output, command: impl Fn() -> Command) -> Resul
             // With it, an outer torchrun says that its store is at `MASTER_PORT`.
             .env_remove("TORCHELASTIC_USE_AGENT_STORE");
         crate::cli::log::pass_on(&mut command);
-        let rank = Rank::start(number, &mut command, relays.as_ref());
-        ranks.push(rank.with_context(|| format!("cannot start {:?}", command.get_program()))?);
-    }
-    let streams = relays.as_ref().map_or(0, |_| 2 * count);
-    supervise(ranks, relays, streams, &inbox)
+        let rank = Rank::start(number, &mut command, relays);
+        rank.with_context(|| format!("cannot start {:?}", command.get_program()))
+    };
+    let ranks = Result::from_iter((0..count).map(|number| start(number, relays.as_ref())))?;
+    supervise(ranks, relays, (restarts, start), &inbox)
 }
 
 fn supervise(
     mut ranks: Vec<Rank>,
     mut relays: Option<Relays>,
-    mut streams: usize,
+    (mut restarts, start): (usize, impl Fn(usize, Option<&Relays>) -> Result<Rank>),
     inbox: &Receiver<Event>,
 ) -> Result<()> {
+    let streams_each = relays.as_ref().map_or(0, |_| 2);
+    let mut streams = streams_each * ranks.len();
     let (mut failure, mut may_have_ended) = (None, false);
     while !ranks.is_empty() || streams > 0 {
         let first = match ranks.iter().any(Rank::is_shutting_down) {
@@ -105,10 +112,27 @@ fn supervise(
                 Event::Signal(SIGHUP | SIGINT | SIGQUIT | SIGTERM) if ranks.is_empty() => {
                     return Err(failure.unwrap_or(anyhow!("the ranks' output was cut short")));
                 }
+                Event::Signal(number @ (SIGHUP | SIGINT | SIGQUIT | SIGTERM)) => {
+                    restarts = 0;
+                    pass_on(number, &ranks)?;
+                }
                 Event::Signal(number) => pass_on(number, &ranks)?,
             }
         }
-        failure = failure.or_else(|| Some(failed.into_iter().next()?.into()));
+        // A rank that has succeeded shows that the job is over.
+        if ranks.iter().any(Rank::has_succeeded) {
+            restarts = 0;
+        }
+        for failed in failed {
+            let is_running = ranks.iter().any(|rank| !rank.is_shutting_down());
+            if failure.is_some() || restarts == 0 || !is_running {
+                failure.get_or_insert(failed.into());
+                continue;
+            }
+            crate::cli::exit::say(format!("{failed}, and is started again"));
+            ranks.push(start(failed.rank, relays.as_ref())?);
+            (restarts, streams) = (restarts - 1, streams + streams_each);
+        }
         if failure.is_some() && !had_failed {
             ranks.iter_mut().for_each(Rank::stop);
         }

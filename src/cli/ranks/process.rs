@@ -90,6 +90,10 @@ impl Rank {
         self.shutdown.is_some()
     }
 
+    pub fn has_succeeded(&self) -> bool {
+        self.has_ended && matches!(self.outcome(), Some(Ok(())))
+    }
+
     /// Starts to end the rank, because the job has failed.
     pub fn stop(&mut self) {
         self.shutdown = Some(Shutdown::after_failure());

@@ -5,6 +5,7 @@ mod growth;
 mod pages;
 mod peers;
 mod rdma;
+mod recovery;
 mod rounds;
 mod torch;
 mod training;
@@ -27,6 +28,7 @@ const PARTS: &[Part] = &[
     ("checkpoint", |args| training::main("checkpoint", args)),
     ("candle", |args| training::main("candle", args)),
     ("fetch", fetch::main),
+    ("recovery", recovery::main),
 ];
 
 /// Reads a list such as `64,4KiB,1MiB`, and sorts it.

@@ -1,5 +1,7 @@
 //! Trains the `digits` example in four processes, on this machine or on two emulated RDMA hosts.
 
+mod chaos;
+
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -10,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use lexopt::prelude::*;
 use serde::{Deserialize, Serialize};
 
+pub use self::chaos::in_chaos;
 use crate::cargo;
 use crate::device::Counters;
 use crate::process::{self, Output, Process};
@@ -28,6 +31,7 @@ pub fn main(mut args: lexopt::Parser) -> Result<()> {
     while let Some(arg) = args.next()? {
         match arg {
             Long("soft-roce") => run = on_soft_roce,
+            Long("chaos") => run = in_chaos,
             other => return Err(other.unexpected().into()),
         }
     }
@@ -37,7 +41,7 @@ pub fn main(mut args: lexopt::Parser) -> Result<()> {
 
 /// Starts the ranks with `tensorverbs launch`. The example checks its own results.
 pub fn on_this_machine() -> Result<String> {
-    let [launcher, example] = build()?;
+    let [launcher, example] = build("digits")?;
     let mut launch = Command::new(launcher);
     launch.args(["launch", "--ranks", &RANKS.to_string(), "--"]);
     launch.arg(example);
@@ -56,7 +60,7 @@ pub fn killed_under_torchrun(torchrun: &Path) -> Result<String> {
         bash -c 'echo $BASHPID; exec "$0" "$1"' "$0" "$1" |
             { read -r id; while read -r line; do case $line in "epoch  3/"*) kill -9 "$id";; esac; done; }
         exit 1"#;
-    let [launcher, example] = build()?;
+    let [launcher, example] = build("digits")?;
     let (folder, key, ranks) = (tempfile::tempdir()?, random_key()?, RANKS.to_string());
     let run = |mut command: Command| {
         let output = process::read(
@@ -106,7 +110,7 @@ pub fn killed_under_torchrun(torchrun: &Path) -> Result<String> {
 
 /// Puts two ranks on each guest.
 pub fn on_soft_roce() -> Result<String> {
-    let [_, example] = build()?;
+    let [_, example] = build("digits")?;
     run_on_soft_roce(vec![example], RANKS / HOSTS)
 }
 
@@ -170,17 +174,17 @@ impl Job {
     }
 }
 
-/// Builds the command line and the example together, so that both demos share one build.
-fn build() -> Result<[PathBuf; 2]> {
+/// Builds the command line and the examples together, so that all demos share one build.
+fn build(example: &str) -> Result<[PathBuf; 2]> {
     let built = cargo::build(&mut cargo::command(
-        "build --release --package tensorverbs --bin tensorverbs --example digits",
+        "build --release --package tensorverbs --bin tensorverbs --example digits --example elastic_digits",
     ))?;
     let path_of = |name: &str| {
         let executable = built.iter().find(|executable| executable.name == name);
         let path = executable.map(|executable| executable.path.clone());
         path.with_context(|| format!("Cargo did not build {name}"))
     };
-    Ok([path_of("tensorverbs")?, path_of("digits")?])
+    Ok([path_of("tensorverbs")?, path_of(example)?])
 }
 
 fn random_key() -> Result<String> {

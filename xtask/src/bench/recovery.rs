@@ -1,0 +1,107 @@
+//! `cargo xtask bench recovery`: an elastic step and the loss of one of four ranks, beside torchft.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+
+use anyhow::{Context, Result, ensure};
+
+use super::peers::isolated;
+use super::rounds::{self, Times};
+use crate::python::{Python, USUAL_TORCH};
+use crate::{cargo, packages, process};
+
+const TORCHFT: &str = "torchft==0.2.0";
+/// Each has a name, a number of parameters, and the elements of each.
+const MODELS: [(&str, usize, usize); 2] = [("100K", 10, 10_000), ("25M", 100, 250_000)];
+const VICTIMS: [usize; 2] = [0, 2];
+/// A launcher would stop the survivors, or start the victim again.
+const RANKS: &str = r#"for rank in 0 1 2 3; do RANK=$rank "$@" & done; wait"#;
+
+pub fn main(args: lexopt::Parser) -> Result<()> {
+    packages::require(&[packages::NAMESPACES])?;
+    let built = cargo::build(&mut cargo::command("build --release --bench recovery"))?;
+    let rust = built.iter().find(|it| it.name == "recovery");
+    let rust = rust.context("Cargo built no program")?.path.as_os_str();
+    let python = Python::with_wheel(USUAL_TORCH)?;
+    // Apart, so that the tests' environment stays as it is.
+    let torchft = packages::cache_folder()?.join("torchft");
+    packages::install_once(&torchft, TORCHFT, || {
+        let install =
+            |words: &[&str]| process::run(python.pip().args(words).arg("--target").arg(&torchft));
+        install(&["--no-deps", TORCHFT])?;
+        install(&[
+            "opentelemetry-sdk",
+            "opentelemetry-exporter-otlp-proto-http",
+        ])
+    })?;
+    let (python, script) = (
+        python.program("python"),
+        cargo::workspace_root().join("xtask/peers/recovery.py"),
+    );
+    let in_python =
+        |kind: &'static str| vec![python.as_os_str(), script.as_os_str(), kind.as_ref()];
+    let contenders = [
+        ("Rust", vec![rust]),
+        ("PyTorch", in_python("tensorverbs")),
+        ("torchft", in_python("torchft")),
+        ("torchft, tuned", in_python("tuned")),
+    ];
+    rounds::table(args, |times| {
+        for model in MODELS {
+            for (column, program) in &contenders {
+                for victim in VICTIMS {
+                    times.extend(measure(
+                        column,
+                        program,
+                        model,
+                        victim,
+                        torchft.as_os_str(),
+                    )?);
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Each survivor prints lines of `ROW|MILLISECONDS`, and the slowest counts.
+fn measure(
+    column: &str,
+    program: &[&OsStr],
+    (model, count, len): (&str, usize, usize),
+    victim: usize,
+    libraries: &OsStr,
+) -> Result<Times> {
+    let (mut command, folder) = (isolated(), tempfile::tempdir()?);
+    command.args(["sh", "-c", RANKS, "sh"]).args(program);
+    command.args([count, len, victim].map(|it| it.to_string()));
+    command
+        .arg(folder.path().join("killed"))
+        .env("PYTHONPATH", libraries)
+        .envs([
+            ("WORLD_SIZE", "4"),
+            ("MASTER_ADDR", "127.0.0.1"),
+            ("MASTER_PORT", "29500"),
+            ("TENSORVERBS_KEY", "for a network that nothing else is on"),
+            ("GLOO_SOCKET_IFNAME", "lo"),
+            ("OMP_NUM_THREADS", "1"),
+            ("RUST_LOG", "off"),
+        ]);
+    let (output, mut rows) = (process::read(&mut command)?, BTreeMap::<_, Vec<f64>>::new());
+    for (row, time) in output.lines().filter_map(|line| line.split_once('|')) {
+        rows.entry(row).or_default().push(time.parse()?);
+    }
+    let recovered = rows.get("recovery").map_or(0, Vec::len);
+    ensure!(
+        recovered == 3,
+        "{recovered} ranks of {column} recovered:\n{output}"
+    );
+    let cell = |(row, times): (&str, Vec<f64>)| {
+        let row = match row {
+            "recovery" => format!("{model}, from the death of rank {victim}"),
+            _ => format!("{model}, {row}"),
+        };
+        (row, column.into(), times.into_iter().fold(0.0, f64::max))
+    };
+    Ok(rows.into_iter().map(cell).collect())
+}
