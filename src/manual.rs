@@ -12,6 +12,9 @@ mod configuration {}
 #[doc = include_str!("../docs/connections.md")]
 mod connections {}
 
+#[doc = include_str!("../docs/elastic.md")]
+mod elastic {}
+
 #[cfg(feature = "candle")]
 #[doc = include_str!("../docs/frameworks.md")]
 mod frameworks {}

@@ -30,8 +30,8 @@ usage: cargo xtask COMMAND
 
   test [STAGE...] [--filter TEXT] [--package NAME]
       Run every check, or the stages named: fmt, host, compile-fail, valgrind, namespaces,
-      gpu-double, kernels, demo, wheel, rdma, rdma-sys, rails, demo-soft-roce, shellcheck, python,
-      clippy, docs, api, features.
+      gpu-double, kernels, demo, demo-chaos, wheel, rdma, rdma-sys, rails, demo-soft-roce,
+      shellcheck, python, clippy, docs, api, features.
       Only when named: rdma-all, rdma-sys-all, valgrind-all, vast, footprint, launchers, packaging,
       torch-releases, torch-rdma, finetune, pip.
   api

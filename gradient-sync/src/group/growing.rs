@@ -3,7 +3,7 @@
 use tensor_transport::Node;
 
 use super::agreement::Newcomers;
-use super::lineage::Succession;
+use super::succession::Succession;
 use super::{CompoundCall, Door, Invitation};
 #[cfg(doc)]
 use crate::GroupBuilder;

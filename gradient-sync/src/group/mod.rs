@@ -15,6 +15,7 @@ mod request;
 mod retrying;
 mod started;
 mod status;
+mod succession;
 mod supervise;
 mod tensors;
 
@@ -52,7 +53,7 @@ use crate::{Error, GroupBuilder};
 #[doc(alias("communicator", "process group"))]
 pub struct Group {
     shared: Arc<Membership>,
-    lineage: Arc<Lineage>,
+    lineage: Arc<Lineage<Membership>>,
     timeout: Duration,
     /// Whether a call through this handle waits for another thread's.
     queues: bool,

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::CompoundCall;
-use super::lineage::{FUTILE_TRIES, is_loss};
+use super::succession::{FUTILE_TRIES, is_loss};
 use crate::collective::Call;
 use crate::{Error, Group, ReduceOp, Result};
 

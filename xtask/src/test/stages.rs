@@ -19,7 +19,7 @@ use crate::{api, cargo, demo, device, gpu, published, python, rustdoc, soft_roce
 pub type Stage = (&'static str, fn(&Selection) -> Result<String>);
 
 /// The stages that run in turn, cheapest first.
-pub const STAGES: [Stage; 13] = [
+pub const STAGES: [Stage; 14] = [
     ("fmt", fmt),
     ("host", host),
     ("compile-fail", |selection| {
@@ -30,6 +30,7 @@ pub const STAGES: [Stage; 13] = [
     ("gpu-double", gpu_double),
     ("kernels", kernels),
     ("demo", |_| demo::on_this_machine()),
+    ("demo-chaos", |_| demo::in_chaos()),
     ("wheel", |selection| {
         python::stages::usual(&double(selection)?.1)
     }),
