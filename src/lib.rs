@@ -71,6 +71,7 @@ pub use gradient_sync::{
 };
 pub use half::{bf16, f16};
 pub use tensor_transport::status::{self, Status};
+pub use tensor_transport::weights::{self, WeightPublisher, WeightSubscriber};
 pub use tensor_transport::{
     Arrival, Batch, Config, DType, Descriptor, Element, Error as TransportError,
     ErrorKind as TransportErrorKind, Export, ExportOptions, Failure, Health, Key, Layout, Link,

@@ -81,7 +81,7 @@ fn class_of_kind(kind: &Kind) -> &'static str {
         }
         Kind::Connection(OutOfRange { .. } | ReadOnly | ReadOnlyBuffer) => "ArgumentError",
         Kind::Connection(_) | Kind::Resolve(_) => "ConnectError",
-        Kind::Mismatch { .. } | Kind::Checksum { .. } => "MismatchError",
+        Kind::Mismatch { .. } | Kind::Checksum { .. } | Kind::Weights(_) => "MismatchError",
         Kind::Poisoned(_) | Kind::Aborted(_) | Kind::StepDropped(_) => "AbortedError",
         Kind::Cancelled | Kind::Closed => "AbortedError",
         Kind::LeaseEnded | Kind::Superseded { .. } => "WithdrawnError",

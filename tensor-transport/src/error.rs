@@ -149,6 +149,10 @@ pub enum ErrorKind {
     #[error("the peer failed: {0}")]
     Refused(Arc<str>),
 
+    /// A version of [weights](crate::weights) could not be published or read, for this reason.
+    #[error("{0}")]
+    Weights(Arc<str>),
+
     #[error("it has left the group")]
     Left,
 

@@ -20,6 +20,7 @@ mod peer;
 pub mod status;
 mod tensor;
 mod waker;
+pub mod weights;
 
 pub use cm_endpoint::{
     Config, Error as ConnectionError, Incarnation, Link, LinkChoice, Piece, RdmaConfig, Secret,

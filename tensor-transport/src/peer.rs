@@ -28,6 +28,20 @@ impl Peer {
         self.address
     }
 
+    /// The handle that `teller` has passed on, with an address that serves here. A node that the teller
+    /// reaches by loopback is on the teller's host.
+    #[must_use]
+    pub fn told_by(self, teller: Self) -> Self {
+        let is_local = |it: SocketAddr| it.ip().is_loopback() || it.ip().is_unspecified();
+        match self.address.zip(teller.address) {
+            _ if self == teller => teller,
+            Some((own, host)) if is_local(own) && !is_local(host) => {
+                self.with_address((host.ip(), own.port()).into())
+            }
+            _ => self,
+        }
+    }
+
     /// The same node, reached at another of its addresses.
     #[must_use]
     pub fn with_address(self, address: SocketAddr) -> Self {

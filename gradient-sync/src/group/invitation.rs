@@ -48,14 +48,8 @@ impl Invitation {
     /// The invitation in `bytes`, with addresses that serve on this host.
     pub(crate) fn read(bytes: &[u8], sender: Peer) -> Option<Self> {
         let mut invitation: Self = postcard::from_bytes(bytes).ok()?;
-        let host = sender.address().filter(|it| !it.ip().is_loopback());
         for member in &mut invitation.members {
-            // The sender reaches those on its own host by loopback.
-            if let Some((own, host)) = member.address().zip(host)
-                && own.ip().is_loopback()
-            {
-                *member = member.with_address((host.ip(), own.port()).into());
-            }
+            *member = member.told_by(sender);
         }
         (invitation.newcomers <= invitation.members.len()).then_some(invitation)
     }

@@ -27,6 +27,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tensor_transport::communicator::{Arena, Communicator};
+use tensor_transport::weights::WeightPublisher;
 use tensor_transport::{Link, Node, Peer};
 
 pub(crate) use self::compound::CompoundCall;
@@ -182,6 +183,21 @@ impl Group {
     /// The node under the group, for allocating tensors and for sending them to single ranks.
     pub fn transport(&self) -> &Node {
         self.shared.communicator.node()
+    }
+
+    /// A publisher of [weights](tensor_transport::weights) whose ranks are this group's, on its nodes.
+    ///
+    /// # Errors
+    /// As [`WeightPublisher::new`].
+    pub fn weight_publisher(&self, name: &str) -> Result<WeightPublisher> {
+        let (node, leader) = (self.transport(), self.peer(0)?);
+        Ok(WeightPublisher::of_rank(
+            node,
+            name,
+            leader,
+            self.rank(),
+            self.size(),
+        )?)
     }
 
     /// The handle by which the [`transport`](Self::transport) knows `rank`.

@@ -6,7 +6,7 @@ use tensor_transport::communicator::describe_ranks;
 use tensor_transport::{ErrorKind, Node, Peer};
 
 use super::agreement::{self, Decision, Newcomers, Wish};
-use super::{Door, Duty, Invitation, Membership};
+use super::{Duty, Invitation, Membership};
 use crate::collective::hash;
 use crate::{Error, Group, Result};
 

@@ -5,6 +5,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::path::Path;
 
+use tensor_transport::weights::WeightPublisher;
 use tensor_transport::{Element, Tensor};
 use zerocopy::IntoBytes;
 
@@ -230,6 +231,16 @@ impl<T: Weight> ParameterServer<T> {
     /// As [`weights`](Self::weights), and if there is no memory for the copy.
     pub fn publish(&self, name: &str) -> Result<u64> {
         self.core.publish(name)
+    }
+
+    /// Publishes the weights and rank 0's untrained tensors as a version that subscribers can read in
+    /// any shards and float type, with the step in the metadata `"step"`. Each of the `publisher`'s
+    /// ranks calls it, and copies and serves an equal share of the weights.
+    ///
+    /// # Errors
+    /// As [`weights`](Self::weights) and [`WeightPublisher::publish`].
+    pub fn publish_to(&self, publisher: &mut WeightPublisher) -> Result<u64> {
+        self.core.publish_to(publisher)
     }
 
     /// Gives back the weights and the gradients from each call of [`ServerBuilder::buffers`], as

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use tensor_transport::weights::{Shard, WeightPublisher, WeightSet};
 use tensor_transport::{Layout, Publication};
 
 use super::core::{Core, Phase};
@@ -56,6 +57,37 @@ impl Core {
             publication = publication.tensor(name, copy);
         }
         Ok(node.publish(name, publication)?)
+    }
+
+    pub fn publish_to(&self, publisher: &mut WeightPublisher) -> Result<u64> {
+        let memory = self.whole_memory("publish the weights")?;
+        let mut weights = WeightSet::new().metadata("step", self.steps.to_string());
+        for parameter @ Parameter {
+            name, shape: whole, ..
+        } in &self.layout.parameters
+        {
+            // Every rank has all of it, so they divide it by rows. A scalar is replicated.
+            let (mut shape, mut offset) = (whole.clone(), vec![0; whole.len()]);
+            if let Some(&rows) = whole.first() {
+                let [start, end] =
+                    [0, 1].map(|it| rows * (publisher.rank() + it) / publisher.size());
+                (shape[0], offset[0]) = (end - start, start);
+            }
+            let row = whole.iter().skip(1).product::<usize>();
+            let first = parameter.range.start + offset.first().map_or(0, |start| start * row);
+            let (bucket, dtype) = (&memory.weights[parameter.bucket], self.settings.dtype);
+            let shard = Shard::in_buffer(
+                name,
+                bucket,
+                first * dtype.size(),
+                &Layout::new(dtype, shape)?,
+            );
+            weights = weights.shard(shard.of_whole(whole, offset));
+        }
+        for (name, tensor) in self.untrained.iter().filter(|_| publisher.rank() == 0) {
+            weights = weights.shard(tensor.shard(name));
+        }
+        Ok(publisher.publish(&weights)?)
     }
 
     pub fn save_weights(&self, path: &Path) -> Result<()> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 
+use tensor_transport::weights::Shard;
 use tensor_transport::{DType, Element, ErrorKind, Layout, Pool, Tensor};
 use zerocopy::FromBytes;
 
@@ -125,6 +126,10 @@ impl<'a> Untrained<'a> {
     /// The first byte's address, for a kernel to read.
     pub fn as_ptr(&self) -> *const u8 {
         self.buffer.as_ptr().wrapping_add(self.bytes.start)
+    }
+
+    pub(super) fn shard(&self, name: &str) -> Shard<'a> {
+        Shard::in_buffer(name, self.buffer, self.bytes.start, self.layout)
     }
 
     pub(super) fn slice(&self) -> Result<DeviceSlice<'a>> {

@@ -132,6 +132,18 @@ impl Remote {
         self.node.run_on(op, self.node.source(&local.into())?)
     }
 
+    /// # Safety
+    /// Until the result is ready or dropped, `local` is valid and writable, and nothing else touches
+    /// the batch's pieces of it.
+    pub(crate) unsafe fn read_span(&self, batch: Batch, local: cm_endpoint::Span) -> Operation<()> {
+        let op = self.op(Direction::Read, batch);
+        Operation::start(
+            &self.node,
+            op.over(crate::engine::LocalMemory::bytes(local)),
+            crate::operation::nothing,
+        )
+    }
+
     fn op(&self, direction: Direction, Batch { pieces, notice }: Batch) -> Op {
         let batch = RmaBatch {
             window: self.window,

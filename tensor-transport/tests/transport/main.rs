@@ -23,3 +23,4 @@ mod processes;
 mod progress;
 mod publishing;
 mod tensors;
+mod weights;

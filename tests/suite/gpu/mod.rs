@@ -48,6 +48,7 @@ mod several;
 mod step_counts;
 mod streams;
 mod transport;
+mod weights;
 
 use rustix::process::{Pid, Signal, kill_process};
 use tensorverbs::tensor_transport::LinkReport;

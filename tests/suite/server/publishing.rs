@@ -4,7 +4,10 @@ use std::thread;
 
 use rustix::process::{Signal, getpid, kill_process};
 use tensorverbs::tensor_transport::ErrorKind;
-use tensorverbs::{Link, Node, NodeBuilder, ParameterServer, Peer, ReduceOp, Sgd};
+use tensorverbs::weights::{Selection, Targets};
+use tensorverbs::{
+    Link, Node, NodeBuilder, ParameterServer, Peer, ReduceOp, Sgd, WeightSubscriber,
+};
 
 use crate::support::Job;
 
@@ -34,6 +37,50 @@ fn read(node: &Node, trainer: Peer) -> u64 {
         }
         return step;
     }
+}
+
+#[test]
+fn a_subscriber_gets_a_box_from_the_ranks_shares() {
+    Job::new(Link::Shm, 3).run(|group| {
+        let values = Vec::from_iter((0..35).map(|it| it as f32));
+        let builder = ParameterServer::builder(&group).shaped_parameter("scalar", [], vec![9f32]);
+        let builder = builder.shaped_parameter("w", [5, 7], &values[..]);
+        let server = builder.untrained("count", [1], vec![7i64]).build().unwrap();
+        let mut publisher = group.weight_publisher("policy").unwrap();
+        assert_eq!(server.publish_to(&mut publisher).unwrap(), 1);
+
+        let node = NodeBuilder::from_env()
+            .unwrap()
+            .no_listener()
+            .build()
+            .unwrap();
+        let address = publisher.leader().address().unwrap();
+        let mut subscriber = WeightSubscriber::new(&node, address, "policy").unwrap();
+        let mut column = node.zeros::<f64>([5, 1]).unwrap();
+        let (mut scalar, mut count) = (
+            node.zeros::<f32>([]).unwrap(),
+            node.zeros::<i64>([1]).unwrap(),
+        );
+        let selection = Selection::new("w").of_whole([5, 7], [0, group.rank()]);
+        let targets = Targets::new()
+            .fill(&mut column, [selection])
+            .tensor("scalar", &mut scalar);
+        let update = subscriber
+            .update(&mut targets.tensor("count", &mut count))
+            .unwrap();
+        assert_eq!(update.metadata["step"], "0");
+        let expected = [0, 7, 14, 21, 28].map(|it| (it + group.rank()) as f64);
+        assert_eq!(column.as_slice::<f64>().unwrap(), expected);
+        assert_eq!(
+            (
+                scalar.to_vec::<f32>().unwrap(),
+                count.to_vec::<i64>().unwrap()
+            ),
+            (vec![9.0], vec![7])
+        );
+        assert_eq!(publisher.wait_for_readers(3, group.timeout()).unwrap(), 3);
+        group.barrier().unwrap();
+    });
 }
 
 fn readers_get_one_steps_weights_and_may_vanish(link: Link) {
