@@ -38,3 +38,6 @@ mod transport {}
 
 #[doc = include_str!("../docs/tutorial.md")]
 mod tutorial {}
+
+#[doc = include_str!("../docs/weights.md")]
+mod weights {}

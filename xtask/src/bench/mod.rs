@@ -6,6 +6,7 @@ mod pages;
 mod peers;
 mod rdma;
 mod recovery;
+mod relays;
 mod rounds;
 mod torch;
 mod training;
@@ -29,6 +30,7 @@ const PARTS: &[Part] = &[
     ("candle", |args| training::main("candle", args)),
     ("fetch", fetch::main),
     ("recovery", recovery::main),
+    ("relays", relays::main),
 ];
 
 /// Reads a list such as `64,4KiB,1MiB`, and sorts it.
