@@ -64,11 +64,17 @@ impl Succession {
             newcomers,
             committed: *committed,
         };
+        let decision = agreement::agree(&communicator, wish)?;
+        tracing::debug!(
+            group = *id,
+            ?decision,
+            "the ranks have agreed on the next group"
+        );
         let Decision {
             lost,
             newcomers,
             committed: agreed,
-        } = agreement::agree(&communicator, wish)?;
+        } = decision;
         let rank = communicator.rank();
         if lost.contains(&rank) {
             return Err(Error::Excluded { rank });

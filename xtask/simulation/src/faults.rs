@@ -12,7 +12,7 @@ use crate::{os, verdict};
 
 const MOST_FAULTS: u32 = 3;
 /// Even all the faults together must then be survived: no timeout of the libraries is so short.
-const HARMLESS: Duration = Duration::from_millis(200 / MOST_FAULTS as u64);
+pub const HARMLESS: Duration = Duration::from_millis(200 / MOST_FAULTS as u64);
 /// About as many as a rank passes before the calm.
 const POINTS_PER_RANK: u64 = 1000;
 
@@ -89,7 +89,7 @@ impl Fault {
     fn is_survivable(&self, job: &Job) -> bool {
         match self.kind {
             Kind::Freeze | Kind::Partition => self.duration <= HARMLESS,
-            Kind::PortFlap => job.link == LinkChoice::Auto,
+            Kind::PortFlap => job.cluster.link == LinkChoice::Auto,
             _ => false,
         }
     }
@@ -106,18 +106,20 @@ pub fn strike(fault: &Fault, job: &'static Job) {
     if !fault.is_survivable(job) {
         job.disturb();
     }
-    let (life, host) = (job.life(fault.rank), job.hosts[fault.rank]);
+    let (life, host) = (job.life(fault.rank), job.cluster.hosts[fault.rank]);
     match fault.kind {
         Kind::Freeze => {
             life.process.freeze(fault.duration);
             sleep(fault.duration);
         }
-        Kind::Partition => while_parted(host, &[job.hosts[fault.other]], || sleep(fault.duration)),
+        Kind::Partition => while_parted(host, &[job.cluster.hosts[fault.other]], || {
+            sleep(fault.duration)
+        }),
         Kind::Crash | Kind::HostDeath => {
             let unaware = if fault.kind == Kind::Crash {
                 &[][..]
             } else {
-                &job.hosts
+                &job.cluster.hosts
             };
             while_parted(host, unaware, || {
                 job.kill(fault.rank);
@@ -138,7 +140,7 @@ pub fn strike(fault: &Fault, job: &'static Job) {
     tracing::info!(?fault.kind, "IS OVER");
 }
 
-fn while_parted(host: usize, others: &[usize], action: impl FnOnce()) {
+pub fn while_parted(host: usize, others: &[usize], action: impl FnOnce()) {
     let pairs = || {
         others
             .iter()

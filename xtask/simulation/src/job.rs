@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use fastrand::Rng;
-use tensor_transport::{Link, LinkChoice};
 
+use crate::cluster::{Cluster, Life};
 use crate::faults::{self, Fault};
-use crate::os::{self, Card, ProcessId};
+use crate::os;
 use crate::rank::Rank;
 use crate::run::pick;
 use crate::work::Work;
@@ -20,30 +20,8 @@ pub const TIMEOUT: Duration = Duration::from_secs(4);
 /// Faults strike in the rounds before it. It starts once they are over, and nothing in it may fail.
 pub const CALM_ROUND: usize = 2;
 
-/// One process of a rank.
-#[derive(Clone)]
-pub struct Life {
-    pub process: ProcessId,
-    pub cards: Vec<Card>,
-}
-
-impl Life {
-    pub fn end_shortage(&self) {
-        self.process.run_short(0);
-        self.cards.iter().for_each(Card::end_shortage);
-    }
-
-    pub fn leftovers(&self) -> Vec<String> {
-        let of_process = self.process.leftovers().into_iter().map(String::from);
-        (of_process.chain(self.cards.iter().filter_map(Card::leftovers))).collect()
-    }
-}
-
 pub struct Job {
-    /// Of each rank.
-    pub hosts: Vec<usize>,
-    pub link: LinkChoice,
-    pub rails: usize,
+    pub cluster: Cluster,
     pub work: Work,
     pub faults: Vec<Fault>,
     lives: Vec<Mutex<Option<Life>>>,
@@ -57,34 +35,11 @@ pub struct Job {
 impl Job {
     pub fn new(random: &mut Rng) -> Self {
         let size = pick(random, [2, 2, 2, 3, 3, 4, 5]);
-        let only = pick(
-            random,
-            [
-                Some(Link::Shm),
-                Some(Link::Tcp),
-                Some(Link::Rdma),
-                Some(Link::Rdma),
-                None,
-                None,
-            ],
-        );
-        let host_of = |rank| match only {
-            Some(Link::Shm) => 0,
-            _ if rank < 2 => rank,
-            _ => random.usize(..3),
-        };
-        let hosts = Vec::from_iter((0..size).map(host_of));
-        let rails = match only {
-            None => pick(random, [0, 1, 1, 2]),
-            Some(Link::Rdma) => pick(random, [1, 2]),
-            Some(_) => 0,
-        };
+        let cluster = Cluster::new(random, size, 3);
         Self {
             work: Work::new(random, size),
-            faults: faults::choose(random, size, rails),
-            hosts,
-            link: only.map_or(LinkChoice::Auto, LinkChoice::from),
-            rails,
+            faults: faults::choose(random, size, cluster.rails),
+            cluster,
             lives: (0..size).map(|_| Mutex::default()).collect(),
             meetings: (0..size).map(|_| AtomicUsize::new(0)).collect(),
             ended: AtomicUsize::new(0),
@@ -94,19 +49,16 @@ impl Job {
     }
 
     pub fn ranks(&self) -> Range<usize> {
-        0..self.hosts.len()
+        0..self.cluster.hosts.len()
     }
 
     /// Starts the rank's next life, which joins in at the next round.
     pub fn start(&'static self, rank: usize) {
-        let host = self.hosts[rank];
-        let cards = Vec::from_iter((0..self.rails).map(|rail| os::add_card(host, rail)));
-        let names = Vec::from_iter(cards.iter().map(Card::name));
-        let process = os::spawn(format!("rank{rank}"), host, move || {
-            self.work.run(&Rank::new(self, rank, names));
+        let life = Life::start(&self.cluster, format!("rank{rank}"), rank, move |seat| {
+            self.work.run(&Rank::new(self, rank, seat));
             self.ended.fetch_add(1, Relaxed);
         });
-        *self.lives[rank].lock().unwrap() = Some(Life { process, cards });
+        *self.lives[rank].lock().unwrap() = Some(life);
     }
 
     pub fn life(&self, rank: usize) -> Life {
@@ -115,9 +67,7 @@ impl Job {
     }
 
     pub fn kill(&self, rank: usize) {
-        let life = self.life(rank);
-        os::nics(|_| life.cards.iter().for_each(Card::power_off));
-        life.process.kill();
+        self.life(rank).kill();
         self.meetings[rank].fetch_min(CALM_ROUND, Relaxed);
     }
 
@@ -143,7 +93,7 @@ impl Job {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.ended.load(Relaxed) == self.hosts.len()
+        self.ended.load(Relaxed) == self.cluster.hosts.len()
     }
 
     /// From now until the calm, calls may fail.

@@ -13,7 +13,12 @@
 //! - memory is written after it was given back, or a stale handle works;
 //! - anything fails once the faults are over;
 //! - a lease, buffer, descriptor, thread, queue pair or registration is left, or a NIC is misused.
+//!
+//! An [`elastic`] job has faults and checks of its own.
 
+mod canaries;
+mod cluster;
+mod elastic;
 mod faults;
 mod job;
 mod os;
@@ -26,10 +31,17 @@ mod work;
 
 use std::process::ExitCode;
 
-const USAGE: &str = "usage: simulation --seed SEED [--trace] | --seeds FIRST..END";
+use crate::run::Kind;
+
+const USAGE: &str = "usage: simulation [--elastic] (--seed SEED [--trace] | --seeds FIRST..END)";
 
 fn main() -> ExitCode {
-    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let mut arguments = std::env::args().skip(1).peekable();
+    let kind = match arguments.next_if_eq("--elastic") {
+        Some(_) => Kind::Elastic,
+        None => Kind::Plain,
+    };
+    let arguments = Vec::from_iter(arguments);
     let range = |text: &str| {
         let (first, end) = text.split_once("..")?;
         Some(first.parse().ok()?..end.parse().ok()?)
@@ -37,12 +49,12 @@ fn main() -> ExitCode {
     match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         ["--seed", seed, ref rest @ ..] if matches!(rest, [] | ["--trace"]) => {
             if let Ok(seed) = seed.parse() {
-                run::run(seed, !rest.is_empty());
+                run::run(kind, seed, !rest.is_empty());
             }
         }
         ["--seeds", seeds] => {
             if let Some(seeds) = range(seeds) {
-                return seeds::run_all(seeds);
+                return seeds::run_all(kind, seeds);
             }
         }
         _ => {}

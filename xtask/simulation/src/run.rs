@@ -5,22 +5,36 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use crate::cluster::Life;
 use crate::job::{Job, PEER_TIMEOUT};
 use crate::os::{self, Conditions};
-use crate::{faults, trace, verdict};
+use crate::{elastic, faults, trace, verdict};
 
 /// Of real time, on however busy a machine.
 const SECONDS_ALLOWED: u32 = 120;
+
+/// Each has seeds of its own.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// Rounds of transfers or collectives.
+    Plain,
+    /// Training that goes on through the faults.
+    Elastic,
+}
+
+impl Kind {
+    pub fn flag(self) -> Option<&'static str> {
+        matches!(self, Self::Elastic).then_some("--elastic")
+    }
+}
 
 pub fn pick<T: Copy, const N: usize>(random: &mut Rng, choices: [T; N]) -> T {
     choices[random.usize(..N)]
 }
 
-pub fn run(seed: u64, is_traced: bool) -> ! {
+pub fn run(kind: Kind, seed: u64, is_traced: bool) -> ! {
     std::panic::set_hook(Box::new(|panic| verdict::fail(panic)));
-    if is_traced {
-        trace::start();
-    }
+    trace::start(is_traced);
     let random = &mut Rng::with_seed(seed);
     let conditions = Conditions {
         tick: Duration::from_micros(pick(random, [10, 50, 100, 200])),
@@ -31,9 +45,21 @@ pub fn run(seed: u64, is_traced: bool) -> ! {
     };
     os::confine(SECONDS_ALLOWED);
     os::boot(conditions, random.fork());
-    let job: &Job = Box::leak(Box::new(Job::new(random)));
-    tracing::info!(?conditions, hosts = ?job.hosts, link = %job.link, job.rails);
+    tracing::info!(?conditions);
+    let lives = match kind {
+        Kind::Plain => run_rounds(random),
+        Kind::Elastic => elastic::run(random),
+    };
+    // The last threads are on their way out.
+    thread::sleep(Duration::from_millis(100));
+    audit(&lives);
+    verdict::pass()
+}
 
+/// Returns the processes that have ended by themselves.
+fn run_rounds(random: &mut Rng) -> Vec<Life> {
+    let job: &Job = Box::leak(Box::new(Job::new(random)));
+    tracing::info!(?job.cluster);
     job.ranks().for_each(|rank| job.start(rank));
     thread::scope(|scope| {
         for fault in &job.faults {
@@ -48,17 +74,14 @@ pub fn run(seed: u64, is_traced: bool) -> ! {
     }
     job.declare_calm();
     os::wait_until(None, || job.has_ended());
-    // The last threads are on their way out.
-    thread::sleep(Duration::from_millis(100));
-    audit(job);
-    verdict::pass()
+    job.ranks().map(|rank| job.life(rank)).collect()
 }
 
-fn audit(job: &Job) {
-    for rank in job.ranks() {
-        let leftovers = job.life(rank).leftovers();
+fn audit(lives: &[Life]) {
+    for life in lives {
+        let leftovers = life.leftovers();
         if !leftovers.is_empty() {
-            verdict::fail(format_args!("rank {rank} has left behind {leftovers:?}"));
+            verdict::fail(format_args!("{} has left behind {leftovers:?}", life.name));
         }
     }
     if let Some(misuse) = os::nics(|nics| nics.first_misuse()) {

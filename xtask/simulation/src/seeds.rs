@@ -6,6 +6,8 @@ use std::process::{Command, ExitCode};
 use std::sync::Mutex;
 use std::{env, thread};
 
+use crate::run::Kind;
+
 /// More would be the same fault again.
 const MOST_FAILURES: u64 = 10;
 const REPORT_INTERVAL: u64 = 2500;
@@ -17,7 +19,7 @@ struct Progress {
 }
 
 /// Prints each failure, and then the sums of what the runs counted.
-pub fn run_all(seeds: Range<u64>) -> ExitCode {
+pub fn run_all(kind: Kind, seeds: Range<u64>) -> ExitCode {
     let progress = Mutex::new(Progress {
         left: seeds,
         failures: 0,
@@ -29,7 +31,8 @@ pub fn run_all(seeds: Range<u64>) -> ExitCode {
     };
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
-            scope.spawn(|| std::iter::from_fn(next).for_each(|seed| run_one(seed, &progress)));
+            scope
+                .spawn(|| std::iter::from_fn(next).for_each(|seed| run_one(kind, seed, &progress)));
         }
     });
     let progress = progress.into_inner().unwrap();
@@ -40,9 +43,11 @@ pub fn run_all(seeds: Range<u64>) -> ExitCode {
     ExitCode::from(u8::from(progress.failures > 0))
 }
 
-fn run_one(seed: u64, progress: &Mutex<Progress>) {
+fn run_one(kind: Kind, seed: u64, progress: &Mutex<Progress>) {
     let mut command = Command::new(env::current_exe().expect("the program has a path"));
-    let output = command.args(["--seed", &seed.to_string()]).output();
+    let number = seed.to_string();
+    let arguments = Vec::from_iter(kind.flag().into_iter().chain(["--seed", &number]));
+    let output = command.args(&arguments).output();
     let output = output.expect("the program can start itself");
     let mut progress = progress.lock().unwrap();
     if (seed + 1).is_multiple_of(REPORT_INTERVAL) {
@@ -52,7 +57,8 @@ fn run_one(seed: u64, progress: &Mutex<Progress>) {
         progress.failures += 1;
         let said = String::from_utf8_lossy(&output.stderr);
         eprintln!("seed {seed} failed ({}): {}", output.status, said.trim());
-        return eprintln!("    replay it with: cargo xtask simulate --seed {seed} --trace");
+        let arguments = arguments.join(" ");
+        return eprintln!("    replay it with: cargo xtask simulate {arguments} --trace");
     }
     for line in String::from_utf8_lossy(&output.stdout).lines() {
         if let Some((Ok(count), name)) =

@@ -1,4 +1,6 @@
 //! Prints what the libraries and the simulation log, with the virtual time. It changes no schedule.
+//!
+//! Printed or not, what groups log goes to the [witness](crate::elastic::witness).
 
 use std::fmt::{Debug, Write};
 use std::sync::Mutex;
@@ -7,12 +9,17 @@ use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 
-/// The fields of each span so far.
-#[derive(Default)]
-struct Printer(Mutex<Vec<String>>);
+use crate::elastic::witness;
 
-pub fn start() {
-    tracing::subscriber::set_global_default(Printer::default()).expect("there is no other");
+struct Printer {
+    is_on: bool,
+    /// The fields of each so far.
+    spans: Mutex<Vec<String>>,
+}
+
+pub fn start(is_on: bool) {
+    let spans = Mutex::default();
+    tracing::subscriber::set_global_default(Printer { is_on, spans }).expect("there is no other");
 }
 
 fn write_into(line: &mut String) -> impl FnMut(&Field, &dyn Debug) {
@@ -25,12 +32,12 @@ fn write_into(line: &mut String) -> impl FnMut(&Field, &dyn Debug) {
 }
 
 impl Subscriber for Printer {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        self.is_on || witness::hears(metadata)
     }
 
     fn new_span(&self, span: &Attributes<'_>) -> Id {
-        let (mut spans, mut fields) = (self.0.lock().unwrap(), String::new());
+        let (mut spans, mut fields) = (self.spans.lock().unwrap(), String::new());
         span.record(&mut write_into(&mut fields));
         spans.push(fields);
         Id::from_u64(spans.len() as u64)
@@ -40,9 +47,14 @@ impl Subscriber for Printer {
         let mut line = crate::os::whereabouts();
         event.record(&mut write_into(&mut line));
         if let Some(span) = event.parent() {
-            line += &self.0.lock().unwrap()[span.into_u64() as usize - 1];
+            line += &self.spans.lock().unwrap()[span.into_u64() as usize - 1];
         }
-        eprintln!("{line}");
+        if self.is_on {
+            eprintln!("{line}");
+        }
+        if witness::hears(event.metadata()) {
+            witness::note(event);
+        }
     }
 
     fn record(&self, _: &Id, _: &Record<'_>) {}

@@ -11,16 +11,18 @@ use lexopt::prelude::*;
 use crate::{cargo, process};
 
 const ALL_SEEDS: &str = "0..100000";
+const ELASTIC: &str = "--elastic";
 const BUILD: &str = "build --package tensorverbs-simulation";
 
 pub fn main(mut args: lexopt::Parser) -> Result<()> {
     let mut arguments = vec!["--seeds".into(), ALL_SEEDS.into()];
-    let mut is_traced = false;
+    let (mut is_elastic, mut is_traced) = (false, false);
     while let Some(arg) = args.next()? {
         match arg {
             Long("planted") => return planted::check_each(),
             Long("seeds") => arguments = vec!["--seeds".into(), args.value()?],
             Long("seed") => arguments = vec!["--seed".into(), args.value()?],
+            Long("elastic") => is_elastic = true,
             Long("trace") => is_traced = true,
             other => return Err(other.unexpected().into()),
         }
@@ -30,6 +32,7 @@ pub fn main(mut args: lexopt::Parser) -> Result<()> {
         Command::new(build(
             cargo::command(BUILD).args(["--profile", "simulation"]),
         )?)
+        .args(is_elastic.then_some(ELASTIC))
         .args(arguments),
     )
 }

@@ -200,6 +200,7 @@ impl<'a> Agreement<'a> {
                 committed: wishes().map(|it| it.committed).max().unwrap_or(0),
             },
         };
+        tracing::debug!(?decision, "this rank proposes the next group");
         self.propose(&decision, &present, &mut ranks).await?;
         match self.obstacle(&ranks).await? {
             Some(silent) => Err(self.no_quorum(count(&ranks, Standing::Present), silent)),

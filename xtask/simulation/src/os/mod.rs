@@ -172,8 +172,12 @@ pub fn add_card(host: usize, rail: usize) -> Card {
     })
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct ProcessId(usize);
+
+pub fn own_process() -> ProcessId {
+    with(|world, thread| ProcessId(world.thread(thread).process))
+}
 
 pub fn spawn(name: String, host: usize, main: impl FnOnce() + Send + 'static) -> ProcessId {
     let process = with(|world, thread| {

@@ -8,8 +8,9 @@ use std::time::Duration;
 use fastrand::Rng;
 use tensor_transport::{Descriptor, Failure, Node, Operation, Peer, Tensor};
 
+use crate::canaries::Memory;
 use crate::job::TIMEOUT;
-use crate::rank::{Memory, Rank, expect_same};
+use crate::rank::{Rank, expect_same};
 use crate::run::pick;
 use crate::{os, verdict};
 
@@ -211,8 +212,8 @@ impl<'a> Side<'a> {
             None => None,
         };
         match tensor {
-            Some(tensor) => self.rank.reuse(Memory::Pool(tensor), true),
-            None => self.rank.reuse_any(&self.node, self.act.len),
+            Some(tensor) => self.rank.canaries.reuse(Memory::Pool(tensor), true),
+            None => self.rank.canaries.reuse_any(&self.node, self.act.len),
         }
         None
     }
@@ -228,7 +229,7 @@ impl<'a> Side<'a> {
     }
 
     pub fn recycle(&self, tensor: Tensor) {
-        self.rank.reuse(Memory::Pool(tensor), false);
+        self.rank.canaries.reuse(Memory::Pool(tensor), false);
     }
 
     /// Makes a blocking call on the heap, after which the bytes are those of `part`.
@@ -242,7 +243,9 @@ impl<'a> Side<'a> {
         if outcome.is_some() {
             self.expect(&bytes, part);
         }
-        self.rank.reuse(Memory::Heap(bytes), outcome.is_none());
+        self.rank
+            .canaries
+            .reuse(Memory::Heap(bytes), outcome.is_none());
         outcome
     }
 }

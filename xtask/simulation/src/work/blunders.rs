@@ -7,7 +7,8 @@ use gradient_sync::{ParameterServer, ReduceOp, Sgd};
 
 use super::collectives::Member;
 use super::groups::TIMEOUT;
-use crate::rank::{Memory, expect_same};
+use crate::canaries::Memory;
+use crate::rank::expect_same;
 use crate::{os, verdict};
 
 /// Too long to travel with the comparison of the calls.
@@ -86,7 +87,7 @@ impl Blunder {
         }
         returned
             .into_iter()
-            .for_each(|it| rank.reuse(Memory::Pool(it), true));
+            .for_each(|it| rank.canaries.reuse(Memory::Pool(it), true));
         outcome.is_none().then_some(())
     }
 }

@@ -8,7 +8,8 @@ use gradient_sync::{Group, ParameterServer, Parts, ReduceOp, Sgd};
 
 use super::groups::TIMEOUT;
 use super::stream::beside_a_stream;
-use crate::rank::{Memory, Rank, expect_same};
+use crate::canaries::Memory;
+use crate::rank::{Rank, expect_same};
 use crate::run::pick;
 
 #[derive(Clone, Copy, Debug)]
@@ -167,7 +168,9 @@ impl Member<'_> {
         if outcome.is_some() {
             expect_same("a collective", &values, &expected);
         }
-        self.rank.reuse(Memory::Floats(values), outcome.is_none());
+        self.rank
+            .canaries
+            .reuse(Memory::Floats(values), outcome.is_none());
         outcome
     }
 
@@ -186,12 +189,12 @@ impl Member<'_> {
         };
         results.into_iter().try_for_each(|result| {
             let Some(tensor) = result else {
-                self.rank.reuse_any(node, count * size_of::<f32>());
+                self.rank.canaries.reuse_any(node, count * size_of::<f32>());
                 return None;
             };
             let values = tensor.as_slice().expect("it holds floats");
             expect_same("an all-reduce", values, &call.sum(0..group.size(), count));
-            self.rank.reuse(Memory::Pool(tensor), false);
+            self.rank.canaries.reuse(Memory::Pool(tensor), false);
             Some(())
         })
     }

@@ -46,7 +46,7 @@ impl Script {
         rank.each_round(|round| {
             failed = None;
             let round = &self.0[round];
-            let master = os::address_of(rank.job.hosts[0]).to_string();
+            let master = os::address_of(rank.job.cluster.hosts[0]).to_string();
             let builder = Group::builder(rank.number, rank.job.ranks().len()).node(rank.node());
             let builder = builder
                 .master(master, MASTER_PORT)

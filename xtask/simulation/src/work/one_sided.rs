@@ -5,8 +5,8 @@ use std::thread::sleep;
 use tensor_transport::{Batch, Descriptor, ErrorKind, ExportOptions, Piece, Publication, Tensor};
 
 use super::act::{Manner, Side};
+use crate::canaries::Memory;
 use crate::os;
-use crate::rank::Memory;
 
 const WRITES: usize = 3;
 const VERSIONS: usize = 3;
@@ -42,7 +42,7 @@ pub fn fetch(side: &Side<'_>) -> Option<()> {
 pub fn export_for_writing(side: &Side<'_>) -> Option<()> {
     match lend(side, side.zeros()?, ExportOptions::new().writable())? {
         (tensor, true) if side.act.has_begun_to_write.get().is_some() => side.consume(tensor, 0),
-        (tensor, _) => side.rank.reuse(Memory::Pool(tensor), true),
+        (tensor, _) => side.rank.canaries.reuse(Memory::Pool(tensor), true),
     }
     Some(())
 }
@@ -92,6 +92,7 @@ pub fn take_arrivals(side: &Side<'_>) -> Option<()> {
     };
     let outcome = (0..WRITES).try_for_each(take);
     side.rank
+        .canaries
         .reuse(Memory::Pool(side.wait(buffer.close())?), true);
     outcome
 }
