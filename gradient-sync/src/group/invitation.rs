@@ -5,7 +5,7 @@ use tensor_transport::{Node, Operation, Peer, Tensor};
 
 /// The key that it is sent under.
 pub(crate) const INVITATION: &str = "tensorverbs/invitation";
-/// So many ranks send it, so that the loss of one leaves nobody waiting.
+/// So many ranks send it at first. The others do if the group cannot be made.
 const SENDERS: usize = 3;
 
 #[derive(Serialize, Deserialize)]
@@ -18,7 +18,6 @@ pub(crate) struct Invitation {
 }
 
 /// Dropping it takes back the copies that nobody needed.
-#[derive(Default)]
 pub(super) struct Sent(Vec<Operation<Tensor>>);
 
 impl Drop for Sent {
@@ -28,12 +27,15 @@ impl Drop for Sent {
 }
 
 impl Invitation {
-    /// Does this rank's part in telling the newcomers.
+    pub(super) fn is_first_sent_by(&self, node: &Node) -> bool {
+        let old = &self.members[..self.members.len() - self.newcomers];
+        old.iter().take(SENDERS).any(|&it| it == node.peer())
+    }
+
+    /// Tells the newcomers.
     pub(super) fn send(&self, node: &Node) -> Sent {
-        let (old, new) = self.members.split_at(self.members.len() - self.newcomers);
-        if new.is_empty() || !old.iter().take(SENDERS).any(|&it| it == node.peer()) {
-            return Sent::default();
-        }
+        let new = &self.members[self.members.len() - self.newcomers..];
+        let others = new.iter().filter(|&&it| it != node.peer());
         let bytes = postcard::to_stdvec(self).expect("an invitation always serializes");
         let send = |&to| match node.tensor_from(&bytes, [bytes.len()]) {
             Ok(tensor) => Some(node.send(to, INVITATION, tensor)),
@@ -42,7 +44,7 @@ impl Invitation {
                 None
             }
         };
-        Sent(new.iter().filter_map(send).collect())
+        Sent(others.filter_map(send).collect())
     }
 
     /// The invitation in `bytes`, with addresses that serve on this host.

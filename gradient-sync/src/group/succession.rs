@@ -95,9 +95,8 @@ impl Succession {
         let mut futile = 0;
         loop {
             let (node, next) = (&self.node, &self.next);
-            let invitations = next.send(node);
+            let mut invitations = next.is_first_sent_by(node).then(|| next.send(node));
             let formed = Group::over(node, next.id, next.members.clone(), self.place, None);
-            drop(invitations);
             match formed {
                 Ok(group) => {
                     group.lineage.committed.store(next.committed, Relaxed);
@@ -105,6 +104,8 @@ impl Succession {
                 }
                 Err(error) if is_loss(&error) && futile < FUTILE_TRIES => {
                     tracing::debug!(%error, "a rank was lost while the next group was made");
+                    // The agreement waits for the newcomers too, and the first senders may be gone.
+                    invitations.get_or_insert_with(|| next.send(node));
                     futile = if self.advance(None)? { 0 } else { futile + 1 };
                 }
                 Err(error) => {

@@ -9,6 +9,7 @@ use tensor_transport::{ConnectionError, ErrorKind, Link, LinkChoice, Node, NodeB
 use super::caller::Caller;
 use super::door::{Doorkeeper, NoDoor, is_posted_door_open};
 use super::environment::{Meeting, Placement};
+use super::invitee::Invitee;
 use super::launcher::MAX_SIZE;
 use super::master::{Host, Master};
 use super::rendezvous::{Met, Own, new_id};
@@ -220,10 +221,20 @@ impl GroupBuilder {
             },
             started: None,
             deadline: None,
+            invitee: Invitee::default(),
+        };
+        let listen = |invitee: &Invitee| {
+            listener::host(
+                own.clone(),
+                for_meeting.clone(),
+                &master,
+                size,
+                self.is_elastic.then_some(invitee),
+            )
         };
         let mut met = match rank {
             0 if !(self.is_elastic && is_posted_door_open(&master, &for_meeting)) => {
-                listener::host(own, for_meeting.clone(), &master, size, self.is_elastic)?
+                listen(&caller.invitee)?
             }
             _ => Met::Elsewhere(None),
         };
@@ -231,9 +242,13 @@ impl GroupBuilder {
             met = match met {
                 Met::Roster(node, id, members) => break form(&node, id, members)?,
                 Met::Admitted(node, invitation) => break Group::invited(node, host, invitation)?,
-                Met::Elsewhere(door) => caller.attend(door)?,
+                Met::Elsewhere(door) => match caller.attend(door)? {
+                    Met::Elsewhere(None) if caller.may_listen() => listen(&caller.invitee)?,
+                    met => met,
+                },
             };
         };
+        drop(caller);
         if self.is_elastic {
             let keeper = Doorkeeper::start(group.transport().clone(), for_meeting, master)?;
             group.open_door(Box::new(keeper));

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use tensor_transport::communicator::describe_ranks;
 use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Operation, Peer, interrupt};
 
+use super::invitee::Invitee;
 use super::master::Master;
 use super::rendezvous::{
     GRACE, HEAD_START, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, park,
@@ -17,7 +18,6 @@ use super::rendezvous::{
 };
 use super::roster::{Hello, Member, Purpose, Reply, peers};
 use crate::error::printable;
-use crate::group::{INVITATION, Invitation};
 use crate::{Error, JoinError, Result};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -34,11 +34,26 @@ pub(super) struct Caller<'a> {
     /// From the first call on.
     pub started: Option<(Node, Member)>,
     pub deadline: Option<Instant>,
+    pub invitee: Invitee,
 }
 
 impl Caller<'_> {
+    /// Whether this is a newcomer that the job will call at the master's address, if no door is there.
+    pub fn may_listen(&self) -> bool {
+        let is_known = matches!(self.master, Master::Known(..));
+        self.rank == 0 && self.purpose == Purpose::StartOrEnter && is_known
+    }
+
     /// Greets whoever is at `door`, or else at the master's address.
     pub fn attend(&mut self, door: Option<SocketAddr>) -> Result<Met> {
+        if let Some(met) = self.invitee.poll()? {
+            return Ok(met);
+        }
+        self.greet(door)
+            .or_else(|error| self.invitee.give_up()?.ok_or(error))
+    }
+
+    fn greet(&mut self, door: Option<SocketAddr>) -> Result<Met> {
         let caller = self.for_meeting.clone().no_listener().build()?;
         let mut dials = Dials {
             pending: Vec::new(),
@@ -49,9 +64,17 @@ impl Caller<'_> {
         let door = door.map(|it| Master::known(&it.ip().to_string(), it.port()));
         let (door, builder) = (door.transpose()?, self.for_meeting.clone());
         let target = door.as_ref().unwrap_or(self.master);
-        let listener = reach(&caller, builder, target, self.rank, &mut dials)?;
+        let gives_up = |dials: &Dials, pause| {
+            // A door may close for good, and the job must then be looked for afresh.
+            let is_gone = pause == LONGEST_PAUSE && dials.pending.is_empty();
+            self.invitee.has_news() || is_gone && (door.is_some() || self.may_listen())
+        };
+        let listener = reach(&caller, builder, target, self.rank, &mut dials, gives_up)?;
         let Dials { deadline, .. } = { dials };
         self.deadline = Some(deadline);
+        let Some(listener) = listener else {
+            return Ok(Met::Elsewhere(None));
+        };
         // Of several dials that reached rank 0, only the connection knows which one made it.
         let connected = caller.peers().into_iter().find(|&peer| peer == listener);
         let dialled = connected.and_then(|peer| peer.address());
@@ -87,6 +110,9 @@ impl Caller<'_> {
         loop {
             while !replying.wait_for(interrupt::INTERVAL) {
                 interrupt::poll()?;
+                if self.invitee.has_news() {
+                    return Ok(Met::Elsewhere(None));
+                }
             }
             let reply = match replying.wait() {
                 Ok(reply) => reply,
@@ -105,7 +131,7 @@ impl Caller<'_> {
                     let door = Member { address, ..member }.address_from(dialled.ip());
                     return Ok(Met::Elsewhere(Some(door)));
                 }
-                Some(Reply::Wait) => return self.await_invitation(node, &caller, deadline),
+                Some(Reply::Wait) => return self.await_invitation(&node, &caller, deadline),
                 _ => return Err(Error::Garbled { rank: 0 }),
             }
             replying = listen();
@@ -126,45 +152,37 @@ impl Caller<'_> {
     /// The door counts this process as waiting for as long as `caller` is connected.
     fn await_invitation(
         &mut self,
-        node: Node,
+        node: &Node,
         caller: &Node,
         mut deadline: Instant,
     ) -> Result<Met> {
-        let mut invitation = node.recv_any(INVITATION).timeout(Duration::MAX);
-        let waker = unparker();
-        let received = loop {
-            if let Poll::Ready(it) =
-                Pin::new(&mut invitation).poll(&mut Context::from_waker(&waker))
-            {
-                break it;
+        self.invitee.listen(node);
+        loop {
+            if let Some(met) = self.invitee.poll()? {
+                return Ok(met);
             }
-            if caller.peers().is_empty() || Instant::now() >= deadline {
-                break invitation.cancel();
+            if Instant::now() >= deadline {
+                let timeout = caller.timeout();
+                return Err(JoinError::NotAdmitted { timeout }.into());
+            }
+            if caller.peers().is_empty() {
+                self.deadline = Some(deadline);
+                return Ok(Met::Elsewhere(None));
             }
             deadline += park(deadline)?;
-        };
-        self.deadline = Some(deadline);
-        match received {
-            Ok((sender, bytes)) => match Invitation::read(bytes.as_bytes()?, sender) {
-                Some(invitation) => Ok(Met::Admitted(node, invitation)),
-                None => Err(Error::Garbled { rank: 0 }),
-            },
-            Err(_) if Instant::now() < deadline => Ok(Met::Elsewhere(None)),
-            Err(_) => Err(Error::Join(JoinError::NotAdmitted {
-                timeout: caller.timeout(),
-            })),
         }
     }
 }
 
-/// Dials until rank 0 answers.
+/// Dials until rank 0 answers, or it `gives_up`, which is told the present pause between dials.
 fn reach(
     caller: &Node,
     mut for_meeting: NodeBuilder,
     master: &Master,
     rank: usize,
     dials: &mut Dials,
-) -> Result<Peer> {
+    gives_up: impl Fn(&Dials, Duration) -> bool,
+) -> Result<Option<Peer>> {
     let mut pause = FIRST_PAUSE;
     let mut first_refusal = None;
     let mut warning = Some(Instant::now() + SILENT_WAIT);
@@ -177,7 +195,7 @@ fn reach(
         for address in addresses {
             if is_trusted {
                 if let Some(listener) = dials.add(caller, address)? {
-                    return Ok(listener);
+                    return Ok(Some(listener));
                 }
                 continue;
             }
@@ -190,7 +208,7 @@ fn reach(
             dials.note(&error);
         }
         if let Some(listener) = dials.wait(pause, |_| false)? {
-            return Ok(listener);
+            return Ok(Some(listener));
         }
         pause = LONGEST_PAUSE.min(pause * 3 / 2);
         if Instant::now() >= dials.deadline {
@@ -199,6 +217,9 @@ fn reach(
                 timeout: caller.timeout(),
                 cause: dials.cause(),
             }));
+        }
+        if gives_up(dials, pause) {
+            return Ok(None);
         }
         if warning.take_if(|due| *due <= Instant::now()).is_some() {
             let cause = printable(&dials.cause());

@@ -10,6 +10,7 @@ use rustix::process::{Resource, getrlimit};
 use tensor_transport::communicator::describe_ranks;
 use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Peer};
 
+use super::invitee::Invitee;
 use super::master::Master;
 use super::rendezvous::{
     GRACE, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, new_id, park,
@@ -26,13 +27,15 @@ struct Caller<'a> {
     warning: Option<Instant>,
 }
 
+/// Only a rank of an elastic job has an `invitee`.
 pub(super) fn host(
     own: Own,
     for_meeting: NodeBuilder,
     master: &Master,
     size: usize,
-    is_elastic: bool,
+    invitee: Option<&Invitee>,
 ) -> Result<Met> {
+    let (is_elastic, is_invited) = (invitee.is_some(), || invitee.is_some_and(Invitee::has_news));
     check_open_files(size)?;
     let ip = master.bind_ip();
     let here = match ip {
@@ -59,9 +62,12 @@ pub(super) fn host(
         .then(start)
         .transpose()?;
     let mut roster = Roster::new(size);
-    let callers = collect(&listeners, &mut roster);
+    let callers = collect(&listeners, &mut roster, is_invited);
     master.close_listeners(&listeners);
     let (callers, door) = callers?;
+    if is_invited() {
+        return Ok(Met::Elsewhere(None));
+    }
     if let Some(door) = door {
         let (reply, met) = match is_elastic {
             true => (
@@ -173,6 +179,7 @@ fn check_open_files(size: usize) -> Result<()> {
 fn collect<'a>(
     listeners: &'a [Node],
     roster: &mut Roster,
+    is_invited: impl Fn() -> bool,
 ) -> Result<(Vec<Caller<'a>>, Option<SocketAddr>)> {
     let timeout = timeout_of(&listeners[0]);
     let mut deadline = Instant::now() + timeout;
@@ -214,7 +221,10 @@ fn collect<'a>(
             }
             false
         });
-        if door.is_some() || (roster.is_full() && !roster.is_doomed()) || Instant::now() >= deadline
+        if door.is_some()
+            || is_invited()
+            || (roster.is_full() && !roster.is_doomed())
+            || Instant::now() >= deadline
         {
             return Ok((callers, door));
         }

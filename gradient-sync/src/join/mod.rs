@@ -7,6 +7,7 @@ mod environment;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod host;
+mod invitee;
 mod launcher;
 mod listener;
 mod master;
