@@ -187,7 +187,9 @@ impl<'a, T: Weight> ServerBuilder<'a, T> {
     ///
     /// # Errors
     /// [`Error::Build`] on every rank if any has bad settings, others than rank 0, or too little
-    /// memory. The group survives that. Otherwise as [`Group::barrier`].
+    /// memory. The group survives that. Otherwise as [`Group::barrier`]. An elastic server fails in
+    /// the same way if rank 0 is lost before the others have its weights, and a newcomer's with
+    /// [`Error::StateLost`] if all who had the weights are lost.
     ///
     /// The failure has the [buffers](Self::buffers), in the order in which they were given. If the
     /// group failed while rank 0's weights were arriving, the one that they were going to is missing

@@ -10,6 +10,7 @@ use crate::server::spec::{Prepared, ServerSpec};
 use crate::{Error, Failure, Result};
 
 pub(in crate::server) fn build(mut spec: ServerSpec<'_>) -> Result<Core, Failure> {
+    let is_root = spec.group.latest().rank() == 0;
     let prepared = match prepare(&mut spec) {
         Ok(prepared) => prepared,
         Err(error) => return Err(Failure::new(error, spec.buffers)),
@@ -18,7 +19,7 @@ pub(in crate::server) fn build(mut spec: ServerSpec<'_>) -> Result<Core, Failure
     core.memory = Some(memory);
     let outcome = match core.was_admitted {
         true => core.rebalance(Cargo::State),
-        false => core.retrying(Cargo::State, Core::start_from_rank_0),
+        false => core.retrying(Cargo::State, |core| core.start_from_rank_0(is_root)),
     };
     match outcome {
         Ok(()) => Ok(core),
@@ -64,9 +65,16 @@ fn prepare(spec: &mut ServerSpec<'_>) -> Result<Prepared> {
 
 impl Core {
     /// It makes all the state anew, so it does not matter if some has been lost already.
-    fn start_from_rank_0(&mut self) -> Result<()> {
+    /// `is_root` says whether this was rank 0 when the build began.
+    fn start_from_rank_0(&mut self, is_root: bool) -> Result<()> {
         let signature = self.signature(ServerCall::Build);
         let mut call = CompoundCall::new(self.group.guard()?, signature);
+        // The next rank may have only part of its weights, and none of its own worth training.
+        let has_weights = match self.group.rank() == 0 && !is_root {
+            true => Err("the process was lost before it had handed out the first weights".into()),
+            false => Ok(()),
+        };
+        call.on_every_rank(has_weights, |rank, problem| Error::Build { rank, problem })?;
         let memory = self.memory.as_mut().ok_or(Error::StepFailed)?;
         for tensor in memory
             .weights

@@ -152,6 +152,13 @@ impl Core {
             .as_mut()
             .zip(self.memory.as_mut())
             .ok_or(Error::StepFailed)?;
+        // Only newcomers are left, and they have not even the weights.
+        let owners = membership.owners_in(&group);
+        if !owners.ranks.is_empty() && owners.ranks.iter().all(Option::is_none) {
+            return Err(Error::StateLost {
+                ranks: arrival.lost,
+            });
+        }
         self.layout = memory.replace_shards(arrival.shards);
         let mut roles = Vec::from_iter(arrival.sums.into_iter().map(Vec::into_iter));
         for bucket in memory.gradients.iter_mut().flatten() {
