@@ -7,6 +7,19 @@ use tensor_transport::{ConnectionError, ErrorKind, Health, Node, Peer};
 /// A process that is dying may still take a call, and then hang up.
 const DIALS: usize = 4;
 
+/// Whether the error came of waiting in vain. The host of a process that has exited answers at once.
+pub(super) fn is_silence(error: &tensor_transport::Error) -> bool {
+    use ConnectionError::*;
+    match error.kind() {
+        ErrorKind::Connection(Unreachable { cause, .. }) => !matches!(
+            cause.kind(),
+            io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset
+        ),
+        ErrorKind::Connection(Silent(_) | SetupTimeout(_)) | ErrorKind::Timeout(_) => true,
+        _ => false,
+    }
+}
+
 /// Whether its host says that nothing listens at its address, or another process does.
 ///
 /// After a silence that is not enough: the peer may have gone on without this rank, and handed the
@@ -21,7 +34,12 @@ pub(super) async fn has_exited(node: &Node, peer: Peer) -> bool {
     let Some(address) = peer.address() else {
         return false;
     };
-    if was_apart || matches!(health, Ok(Health::Alive)) {
+    let has_hung_up = match health {
+        Ok(Health::Unreachable(error)) => !is_silence(&error),
+        Ok(Health::Restarted) => true,
+        _ => false,
+    };
+    if was_apart || !has_hung_up {
         return false;
     }
     for _ in 0..DIALS {

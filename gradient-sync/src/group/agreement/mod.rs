@@ -82,6 +82,8 @@ enum Standing {
     /// It has said that it will take no part.
     Left,
     Lost,
+    /// It is lost, and nothing came back from its host. It may have gone on without this rank.
+    CutOff,
 }
 
 /// The communicator on which the ranks of the group with this id agree. Dropping it with no
@@ -147,7 +149,7 @@ impl<'a> Agreement<'a> {
         let mut ranks = vec![Standing::Awaited; self.communicator.size()];
         for leader in 0..self.communicator.rank() {
             ranks[leader] = match self.own.silent.contains(&leader) {
-                true => Standing::Lost,
+                true => Standing::CutOff,
                 false => self.follow(leader).await?,
             };
         }
@@ -266,6 +268,9 @@ impl<'a> Agreement<'a> {
         if is_majority(count(ranks, Standing::Present), self.communicator) {
             return Ok(None);
         }
+        if let Some(rank) = ranks_that(ranks, Standing::CutOff).next() {
+            return Ok(Some(rank));
+        }
         let deadline = &mut self.deadline(1);
         for rank in ranks_that(ranks, Standing::Awaited).chain(ranks_that(ranks, Standing::Lost)) {
             let (node, peer) = (self.communicator.node(), self.communicator.member(rank));
@@ -347,6 +352,7 @@ impl<'a> Agreement<'a> {
 fn standing_after(error: tensor_transport::Error) -> Result<Standing, Stop> {
     match error.kind() {
         ErrorKind::Left => Ok(Standing::Left),
+        ErrorKind::Connection(_) if exits::is_silence(&error) => Ok(Standing::CutOff),
         ErrorKind::Connection(_) | ErrorKind::Aborted(_) => Ok(Standing::Lost),
         _ => Err(error.into()),
     }
