@@ -31,12 +31,39 @@ fn six_hundred_seeds_pass_and_meet_every_link_and_fault() {
 }
 
 #[test]
+fn elastic_jobs_train_through_every_fault_on_every_link() {
+    let counts = simulate(&["--elastic", "--seeds", "0..250"]);
+    let faults = "Crash Freeze HostDeath Isolation Join Partition Reset";
+    let faults = faults.split(' ').map(|fault| format!("faults: {fault}"));
+    let links = ["rdma", "shm", "tcp"].map(|link| format!("connections on {link}"));
+    let ends = ["Excluded", "NoQuorum", "StateLost"].map(|end| format!("ended with {end}"));
+    // The cues are lines of the libraries' log, and would be lost with a change of wording.
+    let cues = ["Failure", "Proposal", "Decision"].map(|cue| format!("cues: {cue}"));
+    let others = [
+        "250 seeds passed",
+        "trained to the end",
+        "newcomers admitted",
+        "faults in a change of the group",
+        "summed without a lost rank",
+        "kept the gradients of a lost rank",
+    ];
+    let others = others.map(String::from);
+    for expected in faults.chain(links).chain(ends).chain(cues).chain(others) {
+        assert!(counts.contains(&expected), "no {expected:?} in:\n{counts}");
+    }
+}
+
+#[test]
 fn a_seed_replays_its_whole_schedule_even_when_traced() {
     let mut last = String::new();
-    for seed in (0..20).map(|seed| seed.to_string()) {
-        let run = simulate(&["--seed", &seed]);
-        assert_eq!(simulate(&["--seed", &seed, "--trace"]), run, "seed {seed}");
-        assert!(run.starts_with("schedule ") && run != last);
-        last = run;
+    for (kind, count) in [(&[][..], 20), (&["--elastic"], 8)] {
+        for seed in (0..count).map(|seed| seed.to_string()) {
+            let arguments = [kind, &["--seed", &seed]].concat();
+            let run = simulate(&arguments);
+            let traced = simulate(&[&arguments[..], &["--trace"]].concat());
+            assert_eq!(traced, run, "{arguments:?}");
+            assert!(run.starts_with("schedule ") && run != last);
+            last = run;
+        }
     }
 }

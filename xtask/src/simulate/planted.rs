@@ -1,15 +1,16 @@
 //! Plants bugs in a copy of the source, to show that the simulation catches them.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::{cargo, process};
 
 /// Each bug must show within these.
-const SEEDS: &str = "0..2000";
+const SEEDS: &str = "0..5000";
 /// One build has all the bugs, and this wakes one.
 const VARIABLE: &str = "PLANTED_BUG";
 
@@ -21,7 +22,7 @@ struct Bug {
     wrong: &'static str,
 }
 
-const BUGS: [Bug; 9] = [
+const PLAIN_BUGS: [Bug; 9] = [
     Bug {
         name: "a lost credit",
         file: "cm-endpoint/src/link/rdma/transmit.rs",
@@ -81,6 +82,66 @@ const BUGS: [Bug; 9] = [
     },
 ];
 
+const AGREEMENT: &str = "gradient-sync/src/group/agreement/mod.rs";
+
+/// Only elastic jobs can show these.
+const ELASTIC_BUGS: [Bug; 8] = [
+    Bug {
+        name: "a group without a quorum",
+        file: AGREEMENT,
+        right: "if is_majority(count(ranks, Standing::Present)",
+        wrong: "if IS_PLANTED || is_majority(count(ranks, Standing::Present)",
+    },
+    Bug {
+        name: "an accepted proposal that the next leader ignores",
+        file: AGREEMENT,
+        right: "|it| it.accepted.as_ref()",
+        wrong: "|it| it.accepted.as_ref().filter(|_| !IS_PLANTED)",
+    },
+    Bug {
+        name: "a decision that nobody has accepted",
+        file: AGREEMENT,
+        right: "self.propose(&decision, &present, &mut ranks).await?;",
+        wrong: "if !IS_PLANTED { self.propose(&decision, &present, &mut ranks).await?; }",
+    },
+    Bug {
+        name: "a rank that was cut off, and takes the others' exit for a quorum",
+        file: "gradient-sync/src/group/agreement/exits.rs",
+        right: "use ConnectionError::*;",
+        wrong: "use ConnectionError::*; if IS_PLANTED { return false; }",
+    },
+    Bug {
+        name: "a commit without its barrier",
+        file: "gradient-sync/src/group/retrying.rs",
+        right: "(Some(outcome), group.commit())",
+        wrong: "(Some(outcome), if IS_PLANTED { Ok(()) } else { group.commit() })",
+    },
+    Bug {
+        name: "a commit that the agreement does not carry",
+        file: AGREEMENT,
+        right: "wishes().map(|it| it.committed)",
+        wrong: "wishes().take(if IS_PLANTED { 1 } else { usize::MAX }).map(|it| it.committed)",
+    },
+    Bug {
+        name: "updated weights that are not moved to their new owners",
+        file: "gradient-sync/src/server/elastic/rebalance.rs",
+        right: "Cargo::State => {}",
+        wrong: "Cargo::State => {} Cargo::Weights if IS_PLANTED => {}",
+    },
+    Bug {
+        name: "a newcomer that is not told the count of updates",
+        file: "gradient-sync/src/server/elastic/briefing.rs",
+        right: "updates: core.updates.clone(),",
+        wrong: "updates: core.updates.iter().map(|&it| if IS_PLANTED { 0 } else { it }).collect(),",
+    },
+];
+
+/// Each with the option for the kind of job that shows it.
+fn bugs() -> impl Iterator<Item = (&'static Bug, Option<&'static str>)> {
+    let plain = PLAIN_BUGS.iter().map(|bug| (bug, None));
+    plain.chain(ELASTIC_BUGS.iter().map(|bug| (bug, Some(super::ELASTIC))))
+}
+
 impl Bug {
     fn plant_in(&self, source: &str) -> Result<String> {
         let places = source.matches(self.right).count();
@@ -109,27 +170,33 @@ pub fn check_each() -> Result<()> {
     let program = super::build(&mut build)?;
 
     let mut missed = Vec::new();
-    for bug in &BUGS {
-        let mut run = Command::new(&program);
-        let output = run
-            .args(["--seeds", SEEDS])
-            .env(VARIABLE, bug.name)
-            .output()?;
-        let Some(failure) = String::from_utf8_lossy(&output.stderr)
-            .lines()
-            .next()
-            .map(String::from)
-        else {
+    for (bug, kind) in bugs() {
+        let simulation = || {
+            let mut command = Command::new(&program);
+            command.args(kind);
+            command
+        };
+        let Some(failure) = first_failure(simulation().env(VARIABLE, bug.name))? else {
             missed.push(bug.name);
             continue;
         };
         let seed = failure.split(' ').nth(1).context("it names no seed")?;
-        let without_bug = process::read(Command::new(&program).args(["--seed", seed]));
+        let without_bug = process::read(simulation().args(["--seed", seed]));
         without_bug.context("the seed fails without the bug too")?;
         println!("{}: caught\n    {failure}", bug.name);
     }
     ensure!(missed.is_empty(), "seeds {SEEDS} did not catch {missed:?}");
     Ok(())
+}
+
+fn first_failure(simulation: &mut Command) -> Result<Option<String>> {
+    let simulation = simulation.args(["--seeds", SEEDS]).stdout(Stdio::null());
+    let mut run = simulation.stderr(Stdio::piped()).spawn()?;
+    let said = BufReader::new(run.stderr.take().context("it has a pipe")?);
+    let failure = (said.lines().map_while(Result::ok)).find(|it| it.starts_with("seed "));
+    run.kill()?;
+    run.wait()?;
+    Ok(failure)
 }
 
 fn copy_with_bugs(copy: &Path) -> Result<()> {
@@ -139,7 +206,7 @@ fn copy_with_bugs(copy: &Path) -> Result<()> {
     let root = cargo::workspace_root();
     for file in &cargo::source_files()? {
         let mut bytes = fs::read(root.join(file)).with_context(|| format!("cannot read {file}"))?;
-        for bug in BUGS.iter().filter(|bug| bug.file == file) {
+        for (bug, _) in bugs().filter(|(bug, _)| bug.file == file) {
             bytes = bug.plant_in(str::from_utf8(&bytes)?)?.into();
         }
         let path = copy.join(file);
@@ -155,7 +222,7 @@ mod tests {
 
     #[test]
     fn every_bug_still_has_its_place() {
-        for bug in &BUGS {
+        for (bug, _) in bugs() {
             let source = fs::read_to_string(cargo::workspace_root().join(bug.file)).unwrap();
             assert_ne!(bug.plant_in(&source).unwrap(), source);
         }

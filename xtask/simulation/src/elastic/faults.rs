@@ -8,7 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::job::{Job, SPARE_RANKS};
-use super::roll::Stage;
+use super::roll::Processes;
 use super::witness::{self, Cue};
 use crate::faults::while_parted;
 use crate::run::pick;
@@ -25,7 +25,7 @@ const STEPS_FOR_CUE: u64 = 3;
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     Crash,
-    /// The same, but nobody hears its sockets close.
+    /// All its processes are killed, and nobody hears their sockets close.
     HostDeath,
     Freeze,
     /// Between two hosts, which both still reach the others.
@@ -116,87 +116,88 @@ fn await_cue(cue: Cue, job: &Job) -> Option<usize> {
 
 impl Fault {
     fn strike(&self, job: &'static Job, cued: Option<usize>) {
-        let running = Vec::from_iter(job.roll().running().iter());
-        let [any, other] = self.choices.map(|it| running[it % running.len()]);
+        let running = job.roll().running();
+        let pick = |choice| running.iter().cycle().nth(choice).expect("the job runs");
+        let [any, other] = self.choices.map(pick);
         let is_aimed = self.cue.is_some_and(|(_, is_aimed)| is_aimed);
-        let victim = cued
-            .filter(|it| is_aimed && running.contains(it))
-            .unwrap_or(any);
+        let victim = cued.filter(|&it| is_aimed && running.contains(it));
+        let victim = victim.unwrap_or(any);
         tracing::info!(fault = ?self, victim, other, "STRIKES");
         verdict::count(format!("faults: {:?}", self.kind));
         if cued.is_some() {
             verdict::count("faults in a change of the group");
         }
-        let mut roll = job.roll();
-        let (life, host) = (roll.0[victim].life.clone(), roll.0[victim].host);
-        let (rank, far) = (roll.0[victim].rank, roll.0[other].host);
-        roll.0
-            .iter_mut()
-            .for_each(|it| it.had_rough_join |= self.kind != Kind::Join);
-        drop(roll);
+        for record in &mut job.roll().0 {
+            record.had_rough_join |= self.kind != Kind::Join;
+        }
+        let [host, far] = [victim, other].map(|it| job.roll().0[it].host);
+        let on = |host| running.among(job.roll().that(|it| it.host == host));
+        let (alone, hosts) = (Processes::one(victim), &job.cluster.hosts);
         let last = || sleep(self.duration);
-        let kill = || {
-            life.kill();
-            job.roll().0[victim].stage = Stage::Killed;
-        };
         match self.kind {
-            Kind::Crash => {
-                kill();
-                // Only a launcher's pause, in which the job would take many steps.
-                sleep(self.duration / 200);
-            }
-            Kind::HostDeath => job.while_troubled(|| {
-                job.roll().trouble(|it| it.host == host);
-                while_parted(host, &job.cluster.hosts, || {
-                    kill();
-                    last();
+            Kind::HostDeath if on(host) != running => {
+                let victims = on(host);
+                job.while_troubled(|| {
+                    job.roll().trouble(victims);
+                    while_parted(host, hosts, || {
+                        job.roll().kill(victims);
+                        last();
+                    });
                 });
-            }),
-            Kind::Freeze => self.silence(
-                job,
-                |it| it == victim,
-                || {
-                    life.process.freeze(self.duration);
-                    last();
-                },
-            ),
-            Kind::Partition | Kind::Isolation => {
-                let is_pair = self.kind == Kind::Partition;
-                let hit = job
-                    .roll()
-                    .that(|it| it.host == host || is_pair && it.host == far);
-                let others = if is_pair {
-                    &[far][..]
-                } else {
-                    &job.cluster.hosts
-                };
-                self.silence(
-                    job,
-                    |it| hit.contains(it),
-                    || while_parted(host, others, last),
-                );
+                self.restart(job, victims);
             }
+            Kind::Crash | Kind::HostDeath => {
+                job.roll().kill(alone);
+                // Only a launcher's pause, since the job would take many steps in a long one.
+                sleep(self.duration / 200);
+                self.restart(job, alone);
+            }
+            Kind::Freeze => self.silence(job, alone, || {
+                job.roll().0[victim].life.process.freeze(self.duration);
+                last();
+            }),
+            Kind::Partition => {
+                self.silence(job, on(host).with(on(far)), || {
+                    while_parted(host, &[far], last)
+                });
+            }
+            Kind::Isolation => self.silence(job, on(host), || {
+                // If it is no minority, it is the others that are cut off.
+                let members = job.roll().members();
+                if self.duration > HARMLESS && 2 * members.among(on(host)).len() >= members.len() {
+                    job.roll().trouble(running);
+                }
+                let steps = job.ledger().steps();
+                while_parted(host, hosts, last);
+                // Unless the others have gone on by now, it may win some over, and drop the rest.
+                if self.duration > HARMLESS && job.ledger().steps() < steps + 2 {
+                    job.roll().trouble(running);
+                }
+            }),
             Kind::Reset => job.while_troubled(|| {
-                job.roll().trouble(|_| true);
+                job.roll().trouble(running);
                 os::network(|network| network.reset_any());
             }),
             Kind::Join => job.start(job.size + self.choices[0] % SPARE_RANKS),
         }
-        // Newcomers may have no other way to find the job.
-        let is_needed = job.keeps_master && rank == 0;
-        if matches!(self.kind, Kind::Crash | Kind::HostDeath) && (self.restarts || is_needed) {
-            job.start(rank);
-        }
         tracing::info!(?self.kind, "IS OVER");
     }
 
-    fn silence(&self, job: &Job, is_hit: impl Fn(usize) -> bool, fault: impl FnOnce()) {
+    fn restart(&self, job: &'static Job, victims: Processes) {
+        for victim in victims.iter() {
+            let rank = job.roll().0[victim].rank;
+            // Newcomers may have no other way to find the job.
+            if self.restarts || job.keeps_master && rank == 0 {
+                job.start(rank);
+            }
+        }
+    }
+
+    fn silence(&self, job: &Job, victims: Processes, fault: impl FnOnce()) {
         if self.duration <= HARMLESS {
             return fault();
         }
-        for (process, record) in job.roll().0.iter_mut().enumerate() {
-            record.is_troubled |= is_hit(process);
-        }
+        job.roll().trouble(victims);
         job.while_troubled(fault);
     }
 }

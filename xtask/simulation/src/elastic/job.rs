@@ -92,7 +92,8 @@ impl Job {
             host: self.cluster.hosts[rank],
             stage: Stage::Joining,
             peer: None,
-            companions: Processes::default(),
+            companions: (0..self.size).filter(|_| process < self.size).collect(),
+            steps: 0,
             is_troubled: is_rough,
             had_rough_join: is_rough || self.ledger().steps() < self.recovered_at.load(Relaxed),
         });
@@ -129,7 +130,7 @@ impl Job {
             for process in due().iter().filter(|_| !self.is_winding_up.load(Relaxed)) {
                 let rank = self.roll().0[process].rank;
                 self.start(rank);
-                restarted = restarted.with(Processes::from_iter([process]));
+                restarted = restarted.with(Processes::one(process));
             }
         }
     }

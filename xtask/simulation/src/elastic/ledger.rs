@@ -57,10 +57,10 @@ impl Ledger {
         self.is_last(self.steps())
     }
 
-    /// The job starts from the weights of one process, which is the first of those that are left.
+    /// The job starts from the weights of its first process.
     pub fn check_start(&mut self, script: &Script, weights: &[f32]) {
         if self.entries.is_empty() {
-            let first = model::initial(script, weights[0] as usize);
+            let first = model::initial(script, 0);
             self.model = Some(Model::new(first.clone()));
             self.entries.push(Entry {
                 contributors: Processes::default(),

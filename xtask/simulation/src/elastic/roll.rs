@@ -15,7 +15,11 @@ pub const MOST_PROCESSES: usize = 24;
 pub struct Processes(u32);
 
 impl Processes {
-    pub fn iter(self) -> impl Iterator<Item = usize> {
+    pub fn one(process: usize) -> Self {
+        Self(1 << process)
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = usize> + Clone {
         (0..MOST_PROCESSES).filter(move |&it| self.contains(it))
     }
 
@@ -79,8 +83,10 @@ pub struct Record {
     pub host: usize,
     pub stage: Stage,
     pub peer: Option<Peer>,
-    /// Its group when it last had shards for certain, and all who have been in its groups since.
+    /// Those with whom it has last taken a step, or started the job. A newcomer has none at first.
     pub companions: Processes,
+    /// The number of that step.
+    pub steps: u64,
     /// Whether it has been frozen, cut off or reset, so that others may have lost it while it ran.
     pub is_troubled: bool,
     /// Whether a fault, or the recovery from one, has fallen into its join.
@@ -122,9 +128,14 @@ impl Roll {
         self.that(|it| peers.contains(&it.peer))
     }
 
-    pub fn trouble(&mut self, is_hit: impl Fn(&Record) -> bool) {
-        for process in self.running().among(self.that(is_hit)).iter() {
-            self.0[process].is_troubled = true;
+    pub fn trouble(&mut self, victims: Processes) {
+        victims.iter().for_each(|it| self.0[it].is_troubled = true);
+    }
+
+    pub fn kill(&mut self, victims: Processes) {
+        for victim in victims.iter() {
+            self.0[victim].life.kill();
+            self.0[victim].stage = Stage::Killed;
         }
     }
 
@@ -142,12 +153,9 @@ impl Roll {
     /// The kind of the error, if the faults justify it.
     pub fn justify(&self, process: usize, error: &Error) -> Option<&'static str> {
         let (own, afflicted) = (&self.0[process], self.afflicted());
-        // Newcomers may have been in a group that was decided on and never made.
-        let strangers = self.that(|it| it.companions.is_empty() && it.peer.is_some());
-        let group = match own.companions.is_empty() {
-            true => self.that(|_| true),
-            false => own.companions.with(strangers),
-        };
+        // It may since have been in groups with newcomers.
+        let group = self.that(|it| it.steps >= own.steps || it.companions.is_empty());
+        let group = group.with(own.companions);
         let lost = group.among(afflicted);
         let is_any_silent = !group.among(self.that(|it| it.is_troubled)).is_empty();
         let is_outnumbered = lost.len() >= own.companions.without(afflicted).len();
@@ -157,9 +165,16 @@ impl Roll {
                 "NoQuorum",
                 own.is_troubled || is_any_silent && is_outnumbered,
             ),
-            // One that is in the minority itself may not lose the state: it must not go on at all.
+            // Only the first process has the first weights.
+            Error::Build { rank: 0, .. } => (
+                "the first weights lost",
+                match own.companions.is_empty() {
+                    true => self.justifies_fresh_start(),
+                    false => afflicted.contains(0),
+                },
+            ),
             Error::StateLost { ranks, .. } => {
-                let others = lost.without(Processes::from_iter([process]));
+                let others = lost.without(Processes::one(process));
                 (
                     "StateLost",
                     others.len() >= ranks.len()

@@ -74,19 +74,8 @@ impl Trainer {
             .master(os::address_of(placement.master).to_string(), MASTER_PORT)
             .host(self.seat.host.to_string());
         let group = builder.timeout(TIMEOUT).elastic(true).join()?;
-        self.enter(Stage::Building, &group);
+        self.job.roll().0[self.process].stage = Stage::Building;
         Ok(group)
-    }
-
-    fn enter(&self, stage: Stage, group: &Group) {
-        let mut roll = self.job.roll();
-        let companions = roll.of_group(group);
-        let own = &mut roll.0[self.process];
-        // A newcomer's shards come from ranks that may have been lost before its group was made.
-        if self.process < self.job.size || stage == Stage::Training {
-            own.companions = own.companions.with(companions);
-        }
-        own.stage = stage;
     }
 
     fn take_part<T: Stored>(&self, group: &Group) {
@@ -101,7 +90,7 @@ impl Trainer {
             verdict::count("newcomers that outlived the job");
             return self.leave(Ok(()));
         }
-        self.enter(Stage::Training, &server.group());
+        self.job.roll().0[self.process].stage = Stage::Training;
         let outcome = self.train(&mut server);
         if let Err(Error::StateLost { .. }) = outcome {
             server.weights().expect("the weights outlast the state");
@@ -178,7 +167,7 @@ impl Trainer {
 
     fn own_call(&self, group: &Group, steps: u64, count: usize) -> Result<()> {
         let attempt = |group: &Group| {
-            let mut values = model::values(Processes::from_iter([self.process]), steps, count);
+            let mut values = model::values(Processes::one(self.process), steps, count);
             match group.all_reduce(&mut values, ReduceOp::Sum) {
                 Ok(()) => Ok((self.job.roll().of_group(group), values)),
                 Err(error) => {
@@ -195,7 +184,6 @@ impl Trainer {
 
     fn step<T: Stored>(&self, server: &mut ParameterServer<T>) -> Result<()> {
         let (job, script, steps) = (self.job, &self.job.script, server.steps());
-        self.enter(Stage::Training, &server.group());
         let before = job.roll().of_group(&server.group());
         self.backward(server)?;
         let report = match script.halves {
@@ -218,6 +206,7 @@ impl Trainer {
         };
         job.ledger().check_step::<T>(script, &outcome);
         job.roll().0[self.process].companions = model::contributors(&outcome.weights);
+        job.roll().0[self.process].steps = outcome.steps;
         if before != after {
             // The old shards and sums have been freed.
             for count in model::counts(script) {
@@ -230,7 +219,7 @@ impl Trainer {
 
     fn backward<T: Stored>(&self, server: &mut ParameterServer<T>) -> Result<()> {
         let (script, steps) = (&self.job.script, server.steps());
-        let own = model::gradients(script, Processes::from_iter([self.process]), steps);
+        let own = model::gradients(script, Processes::one(self.process), steps);
         let mut marks = Rng::with_seed(steps * 100 + self.process as u64);
         let (_, mut gradients) = server.split()?;
         for (name, range) in self.parameters() {
