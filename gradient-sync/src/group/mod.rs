@@ -154,6 +154,7 @@ impl Group {
         self.linger();
         self.shared.communicator.leave();
         self.shared.retire();
+        self.close_door_if_latest();
     }
 
     /// This process's number.

@@ -175,6 +175,13 @@ impl Group {
         }
     }
 
+    /// A process that has left must not keep newcomers from the rank that takes over its duty.
+    pub(super) fn close_door_if_latest(&self) {
+        if self.lineage.latest.lock().id == self.id() {
+            self.close_door();
+        }
+    }
+
     fn close_door(&self) {
         (self.lineage.door.get()).inspect(|door| door.assign(Duty::default()));
     }
