@@ -64,4 +64,12 @@ impl ParameterGroup {
         }
         self.validity.clone()
     }
+
+    /// What must be the same on every rank.
+    pub fn describe(&self) -> String {
+        format!(
+            "{:?} with {} at {:?}, keeping {:?}",
+            self.name, self.description, self.learning_rate, self.state_names
+        )
+    }
 }

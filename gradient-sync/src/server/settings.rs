@@ -85,6 +85,12 @@ impl Description {
         self.0.push((subject.into(), value.to_string()));
     }
 
+    pub fn replace(&mut self, subject: &str, value: String) {
+        if let Some(entry) = self.0.iter_mut().find(|it| it.0 == subject) {
+            entry.1 = value;
+        }
+    }
+
     /// Adds a list that may differ in length.
     pub fn add_all(&mut self, subject: &str, values: impl Iterator<Item = String>) {
         for (index, value) in values.chain(["absent".into()]).enumerate() {

@@ -283,13 +283,7 @@ impl<'a> ServerSpec<'a> {
 
     fn describe(&self, groups: &[ParameterGroup]) -> Description {
         let mut description = Description::of(&self.settings);
-        let describe = |it: &ParameterGroup| {
-            format!(
-                "{:?} with {} at {:?}, keeping {:?}",
-                it.name, it.description, it.learning_rate, it.state_names
-            )
-        };
-        description.add_all("optimizer", groups.iter().map(describe));
+        description.add_all("optimizer", groups.iter().map(ParameterGroup::describe));
         let describe = |it: &Parameter| {
             let mut text = format!("{:?} of shape {:?}", it.name, it.shape);
             if it.is_foreign {

@@ -39,7 +39,8 @@ pub struct RawShard<T: Weight = f32> {
     pub master_weights: Option<*mut T::Master>,
     /// The optimizer's values, likewise.
     pub values: Vec<(&'static str, *mut T::Master)>,
-    /// Their combined gradients, if there are any elements and the step is between its halves.
+    /// Their combined gradients, between the halves of a step in which any rank has had some. There
+    /// are none for an empty range.
     pub gradients: Option<*mut T>,
 }
 
@@ -48,7 +49,8 @@ impl<T: Weight> ParameterServer<T> {
     /// learning rate included, for the updates that follow. A step fails if the ranks' differ.
     ///
     /// The state is kept. Values that the optimizer adds to it start at zero, as when SGD gains a
-    /// momentum. Those that it no longer uses stay as they are.
+    /// momentum. Those that it no longer uses stay as they are. After such an addition, a process that
+    /// an elastic job admits must build its server with the optimizer that made it.
     ///
     /// # Errors
     /// [`Error::Setting`] for an unknown group, bad hyperparameters or state of other names,
