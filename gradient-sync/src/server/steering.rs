@@ -93,6 +93,9 @@ impl<T: Weight> ParameterServer<T> {
             };
             let shards = Result::<_>::from_iter(memory.shards(&core.layout).map(grow))?;
             core.layout = memory.replace_shards(shards);
+            if let Some(membership) = &mut core.elastic {
+                (membership.description).replace(&format!("optimizer {index}"), new.describe());
+            }
         }
         core.groups[index] = new;
         Ok(())
@@ -165,7 +168,9 @@ impl<T: Weight> ParameterServer<T> {
             let parameter = &layout.parameters[index];
             let row = |row| state.as_ptr().wrapping_add(parameter.row(row).start).cast();
             let names = parameter.state_names.iter().copied();
-            let has_sums = core.phase == Phase::Summed && !parameter.own.is_empty();
+            // An elastic server's room for the others holds the sums of an earlier step.
+            let is_live = core.phase == Phase::Summed && core.tally.live.contains(index);
+            let has_sums = is_live && !parameter.own.is_empty();
             let bucket = memory.gradients[parameter.bucket]
                 .as_ref()
                 .filter(|_| has_sums);

@@ -49,6 +49,21 @@ impl<T: Weight> ParameterServer<T> {
         self.core.was_admitted
     }
 
+    /// For a framework that saves the state through [`shards_raw`](Self::shards_raw).
+    ///
+    /// # Errors
+    /// [`Error::StateLost`] if the shards have been divided anew without both owners of one.
+    pub fn check_state(&self) -> Result<()> {
+        self.core.expect_state()
+    }
+
+    /// Says that all the state has been written through [`shards_raw`](Self::shards_raw), so that
+    /// training goes on after [`Error::StateLost`]. Every rank calls it. If ranks have been lost since
+    /// the server's last collective, [`rebalance`](Self::rebalance) before writing.
+    pub fn mark_state_loaded(&mut self) {
+        self.core.elastic.iter_mut().for_each(|it| it.lost.clear());
+    }
+
     fn expect_elastic_and_resting(&self, action: &'static str) -> Result<()> {
         self.core.elastic.as_ref().ok_or_else(|| Error::Setting {
             name: "the parameter server",
