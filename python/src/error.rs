@@ -1,6 +1,7 @@
 //! The library's errors as Python's exceptions, whose classes are in `_errors.py`.
 
 use pyo3::prelude::*;
+use pyo3::types::{PyTuple, PyType};
 use tensorverbs::cm_endpoint::Error as Connection;
 use tensorverbs::{Error as Library, TransportErrorKind as Kind};
 
@@ -63,7 +64,9 @@ fn class_of(error: &Library) -> &'static str {
         Transport(error) => class_of_kind(error.kind()),
         Unset { .. } | Setting { .. } => "SettingError",
         Join(_) => "JoinError",
-        Excluded { .. } | NoQuorum { .. } => "PeerLostError",
+        Excluded { .. } => "ExcludedError",
+        NoQuorum { .. } => "NoQuorumError",
+        StateLost { .. } => "StateLostError",
         Mismatch { .. } | PartsDiffer { .. } => "MismatchError",
         Checkpoint { .. } | Model { .. } | Header { .. } => "CheckpointError",
         Length { .. } | Unsupported { .. } | NoSuchRank { .. } | Build { .. } => "ArgumentError",
@@ -93,17 +96,42 @@ fn class_of_kind(kind: &Kind) -> &'static str {
     }
 }
 
+/// The library's error, which its exception keeps for `Group.retrying`.
+#[pyclass(frozen, module = "tensorverbs._native")]
+pub struct Cause(Library);
+
+impl Cause {
+    const ATTRIBUTE: &str = "_cause";
+    /// A chain of causes may be a loop.
+    const MOST_WRAPPERS: usize = 16;
+
+    /// That of the exception, or of one that it was raised `from`.
+    pub fn of(py: Python<'_>, exception: &PyErr) -> Option<Library> {
+        let chain = std::iter::successors(Some(exception.clone_ref(py)), |it| it.cause(py));
+        chain.take(Self::MOST_WRAPPERS).find_map(|it| {
+            let cause = it.value(py).getattr(Self::ATTRIBUTE).ok()?;
+            Some(cause.cast::<Self>().ok()?.get().0.clone())
+        })
+    }
+}
+
+#[pymethods]
+impl Cause {
+    /// An exception that is pickled gets `None` in its place.
+    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, Bound<'py, PyTuple>) {
+        (py.None().bind(py).get_type(), PyTuple::empty(py))
+    }
+}
+
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
-        let status = match &error {
-            Error::Library(error) => error.status().cloned(),
-            _ => None,
-        };
-        let (class, message, rank) = match error {
+        let (class, message, cause) = match error {
             Error::Python(error) => return error,
             Error::Own(class, message) => (class, message, None),
-            Error::Library(error) => (class_of(&error), error.to_string(), error.rank()),
+            Error::Library(error) => (class_of(&error), error.to_string(), Some(*error)),
         };
+        let rank = cause.as_ref().and_then(Library::rank);
+        let status = cause.as_ref().and_then(Library::status).cloned();
         Python::attach(|py| {
             let made = py.import("tensorverbs._errors").and_then(|errors| {
                 let exception = errors.getattr(class)?.call1((message,))?;
@@ -111,6 +139,9 @@ impl From<Error> for PyErr {
                     exception.call_method1("add_note", (status.to_string(),))?;
                     // Plain data, so that the exception can be pickled.
                     exception.setattr("status", Status(status).to_dict(py)?)?;
+                }
+                if let Some(cause) = cause {
+                    exception.setattr(Cause::ATTRIBUTE, Cause(cause))?;
                 }
                 exception.setattr("rank", rank).map(|()| exception)
             });

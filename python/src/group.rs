@@ -8,11 +8,13 @@ use tensorverbs::{Key, Parts, ReduceOp, Request, Tensor};
 
 use crate::array::{Array, Arrays, Shape};
 use crate::blocking::{Seconds, blocking};
+use crate::door::Door;
 use crate::error::{Error, Result};
 use crate::exit;
 use crate::node::{Node, Peer};
 use crate::operation::{Operation, nothing};
 use crate::point_to_point;
+use crate::retrying;
 use crate::short;
 use crate::status::Status;
 use crate::stream_group::StreamGroup;
@@ -26,6 +28,7 @@ use crate::stream_group::StreamGroup;
 pub struct Group {
     pub group: Arc<tensorverbs::Group>,
     node: Arc<tensorverbs::Node>,
+    pub door: Option<Arc<Door>>,
 }
 
 pub struct Op(pub ReduceOp);
@@ -62,9 +65,19 @@ fn parts_of(counts: &Counts) -> Parts<'_> {
 }
 
 impl Group {
-    pub fn new(py: Python<'_>, group: tensorverbs::Group, node: Arc<tensorverbs::Node>) -> Self {
+    pub fn new(
+        py: Python<'_>,
+        group: tensorverbs::Group,
+        node: Arc<tensorverbs::Node>,
+        door: Option<Arc<Door>>,
+    ) -> Self {
         let group = exit::watched(py, group.with_queueing());
-        Self { group, node }
+        Self { group, node, door }
+    }
+
+    /// For another handle to this group, or one that follows it.
+    pub fn related(&self, py: Python<'_>, group: tensorverbs::Group) -> Self {
+        Self::new(py, group, self.node.clone(), self.door.clone())
     }
 
     /// The arrays of a whole, and its parts: those given, or the arrays' own if each rank has one.
@@ -197,19 +210,49 @@ impl Group {
 
     /// The same group, whose calls may go without progress for so many seconds.
     fn with_timeout(&self, py: Python<'_>, timeout: Seconds) -> Self {
-        Self::new(py, self.group.with_timeout(timeout.0), self.node.clone())
+        self.related(py, self.group.with_timeout(timeout.0))
     }
 
     /// A new group of `ranks`, in that order. Only they call it, with the same list.
     fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>) -> Result<Self> {
         let group = blocking(py, || self.group.subgroup(&ranks))?;
-        Ok(Self::new(py, group, self.node.clone()))
+        Ok(Self::new(py, group, self.node.clone(), None))
     }
 
     /// A new group of the ranks that give the same `color`. Every rank calls it; `None` joins no group.
     fn split(&self, py: Python<'_>, color: Option<u32>) -> Result<Option<Self>> {
         let group = blocking(py, || self.group.split(color))?;
-        Ok(group.map(|group| Self::new(py, group, self.node.clone())))
+        Ok(group.map(|group| Self::new(py, group, self.node.clone(), None)))
+    }
+
+    /// Ends this group, and returns one of the ranks that are left, in their present order.
+    ///
+    /// Call it when a call has failed. Nobody needs to know who is lost. It raises `ExcludedError` if
+    /// the others have gone on without this rank, and `NoQuorumError` if too few are in touch.
+    fn shrink(&self, py: Python<'_>) -> Result<Self> {
+        let group = blocking(py, || self.group.shrink())?;
+        Ok(self.related(py, group))
+    }
+
+    /// Admits the processes that wait to join an elastic job, as its last ranks. Every rank calls it.
+    ///
+    /// It returns the next group, or `None` if nobody waits. The newcomers' `join` returns that group.
+    fn grow(&self, py: Python<'_>) -> Result<Option<Self>> {
+        let group = blocking(py, || self.group.grow())?;
+        Ok(group.map(|group| self.related(py, group)))
+    }
+
+    /// The last group that `shrink`, `grow` and `retrying` have made from this one, or else this one.
+    fn latest(&self, py: Python<'_>) -> Self {
+        self.related(py, py.detach(|| self.group.latest()))
+    }
+
+    /// Returns `function(group)` for the latest group. Every rank calls it, and it costs a barrier.
+    ///
+    /// If a rank is lost, the others shrink the group and call `function` again, so that must start
+    /// from its inputs each time. All the ranks that are left return the results of the same run.
+    fn retrying(&self, py: Python<'_>, function: Py<PyAny>) -> Result<Py<PyAny>> {
+        retrying::call(py, self, &function)
     }
 
     /// Sets up collectives that run in the order of the streams of GPU `gpu`. Every rank calls it.

@@ -1,6 +1,8 @@
 //! Joining a job, with one node for all the groups of a process.
 
 use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -9,11 +11,15 @@ use pyo3::types::PyBytes;
 use tensorverbs::{GroupBuilder, Node};
 
 use crate::blocking::{Seconds, blocking};
+use crate::door::{Door, Gate};
 use crate::error::{Error, Result};
 use crate::group::Group;
 
 /// With the id of the process that made it. It lasts as long as a group does.
 static NODE: Mutex<(u32, Weak<Node>)> = Mutex::new((0, Weak::new()));
+
+/// A job knows its ranks by their nodes, so a process that joins it again needs a new one.
+static HAS_JOINED_AS_ELASTIC: AtomicBool = AtomicBool::new(false);
 
 pub fn node_of_process() -> Option<Arc<Node>> {
     let (process, node) = NODE.lock().clone();
@@ -21,17 +27,18 @@ pub fn node_of_process() -> Option<Arc<Node>> {
 }
 
 /// Any object with `set(key, value)`, and with `get(key)`, which gives `None` for a missing key.
-struct Store(Py<PyAny>);
+struct Store(Py<PyAny>, Arc<Gate>);
 
 impl Store {
     fn ask<T>(&self, ask: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> io::Result<T> {
-        Python::attach(|py| {
+        let attached = |py: Python<'_>| {
             ask(self.0.bind(py)).map_err(|error| {
                 let cause = io::Error::other(error.to_string());
                 crate::blocking::raise_if_signalled(py, error);
                 cause
             })
-        })
+        };
+        self.1.pass(|| Python::attach(attached))
     }
 }
 
@@ -55,8 +62,11 @@ impl tensorverbs::Store for Store {
 /// rank 0. Without either, give
 /// `rank` and `size`, and either `master`, a host and a port, or a `store` with `set` and `get`.
 /// `timeout` is in seconds, and stands in for `TENSORVERBS_TIMEOUT`.
+///
+/// With `elastic=True` on every rank, processes may join while the job runs. The call then returns
+/// once the ranks `grow` their group.
 #[pyfunction]
-#[pyo3(signature = (*, rank=None, size=None, master=None, store=None, timeout=None))]
+#[pyo3(signature = (*, rank=None, size=None, master=None, store=None, timeout=None, elastic=false))]
 pub fn join(
     py: Python<'_>,
     rank: Option<usize>,
@@ -64,6 +74,7 @@ pub fn join(
     master: Option<(String, u16)>,
     store: Option<Py<PyAny>>,
     timeout: Option<Seconds>,
+    elastic: bool,
 ) -> Result<Group> {
     let is_unplaced = rank.is_none() && size.is_none() && master.is_none() && store.is_none();
     let ask_torch = || {
@@ -88,18 +99,25 @@ pub fn join(
     if let Some((host, port)) = master {
         builder = builder.master(host, port);
     }
+    let gate = Arc::<Gate>::default();
     if let Some(store) = store {
-        builder = builder.store(Store(store));
+        builder = builder.store(Store(store, gate.clone()));
     }
-    let node = node_of_process();
+    let may_be_known = elastic && HAS_JOINED_AS_ELASTIC.swap(true, Relaxed);
+    let node = node_of_process().filter(|_| !may_be_known);
     if let Some(node) = &node {
         builder = builder.over(node);
     }
     if let Some(Seconds(timeout)) = timeout {
         builder = builder.timeout(timeout);
     }
-    let group = blocking(py, || builder.join())?;
+    // A signal may fail the call after the join, and the door must then be shut too.
+    let (door, group) = blocking(py, || -> Result<_> {
+        let group = builder.elastic(elastic).join()?;
+        let door = elastic.then(|| Python::attach(|py| Door::new(py, &group, gate)));
+        Ok((door, group))
+    })?;
     let node = node.unwrap_or_else(|| crate::exit::watched(py, group.transport().clone()));
     *NODE.lock() = (std::process::id(), Arc::downgrade(&node));
-    Ok(Group::new(py, group, node))
+    Ok(Group::new(py, group, node, door))
 }

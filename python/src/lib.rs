@@ -9,6 +9,7 @@
 mod array;
 mod blocking;
 mod copy;
+mod door;
 mod error;
 mod exit;
 mod group;
@@ -18,6 +19,7 @@ mod node;
 mod operation;
 mod point_to_point;
 mod program;
+mod retrying;
 mod server;
 mod short;
 mod sigint;

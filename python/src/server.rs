@@ -1,11 +1,14 @@
 //! The parameter server over a framework's flat buffers, for the sharded optimizers.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tensorverbs::{Adam, AdamW, DType, Gpu, ParameterServer, Sgd, bf16, f16};
 
 use crate::array::{Array, Shape};
 use crate::blocking::blocking;
+use crate::door::Door;
 use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::tensor::gpu_of;
@@ -90,11 +93,21 @@ macro_rules! with_server {
     };
 }
 
+/// A `RawShard`: its index, the count, the range, the state's names and addresses, and that of the sums.
+type Shard = (
+    usize,
+    usize,
+    (usize, usize),
+    Vec<(&'static str, usize)>,
+    Option<usize>,
+);
+
 /// A parameter server. Its methods are those of the Rust type.
 #[pyclass(frozen, module = "tensorverbs._native")]
 pub struct Server {
     server: Mutex<Option<Typed>>,
     gpu: Option<Gpu>,
+    _door: Option<Arc<Door>>,
 }
 
 #[pymethods]
@@ -108,6 +121,7 @@ impl Server {
         parameters: Vec<(String, usize, usize)>,
         rules: Vec<Rule>,
         bucket_bytes: usize,
+        elastic: bool,
     ) -> Result<Self> {
         let py = weights.py();
         let weights = Array::of(weights, Shape::Flat)?.into_tensor()?;
@@ -118,6 +132,7 @@ impl Server {
                 let shapes = parameters.iter().map(|it| (&it.0, [it.1]));
                 let mut builder = ParameterServer::<$type>::builder(&group.group)
                     .bucket_bytes(bucket_bytes)
+                    .elastic(elastic)
                     .buffers(weights, gradients, shapes);
                 if let Some(gpu) = &gpu {
                     builder = builder.gpu(gpu);
@@ -138,8 +153,11 @@ impl Server {
             DType::F16 => Ok(Typed::F16(build!(f16))),
             _ => Err(Error::argument(format!("{dtype} cannot be trained"))),
         })?;
-        let server = Mutex::new(Some(server));
-        Ok(Self { server, gpu })
+        Ok(Self {
+            server: Mutex::new(Some(server)),
+            gpu,
+            _door: group.door.clone(),
+        })
     }
 
     fn set_optimizer(&self, py: Python<'_>, index: usize, rule: Rule) -> Result<()> {
@@ -185,19 +203,35 @@ impl Server {
         with_server!(self, py, |server| server.discard_sums()?)
     }
 
-    fn own_range(&self, py: Python<'_>, name: &str) -> Result<(usize, usize)> {
-        let range = with_server!(self, py, |server| server.own_range(name)?)?;
-        Ok((range.start, range.end))
+    /// In the state, the master weights are `"master_weights"`.
+    fn shards_raw(&self, py: Python<'_>, name: &str) -> Result<Vec<Shard>> {
+        with_server!(self, py, |server| {
+            let shards = server.shards_raw(name)?.into_iter().map(|it| {
+                let master = it.master_weights.map(|at| ("master_weights", at));
+                let rows = it.values.into_iter().chain(master);
+                let rows = rows.map(|(name, at)| (name, at.expose_provenance()));
+                let sums = it.gradients.map(|at| at.expose_provenance());
+                let range = (it.range.start, it.range.end);
+                (it.index, it.count, range, rows.collect(), sums)
+            });
+            shards.collect()
+        })
     }
 
-    /// Each name and address. The master weights are `"master_weights"`.
-    fn own_state_raw(&self, py: Python<'_>, name: &str) -> Result<Vec<(&'static str, usize)>> {
-        with_server!(self, py, |server| {
-            let state = server.own_state_raw(name)?;
-            let master = state.master_weights.map(|it| ("master_weights", it));
-            let rows = state.values.into_iter().chain(master);
-            (rows.map(|(name, at)| (name, at.expose_provenance()))).collect()
-        })
+    fn rebalance(&self, py: Python<'_>) -> Result<()> {
+        with_server!(self, py, |server| server.rebalance()?)
+    }
+
+    fn was_admitted(&self, py: Python<'_>) -> Result<bool> {
+        with_server!(self, py, |server| server.was_admitted())
+    }
+
+    fn check_state(&self, py: Python<'_>) -> Result<()> {
+        with_server!(self, py, |server| server.check_state()?)
+    }
+
+    fn mark_state_loaded(&self, py: Python<'_>) -> Result<()> {
+        with_server!(self, py, |server| server.mark_state_loaded())
     }
 
     fn updates(&self, py: Python<'_>, name: &str) -> Result<u64> {

@@ -38,6 +38,18 @@ class PeerLostError(Error, ConnectionError):
     """A peer died, fell silent or left the group."""
 
 
+class ExcludedError(PeerLostError):
+    """The other ranks have gone on without this one. Its process may join the job again."""
+
+
+class NoQuorumError(PeerLostError):
+    """Too few ranks are in touch to go on, since the others may be doing so."""
+
+
+class StateLostError(Error):
+    """Both copies of a shard of an elastic optimizer's state are lost. Load a checkpoint to go on."""
+
+
 class TimeoutError(Error, builtins.TimeoutError):
     """A call made no progress for its timeout."""
 

@@ -38,8 +38,21 @@ def _be_rank(body, environment, results):
         sys.exit(1)
 
 
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def first_life(body):
+    """Runs `body` in a child, which must die of SIGKILL. This process can then stand for its restart."""
+    child = multiprocessing.get_context("fork").Process(target=body)
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+
+
 def run(body, size=2, victim=None, **settings):
-    """Returns what `body(rank)` returns on each rank. The victim must die of SIGKILL."""
+    """Returns what `body(rank)` returns on each rank. The victim, or each of a tuple, must die of SIGKILL."""
+    victims = victim if isinstance(victim, tuple) else (victim,)
     fork = multiprocessing.get_context("fork")
     ranks = []
     for environment in environments(size, **settings):
@@ -58,7 +71,7 @@ def run(body, size=2, victim=None, **settings):
             except EOFError:
                 process.join()
                 is_ok, value = (
-                    rank == victim and process.exitcode == -signal.SIGKILL,
+                    rank in victims and process.exitcode == -signal.SIGKILL,
                     f"it ended with {process.exitcode}",
                 )
             values.append(value)

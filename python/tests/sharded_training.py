@@ -40,10 +40,12 @@ def net(seed, device="cpu", dtype=torch.float64):
 class Pair:
     """The ranks draw different weights, and the plain model has rank 0's."""
 
+    is_elastic = False
+
     def __init__(self, kind=ShardedAdamW, device="cpu", make=net, params=nn.Module.named_parameters, **options):
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.model, self.plain_model = make(self.rank, device), make(0, device)
-        self.sharded = kind(params(self.model), bucket_cap_mb=0.002, **options)
+        self.sharded = kind(params(self.model), bucket_cap_mb=0.002, elastic=self.is_elastic, **options)
         self.plain = PLAIN[kind](params(self.plain_model), **options)
         self.optimizers, self.models, self.batches = (self.sharded, self.plain), (self.model, self.plain_model), 0
 

@@ -1,5 +1,7 @@
 """The two classes through which PyTorch takes a backend that is written in Python."""
 
+import contextlib
+import secrets
 from datetime import timedelta
 from typing import Any
 
@@ -7,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from .._errors import Error
-from .._native import Group
+from .._errors import ArgumentError, Error
+from .._native import Group, join
 from ._calls import Calls
 from ._dynamo import never_compiled
-from ._joining import group_for
+from ._joining import group_for, join_through
 from ._short_forms import with_short_form
-from ._work import failure
+from ._work import Work, failure
 
 # Before this release a subclass of `Backend` cannot say that its work has ended.
 HAS_PYTHON_BACKENDS = torch.__version__ >= (2, 16)
@@ -21,6 +23,8 @@ HAS_PYTHON_BACKENDS = torch.__version__ >= (2, 16)
 
 def create(options: Any) -> Calls:
     try:
+        if getattr(options, "enable_reconfigure", False):
+            return Reconfigurable(options)
         group = group_for(options)
     except Error as error:
         raise failure(error) from error
@@ -50,6 +54,18 @@ class Backend(Calls, c10d.Backend):
             return None
         try:
             return Backend(self.group.with_timeout(options._timeout.total_seconds()).subgroup(ranks))
+        except Error as error:
+            raise failure(error) from error
+
+    @property
+    def supports_shrinking(self) -> bool:
+        return True
+
+    def shrink(self, ranks_to_exclude: list[int], _flags: int = 0, options: Any = None) -> "Backend":
+        """Torch ends this backend afterwards. A subgroup needs only its members, even if this group has failed."""
+        group = self.group if options is None else self.group.with_timeout(options._timeout.total_seconds())
+        try:
+            return Backend(group.subgroup(sorted(set(range(group.size)).difference(ranks_to_exclude))))
         except Error as error:
             raise failure(error) from error
 
@@ -123,6 +139,51 @@ class ProcessGroup(Calls, dist.ProcessGroup):
 
     def _get_backend(self, _device: torch.device) -> _Abilities:
         return _Abilities(self)
+
+
+@never_compiled
+class Reconfigurable(ProcessGroup):
+    """For `enable_reconfigure=True`. A `Backend` in Python cannot change its rank and size, and this class can."""
+
+    supports_reconfigure = True
+
+    def __init__(self, options: Any) -> None:
+        # Torch expects no meeting before the first `reconfigure`, since the other ranks may be running already.
+        super().__init__(join(rank=0, size=1, timeout=options.timeout.total_seconds()), options.store)
+        self._place: tuple[int, int] = options.group_rank, options.group_size
+        self._handle, self._timeout = secrets.token_hex(16), options.timeout.total_seconds()
+        self._end_last()
+
+    def getRank(self) -> int:
+        return self._place[0]
+
+    def getSize(self) -> int:
+        return self._place[1]
+
+    def get_reconfigure_handle(self) -> str:
+        return self._handle
+
+    def _end_last(self) -> None:
+        if self._group is not None:
+            self._group.abort("the process group awaits reconfiguration")
+
+    def reconfigure(self, options: Any) -> Work:
+        handles = options.handles if isinstance(options.handles, list) else sorted(options.handles)
+        if len(set(handles)) != len(handles) or self._handle not in handles:
+            raise failure(ArgumentError("the handles must all differ, and this process's must be among them"))
+        place, store = (handles.index(self._handle), len(handles)), dist.PrefixStore(str(options.uuid), self._store)
+        timeout = self._timeout if options.timeout is None else options.timeout.total_seconds()
+        self._end_last()
+        try:
+            group = join_through(store, *place, timeout).with_timeout(self._timeout)
+        except Error as error:
+            raise failure(error) from error
+        # The old group's failure is what has brought the program here.
+        with contextlib.suppress(dist.DistBackendError):
+            self.shutdown()
+        self._adopt(group)
+        self._place = place
+        return Work(None, [], self._completers)
 
 
 _kernels: list[torch.library.Library] = []

@@ -132,6 +132,14 @@ class Gradient:
         self._passes, self.has_left, self.is_void, self.late = 0, False, False, None
         self.is_spent = self.is_present
 
+    def recall(self) -> None:
+        """For when the server has summed what had left, and thrown that away. An elastic one spares `values`."""
+        if self.has_left:
+            late, is_void = self.late, self.is_void
+            self.has_left, self.is_void, self.late = False, False, None
+            if late is not None:
+                self._keep(late if is_void else late + self.values)
+
     def release(self) -> None:
         for hook in self._hooks:
             hook.remove()

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._errors import ArgumentError, Error
 from .._native import Group, join
 from ._calls import Calls
+from ._work import failure
 
 
 class _Store:
@@ -35,6 +37,23 @@ def backend_of(group: dist.ProcessGroup) -> Calls | None:
         return group
     backends = (group._get_backend(torch.device(device)) for device in group._device_types)
     return next((backend for backend in backends if isinstance(backend, Calls)), None)
+
+
+def lost_ranks(group: dist.ProcessGroup | None = None) -> list[int]:
+    """Ends a process group, and returns the ranks that it has lost, by their numbers in it.
+
+    Every rank that is left calls it after a failure, and gets the same list, for `dist.shrink_group`.
+    """
+    backend = backend_of(group or dist.distributed_c10d._get_default_group())
+    if backend is None:
+        raise ArgumentError("lost_ranks needs a process group whose backend is tensorverbs")
+    before = backend.group
+    try:
+        after = before.shrink()
+    except Error as error:
+        raise failure(error) from error
+    left = {after.peer(rank) for rank in range(after.size)}
+    return [rank for rank in range(before.size) if before.peer(rank) not in left]
 
 
 def join_through(store: dist.Store, rank: int, size: int, timeout: float | None = None) -> Group:

@@ -4,16 +4,17 @@ import contextlib
 import gc
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from .._errors import ArgumentError, Error
-from . import _state_dicts
+from .._native import Group
+from . import _admission, _state_dicts
 from ._ranks import Ranks
-from ._replica import Replica, members_of
+from ._replica import Replica, is_any_growing, members_of
 from ._shards import Rule
 
 Method = TypeVar("Method")
@@ -86,6 +87,7 @@ class _Sharded(torch.optim.Optimizer):
         process_group: dist.ProcessGroup | None = None,
         broadcast_buffers: bool = True,
         bucket_cap_mb: float = 25,
+        elastic: bool = False,
         **kwargs: Any,
     ) -> None:
         model = _module_behind(params) if model is None else model
@@ -95,28 +97,111 @@ class _Sharded(torch.optim.Optimizer):
             )
         if not 0 < bucket_cap_mb < 2**40:
             raise ArgumentError(f"bucket_cap_mb must be above 0 and finite, but is {bucket_cap_mb}")
+        if process_group is None and not dist.is_initialized() and is_any_growing():
+            raise ArgumentError(
+                "this process has an elastic optimizer, which keeps the job's address for processes that join; "
+                "give that one a parameter group for each part of the model"
+            )
         super().__init__(params, *args, **kwargs)
         model = _module_holding(self.param_groups) if model is None else model
         self._model = lambda: None
         if model is not None:
             self._model = weakref.ref(model)
         self._broadcasts_buffers = broadcast_buffers
-        self._replica = Replica(Ranks(process_group), self.param_groups, self._rule_of, int(bucket_cap_mb * 2**20))
+        ranks = Ranks(process_group, elastic)
+        self._replica = Replica(ranks, self.param_groups, self._rule_of, int(bucket_cap_mb * 2**20))
         self._close = weakref.finalize(self, self._replica.close)
-        try:
+        with self._closing_on_error():
+            # In a job that is running, the others are in `admit`.
+            briefing = ranks.tell(None) if ranks.can_grow else None
+            self._was_admitted, self._arrival = briefing is not None, None
+            if briefing is not None:
+                self._arrival = _admission.Arrival(briefing)
+                self._advance(self._arrival)
+                return
             self._adopt("the constructor", self.param_groups, [*model.parameters()] if model is not None else [])
             self._broadcast_buffers(_modules_of(model))
+        self._in_model = self._parameters_in(_modules_of(model))
+
+    @property
+    def group(self) -> Group:
+        """The ranks at present. With `elastic=True`, make your own collectives on it through `retrying`."""
+        return self._replica.ranks.group
+
+    @property
+    def rank(self) -> int:
+        """This process's number. With `elastic=True`, any call that all ranks make may change it."""
+        return self.group.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks, which changes likewise."""
+        return self.group.size
+
+    @property
+    def steps(self) -> int:
+        """How often the job has called `step`. A load does not change it."""
+        return self._replica.steps
+
+    @property
+    def was_admitted(self) -> bool:
+        """Whether this process joined a job that was running, and so must not load a checkpoint."""
+        return self._was_admitted
+
+    @_eager
+    def admit(self, *objects: _admission.Stateful) -> bool:
+        """Takes in the processes that wait to join the job, and returns whether there were any. Every rank calls it.
+
+        They get the weights, buffers, state, hyperparameters and `steps` in their constructors. If a newcomer calls
+        this before its first step, that ends the call in which it was admitted, and loads the states that the
+        members' `objects` had then, such as a scheduler and a `GradScaler`.
+        """
+        ranks = self._replica.ranks
+        self._replica.expect_open()
+        if not ranks.is_elastic:
+            raise Error("only an optimizer that was made with elastic=True can admit a process")
+        if not ranks.can_grow:
+            raise Error(
+                "this optimizer's ranks are those of a torch process group, which no process can join; "
+                "to admit processes, make it with no process_group, and before or without init_process_group"
+            )
+        with torch.no_grad():
+            return self._end_arrival(objects) or _admission.admit(self._setup(), objects)
+
+    def _setup(self) -> _admission.Setup:
+        kind = next(it.__name__ for it in (ShardedAdamW, ShardedAdam, ShardedSGD) if isinstance(self, it))
+        self._replica.groups = self.param_groups
+        return _admission.Setup(f"a {kind}", self._replica, self._model())
+
+    def _advance(self, arrival: _admission.Arrival) -> None:
+        with torch.no_grad():
+            arrival.advance(self._setup())
+        self._mark_state()
+        self._in_model = self._parameters_in(_modules_of(self._model()))
+
+    def _end_arrival(self, objects: Sequence[_admission.Stateful] = ()) -> bool:
+        """Returns whether this is a newcomer's first call."""
+        arrival, self._arrival = self._arrival, None
+        if arrival is not None:
+            with self._closing_on_error(), torch.no_grad():
+                arrival.end(self._setup().replica, objects)
+        return arrival is not None
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        """Elastic ranks then go on without this one."""
+        try:
+            yield
         except BaseException:
             self._close()
             raise
-        self._in_model = self._parameters_in(_modules_of(model))
 
     def _adopt(self, call: str, groups: list[dict[str, Any]], others: list[torch.Tensor]) -> None:
         replica = self._current()
         replica.adopt(call)
         given = {id(it): it for it in [*(it for group in groups for it in group["params"]), *others]}
         frozen = [it for key, it in given.items() if key not in replica.slots]
-        replica.ranks.agree(call, "the parameters that are not trained", [(it.shape, it.dtype) for it in frozen])
+        replica.ranks.agree(call, {"the parameters that are not trained": [(it.shape, it.dtype) for it in frozen]})
         replica.ranks.broadcast(frozen)
         self._mark_state()
 
@@ -125,6 +210,8 @@ class _Sharded(torch.optim.Optimizer):
         self.state.update({it: {} for group in self.param_groups for it in group["params"]})
 
     def _current(self) -> Replica:
+        if self._arrival is not None:
+            self._end_arrival()
         self._replica.groups = self.param_groups
         return self._replica
 
@@ -138,7 +225,12 @@ class _Sharded(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every rank calls it, and starts from rank 0's values of the new parameters."""
         super().add_param_group(param_group)
-        if hasattr(self, "_replica"):
+        if not hasattr(self, "_replica"):
+            return
+        if self._arrival is not None and self._arrival.is_under_way:
+            with self._closing_on_error():
+                self._advance(self._arrival)
+        else:
             self._adopt("add_param_group", self.param_groups[-1:], [])
 
     @_eager
@@ -208,6 +300,8 @@ class _Sharded(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what `torch.optim` or any number of ranks have saved. Every rank calls it, with the same."""
+        if self._arrival is not None:
+            raise Error("this process has the state of the job that it joined; skip the load if optimizer.was_admitted")
         replica, groups = self._current(), state_dict["param_groups"]
         replica.expect_open()
         sizes, own_sizes = ([len(group["params"]) for group in it] for it in (groups, self.param_groups))
@@ -223,7 +317,7 @@ class _Sharded(torch.optim.Optimizer):
             _state_dicts.check(name, parameter, state, self._state_names)
             states[id(parameter)] = state
         facts = [(sorted(state), int(state.get("step", 0))) for state in states.values()]
-        replica.ranks.agree("load_state_dict", "the state that they were given", (rules, facts))
+        replica.ranks.agree("load_state_dict", {"the state that they were given": (rules, facts)})
         # Torch would round the state to the parameters' dtypes, and copy all of it to their devices.
         super().load_state_dict({"param_groups": groups, "state": {}})
         self._mark_state()
@@ -250,6 +344,7 @@ class ShardedAdamW(_Sharded, torch.optim.AdamW):
         process_group: The ranks. By default they are torch's default group, or else the launcher's job.
         broadcast_buffers: Whether every rank takes rank 0's buffers, at the start and in each step.
         bucket_cap_mb: How many MiB of gradients travel together.
+        elastic: Whether training goes on when ranks are lost. Each rank then keeps a second share of the state.
     """
 
     _rule_of = staticmethod(_adam_rule)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .._errors import ArgumentError, Error
-from .._native import Group, Server
+from .._native import Server
 from ._buckets import alias, allocate
 from ._gradients import Gradient, Owner
+from ._ranks import Ranks
 
 MASTER = "master_weights"
 # Kernels are slower on less, and some of cuDNN's refuse it.
@@ -53,6 +54,21 @@ def _room(parameter: torch.Tensor) -> int:
     return int(parameter.numel() + -parameter.numel() % (_ALIGNMENT // parameter.itemsize))
 
 
+def _view(address: int, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    empty = torch.empty(0, dtype=dtype, device=device)
+    storage = torch._C._construct_storage_from_data_pointer
+    return empty.set_(storage(address, device, count * dtype.itemsize)) if count else empty
+
+
+class Part(NamedTuple):
+    """A parameter's elements in one shard of this rank. The views last until the server's next call."""
+
+    shard: int
+    elements: slice
+    weights: torch.Tensor
+    state: dict[str, torch.Tensor]
+
+
 class Slot:
     """One parameter's place in a server. Its elements are counted in the order of memory."""
 
@@ -68,10 +84,12 @@ class Slot:
         self.version = self.parameter._version
         self.gradient = Gradient(self.name, self.parameter, values, owner, self._send)
 
-    def attach(self, server: Server) -> None:
+    def attach(self, server: Server, is_elastic: bool) -> None:
         self.server = server
-        self.own = slice(*(min(end, self.weights.numel()) for end in server.own_range(self.key)))
-        self.own_weights, self.own_gradients = (it[self.own] for it in self._flat)
+        # Otherwise the shard never moves, and its sums take the place of the gradients.
+        self._fixed_sums: list[tuple[int, slice, torch.Tensor]] | None = None
+        if not is_elastic:
+            self._fixed_sums = [(it.shard, it.elements, self._flat[1][it.elements]) for it in self.parts()]
 
     def _send(self) -> None:
         stream = torch.cuda.current_stream(self.weights.device).cuda_stream if self.weights.is_cuda else 0
@@ -90,37 +108,51 @@ class Slot:
         now.data = alias(own.copy_(now.detach().clone()))
         return True
 
-    def state(self) -> dict[str, torch.Tensor]:
-        """Views of this rank's part of the state, which last until the server's next call."""
-        dtype, device = torch.promote_types(self.weights.dtype, torch.float32), self.weights.device
-        count = self.own_weights.numel()
+    def _without_padding(self, elements: tuple[int, int]) -> slice:
+        return slice(*(min(end, self.weights.numel()) for end in elements))
 
-        def view(address: int) -> torch.Tensor:
-            empty = torch.empty(0, dtype=dtype, device=device)
-            storage = torch._C._construct_storage_from_data_pointer
-            return empty.set_(storage(address, device, count * dtype.itemsize)) if count else empty
+    def parts(self) -> list[Part]:
+        """This rank's own, and then the one whose second owner it is. What is written must go to both."""
+        dtype, parts = torch.promote_types(self.weights.dtype, torch.float32), []
+        for shard, _, padded, addresses, _ in self.server.shards_raw(self.key):
+            weights = self._flat[0][elements := self._without_padding(padded)]
+            state = {name: _view(address, weights.numel(), dtype, weights.device) for name, address in addresses}
+            parts.append(Part(shard, elements, weights, state))
+        return parts
 
-        return {name: view(address) for name, address in self.server.own_state_raw(self.key)}
+    def sums(self) -> list[tuple[int, slice, torch.Tensor]]:
+        """The shard, the elements and the combined gradients of the parts, between the halves of a step."""
+        if self._fixed_sums is not None:
+            return self._fixed_sums
+        sums = []
+        for shard, _, padded, _, address in self.server.shards_raw(self.key):
+            if address is not None:
+                it = self._without_padding(padded)
+                sums.append((shard, it, _view(address, it.stop - it.start, self.weights.dtype, self.weights.device)))
+        return sums
 
     def renew_master_weights(self) -> None:
         """Takes in what the program has written to 16-bit weights. Writes through `data` leave no other trace."""
-        if self.weights.itemsize == 2 and self.own_weights.numel():
-            master = self.state()[MASTER]
-            torch.where(master.to(self.weights.dtype) == self.own_weights, master, self.own_weights, out=master)
+        for part in self.parts() if self.weights.itemsize == 2 else ():
+            if part.weights.numel():
+                master = part.state[MASTER]
+                torch.where(master.to(part.weights.dtype) == part.weights, master, part.weights, out=master)
 
     def shaped(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.as_strided(self.weights.shape, self.weights.stride())
 
-    def own_part_of(self, whole: torch.Tensor) -> torch.Tensor:
+    def flattened(self, whole: torch.Tensor) -> torch.Tensor:
         flat = whole.new_empty(whole.numel())
         self.shaped(flat).copy_(whole)
-        return flat[self.own]
+        return flat
 
 
 class Shards:
-    def __init__(self, group: Group, members: list[Member], rules: list[Rule], bucket_bytes: int, owner: Owner) -> None:
-        rooms, like = [_room(it.parameter) for it in members], members[0].parameter
-        self._device, self._rules = like.device, rules
+    def __init__(self, ranks: Ranks, members: list[Member], rules: list[Rule], bucket_bytes: int, owner: Owner) -> None:
+        rooms, like, group = [_room(it.parameter) for it in members], members[0].parameter, ranks.group
+        self._device, self._rules, self._is_summed = like.device, rules, False
+        self.first_rules = list(rules)
+        """Those with which a process that joins later must build its server."""
         weights, gradients = (allocate(group.node, sum(rooms), like.dtype, like.device) for _ in range(2))
         self.slots = []
         for member, room, its_gradients in zip(members, weights.split(rooms), gradients.split(rooms), strict=True):
@@ -129,12 +161,12 @@ class Shards:
         gradients.zero_()
         try:
             parameters = [(slot.key, room, slot.group) for slot, room in zip(self.slots, rooms, strict=True)]
-            self.server = Server(group, weights, gradients, parameters, rules, bucket_bytes)
+            self.server = Server(group, weights, gradients, parameters, rules, bucket_bytes, ranks.is_elastic)
         except BaseException:
             self._release()
             raise
         for slot in self.slots:
-            slot.attach(self.server)
+            slot.attach(self.server, ranks.is_elastic)
 
     def set_rules(self, rules: list[Rule]) -> None:
         for index, old in enumerate(self._rules):
@@ -142,17 +174,56 @@ class Shards:
                 self.synchronize()
                 self.server.set_optimizer(index, rules[index])
                 self._rules = [*self._rules[:index], rules[index], *self._rules[index + 1 :]]
+                has_new_state = rules[index].get("momentum") and not self.first_rules[index].get("momentum")
+                if has_new_state and any(slot.group == index for slot in self.slots):
+                    self.first_rules[index] = rules[index]
 
     def synchronize(self) -> None:
         """The server's streams wait for none of torch's."""
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 
-    def close_gradients(self) -> None:
+    def _close_gradients(self) -> None:
         self.synchronize()
         for slot in self.slots:
             if not (slot.gradient.is_present or slot.gradient.has_left):
                 self.server.mark_absent(slot.key)
+
+    def step(self) -> None:
+        self._close_gradients()
+        self.server.step()
+
+    def sum(self) -> None:
+        self._close_gradients()
+        self.server.sum_gradients()
+        self._is_summed = True
+
+    def update(self, scale: float) -> None:
+        self.synchronize()
+        self._is_summed = False
+        self.server.update_weights(scale)
+
+    def discard_sums(self) -> None:
+        if self._is_summed:
+            self._is_summed = False
+            self.server.discard_sums()
+
+    def count(self) -> int:
+        """Into how many shards the parameters are divided. After a loss, it is more than there are ranks."""
+        return self.server.shards_raw(self.slots[0].key)[0][1]
+
+    def norms(self, order: float) -> list[float | None]:
+        """That of the combined gradients in each shard that this rank has."""
+        own = self.server.shards_raw(self.slots[0].key)
+        parts: dict[int, list[torch.Tensor]] = {it[0]: [] for it in own}
+        wide = torch.promote_types(self.slots[0].weights.dtype, torch.float32)
+        for shard, _, sums in (it for slot in self.slots for it in slot.sums()):
+            if sums.numel():
+                parts[shard].append(torch.linalg.vector_norm(sums, order, dtype=wide))
+        norms: list[float | None] = [None] * own[0][1]
+        for shard, its in parts.items():
+            norms[shard] = float(torch.linalg.vector_norm(torch.stack(its).cpu().double(), order)) if its else 0.0
+        return norms
 
     def _release(self) -> None:
         for slot in self.slots:
