@@ -74,9 +74,10 @@ pub use tensor_transport::status::{self, Status};
 pub use tensor_transport::weights::{self, WeightPublisher, WeightSubscriber};
 pub use tensor_transport::{
     Arrival, Batch, Config, DType, Descriptor, Element, Error as TransportError,
-    ErrorKind as TransportErrorKind, Export, ExportOptions, Failure, Health, Key, Layout, Link,
-    LinkChoice, LinkReport, Location, Node, NodeBuilder, Notice, Operation, PairedBuffer, Peer,
-    Piece, Pool, Publication, RdmaConfig, Remote, Secret, Tensor, Version, View,
+    ErrorKind as TransportErrorKind, Export, ExportOptions, Failure, Grant, Health, Key, Layout,
+    Link, LinkChoice, LinkReport, Location, Node, NodeBuilder, Notice, Operation, Pages,
+    PairedBuffer, Peer, Piece, Pool, Publication, RdmaConfig, Remote, Secret, Tensor, Version,
+    View,
 };
 #[cfg(feature = "cuda")]
 pub use tensor_transport::{Gpu, gpu_direct};

@@ -90,6 +90,7 @@ fn class_of_kind(kind: &Kind) -> &'static str {
         Kind::LeaseEnded | Kind::Superseded { .. } => "WithdrawnError",
         Kind::Memory(_) => "OutOfMemoryError",
         Kind::WrongType { .. } | Kind::Size { .. } | Kind::ReadOnly => "ArgumentError",
+        Kind::NotShared => "ArgumentError",
         Kind::Limit { .. } | Kind::NotFound { .. } | Kind::Duplicate { .. } => "ArgumentError",
         Kind::Malformed(_) => "ArgumentError",
         _ => "Error",

@@ -39,7 +39,7 @@ mod _native {
         group::Group,
         join::join,
         log::{_dropped_events, _open_log},
-        node::{Descriptor, Export, Node, Peer, Remote, Version},
+        node::{Descriptor, Export, Grant, Node, Peer, Remote, Version},
         operation::Operation,
         program::_run_program,
         server::Server,

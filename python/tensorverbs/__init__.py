@@ -35,6 +35,7 @@ __all__ = [
     "Error",
     "ExcludedError",
     "Export",
+    "Grant",
     "Group",
     "JoinError",
     "LayoutError",
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
     from ._native import (
         Descriptor,
         Export,
+        Grant,
         Group,
         Node,
         Operation,

@@ -32,3 +32,7 @@ def test_an_example_runs(page, source, tmp_path):
     with contextlib.chdir(tmp_path):
         (script := tmp_path / "example.py").write_text(source)
         run(lambda rank: runpy.run_path(script, run_name="__main__") and None)
+
+
+def test_a_cancelled_request_leaves_its_slots_to_the_next(link):
+    run(lambda rank: runpy.run_path(ROOT / "examples/kv_cache.py", run_name="__main__") and None, link=link)

@@ -379,3 +379,28 @@ def test_bad_arguments_are_named():
                 call()
 
     run(body, 1)
+
+
+@between_nodes
+def test_leaving_a_grant_refuses_its_late_writes_and_no_others(a, b):
+    cache, own = np.zeros([2, COUNTS[-1]], "u1"), np.ones([2, COUNTS[-1]], "u1")
+    first, second = [(0, 0, COUNTS[-1])], [(COUNTS[-1],) * 3]
+
+    async def cancelled(export):
+        with pytest.raises(KeyError):
+            async with export.grant() as grant:
+                remote = await b.open(grant.descriptor)
+                await remote.write(first, own)
+                raise KeyError
+        return remote
+
+    with a.export(cache, writable=True, shared=True) as export, export.grant() as other:
+        remote = asyncio.run(cancelled(export))
+        assert cache[0].all()
+        cache[0] = 0
+        with pytest.raises(tensorverbs.WithdrawnError):
+            remote.write(first, own).wait()
+        b.open(other.descriptor).wait().write(second, own).wait()
+    assert not cache[0].any() and cache[1].all()
+    with pytest.raises(tensorverbs.ArgumentError, match="shared"):
+        a.export(own).grant()

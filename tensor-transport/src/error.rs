@@ -100,6 +100,12 @@ pub enum ErrorKind {
     #[error("a peer or an arrival did not let go of the tensor in time; it is freed when they do")]
     StillInUse,
 
+    #[error("only a shared export has grants")]
+    NotShared,
+
+    #[error("the export belongs to another node")]
+    OtherNode,
+
     #[error("the tensor shares its buffer with another")]
     Shared,
 

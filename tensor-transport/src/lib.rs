@@ -35,7 +35,8 @@ pub use mr_registry::{Buffer, DeviceId, Fence, Location, Pool};
 pub use ndarray;
 pub use node::{Health, Node, NodeBuilder, Notice};
 pub use one_sided::{
-    Arrival, Batch, Descriptor, Export, ExportOptions, PairedBuffer, Publication, Remote, Version,
+    Arrival, Batch, Descriptor, Export, ExportOptions, Grant, Pages, PairedBuffer, Publication,
+    Remote, Version,
 };
 pub use operation::Operation;
 pub use peer::Peer;

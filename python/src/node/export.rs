@@ -5,6 +5,7 @@ use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
 
+use super::grant::Grant;
 use super::peer::{Peer, Pickled, pickled};
 use crate::error::{Error, Result};
 use crate::operation::{Operation, nothing};
@@ -77,11 +78,21 @@ impl Export {
         Descriptor(self.descriptor)
     }
 
+    /// Makes a `Grant`, which opens a shared export to one request.
+    fn grant(&self, py: Python<'_>) -> Result<Grant> {
+        py.detach(|| {
+            let export = self.export.lock();
+            let export =
+                (export.as_ref()).ok_or_else(|| Error::argument("the export has ended"))?;
+            Ok(Grant(export.grant()?))
+        })
+    }
+
     /// Ends when the holder has released the array, and fails if the holder dies or the lease expires.
     ///
     /// The lease runs its course even if the operation is dropped. Cancelling the operation ends the lease.
-    fn released(&self) -> Result<Operation> {
-        Ok(Operation::new(self.take()?.released(), nothing))
+    fn released(&self, py: Python<'_>) -> Result<Operation> {
+        py.detach(|| Ok(Operation::new(self.take()?.released(), nothing)))
     }
 
     /// Ends the lease now. The operation ends once no holder can write to the array.

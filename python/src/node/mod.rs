@@ -2,6 +2,7 @@
 
 mod arguments;
 mod export;
+mod grant;
 mod peer;
 mod remote;
 mod report;
@@ -19,6 +20,7 @@ use tensorverbs::{ExportOptions, Gpu, Health, Layout, LinkChoice, NodeBuilder, P
 
 use self::arguments::{Address, Key, Listen, dtype_named};
 pub use self::export::{Descriptor, Export};
+pub use self::grant::Grant;
 pub use self::peer::Peer;
 pub use self::remote::Remote;
 pub use self::version::Version;

@@ -18,6 +18,9 @@ use crate::operation::{Operation, nothing};
 /// length, all in bytes. The quickest form is an array of 64-bit integers with a row for each. They
 /// move in no fixed order, and if one is out of range, none moves. Once all have moved, the owner
 /// gets the notice `notify`, if there is one.
+///
+/// A batch touches only its own pieces of the local array, so the rest may stay in use. On a GPU it
+/// begins after the work that the array's stream has been given so far.
 #[pyclass(frozen, module = "tensorverbs")]
 pub struct Remote {
     owner: Peer,

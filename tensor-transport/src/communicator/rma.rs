@@ -252,6 +252,7 @@ impl Window {
 
     fn start(&self, direction: Direction, local: Span, pieces: &[Piece]) -> Transfer {
         let batch = RmaBatch {
+            export: None,
             window: self.window,
             direction,
             pieces: pieces.into(),

@@ -288,10 +288,9 @@ impl Engine {
     /// Grants what is asked for, once another thread has made any slow registration that it needs.
     fn asked(&mut self, via: Id, ask: Ask) {
         let memory = match ask.target {
-            Target::Export(id) => self
-                .ops
-                .running(id)
-                .and_then(|it| exports::memory(it, &ask)),
+            Target::Export(id) => {
+                exports::find(id, &mut self.ops).and_then(|(it, _)| exports::memory(it, &ask))
+            }
             _ => self.publications.memory(&ask.target),
         };
         if let Some((span, purpose)) = memory
@@ -311,8 +310,8 @@ impl Engine {
         let allowed = res.aborts.check(res.links.peer(via), None);
         let granted = allowed.and_then(|()| match ask.target {
             Target::Export(id) => {
-                let export = self.ops.running(id).ok_or(ErrorKind::LeaseEnded)?;
-                exports::grant(export, via, ask, registered, res)
+                let export = exports::find(id, &mut self.ops).ok_or(ErrorKind::LeaseEnded)?;
+                exports::lend(export, via, ask, registered, res)
             }
             _ => self.publications.grant(via, ask, res),
         });

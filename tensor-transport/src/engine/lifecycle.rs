@@ -10,7 +10,7 @@ use super::Kind::*;
 use super::message::Message;
 use super::operations::{GRACE, OpPoll};
 use super::protocols::topics::Item;
-use super::protocols::{fetches, pairs};
+use super::protocols::{exports, fetches, pairs};
 use super::{
     Completion, Deferred, Engine, Id, LocalMemory, Op, Output, PeerKey, Permission, Prepared, Topic,
 };
@@ -23,7 +23,7 @@ impl Op {
             Send(_) | Notify(_) | Ping(_) => true,
             Rma(batch) => batch.notice.is_some() && !self.is_transferring(),
             Connect(_) | Take(_) | Recv(_) | Export(_) | Ask(..) | Pair(_) | PairWrite(_)
-            | Expose | Allocate(_) | Register(_) => false,
+            | Expose | Allocate(_) | Register(_) | Grant(_) | Revoke(_) => false,
         }
     }
 }
@@ -84,9 +84,13 @@ impl Engine {
         match &op.kind {
             Pair(_) => self.pairs.claim_name(op),
             Notify(bytes) => limits::check_notice(bytes),
-            Rma(batch) => batch.notice.as_deref().map_or(Ok(()), limits::check_notice),
+            Rma(batch) => {
+                (batch.notice.as_deref()).map_or(Ok(()), limits::check_notice)?;
+                (batch.export).map_or(Ok(()), |it| exports::check_running(it, &self.ops))
+            }
+            &Grant(export) => exports::check_grantable(export, &self.ops),
             Connect(_) | Ping(_) | Take(_) | Send(_) | Recv(_) | Export(_) | Ask(..)
-            | PairWrite(_) | Expose | Allocate(_) | Register(_) => Ok(()),
+            | PairWrite(_) | Expose | Allocate(_) | Register(_) | Revoke(_) => Ok(()),
         }
     }
 
@@ -153,7 +157,9 @@ impl Engine {
             &Take(topic) => poll = self.topics.take(topic, op),
             Send(_) => self.matching.send(op, res),
             Recv(_) => poll = self.matching.recv(op, res),
-            Export(_) | Expose => {}
+            Export(_) | Grant(_) | Expose => {}
+            &Revoke(grant) if res.exposures.is_written_through(grant) => {}
+            Revoke(_) => poll = Poll::Ready(Ok(())),
             Ask(target, usage) => fetches::ask(op, target, usage, res),
             Rma(_) => poll = fetches::move_batch(op, res),
             Pair(_) => poll = pairs::open(op, res),
@@ -230,7 +236,7 @@ impl Engine {
                 },
                 Recv(_) | Ask(..) | PairWrite(_) => self.end(id, Ok(())),
                 Connect(_) | Ping(_) | Notify(_) | Take(_) | Export(_) | Pair(_) | Expose
-                | Allocate(_) | Register(_) => {}
+                | Allocate(_) | Register(_) | Grant(_) | Revoke(_) => {}
             },
             Outcome::Revoked => self.end(id, Err(ErrorKind::LeaseEnded)),
             _ => self.end(id, Err(ErrorKind::Cancelled)),
@@ -239,6 +245,16 @@ impl Engine {
     }
 
     pub(super) fn exposure_released(&mut self, exposure: Id, succeeded: bool) {
+        let grant = self.res.exposures.grant(exposure);
+        self.remove_exposure(exposure, succeeded);
+        if let Some(grant) = grant.filter(|&it| !self.res.exposures.is_written_through(it)) {
+            for id in (self.ops).select(|op| matches!(op.kind, Revoke(it) if it == grant)) {
+                self.end(id, Ok(()));
+            }
+        }
+    }
+
+    fn remove_exposure(&mut self, exposure: Id, succeeded: bool) {
         let res = &mut self.res;
         let Some((id, communicator)) = res.exposures.remove(exposure, &mut res.signals) else {
             return;
@@ -255,7 +271,7 @@ impl Engine {
             Send(_) | Recv(_) | Export(_) | Expose => self.end(id, result),
             Pair(_) => self.end(id, Err(ErrorKind::LeaseEnded)),
             Connect(_) | Ping(_) | Notify(_) | Take(_) | Ask(..) | Rma(_) | PairWrite(_)
-            | Allocate(_) | Register(_) => {}
+            | Allocate(_) | Register(_) | Grant(_) | Revoke(_) => {}
         }
         self.ops.try_complete(id, &mut self.res);
     }
@@ -277,6 +293,7 @@ impl Engine {
             return (item.into_iter()).for_each(|it| self.offer_item(Topic::Arrivals, it, false));
         }
         let (has_failed, mut spoilt) = (result.is_err(), None);
+        let has_batches = matches!(op.kind, Export(terms) if terms.batches > 0);
         op.stop(result, res);
         self.launch_queue.op_ended(op);
         match &op.kind {
@@ -294,13 +311,19 @@ impl Engine {
             PairWrite(None) => self.pairs.unqueue_write(op),
             // The reader may or may not have had the notice, so no further write is safe.
             PairWrite(window) => spoilt = window.filter(|_| has_failed),
+            Grant(_) => res.exposures.revoke_grant(id, &mut res.links),
             Connect(_) | Ping(_) | Notify(_) | Export(_) | Rma(_) | Expose | Allocate(_)
-            | Register(_) => {}
+            | Register(_) | Revoke(_) => {}
         }
         op.revoke_exposures(res);
         self.ops.try_complete(id, res);
         if spoilt.is_some() {
             self.end_windows(spoilt, &ErrorKind::LeaseEnded);
+        }
+        if has_batches {
+            for batch in self.ops.select(|op| op.kind.export() == Some(id)) {
+                self.end(batch, Err(ErrorKind::LeaseEnded));
+            }
         }
     }
 

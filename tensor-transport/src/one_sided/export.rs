@@ -20,7 +20,7 @@ const COPY_BYTES: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[doc(alias = "remote memory descriptor")]
 pub struct Descriptor {
-    owner: Peer,
+    pub(super) owner: Peer,
     pub(super) lease: Id,
 }
 
@@ -62,7 +62,8 @@ impl ExportOptions {
         Self::default()
     }
 
-    /// Holders may write to it as well.
+    /// Holders may write to it as well. If parts of it are used again for other requests, give each
+    /// request a [grant](Export::grant) in place of the export's own descriptor.
     pub fn writable(self) -> Self {
         Self {
             writable: true,
@@ -94,7 +95,7 @@ impl ExportOptions {
 pub struct Export {
     descriptor: Descriptor,
     start: usize,
-    writable: bool,
+    pub(super) writable: bool,
     /// Taken by the calls that consume the export.
     operation: Option<Operation<Tensor>>,
 }
@@ -120,6 +121,7 @@ impl Node {
             writable,
             shared,
             expires,
+            batches: 0,
         });
         let mut op = match lifetime.is_none() && !shared {
             true => self.op("export", kind),
@@ -198,6 +200,11 @@ impl Export {
         self.copy(offset, bytes.len(), |there, at| unsafe {
             anywhere::copy(&anywhere::span_of(&bytes[at..][..there.len()]), there)
         })
+    }
+
+    pub(super) fn node(&self) -> &Node {
+        let operation = self.operation.as_ref();
+        operation.expect("only its end takes the operation").node()
     }
 
     /// The lock keeps this process's own threads from placing a peer's bytes meanwhile.

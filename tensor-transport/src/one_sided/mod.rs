@@ -1,12 +1,16 @@
 //! Moving a tensor without a matching call by the program that owns it.
 
 mod export;
+mod grant;
+mod pages;
 mod paired;
 mod publication;
 mod remote;
 mod version;
 
 pub use export::{Descriptor, Export, ExportOptions};
+pub use grant::Grant;
+pub use pages::Pages;
 pub use paired::{Arrival, PairedBuffer};
 #[cfg(any(test, fuzzing))]
 pub(crate) use publication::Manifest;

@@ -3,9 +3,12 @@
 use cm_endpoint::Piece;
 use smallvec::SmallVec;
 
-use crate::engine::{Direction, Id, Kind, Op, Output, RmaBatch, Target, Usage};
+use crate::engine::{Direction, Id, Kind, LocalMemory, Op, Output, RmaBatch, Target, Usage};
 use crate::node::its_peer;
-use crate::{Descriptor, Element, ErrorKind, Layout, Node, Operation, Peer, Result, Tensor, View};
+use crate::operation::nothing;
+use crate::{
+    Descriptor, Element, ErrorKind, Layout, Node, Operation, Pages, Peer, Result, Tensor, View,
+};
 
 /// A scatter-gather list: pieces, such as the pages of a KV cache, that move in one call.
 #[doc(alias("scatter-gather list", "SGL"))]
@@ -137,19 +140,44 @@ impl Remote {
     /// the batch's pieces of it.
     pub(crate) unsafe fn read_span(&self, batch: Batch, local: cm_endpoint::Span) -> Operation<()> {
         let op = self.op(Direction::Read, batch);
-        Operation::start(
-            &self.node,
-            op.over(crate::engine::LocalMemory::bytes(local)),
-            crate::operation::nothing,
-        )
+        Operation::start(&self.node, op.over(LocalMemory::bytes(local)), nothing)
     }
 
-    fn op(&self, direction: Direction, Batch { pieces, notice }: Batch) -> Op {
+    /// Like [`read`](Self::read) into one of this node's own writable exports, whose other pages stay
+    /// in use. It fails with [`ErrorKind::LeaseEnded`] if that export ends first.
+    pub fn read_pages<'a>(&self, batch: Batch, local: impl Into<Pages<'a>>) -> Operation<()> {
+        self.move_pages(Direction::Read, batch, local.into())
+    }
+
+    /// Like [`write`](Self::write) from one of this node's own exports, whose other pages stay in
+    /// use. Leave the batch's pages alone until it has ended. It fails with
+    /// [`ErrorKind::LeaseEnded`] if that export ends first.
+    pub fn write_pages<'a>(&self, batch: Batch, local: impl Into<Pages<'a>>) -> Operation<()> {
+        self.move_pages(Direction::Write, batch, local.into())
+    }
+
+    fn move_pages(&self, direction: Direction, batch: Batch, local: Pages<'_>) -> Operation<()> {
+        match local.alias(&self.node) {
+            Ok((export, alias)) => {
+                let op = self.op_on(Some(export), direction, batch);
+                Operation::start(&self.node, op.over(LocalMemory::Owned(alias)), nothing)
+            }
+            Err(error) => Operation::refused(&self.node, error.during(direction.name()), None),
+        }
+    }
+
+    fn op(&self, direction: Direction, batch: Batch) -> Op {
+        self.op_on(None, direction, batch)
+    }
+
+    fn op_on(&self, export: Option<Id>, direction: Direction, batch: Batch) -> Op {
+        let Batch { pieces, notice } = batch;
         let batch = RmaBatch {
             window: self.window,
             direction,
             pieces,
             notice,
+            export,
         };
         (self.node.op(direction.name(), Kind::Rma(batch))).with(self.owner)
     }

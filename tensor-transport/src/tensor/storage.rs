@@ -163,6 +163,15 @@ impl Storage {
         }
     }
 
+    /// # Safety
+    /// Nothing borrows these bytes as a slice while the alias is in use.
+    pub unsafe fn writable_alias(&mut self) -> Self {
+        // SAFETY: passed on to the caller.
+        let mut alias = unsafe { self.alias() };
+        alias.writable = self.writable;
+        alias
+    }
+
     pub fn reclaim(&mut self) -> bool {
         if self
             .shared

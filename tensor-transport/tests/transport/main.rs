@@ -15,6 +15,7 @@ mod connections;
 mod endings;
 mod examples;
 mod exports;
+mod grants;
 mod inherited;
 mod keyed;
 mod observing;

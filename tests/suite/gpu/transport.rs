@@ -40,6 +40,7 @@ pub(super) fn move_every_way(pair: &Pair) {
             pair.assert_sends(count, ends);
         }
         batches_move_pages(pair, ends);
+        a_revoked_grant_keeps_late_pages_out(pair, ends);
         paired_buffers_are_filled_again_and_again(pair, ends);
     }
     slices_and_devices_meet(pair);
@@ -115,6 +116,37 @@ fn batches_move_pages(pair: &Pair, ends: [bool; 2]) {
         .unwrap();
     assert_pattern(&back, PAGES * PAGE, 2);
     drop(remote);
+    pair.group.barrier().unwrap();
+}
+
+fn a_revoked_grant_keeps_late_pages_out(pair: &Pair, ends: [bool; 2]) {
+    const COUNT: usize = 300_000;
+    let (node, options) = (
+        pair.node(ends[pair.rank]),
+        ExportOptions::new().writable().shared(),
+    );
+    let cache = node
+        .export_with(patterned(node, COUNT, pair.rank), options)
+        .unwrap();
+    if pair.rank == 1 {
+        let grant = cache.grant().unwrap();
+        share(pair, Some(grant.descriptor()));
+        node.next_notice().wait().unwrap();
+        grant.revoke().wait().unwrap();
+        cache.write_bytes(0, &vec![7; 4 * COUNT]).unwrap();
+        pair.group.barrier().unwrap();
+        let words = cache.withdraw().wait().unwrap().to_vec::<u32>().unwrap();
+        return assert!(words == vec![0x0707_0707; COUNT]);
+    }
+    let remote = node.open(&share(pair, None)).wait().unwrap();
+    let all = || Batch::new([Piece::new(0, 0, 4 * COUNT)]);
+    remote
+        .write_pages(all().notify(b"begun"), &cache)
+        .wait()
+        .unwrap();
+    let writes = std::iter::repeat_with(|| remote.write_pages(all(), &cache).wait());
+    let late = writes.filter_map(Result::err).next().unwrap();
+    assert!(matches!(late.kind(), ErrorKind::LeaseEnded), "{late}");
     pair.group.barrier().unwrap();
 }
 

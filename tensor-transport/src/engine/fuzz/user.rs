@@ -133,6 +133,7 @@ impl User {
                 writable: input.arbitrary()?,
                 shared: input.arbitrary()?,
                 expires: None,
+                batches: 0,
             }))
             .over(source),
             (_, None) => op(Kind::Ask(target, Usage::Open)),
@@ -141,6 +142,7 @@ impl User {
                 direction: *input.choose(&[Direction::Read, Direction::Write])?,
                 pieces: [Piece::new(0, 0, source.len())].into(),
                 notice: input.arbitrary::<bool>()?.then(Vec::new),
+                export: None,
             }))
             .over(source),
         })

@@ -24,6 +24,10 @@ pub(crate) enum Kind {
     /// With the send that it has matched.
     Recv(Option<Id>),
     Export(ExportTerms),
+    /// A second way into this export, which can end before the export does.
+    Grant(Id),
+    /// Ends when no holder of this grant, which has ended, can write any more.
+    Revoke(Id),
     /// Asks a peer for access to its memory.
     Ask(Target, Usage),
     Rma(RmaBatch),
@@ -58,6 +62,8 @@ pub(crate) struct ExportTerms {
     pub writable: bool,
     pub shared: bool,
     pub expires: Option<Instant>,
+    /// This node's own batches on its memory that are not done.
+    pub batches: usize,
 }
 
 /// What is done with the memory that was asked for.
@@ -74,6 +80,8 @@ pub(crate) struct RmaBatch {
     pub direction: Direction,
     pub pieces: SmallVec<[Piece; 1]>,
     pub notice: Option<Vec<u8>>,
+    /// The export whose memory its tensor is an alias of.
+    pub export: Option<Id>,
 }
 
 #[derive(Clone, Copy)]
@@ -119,6 +127,7 @@ impl Kind {
     pub(super) fn role(&self) -> Role {
         match self {
             Connect(_) | Ping(_) | Take(_) | Expose | Allocate(_) => Role::Control,
+            Grant(_) | Revoke(_) => Role::Control,
             Ask(_, Usage::Open | Usage::Map) => Role::Control,
             Notify(_) => Role::Notifies,
             Send(_) => Role::Offers,
@@ -153,9 +162,9 @@ impl Kind {
     #[inline]
     pub fn is_open_ended(&self) -> bool {
         match self {
-            Take(_) | Pair(_) | Ask(Target::Manifest { .. }, _) => true,
+            Take(_) | Pair(_) | Grant(_) | Ask(Target::Manifest { .. }, _) => true,
             Connect(_) | Ping(_) | Notify(_) | Send(_) | Recv(_) | Export(_) | Ask(..) | Rma(_)
-            | PairWrite(_) | Expose | Allocate(_) | Register(_) => false,
+            | PairWrite(_) | Expose | Allocate(_) | Register(_) | Revoke(_) => false,
         }
     }
 
@@ -167,7 +176,8 @@ impl Kind {
                 lengths.fold(0, usize::saturating_add)
             }
             Send(_) | Recv(_) | Export(_) | Ask(..) | Pair(_) | PairWrite(_) | Take(_) => len,
-            Connect(_) | Ping(_) | Notify(_) | Expose | Allocate(_) | Register(_) => 0,
+            Connect(_) | Ping(_) | Notify(_) | Expose | Allocate(_) | Register(_) | Grant(_)
+            | Revoke(_) => 0,
         }
     }
 
@@ -178,8 +188,15 @@ impl Kind {
             Rma(batch) => Some(batch.window),
             PairWrite(window) => *window,
             Connect(_) | Ping(_) | Notify(_) | Take(_) | Send(_) | Recv(_) | Export(_)
-            | Ask(..) | Pair(_) | Expose | Allocate(_) | Register(_) => None,
+            | Ask(..) | Pair(_) | Expose | Allocate(_) | Register(_) | Grant(_) | Revoke(_) => None,
         }
+    }
+
+    /// The export that is not done until this is.
+    #[inline]
+    pub fn export(&self) -> Option<Id> {
+        let Rma(batch) = self else { return None };
+        batch.export
     }
 
     /// The peer's operation that advances when this one does.
@@ -188,7 +205,8 @@ impl Kind {
             Recv(sender) => *sender,
             Ask(Target::Export(export), _) => Some(*export),
             Connect(_) | Ping(_) | Notify(_) | Take(_) | Send(_) | Export(_) | Ask(..) | Rma(_)
-            | Pair(_) | PairWrite(_) | Expose | Allocate(_) | Register(_) => None,
+            | Pair(_) | PairWrite(_) | Expose | Allocate(_) | Register(_) | Grant(_)
+            | Revoke(_) => None,
         }
     }
 }

@@ -6,7 +6,7 @@ use cm_endpoint::{Lease, Piece, Span, Transfer};
 use mr_registry::{Location, Pool};
 
 use super::op::MemoryUse;
-use super::{Op, OpPoll};
+use super::{Kind, Op, OpPoll};
 use crate::engine::Id;
 use crate::engine::resources::{Permission, Resources};
 use crate::tensor::anywhere;
@@ -107,9 +107,11 @@ impl Op {
         self.via == Some(via) && self.lease.is_none() && self.memory_use == MemoryUse::Idle
     }
 
-    /// Whether a link or another thread has memory that it cannot be done without.
+    /// Whether a link, another thread or a batch has memory that it cannot be done without.
     pub(super) fn is_using_memory(&self) -> bool {
-        self.is_transferring() || self.is_preparing() && self.memory.is_borrowed()
+        self.is_transferring()
+            || self.is_preparing() && self.memory.is_borrowed()
+            || matches!(self.kind, Kind::Export(terms) if terms.batches > 0)
     }
 
     /// Starts a transfer over its memory, whose token is its id.

@@ -96,7 +96,18 @@ impl Operations {
         self.outgoing += usize::from(op.kind.is_outgoing());
         op.kind.window().inspect(|&it| res.windows.enter(it));
         let due = (op.timers.deadline).or(op.timers.idle.map(|timer| timer.due()));
+        let export = op.kind.export();
         self.note_deadline(id, due);
+        if let Some(batches) = export.and_then(|it| self.batches_of(it)) {
+            *batches += 1;
+        }
+    }
+
+    fn batches_of(&mut self, export: Id) -> Option<&mut usize> {
+        match &mut self.table.get_mut(export)?.kind {
+            Kind::Export(terms) => Some(&mut terms.batches),
+            _ => None,
+        }
     }
 
     /// Another thread has finished with its memory. Gives it, unless it has ended meanwhile.
@@ -137,6 +148,11 @@ impl Operations {
         }
         (op.phase, op.span) = (Phase::Done(result), tracing::Span::none());
         res.signals.epoch += 1;
+        let export = op.kind.export();
+        if export.is_some() {
+            // An alias must never reach the user.
+            res.signals.defer(Deferred::DropMemory(op.memory.take()));
+        }
         match &mut op.handle {
             Handle::Held {
                 waker,
@@ -148,6 +164,12 @@ impl Operations {
                 }
             }
             Handle::Dropped => self.discard(id, res),
+        }
+        if let Some(export) = export
+            && let Some(batches) = self.batches_of(export)
+        {
+            *batches -= 1;
+            self.try_complete(export, res);
         }
     }
 

@@ -79,6 +79,11 @@ impl Op {
         self.registered = Some(Box::new(span));
     }
 
+    /// Keeps the first registration that it is shown.
+    pub fn keep_registered(&mut self, span: &Span) {
+        (self.registered).get_or_insert_with(|| Box::new(span.clone()));
+    }
+
     pub fn when_registered(&mut self, res: &mut Resources, then: impl Continuation) -> OpPoll {
         let Some(registration) = self.registration(res) else {
             return then(self, res);

@@ -18,6 +18,8 @@ pub(crate) struct Permission {
     /// The operation and the collective that it is a part of.
     pub op: Option<Id>,
     pub communicator: Option<u64>,
+    /// The grant through which its holder came.
+    pub grant: Option<Id>,
 }
 
 impl Permission {
@@ -27,6 +29,7 @@ impl Permission {
         is_lasting: false,
         op: None,
         communicator: None,
+        grant: None,
     };
 
     pub fn write(keep_alive: Arc<dyn Send + Sync>) -> Self {
@@ -101,6 +104,10 @@ impl Exposures {
         self.table.get(id)?.permission.op
     }
 
+    pub fn grant(&self, id: Id) -> Option<Id> {
+        self.table.get(id)?.permission.grant
+    }
+
     /// The operation of the exposure in this slot, if the peer on `via` holds that.
     pub fn op_in_slot(&self, slot: u32, via: Id) -> Option<Id> {
         let exposure = self.table.in_slot(slot).filter(|it| it.via == via)?;
@@ -123,6 +130,18 @@ impl Exposures {
             links.send(exposure.via, &Message::Recall(id), &[]);
         }
         exposure.outlives_revocation()
+    }
+
+    pub fn revoke_grant(&self, grant: Id, links: &mut Connections) {
+        for id in self.table.select(|it| it.permission.grant == Some(grant)) {
+            self.revoke(id, links);
+        }
+    }
+
+    /// Whether a holder of this grant could write even after it is revoked.
+    pub fn is_written_through(&self, grant: Id) -> bool {
+        (self.table.iter())
+            .any(|(_, it)| it.permission.grant == Some(grant) && it.outlives_revocation())
     }
 
     /// Its holder has let go. Gives the operation and the call that may be waiting for that.

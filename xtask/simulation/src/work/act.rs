@@ -24,6 +24,8 @@ pub enum Kind {
     Burst,
     Export,
     Batch,
+    /// Writes through a grant, which its owner revokes in their midst.
+    Grant,
     Pair,
     Publish,
 }
@@ -83,7 +85,9 @@ impl Act {
             manners: moments.map(manner),
             kind: pick(
                 random,
-                [Send, Send, Send, Send, Burst, Export, Batch, Pair, Publish],
+                [
+                    Send, Send, Send, Send, Burst, Export, Batch, Grant, Pair, Publish,
+                ],
             ),
             ranks: [first, (first + step) % size],
             len: super::any_len(random),

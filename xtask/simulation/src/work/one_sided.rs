@@ -69,6 +69,39 @@ pub fn write_and_read_back(side: &Side<'_>) -> Option<()> {
     Some(())
 }
 
+pub fn grant_and_revoke(side: &Side<'_>) -> Option<()> {
+    let options = ExportOptions::new().writable().shared();
+    let cache = side.settle(Some(side.node.export_with(side.zeros()?, options)))?;
+    let grant = side.judge(cache.grant())?;
+    side.act.descriptor.get_or_init(|| grant.descriptor());
+    os::wait_until(Some(side.node.timeout()), || {
+        side.act.has_begun_to_write.get().is_some()
+    });
+    side.dawdle();
+    side.finish(grant.revoke())?;
+    side.judge(cache.write_bytes(0, &side.act.bytes(1, side.act.len)))?;
+    side.dawdle();
+    side.consume(side.wait(cache.withdraw())?, 1);
+    Some(())
+}
+
+pub fn write_until_revoked(side: &Side<'_>) -> Option<()> {
+    let source = side.tensor(&side.act.bytes(0, side.act.len))?;
+    let own = side.node.export_with(source, ExportOptions::new().shared());
+    let own = side.settle(Some(own))?;
+    let remote = side.wait(side.node.open(descriptor(side)?));
+    side.act.has_begun_to_write.get_or_init(|| ());
+    let remote = remote?;
+    for _ in 0..WRITES {
+        match side.end(remote.write_pages(pages(side.act.len), &own)) {
+            Some(Err(it)) if matches!(it.kind(), ErrorKind::LeaseEnded) => break,
+            result => side.settle(result)?,
+        }
+    }
+    side.consume(side.wait(own.withdraw())?, 0);
+    Some(())
+}
+
 pub fn take_arrivals(side: &Side<'_>) -> Option<()> {
     let name = side.act.name();
     let buffer = side.settle(Some(side.node.pair(side.peer, &name, side.zeros()?)))?;

@@ -30,7 +30,8 @@ impl Script {
                 let act = Act::new(random, 100 * round + index, size, round < CALM_ROUND);
                 // Arrivals share one queue.
                 let is_rival = |it: &Act| it.kind == Kind::Pair && it.ranks[0] == act.ranks[0];
-                let needs_owner_to_stay = act.kind == Kind::Publish && round == LAST_ROUND;
+                let needs_owner_to_stay =
+                    matches!(act.kind, Kind::Publish | Kind::Grant) && round == LAST_ROUND;
                 if !(act.kind == Kind::Pair && acts.iter().any(is_rival) || needs_owner_to_stay) {
                     acts.push(act);
                 }
@@ -104,6 +105,8 @@ impl Script {
                 (Kind::Export, _) => one_sided::fetch,
                 (Kind::Batch, 0) => one_sided::export_for_writing,
                 (Kind::Batch, _) => one_sided::write_and_read_back,
+                (Kind::Grant, 0) => one_sided::grant_and_revoke,
+                (Kind::Grant, _) => one_sided::write_until_revoked,
                 (Kind::Pair, 0) => one_sided::take_arrivals,
                 (Kind::Pair, _) => one_sided::write_paired,
                 (Kind::Publish, 0) => one_sided::publish,
