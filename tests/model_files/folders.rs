@@ -9,7 +9,7 @@ use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Server, assert_ends, assert_same_model, fetch, fetched, serve, write_model, write_raw,
+    Server, assert_ends, assert_same_model, fetch, fetched, names_in, serve, write_model, write_raw,
 };
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -231,5 +231,72 @@ fn shards_give_what_their_index_lists() {
             ["a", "b"].map(|it| model.tensor(it).unwrap().data()[0]),
             data
         );
+    }
+}
+
+#[test]
+fn a_folder_arrives_with_all_its_files_byte_for_byte() {
+    let parent = tempfile::tempdir().unwrap();
+    let (whole, folder) = write_shards(parent.path());
+    fs::create_dir(folder.join("tokenizer")).unwrap();
+    fs::write(folder.join("config.json"), "{}\r\n").unwrap();
+    fs::write(folder.join("empty"), "").unwrap();
+    symlink(&whole, folder.join("tokenizer/völab.model")).unwrap();
+    fs::write(folder.join(".token"), "hidden").unwrap();
+    let (server, copy) = (
+        Server::start(&folder, "127.0.0.1", "auto"),
+        parent.path().join("new/copy/"),
+    );
+    let assert_fetch =
+        |status, text| assert_ends(fetch(&server.address, &copy).spawn().unwrap(), status, text);
+    let names = [
+        INDEX,
+        SHARDS[0],
+        SHARDS[1],
+        "config.json",
+        "empty",
+        "tokenizer/völab.model",
+    ];
+    for others in [0, 1] {
+        assert_fetch(0, "fetched 6 files");
+        for name in names {
+            assert!(
+                fs::read(copy.join(name)).unwrap() == fs::read(folder.join(name)).unwrap(),
+                "{name}"
+            );
+        }
+        assert_eq!(names_in(&copy).len(), names.len() + others);
+        fs::write(copy.join("config.json"), "an older and longer file").unwrap();
+        fs::write(copy.join("notes"), "the user's").unwrap();
+    }
+
+    fs::write(folder.join("config.json"), "[]\r\n").unwrap();
+    assert_fetch(1, "\"config.json\" arrived with another checksum");
+    fs::remove_file(folder.join("config.json")).unwrap();
+    assert_fetch(1, "config.json\": No such file");
+    assert_eq!(
+        fs::read(copy.join("config.json")).unwrap(),
+        b"an older and longer file"
+    );
+
+    let outside = parent.path().join("outside");
+    fs::rename(copy.join("tokenizer"), &outside).unwrap();
+    symlink(&outside, copy.join("tokenizer")).unwrap();
+    assert_fetch(1, "tokenizer\" is a link or a file");
+}
+
+#[test]
+fn a_folder_that_cannot_be_listed_still_gives_its_model() {
+    let parent = tempfile::tempdir().unwrap();
+    let (whole, folder) = write_shards(parent.path());
+    symlink(".", folder.join("again")).unwrap();
+    for (served, problem) in [
+        (folder.clone(), "leads back"),
+        (folder.join(INDEX), "serves the index"),
+    ] {
+        let server = Server::start(&served, "127.0.0.1", "auto");
+        let reader = fetch(&server.address, &parent.path().join("copies/")).spawn();
+        assert_ends(reader.unwrap(), 1, problem);
+        assert_serves(&served, &whole);
     }
 }

@@ -3,5 +3,7 @@
 
 mod export;
 mod folders;
+mod named;
 mod one_file;
+mod relays;
 mod support;

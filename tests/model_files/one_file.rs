@@ -116,8 +116,10 @@ fn a_failed_fetch_leaves_the_old_file_and_nothing_else() {
         1,
         "cannot write",
     );
+    let socket = folder.path().join("socket");
+    let _listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
     assert_ends(
-        fetch(&address, folder.path()).spawn().unwrap(),
+        fetch(&address, &socket).spawn().unwrap(),
         1,
         "not a regular file",
     );
@@ -252,7 +254,7 @@ fn a_file_comes_back_byte_for_byte() {
             11,
         ),
         (
-            format!(r#"{{"__metadata__":{{"__header__":"{{}}","__packed__":"1"}},{tensors}}}"#),
+            format!(r#"{{"__metadata__":{{"__header__":"{{}}","__files__":"1"}},{tensors}}}"#),
             11,
         ),
         (r#"{"__metadata__":{}}"#.into(), 0),

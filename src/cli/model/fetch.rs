@@ -1,32 +1,37 @@
 //! `tensorverbs fetch`.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::fs;
 use std::io::{self, Write};
-use std::ops::Range;
+use std::net::{IpAddr, ToSocketAddrs, UdpSocket};
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{HEADER, PACKED, PUBLICATION, node_builder};
-use crate::LinkChoice;
+use super::files::{Download, Output, Scope};
+use super::{PUBLICATION, SERVES_FILES, node_builder, published};
 use crate::cli::options;
 use crate::model::{Header, ModelWriter};
-use crate::tensor_transport::Version;
+use crate::tensor_transport::weights::WeightSubscriber;
+use crate::{Link, LinkChoice, Node, Peer, TransportError, TransportErrorKind, Version};
 
-const CHUNK_BYTES: usize = 2 << 20;
-/// What is fetched ahead of the writing, which bounds the memory in use.
-const BYTES_AHEAD: usize = 16 << 20;
-const CHUNKS_AHEAD: usize = 256;
+/// How many versions are begun, when each is superseded before it has arrived.
+const ATTEMPTS: usize = 5;
+/// How long each way of publishing is waited for, before the other has its turn.
+const TURN: Duration = Duration::from_millis(250);
 
 const EXAMPLES: &str = "\
 Examples:
   tensorverbs fetch trainer:29700 --output model.safetensors
+  tensorverbs fetch trainer:29700 --output models/llama/       # shards, config and tokenizer
+  tensorverbs fetch trainer:29700 --output policy.safetensors --name policy
   TENSORVERBS_KEY_FILE=job.key tensorverbs fetch 192.0.2.1:29700 --output model.safetensors --link rdma";
 
-/// Fetch the model from `tensorverbs serve`, and write it whole or not at all.
+/// Fetch a model from `tensorverbs serve` or from a trainer, and write it whole or not at all.
+///
+/// Fetchers of one `serve` relay to each other, and an interrupted fetch resumes when it is run again.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -34,9 +39,18 @@ pub struct Arguments {
     #[arg(value_name = "HOST:PORT", value_parser = options::host_and_port)]
     server: String,
 
-    /// The file to write. One that is there is replaced, once the model has arrived.
-    #[arg(long, value_name = "FILE.safetensors")]
+    /// One safetensors file, or a folder, which exists or ends in a slash, for all the served files.
+    /// Files that are there are replaced, once the model has arrived.
+    #[arg(long, value_name = "FILE|FOLDER")]
     output: PathBuf,
+
+    /// The name that a trainer publishes its weights under. The fetch waits for a first version.
+    #[arg(long, default_value = PUBLICATION)]
+    name: String,
+
+    /// Listen on no port, and so pass nothing on to other fetchers.
+    #[arg(long)]
+    no_relay: bool,
 
     /// The link to use [default: TENSORVERBS_LINK, or auto].
     #[arg(long, value_parser = options::link())]
@@ -44,144 +58,142 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let mut file = ModelWriter::create(&arguments.output)?;
-
-    let node = node_builder(arguments.link)?.no_listener().build()?;
+    let output = Output::new(&arguments.output);
+    // A bad path fails before anything is fetched.
+    match output.scope {
+        Scope::File => drop(ModelWriter::create(&output.path)?),
+        Scope::Folder => fs::create_dir_all(&output.path)
+            .with_context(|| format!("cannot write {:?}", output.path))?,
+    }
+    let node = start_node(arguments)?;
     let server = node.connect(&arguments.server).wait()?;
     let link = node.report(server).context("the server has gone")?.link;
-    let model = node.latest(server, PUBLICATION).wait()?;
-    let packed = (model.metadata().contains_key(PACKED))
-        .then(|| node.latest(server, PACKED).timeout(node.timeout()).wait())
-        .transpose()?;
-    let (fresh, own) = headers(&model)?;
-    let header = own.as_ref().unwrap_or(&fresh);
-    let size = header.data_len();
-    let (source, ranges) = match &packed {
-        Some(packed) => (packed, packed_ranges(&fresh, header)),
-        None => (
-            &model,
-            header
-                .tensors()
-                .map(|(name, it)| (name, 0..it.byte_len()))
-                .collect(),
-        ),
+    let mut subscriber = WeightSubscriber::new(&node, &arguments.server, &arguments.name)?;
+    if node.peer().address().is_none() {
+        subscriber = subscriber.relay(false);
+    }
+    // Nothing tells in which of the two ways the name will be published.
+    let latest = node.latest(server, &arguments.name);
+    while !latest.wait_for(TURN) {
+        if let Some(tensors) = subscriber.tensors(TURN)? {
+            let (file, report) = (file_for_tensors(&output)?, Report::start(link)?);
+            let (header, number) = published::write_weights(&node, subscriber, &tensors, file)?;
+            report.finish_version(&header, number);
+            return Ok(());
+        }
+    }
+    let (version, report) = (latest.wait()?, Report::start(link)?);
+    match version.metadata().contains_key(SERVES_FILES) {
+        true => fetch_files(&node, server, &output, &report),
+        false => fetch_version(version, &output, &report),
+    }
+}
+
+fn start_node(arguments: &Arguments) -> Result<Node> {
+    let builder = node_builder(arguments.link)?;
+    if let Some(address) = address_facing(&arguments.server).filter(|_| !arguments.no_relay) {
+        match builder.clone().default_bind(address).build() {
+            Ok(node) => return Ok(node),
+            Err(error) => tracing::warn!(%error, "cannot relay to other fetchers"),
+        }
+    }
+    Ok(builder.no_listener().build()?)
+}
+
+/// The other fetchers are likely to be on the network that leads to the server. No packet is sent.
+fn address_facing(server: &str) -> Option<IpAddr> {
+    let server = server
+        .to_socket_addrs()
+        .ok()?
+        .min_by_key(|it| it.is_ipv6())?;
+    let socket = UdpSocket::bind(if server.is_ipv6() {
+        "[::]:0"
+    } else {
+        "0.0.0.0:0"
+    })
+    .ok()?;
+    socket.connect(server).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+fn fetch_files(node: &Node, server: Peer, output: &Output, report: &Report) -> Result<()> {
+    let mut download = Download::join(node, server, output)?;
+    let size = download.listing.files.iter().map(|(_, len)| len).sum();
+    report.progress.set_length(size);
+    download.run(|bytes| report.progress.inc(bytes))?;
+    let what = match output.scope {
+        Scope::File => format!("{} tensors", download.listing.tensors),
+        Scope::Folder => format!("{} files", download.listing.files.len()),
     };
-
-    let started = Instant::now();
-    let style = ProgressStyle::with_template(
-        "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} over {msg}",
-    )?;
-    let progress = ProgressBar::new(size as u64)
-        .with_style(style)
-        .with_message(link.to_string());
-    let mut check = checker(&model, header);
-    file.start(header)?;
-    stream(source, ranges, |bytes| {
-        check(bytes)?;
-        progress.inc(bytes.len() as u64);
-        Ok(file.write(bytes)?)
-    })?;
-    file.commit()?;
-    progress.finish_and_clear();
-
-    let (count, size, time) = (
-        model.tensors().len(),
-        ByteSize(size as u64),
-        started.elapsed(),
-    );
-    // The file is in place, whether or not anyone reads this.
-    let _ = writeln!(
-        io::stdout(),
-        "fetched {count} tensors ({size}) over {link} in {time:.2?}"
-    );
+    let shares = [
+        (download.relayed_bytes, "other fetchers"),
+        (download.resumed_bytes, "an earlier fetch"),
+    ];
+    let shares = (shares.into_iter().filter(|it| it.0 > 0))
+        .map(|(bytes, source)| format!(", {} from {source}", ByteSize(bytes)));
+    report.finish(&what, size, &String::from_iter(shares));
+    download.finish();
     Ok(())
 }
 
-/// A new header, and that of the file that is served, if the server gives it.
-fn headers(model: &Version) -> Result<(Header, Option<Header>)> {
-    let mut metadata = model.metadata().clone();
-    metadata.remove(PACKED);
-    let own = metadata.remove(HEADER);
-    let fresh = Header::new(model.tensors(), &metadata)?;
-    let Some(own) = own else {
-        return Ok((fresh, None));
+fn file_for_tensors(output: &Output) -> Result<ModelWriter> {
+    Ok(match output.scope {
+        Scope::File => ModelWriter::create(&output.path),
+        Scope::Folder => ModelWriter::create(output.path.join("model.safetensors")),
+    }?)
+}
+
+fn fetch_version(mut version: Version, output: &Output, report: &Report) -> Result<()> {
+    let is_superseded = |error: &anyhow::Error| {
+        let kind = error.downcast_ref().map(TransportError::kind);
+        matches!(kind, Some(TransportErrorKind::Superseded { .. }))
     };
-    let own = Header::parse(&own, fresh.data_len() as u64)?;
-    ensure!(
-        BTreeMap::from_iter(own.tensors()) == BTreeMap::from_iter(fresh.tensors()),
-        "the server's header does not describe its tensors"
-    );
-    Ok((fresh, Some(own)))
+    let mut attempt = 1;
+    let header = loop {
+        match published::write_version(&version, file_for_tensors(output)?, &report.progress) {
+            Err(error) if is_superseded(&error) && attempt < ATTEMPTS => attempt += 1,
+            result => break result?,
+        }
+        version = version.next().wait()?;
+    };
+    report.finish_version(&header, version.number());
+    Ok(())
 }
 
-/// Bytes of published tensors, in the order in which they are written.
-type Ranges<'a> = Vec<(&'a str, Range<usize>)>;
+/// What the user sees of a fetch.
+struct Report {
+    progress: ProgressBar,
+    link: Link,
+    started: Instant,
+}
 
-/// Where the tensors of `wanted` lie when they are packed as in `fresh`. Neighbours share a range.
-fn packed_ranges(fresh: &Header, wanted: &Header) -> Ranges<'static> {
-    let mut end = 0;
-    let places = HashMap::<_, _>::from_iter(fresh.tensors().map(|(name, layout)| {
-        end += layout.byte_len();
-        (name, end - layout.byte_len()..end)
-    }));
-    let mut ranges = Ranges::new();
-    for place in wanted.tensors().map(|(name, _)| &places[name]) {
-        match ranges.last_mut() {
-            Some((_, last)) if last.end == place.start => last.end = place.end,
-            _ => ranges.push((PACKED, place.clone())),
-        }
+impl Report {
+    fn start(link: Link) -> Result<Self> {
+        let template = "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} over {msg}";
+        let progress = ProgressBar::new(0).with_style(ProgressStyle::with_template(template)?);
+        Ok(Self {
+            progress: progress.with_message(link.to_string()),
+            link,
+            started: Instant::now(),
+        })
     }
-    ranges
-}
 
-/// Gives `sink` the bytes of `ranges`, in chunks.
-fn stream(
-    source: &Version,
-    ranges: Ranges<'_>,
-    mut sink: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
-    let mut chunks = ranges.into_iter().flat_map(|(name, range)| {
-        let end = range.end;
-        (range.step_by(CHUNK_BYTES)).map(move |start| (name, start..end.min(start + CHUNK_BYTES)))
-    });
-    let (mut ahead, mut bytes_ahead) = (VecDeque::new(), 0);
-    loop {
-        while bytes_ahead < BYTES_AHEAD
-            && ahead.len() < CHUNKS_AHEAD
-            && let Some((name, range)) = chunks.next()
-        {
-            bytes_ahead += range.len();
-            ahead.push_back(source.fetch_bytes(name, range));
-        }
-        let Some(fetching) = ahead.pop_front() else {
-            return Ok(());
-        };
-        let chunk = fetching.wait()?;
-        bytes_ahead -= chunk.byte_len();
-        sink(chunk.as_bytes()?)?;
+    fn finish_version(&self, header: &Header, number: u64) {
+        let what = format!("{} tensors", header.tensors().len());
+        self.finish(
+            &what,
+            header.data_len() as u64,
+            &format!(", version {number}"),
+        );
     }
-}
 
-/// Takes the bytes of the header's tensors in any pieces, and checks each tensor at its end.
-fn checker(model: &Version, header: &Header) -> impl FnMut(&[u8]) -> Result<()> {
-    let tensors = header.tensors().map(|(name, it)| (name, it.byte_len()));
-    let mut tensors = tensors.filter(|&(_, len)| len > 0).peekable();
-    let mut checksum = crc32fast::Hasher::new();
-    move |mut bytes| {
-        while let Some((name, left)) = tensors.peek_mut().filter(|_| !bytes.is_empty()) {
-            let own;
-            (own, bytes) = bytes.split_at(bytes.len().min(*left));
-            checksum.update(own);
-            *left -= own.len();
-            if *left == 0 {
-                let arrived = std::mem::take(&mut checksum).finalize();
-                ensure!(
-                    model.checksum(name).is_none_or(|sent| sent == arrived),
-                    "{name:?} arrived with another checksum than it left with"
-                );
-                tensors.next();
-            }
-        }
-        Ok(())
+    fn finish(&self, what: &str, size: u64, details: &str) {
+        self.progress.finish_and_clear();
+        let (size, link, time) = (ByteSize(size), self.link, self.started.elapsed());
+        // The output is in place, whether or not anyone reads this.
+        let _ = writeln!(
+            io::stdout(),
+            "fetched {what} ({size}) over {link} in {time:.2?}{details}"
+        );
     }
 }

@@ -3,6 +3,8 @@
 
 pub mod export;
 pub mod fetch;
+mod files;
+mod published;
 pub mod serve;
 
 use anyhow::Result;
@@ -11,12 +13,8 @@ use crate::{LinkChoice, NodeBuilder};
 
 /// The name that the model is published under, for programs that read it with the library.
 const PUBLICATION: &str = "model";
-/// The line of metadata with the header of the file that is served, where a header made anew would
-/// have other bytes.
-const HEADER: &str = "__header__";
-/// The name of a second publication, of its one tensor, and of the line of metadata that tells of it.
-/// It has the bytes of all the tensors in the order of a new header, so that one read takes many.
-const PACKED: &str = "__packed__";
+/// The line of that publication's metadata which says that its publisher serves [`files`] too.
+const SERVES_FILES: &str = "__files__";
 
 fn node_builder(link: Option<LinkChoice>) -> Result<NodeBuilder> {
     let builder = NodeBuilder::from_env()?;

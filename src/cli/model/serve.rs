@@ -1,18 +1,21 @@
 //! `tensorverbs serve`.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 
-use super::{HEADER, PACKED, PUBLICATION, node_builder};
+use super::files::{self, Folder, OneFile, Scope};
+use super::{PUBLICATION, SERVES_FILES, node_builder};
 use crate::cli::options;
 use crate::model::{Header, ModelReader};
-use crate::tensor_transport::{Layout, Publication};
-use crate::{DType, LinkChoice, Pool, Tensor};
+use crate::tensor_transport::Publication;
+use crate::{LinkChoice, Pool, Tensor};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -21,7 +24,8 @@ Examples:
 
 /// Serve a safetensors model to any number of readers, until stopped.
 ///
-/// The model is read once, at the start. Readers need the same key: see TENSORVERBS_KEY.
+/// The model is read once, at the start. A fetch into a folder gets all the files that are not hidden,
+/// from the disk. Readers need the same key: see TENSORVERBS_KEY.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -44,19 +48,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .checksums(true)
         .build()?;
     let mut reader = ModelReader::open(&arguments.model)?;
-    let mut metadata = reader.metadata();
-    metadata.retain(|name, _| name != HEADER && name != PACKED);
-    let header = Header::new(reader.tensors(), &metadata)?;
-    if let Some(own) = reader.header().filter(|own| own.json() != header.json()) {
-        metadata.insert(HEADER.into(), own.json().into());
-    }
-    metadata.insert(PACKED.into(), String::new());
-    let (model, packed) = load(&mut reader, &header, node.pool())
+    let (model, file) = load(&mut reader, node.pool())
         .with_context(|| format!("cannot serve {:?}", arguments.model))?;
-    let model =
-        (metadata.into_iter()).fold(model, |model, (name, value)| model.metadata(name, value));
-    let (count, size) = (header.tensors().len(), ByteSize(header.data_len() as u64));
-    node.publish(PACKED, Publication::new().tensor(PACKED, packed))?;
+    let count = reader.tensors().len();
+    let size = ByteSize(reader.tensors().map(|(_, it)| it.byte_len() as u64).sum());
+    let folder = Folder::new(arguments.model.clone());
+    let (for_file, for_folder) = (node.clone(), node.clone());
+    thread::Builder::new().spawn(move || files::serve(&for_file, Scope::File, file, count))?;
+    thread::Builder::new()
+        .spawn(move || files::serve(&for_folder, Scope::Folder, folder, count))?;
     node.publish(PUBLICATION, model)?;
 
     // Readers are served whether or not anyone still reads these lines.
@@ -74,21 +74,34 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 /// Pool memory, unlike a mapping of the files, reaches readers on this host with no staging, and is
-/// safe from the files being changed. The order of `header` keeps every tensor aligned.
-fn load(reader: &mut ModelReader, header: &Header, pool: &Pool) -> Result<(Publication, Tensor)> {
-    let (mut buffer, mut places) = (pool.alloc_lasting(header.data_len())?, Vec::new());
-    let mut start = 0;
-    for (name, layout) in header.tensors() {
+/// safe from the files being changed. The order of a new header keeps every tensor aligned.
+fn load(reader: &mut ModelReader, pool: &Pool) -> Result<(Publication, OneFile)> {
+    let mut metadata = reader.metadata();
+    let fresh = Header::new(reader.tensors(), &metadata)?;
+    let json = reader.header().unwrap_or(&fresh).json();
+    let head = [&(json.len() as u64).to_le_bytes(), json.as_bytes()].concat();
+    let data_len = fresh.data_len();
+    let mut buffer = pool.alloc_lasting(data_len + head.len())?;
+    buffer.as_mut_slice()?[data_len..].copy_from_slice(&head);
+    let (mut places, mut start) = (HashMap::new(), 0);
+    for (name, layout) in fresh.tensors() {
         let place = start..start + layout.byte_len();
         reader.read_into(name, &mut buffer.as_mut_slice()?[place.clone()])?;
         start = place.end;
-        places.push(place);
+        places.insert(name, place);
     }
-    let (buffer, mut model) = (buffer.into_read_only(), Publication::new());
-    for ((name, layout), place) in header.tensors().zip(places) {
-        let tensor = Tensor::from_buffer(buffer.view(place)?, layout.clone())?;
+
+    metadata.insert(SERVES_FILES.into(), String::new());
+    let buffer = buffer.into_read_only();
+    let mut model = (metadata.into_iter()).fold(Publication::new(), |it, (name, value)| {
+        it.metadata(name, value)
+    });
+    for (name, layout) in fresh.tensors() {
+        let tensor = Tensor::from_buffer(buffer.view(places[name].clone())?, layout.clone())?;
         model = model.tensor(name, tensor);
     }
-    let all = Layout::new(DType::U8, [header.data_len()])?;
-    Ok((model, Tensor::from_buffer(buffer, all)?))
+    let tensors = reader.header().unwrap_or(&fresh).tensors();
+    let ranges = tensors.map(|(name, _)| places[name].clone());
+    let ranges = std::iter::once(data_len..buffer.len()).chain(ranges);
+    Ok((model, OneFile::new(buffer, ranges)))
 }

@@ -104,6 +104,15 @@ impl Node {
         }
     }
 
+    /// The same node, with [checksums](NodeBuilder::checksums) on or off for what it offers.
+    #[must_use]
+    pub fn with_checksums(&self, checksums: bool) -> Self {
+        Self {
+            checksums,
+            ..self.clone()
+        }
+    }
+
     /// The same node, with new tensors made in `pool`: zeros, copies, and those that are received or
     /// fetched. This is how they get onto a GPU.
     #[must_use]
