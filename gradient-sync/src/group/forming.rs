@@ -110,6 +110,7 @@ impl Group {
             host_of,
             places,
             is_superseded: AtomicBool::new(false),
+            seats: OnceLock::new(),
             id,
             splits: AtomicU64::new(0),
             subgroups: Mutex::default(),

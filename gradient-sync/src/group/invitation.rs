@@ -12,6 +12,8 @@ const SENDERS: usize = 3;
 pub(crate) struct Invitation {
     pub(super) id: u64,
     pub(super) members: Vec<Peer>,
+    /// Their [seats](crate::Group::seats).
+    pub(super) seats: Vec<u64>,
     /// How many of them are new. They are the last.
     pub(super) newcomers: usize,
     pub(super) committed: u64,
@@ -53,6 +55,7 @@ impl Invitation {
         for member in &mut invitation.members {
             *member = member.told_by(sender);
         }
-        (invitation.newcomers <= invitation.members.len()).then_some(invitation)
+        let size = invitation.members.len();
+        (invitation.newcomers <= size && invitation.seats.len() == size).then_some(invitation)
     }
 }

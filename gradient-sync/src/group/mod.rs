@@ -79,6 +79,7 @@ struct Membership {
     servers_built: AtomicU32,
     /// Whether this rank has entered the agreement on the next group, or said that it never will.
     is_superseded: AtomicBool,
+    seats: OnceLock<Vec<u64>>,
 }
 
 /// In the number that stands for a rank's host: the rank wants the flat algorithms.
@@ -222,7 +223,7 @@ impl Group {
         })
     }
 
-    pub(crate) fn members(&self, is_wanted: impl Fn(usize) -> bool) -> Vec<Peer> {
+    fn members(&self, is_wanted: impl Fn(usize) -> bool) -> Vec<Peer> {
         let ranks = (0..self.size()).filter(|&rank| is_wanted(rank));
         ranks
             .map(|rank| self.shared.communicator.member(rank))

@@ -56,6 +56,7 @@ impl Succession {
         let Invitation {
             id,
             members,
+            seats,
             committed,
             ..
         } = &mut self.next;
@@ -81,6 +82,8 @@ impl Succession {
         }
         let newcomers = newcomers.map_or(Vec::new(), |it| it.seen_from(members));
         let kept = (0..members.len()).filter(|rank| lost.binary_search(rank).is_err());
+        let new_seats = (0..newcomers.len()).map(|index| hash([*id as usize, usize::MAX, index]));
+        *seats = Vec::from_iter(kept.clone().map(|rank| seats[rank]).chain(new_seats));
         *members = Vec::from_iter(kept.map(|rank| members[rank]).chain(newcomers.clone()));
         (*id, *committed) = (hash([*id as usize, usize::MAX - 1]), agreed);
         if !lost.is_empty() && members[0] == self.node.peer() {
@@ -99,6 +102,7 @@ impl Succession {
             let formed = Group::over(node, next.id, next.members.clone(), self.place, None);
             match formed {
                 Ok(group) => {
+                    group.shared.seats.get_or_init(|| next.seats.clone());
                     group.lineage.committed.store(next.committed, Relaxed);
                     return Ok(group);
                 }
@@ -150,6 +154,11 @@ impl Group {
             true => latest.with_queueing(),
             false => latest,
         }
+    }
+
+    /// A number for each rank, which it keeps in later groups. A process that comes back gets another.
+    pub(crate) fn seats(&self) -> &[u64] {
+        (self.shared.seats).get_or_init(|| (0..self.size() as u64).collect())
     }
 
     /// Whether the others have gone on without this process, or it has stopped.
@@ -216,6 +225,7 @@ impl Group {
             next: Invitation {
                 id: self.id(),
                 members: self.members(|_| true),
+                seats: self.seats().into(),
                 newcomers: 0,
                 committed: self.lineage.committed.load(Relaxed),
             },

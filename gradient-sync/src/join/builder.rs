@@ -143,8 +143,7 @@ impl GroupBuilder {
     ///
     /// If the job is running already, this process is such a newcomer. Its rank and size then count for
     /// nothing, and [`join`](Self::join) returns once the ranks [`grow`](Group::grow) their group.
-    /// The master may be any host that has a rank. A job knows its ranks by their nodes, so a process
-    /// that has left it must not come back [`over`](Self::over) the same one.
+    /// The master may be any host that has a rank.
     pub fn elastic(mut self, is_elastic: bool) -> Self {
         self.is_elastic = is_elastic;
         self

@@ -1,7 +1,6 @@
 //! The processes that hold an elastic server's shards, and which of them are left.
 
 use serde::{Deserialize, Serialize};
-use tensor_transport::Peer;
 
 use super::layout::Role;
 use super::ring::Ring;
@@ -11,12 +10,12 @@ use crate::Group;
 /// It is the same on every rank.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Membership {
-    /// The id of the group whose ranks hold the shards, and those ranks.
+    /// The id of the group whose ranks hold the shards, and their seats.
     pub group: Option<u64>,
-    pub holders: Vec<Peer>,
+    pub holders: Vec<u64>,
     pub ring: Ring,
     /// Newcomers that know where the job stands, and have yet to get their shards.
-    pub briefed: Vec<Peer>,
+    pub briefed: Vec<u64>,
     /// The ranks that took both copies of some shard with them, until a checkpoint is loaded.
     pub lost: Vec<usize>,
     /// The server as it was built, which a newcomer's must match.
@@ -25,9 +24,8 @@ pub(super) struct Membership {
 
 impl Membership {
     pub fn owners_in(&self, group: &Group) -> Owners<'_> {
-        let members = group.members(|_| true);
-        let ranks = foldhash::HashMap::from_iter(members.iter().zip(0..));
-        let rank_of = |peer| ranks.get(peer).copied();
+        let ranks = foldhash::HashMap::from_iter(group.seats().iter().zip(0..));
+        let rank_of = |seat| ranks.get(seat).copied();
         Owners {
             ring: &self.ring,
             ranks: self.holders.iter().map(rank_of).collect(),

@@ -148,6 +148,27 @@ fn the_job_goes_on_without_a_newcomer_that_does_not_fit() {
 }
 
 #[test]
+fn a_process_comes_back_over_the_node_that_it_left_with() {
+    Job::new(Link::Shm, 3).run_unjoined(|process| {
+        let mut group = join();
+        let mut server = builder(&group, adamw()).build().unwrap();
+        train_to(&mut server, 2);
+        if process == 2 {
+            let again = GroupBuilder::from_env().unwrap().over(group.transport());
+            group.leave();
+            drop(server);
+            group = again.elastic(true).join().unwrap();
+            server = builder(&group, adamw()).build().unwrap();
+        } else {
+            // With no step between, the server never sees a group without it.
+            while !server.admit().unwrap() {}
+        }
+        train_to(&mut server, 4);
+        assert_as_if_alone(&server);
+    });
+}
+
+#[test]
 fn only_an_elastic_group_grows() {
     Job::new(Link::Shm, 1).run(|group| {
         assert_mentions(group.grow().unwrap_err(), &["not elastic"]);

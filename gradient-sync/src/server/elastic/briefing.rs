@@ -43,7 +43,7 @@ impl Briefing {
     fn of(core: &Core, group: &Group) -> Option<Self> {
         Some(Self {
             membership: Membership {
-                briefed: group.members(|_| true),
+                briefed: group.seats().to_vec(),
                 ..core.elastic.clone()?
             },
             steps: core.steps,
@@ -80,7 +80,7 @@ fn rows_of(core: &Core) -> Vec<usize> {
 impl Core {
     /// Whether the group has ranks that know nothing of this server. They would be its last.
     pub(super) fn has_strangers(&self, group: &Group) -> bool {
-        let last = group.members(|rank| rank + 1 == group.size())[0];
+        let last = group.seats()[group.size() - 1];
         (self.elastic.iter()).any(|it| !it.holders.contains(&last) && !it.briefed.contains(&last))
     }
 
@@ -90,7 +90,7 @@ impl Core {
             .attempt(group, || Briefing::share(group, Some(self)))?
             .is_some()
         {
-            (self.elastic.iter_mut()).for_each(|it| it.briefed = group.members(|_| true));
+            (self.elastic.iter_mut()).for_each(|it| it.briefed = group.seats().to_vec());
         }
         Ok(())
     }

@@ -48,7 +48,7 @@ fn prepare(spec: &mut ServerSpec<'_>) -> Result<Prepared> {
         let comparison = description.compare_with_rank_0(&mut call)?;
         let own = prepared.as_ref().map_err(String::clone).and(comparison);
         call.on_every_rank(own, |rank, problem| Error::Build { rank, problem })?;
-        Ok(group.members(|_| true))
+        Ok(group.seats().to_vec())
     })?;
     if let Ok(prepared) = &mut prepared {
         prepared.core.elastic = Some(Membership {

@@ -168,7 +168,7 @@ impl Core {
         if membership.lost.is_empty() {
             membership.lost = arrival.lost;
         }
-        (membership.group, membership.holders) = (Some(group.id()), group.members(|_| true));
+        (membership.group, membership.holders) = (Some(group.id()), group.seats().to_vec());
         (membership.ring, membership.briefed) = (arrival.ring, Vec::new());
         (self.group, self.number) = (group, arrival.number);
         Ok(())
