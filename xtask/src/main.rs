@@ -57,7 +57,7 @@ usage: cargo xtask COMMAND
       One model for 1 to 16 readers, in namespaces whose links have 200 Mb/s.
   bench recovery [--rounds N]
       An elastic step, and the time from a rank's death to the end of the next step, beside torchft.
-  simulate [--elastic] [--seeds FIRST..END | --seed SEED [--trace]] | --planted
+  simulate [--elastic | --weights] [--seeds FIRST..END | --seed SEED [--trace]] | --planted
       Whole jobs on a virtual clock with faults: 100,000 seeds, one again, or with planted bugs.
   fuzz [--minutes N] [TARGET...]
       Fuzz frames, messages, collectives, addresses and manifests, or those named, for 10 minutes each.

@@ -14,7 +14,7 @@
 //! - anything fails once the faults are over;
 //! - a lease, buffer, descriptor, thread, queue pair or registration is left, or a NIC is misused.
 //!
-//! An [`elastic`] job has faults and checks of its own.
+//! An [`elastic`] job has faults and checks of its own, and so has one that sends [`weights`].
 
 mod canaries;
 mod cluster;
@@ -27,20 +27,21 @@ mod run;
 mod seeds;
 mod trace;
 mod verdict;
+mod weights;
 mod work;
 
 use std::process::ExitCode;
 
 use crate::run::Kind;
 
-const USAGE: &str = "usage: simulation [--elastic] (--seed SEED [--trace] | --seeds FIRST..END)";
+const USAGE: &str =
+    "usage: simulation [--elastic | --weights] (--seed SEED [--trace] | --seeds FIRST..END)";
 
 fn main() -> ExitCode {
     let mut arguments = std::env::args().skip(1).peekable();
-    let kind = match arguments.next_if_eq("--elastic") {
-        Some(_) => Kind::Elastic,
-        None => Kind::Plain,
-    };
+    let mut kinds = [Kind::Elastic, Kind::Weights].into_iter();
+    let kind = kinds.find(|kind| arguments.next_if(|it| kind.flag() == Some(it)).is_some());
+    let kind = kind.unwrap_or(Kind::Plain);
     let arguments = Vec::from_iter(arguments);
     let range = |text: &str| {
         let (first, end) = text.split_once("..")?;

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use crate::cluster::Life;
 use crate::job::{Job, PEER_TIMEOUT};
 use crate::os::{self, Conditions};
-use crate::{elastic, faults, trace, verdict};
+use crate::{elastic, faults, trace, verdict, weights};
 
 /// Of real time, on however busy a machine.
 const SECONDS_ALLOWED: u32 = 120;
@@ -20,11 +20,17 @@ pub enum Kind {
     Plain,
     /// Training that goes on through the faults.
     Elastic,
+    /// A trainer and its readers.
+    Weights,
 }
 
 impl Kind {
     pub fn flag(self) -> Option<&'static str> {
-        matches!(self, Self::Elastic).then_some("--elastic")
+        match self {
+            Self::Plain => None,
+            Self::Elastic => Some("--elastic"),
+            Self::Weights => Some("--weights"),
+        }
     }
 }
 
@@ -49,6 +55,7 @@ pub fn run(kind: Kind, seed: u64, is_traced: bool) -> ! {
     let lives = match kind {
         Kind::Plain => run_rounds(random),
         Kind::Elastic => elastic::run(random),
+        Kind::Weights => weights::run(random),
     };
     // The last threads are on their way out.
     thread::sleep(Duration::from_millis(100));

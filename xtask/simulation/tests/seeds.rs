@@ -67,3 +67,16 @@ fn a_seed_replays_its_whole_schedule_even_when_traced() {
         }
     }
 }
+
+#[test]
+fn weights_reach_their_readers_through_every_fault_on_every_link() {
+    let counts = simulate(&["--weights", "--seeds", "0..120"]);
+    let faults = ["Crash", "Freeze", "HostDeath", "Partition"].into_iter();
+    let faults =
+        faults.flat_map(|it| ["publisher", "reader"].map(|role| format!("{it} of a {role}")));
+    let links = ["rdma", "shm", "tcp"].map(|link| format!("connections on {link}"));
+    let others = ["120 seeds passed", "used a relay", "failed with cause"].map(String::from);
+    for expected in faults.chain(links).chain(others) {
+        assert!(counts.contains(&expected), "no {expected:?} in:\n{counts}");
+    }
+}

@@ -16,13 +16,14 @@ const BUILD: &str = "build --package tensorverbs-simulation";
 
 pub fn main(mut args: lexopt::Parser) -> Result<()> {
     let mut arguments = vec!["--seeds".into(), ALL_SEEDS.into()];
-    let (mut is_elastic, mut is_traced) = (false, false);
+    let (mut kind, mut is_traced) = (None, false);
     while let Some(arg) = args.next()? {
         match arg {
             Long("planted") => return planted::check_each(),
             Long("seeds") => arguments = vec!["--seeds".into(), args.value()?],
             Long("seed") => arguments = vec!["--seed".into(), args.value()?],
-            Long("elastic") => is_elastic = true,
+            Long("elastic") => kind = Some(ELASTIC),
+            Long("weights") => kind = Some("--weights"),
             Long("trace") => is_traced = true,
             other => return Err(other.unexpected().into()),
         }
@@ -32,7 +33,7 @@ pub fn main(mut args: lexopt::Parser) -> Result<()> {
         Command::new(build(
             cargo::command(BUILD).args(["--profile", "simulation"]),
         )?)
-        .args(is_elastic.then_some(ELASTIC))
+        .args(kind)
         .args(arguments),
     )
 }
