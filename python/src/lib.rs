@@ -27,6 +27,7 @@ mod status;
 mod stream_group;
 mod tensor;
 mod wakeups;
+mod weights;
 
 #[pyo3::pymodule]
 mod _native {
@@ -48,6 +49,7 @@ mod _native {
         stream_group::{_wants_streams, StreamGroup},
         tensor::Tensor,
         wakeups::Wakeups,
+        weights::{Publisher, Subscriber},
     };
 
     #[pymodule_init]

@@ -54,6 +54,9 @@ __all__ = [
     "Tensor",
     "TimeoutError",
     "Version",
+    "WeightPublisher",
+    "WeightShard",
+    "WeightSubscriber",
     "WithdrawnError",
     "__version__",
     "join",
@@ -78,12 +81,16 @@ if TYPE_CHECKING:
         join,
         status,
     )
+    from ._weight_shards import WeightShard
+    from ._weights import WeightPublisher, WeightSubscriber
 else:
+    _MODULES = {"WeightPublisher": "._weights", "WeightShard": "._weight_shards", "WeightSubscriber": "._weights"}
+
     # Every `import torch` imports this package, so the extension is loaded only on first use.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module("._native", __name__), name)
+        value = globals()[name] = getattr(importlib.import_module(_MODULES.get(name, "._native"), __name__), name)
         return value
 
     def __dir__() -> list[str]:

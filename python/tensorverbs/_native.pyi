@@ -41,6 +41,7 @@ _Link: TypeAlias = Literal["shm", "rdma", "tcp"]
 _Op: TypeAlias = Literal["sum", "avg", "product", "min", "max", "and", "or", "xor"]
 _Parts: TypeAlias = Sequence[int] | None
 _Pieces: TypeAlias = Iterable[Sequence[int]] | _Array
+_Place: TypeAlias = tuple[Sequence[int], Sequence[int]] | None
 
 __version__: str
 
@@ -101,6 +102,23 @@ class Tensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any: ...
+
+@final
+class Publisher:
+    def __new__(cls, node: Node, name: str, leader: Peer, rank: int, size: int) -> Self: ...
+    def publish(self, shards: Sequence[tuple[str, _Array, _Place]], metadata: dict[str, str]) -> int: ...
+    def wait_for_readers(self, count: int, timeout: float) -> int: ...
+    def close(self) -> None: ...
+
+@final
+class Subscriber:
+    def __new__(
+        cls, node: Node, name: str, address: _Address, job: tuple[str, int, int] | None, relay: bool | None
+    ) -> Self: ...
+    @property
+    def number(self) -> int | None: ...
+    def update(self, wanted: Sequence[tuple[str, _Array, _Place, _Place]], timeout: float) -> dict[str, str] | None: ...
+    def close(self) -> None: ...
 
 @final
 class Peer:

@@ -18,7 +18,8 @@ use pyo3::types::{PyDict, PyMapping};
 use tensorverbs::tensor_transport::interrupt;
 use tensorverbs::{ExportOptions, Gpu, Health, Layout, LinkChoice, NodeBuilder, Publication};
 
-use self::arguments::{Address, Key, Listen, dtype_named};
+pub use self::arguments::Address;
+use self::arguments::{Key, Listen, dtype_named};
 pub use self::export::{Descriptor, Export};
 pub use self::grant::Grant;
 pub use self::peer::Peer;
