@@ -1,11 +1,14 @@
 //! The stages that test the wheel.
 
+use std::net::TcpListener;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use super::{Python, USUAL_TORCH, tests_folder, wheel};
+use crate::process::{Output, Process};
 use crate::{cargo, demo, process};
 
 const OLDEST_TORCH: &str = "2.11.0";
@@ -41,7 +44,7 @@ pub fn on_soft_roce() -> Result<String> {
     demo::run_on_soft_roce(command.into(), 1)
 }
 
-/// The example's three ways to train, each beside DDP over Gloo.
+/// The example's three ways to train, each beside DDP over Gloo, and then the example of weights.
 pub fn finetune() -> Result<String> {
     let python = Python::with_wheel(USUAL_TORCH)?;
     process::run(python.pip().arg("transformers"))?;
@@ -71,9 +74,30 @@ pub fn finetune() -> Result<String> {
             "{mode} gave {actual:?}, and Gloo {expected:?}"
         );
     }
+    teach_workers(&python)?;
     Ok(format!(
-        "DDP, FSDP2 and ShardedAdamW have Gloo's losses, {expected:?}"
+        "DDP, FSDP2 and ShardedAdamW have Gloo's losses, {expected:?}; two workers followed a trainer"
     ))
+}
+
+/// Each worker fails unless it ends with the sentence that the trainer has learnt.
+fn teach_workers(python: &Python) -> Result<()> {
+    let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+    let start = |launcher: &str, role: &str| {
+        let mut command = python.command(&format!(
+            "{launcher} examples/teach_workers.py {role} --address {address} --workers 2"
+        ));
+        command.env("TENSORVERBS_JOB", address.to_string());
+        Process::spawn(role, command, Output::Inherited)
+    };
+    let torchrun =
+        "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2";
+    let mut jobs = [
+        start(torchrun, "trainer")?,
+        start("", "worker")?,
+        start("", "worker")?,
+    ];
+    process::wait_for_all(&mut jobs, Duration::from_secs(600), process::by_exit_status)
 }
 
 /// Each way to install, in an environment of its own that has no torch.
