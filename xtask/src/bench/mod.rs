@@ -10,6 +10,7 @@ mod relays;
 mod rounds;
 mod torch;
 mod training;
+mod weights;
 
 use std::collections::BTreeSet;
 
@@ -30,6 +31,7 @@ const PARTS: &[Part] = &[
     ("candle", |args| training::main("candle", args)),
     ("fetch", fetch::main),
     ("recovery", recovery::main),
+    ("weights", weights::main),
     ("relays", relays::main),
 ];
 
