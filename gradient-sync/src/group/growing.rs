@@ -33,7 +33,7 @@ impl Group {
         let found =
             self.retrying(|group| Ok(group.find(&**door)?.map(|it| (group.clone(), it))))?;
         // If the group has shrunk since, those who found them first have proposed them too.
-        (found.map(|(group, newcomers)| group.succeed(Some(newcomers)))).transpose()
+        (found.map(|(group, newcomers)| group.succeed(Some(newcomers), None))).transpose()
     }
 
     /// Those at the door of the lowest rank that has any.

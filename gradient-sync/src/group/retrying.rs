@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::CompoundCall;
-use super::succession::{FUTILE_TRIES, is_loss};
+use super::succession::{FUTILE_TRIES, is_loss, unreachable_peer};
 use crate::collective::Call;
 use crate::{Error, Group, ReduceOp, Result};
 
@@ -35,7 +35,8 @@ impl Tries {
             Ok(()) => committed.store(number, Relaxed),
             Err(error) if is_loss(&error) && self.futile < FUTILE_TRIES => {
                 tracing::debug!(%error, "a call has failed, and the group shrinks");
-                let is_same = group.shrink()?.size() == group.size();
+                let next = group.shrink_apart_from(unreachable_peer(&error, self.futile))?;
+                let is_same = next.size() == group.size();
                 self.futile = if is_same { self.futile + 1 } else { 0 };
             }
             Err(error) => {

@@ -42,6 +42,15 @@ pub(super) fn is_loss(error: &Error) -> bool {
     )
 }
 
+/// The peer that this rank could not reach, if the group before has failed too with no rank lost.
+pub(super) fn unreachable_peer(error: &Error, futile_tries: usize) -> Option<Peer> {
+    let Error::Transport(error) = error else {
+        return None;
+    };
+    let is_lasting = futile_tries > 0 && matches!(error.kind(), ErrorKind::Connection(_));
+    error.peer().filter(|_| is_lasting)
+}
+
 /// A group that has been decided on, and may never be made.
 pub(super) struct Succession {
     pub node: Node,
@@ -52,7 +61,7 @@ pub(super) struct Succession {
 
 impl Succession {
     /// Replaces the members by those that they agree on. Returns whether that changes them.
-    fn advance(&mut self, newcomers: Option<Newcomers>) -> Result<bool> {
+    fn advance(&mut self, newcomers: Option<Newcomers>, unreachable: Option<Peer>) -> Result<bool> {
         let Invitation {
             id,
             members,
@@ -61,7 +70,9 @@ impl Succession {
             ..
         } = &mut self.next;
         let communicator = agreement::open(&self.node, *id, members.clone())?;
+        let far_end = members.iter().position(|&it| Some(it) == unreachable);
         let wish = Wish {
+            broken_link: far_end.map(|it| [communicator.rank(), it]),
             newcomers,
             committed: *committed,
         };
@@ -110,7 +121,8 @@ impl Succession {
                     tracing::debug!(%error, "a rank was lost while the next group was made");
                     // The agreement waits for the newcomers too, and the first senders may be gone.
                     invitations.get_or_insert_with(|| next.send(node));
-                    futile = if self.advance(None)? { 0 } else { futile + 1 };
+                    let has_changed = self.advance(None, unreachable_peer(&error, futile))?;
+                    futile = if has_changed { 0 } else { futile + 1 };
                 }
                 Err(error) => {
                     drop(agreement::open(node, next.id, next.members.clone()));
@@ -136,8 +148,13 @@ impl Group {
     /// the ranks that are left are a majority, or know that all the others have exited.
     #[doc(alias("reconfigure", "recover"))]
     pub fn shrink(&self) -> Result<Self> {
+        self.shrink_apart_from(None)
+    }
+
+    /// The next group has only one of this rank and an `unreachable` one.
+    pub(super) fn shrink_apart_from(&self, unreachable: Option<Peer>) -> Result<Self> {
         (self.shared.communicator).abort("shrink", "a rank has given the group up");
-        self.succeed(None)
+        self.succeed(None, unreachable)
     }
 
     /// The last group that this process has made from this one by [`shrink`](Self::shrink) and
@@ -195,14 +212,20 @@ impl Group {
         (self.lineage.door.get()).inspect(|door| door.assign(Duty::default()));
     }
 
-    pub(super) fn succeed(&self, newcomers: Option<Newcomers>) -> Result<Self> {
+    pub(super) fn succeed(
+        &self,
+        newcomers: Option<Newcomers>,
+        unreachable: Option<Peer>,
+    ) -> Result<Self> {
         let mut end = self.lineage.end.lock();
         end.clone().map_or(Ok(()), Err)?;
         if self.lineage.latest.lock().id == self.id() {
-            let next = self.successor(newcomers).inspect_err(|error| {
-                self.close_door();
-                *end = Some(error.clone());
-            })?;
+            let next = self
+                .successor(newcomers, unreachable)
+                .inspect_err(|error| {
+                    self.close_door();
+                    *end = Some(error.clone());
+                })?;
             self.lineage
                 .committed
                 .store(next.lineage.committed.load(Relaxed), Relaxed);
@@ -213,7 +236,7 @@ impl Group {
         Ok(self.latest())
     }
 
-    fn successor(&self, newcomers: Option<Newcomers>) -> Result<Self> {
+    fn successor(&self, newcomers: Option<Newcomers>, unreachable: Option<Peer>) -> Result<Self> {
         if self.shared.is_superseded.swap(true, AcqRel) {
             return Err(tensor_transport::Error::from(ErrorKind::Left).into());
         }
@@ -230,7 +253,7 @@ impl Group {
                 committed: self.lineage.committed.load(Relaxed),
             },
         };
-        succession.advance(newcomers)?;
+        succession.advance(newcomers, unreachable)?;
         succession.form()
     }
 }

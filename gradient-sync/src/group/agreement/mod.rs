@@ -4,11 +4,13 @@
 //! rank that it has not given up on, and so promises to accept nothing more from a lower one. The
 //! leader hears from everyone or loses them. It then proposes what the latest leader before it had
 //! accepted, or else the ranks that have reported. Once a quorum has accepted, the decision stands.
+//! A rank that hears of a later leader goes over to it, even if it was leading itself.
 //!
 //! A quorum is a majority, or any ranks that know all the others to have exited. So two quorums of
 //! live ranks share a rank, and a partition never gives two groups.
 
 mod exits;
+mod summons;
 mod waiting;
 
 use std::future::poll_fn;
@@ -23,7 +25,6 @@ use self::waiting::{Deadline, Stop};
 use crate::collective::hash;
 use crate::{Error, Result};
 
-const TAG: u64 = 0;
 /// A leader may wait for the timeout for reports, for news of exits, and for acceptances.
 const LEADERS_WAITS: u32 = 3;
 
@@ -50,12 +51,14 @@ pub(super) struct Newcomers {
 pub(super) struct Wish {
     pub newcomers: Option<Newcomers>,
     pub committed: u64,
+    /// This rank and one that it keeps failing to reach. The leader may reach both.
+    pub broken_link: Option<[usize; 2]>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Report {
     wish: Wish,
-    /// The ranks whose heartbeats have stopped.
+    /// The ranks whose heartbeats have stopped, or that have been waited for in vain.
     silent: Vec<usize>,
     /// The last proposal that the rank has accepted, with its leader.
     accepted: Option<(usize, Decision)>,
@@ -106,6 +109,7 @@ pub(super) fn agree(communicator: &Communicator, wish: Wish) -> Result<Decision>
     }
     let mut agreement = Agreement {
         communicator,
+        leader: 0,
         own: Report {
             wish,
             silent,
@@ -141,21 +145,45 @@ fn encode(value: &impl Serialize) -> Vec<u8> {
 
 struct Agreement<'a> {
     communicator: &'a Communicator,
+    /// It only ever rises.
+    leader: usize,
     own: Report,
 }
 
 impl<'a> Agreement<'a> {
     async fn take_part(&mut self) -> Result<std::convert::Infallible, Stop> {
-        let mut ranks = vec![Standing::Awaited; self.communicator.size()];
-        for leader in 0..self.communicator.rank() {
-            ranks[leader] = match self.own.silent.contains(&leader) {
-                true => Standing::CutOff,
-                false => self.follow(leader).await?,
-            };
+        let communicator = self.communicator;
+        let mut ranks = vec![Standing::Awaited; communicator.size()];
+        while self.leader < ranks.len() {
+            let leader = self.leader;
+            if leader == communicator.rank() {
+                let awaited = Vec::from_iter(ranks_that(&ranks, Standing::Awaited));
+                match summons::beside(communicator, (leader, awaited), self.lead(ranks.clone()))
+                    .await
+                {
+                    Ok(decision) => {
+                        communicator.conclude(&encode(&decision?))?;
+                        return Err(Stop::Concluded);
+                    }
+                    Err(later) => self.go_over_to(later),
+                }
+            } else if self.own.silent.contains(&leader) {
+                (ranks[leader], self.leader) = (Standing::CutOff, leader + 1);
+            } else {
+                match summons::beside(communicator, (leader, vec![leader]), self.follow(leader))
+                    .await
+                {
+                    Ok(standing) => (ranks[leader], self.leader) = (standing?, leader + 1),
+                    Err(later) => self.go_over_to(later),
+                }
+            }
         }
-        let decision = self.lead(ranks).await?;
-        self.communicator.conclude(&encode(&decision))?;
-        Err(Stop::Concluded)
+        Err(self.no_quorum(1, ranks.len() - 1))
+    }
+
+    fn go_over_to(&mut self, leader: usize) {
+        self.own.silent.retain(|&it| it != leader);
+        self.leader = leader;
     }
 
     /// Returns once the leader is to be given up on.
@@ -175,12 +203,16 @@ impl<'a> Agreement<'a> {
                     return Err(self.no_quorum(present, silent));
                 }
                 Some((_, Err(standing))) => return Ok(standing),
-                _ => return Ok(Standing::Lost),
+                _ => {
+                    // The next leader need not wait as long for it again.
+                    self.own.silent.push(leader);
+                    return Ok(Standing::Lost);
+                }
             }
         }
     }
 
-    async fn lead(&self, mut ranks: Vec<Standing>) -> Result<Decision, Stop> {
+    async fn lead(&mut self, mut ranks: Vec<Standing>) -> Result<Decision, Stop> {
         let reports = self.collect(&mut ranks).await?;
         let present = Vec::from_iter(ranks_that(&ranks, Standing::Present));
         if let Some(silent) = self.obstacle(&ranks).await? {
@@ -197,12 +229,13 @@ impl<'a> Agreement<'a> {
         let decision = match accepted.max_by_key(|(leader, _)| leader) {
             Some((_, decision)) => decision.clone(),
             None => Decision {
-                lost: Vec::from_iter((0..ranks.len()).filter(|&it| ranks[it] != Standing::Present)),
+                lost: to_be_lost(&ranks, wishes().filter_map(|it| it.broken_link)),
                 newcomers: wishes().find_map(|it| it.newcomers.clone()),
                 committed: wishes().map(|it| it.committed).max().unwrap_or(0),
             },
         };
         tracing::debug!(?decision, "this rank proposes the next group");
+        self.own.accepted = Some((self.leader, decision.clone()));
         self.propose(&decision, &present, &mut ranks).await?;
         match self.obstacle(&ranks).await? {
             Some(silent) => Err(self.no_quorum(count(&ranks, Standing::Present), silent)),
@@ -319,7 +352,7 @@ impl<'a> Agreement<'a> {
     ) -> Result<(), Stop> {
         let bytes = encode(message);
         match deadline
-            .race(self.communicator.send(to, TAG, &bytes, &[]))
+            .race(self.communicator.send(to, self.leader as u64, &bytes, &[]))
             .await?
         {
             Some(Err(error)) => standing_after(error).map(drop),
@@ -336,7 +369,10 @@ impl<'a> Agreement<'a> {
         let next = poll_fn(|context| {
             let decode = |bytes: &[u8]| postcard::from_bytes(bytes).map_err(|_| Standing::Lost);
             let mut polls = ranks().map(|from| {
-                (self.communicator.poll_recv(context, from, TAG, decode)).map(|it| (from, it))
+                (self
+                    .communicator
+                    .poll_recv(context, from, self.leader as u64, decode))
+                .map(|it| (from, it))
             });
             polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
         });
@@ -346,6 +382,17 @@ impl<'a> Agreement<'a> {
             None => None,
         })
     }
+}
+
+/// Those that are not present, and one end of each broken link between the others.
+fn to_be_lost(ranks: &[Standing], broken_links: impl Iterator<Item = [usize; 2]>) -> Vec<usize> {
+    let mut stays = Vec::from_iter(ranks.iter().map(|&it| it == Standing::Present));
+    for [a, b] in broken_links {
+        if [a, b].iter().all(|&it| stays.get(it) == Some(&true)) {
+            stays[a.max(b)] = false;
+        }
+    }
+    (0..ranks.len()).filter(|&it| !stays[it]).collect()
 }
 
 /// It fails if the error is this rank's own.
