@@ -140,6 +140,8 @@ pub enum Error {
     NotLent,
 }
 
+const NO_RAIL: &str = "no RDMA rail is left";
+
 fn listening_remedy(cause: &io::Error) -> String {
     match remedy(cause) {
         _ if cause.kind() == io::ErrorKind::AddrNotAvailable => {
@@ -176,6 +178,18 @@ impl Error {
 
     pub(crate) fn lost(cause: impl std::fmt::Display) -> Self {
         Self::Lost(cause.to_string())
+    }
+
+    pub(crate) fn no_rail(cause: impl std::fmt::Display) -> Self {
+        Self::Lost(format!("{NO_RAIL}; {cause}"))
+    }
+
+    /// Whether this end gave the connection up with no word from the peer, which may be running still.
+    pub fn is_cut_off(&self) -> bool {
+        match self {
+            Self::Lost(cause) => cause.starts_with(NO_RAIL),
+            other => matches!(other, Self::Silent(_)),
+        }
     }
 }
 

@@ -89,8 +89,7 @@ impl RdmaLink {
         if self.may_tunnel || self.rails.iter().any(|rail| usable(rail.state)) {
             return Ok(());
         }
-        let cause = &self.last_error;
-        Err(Error::Lost(format!("no RDMA rail is left; {cause}")))
+        Err(Error::no_rail(&self.last_error))
     }
 
     pub(super) fn next_repair(&self) -> Option<Instant> {

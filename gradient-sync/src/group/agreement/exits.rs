@@ -23,10 +23,12 @@ pub(super) fn is_silence(error: &tensor_transport::Error) -> bool {
 /// Whether its host says that nothing listens at its address, or another process does.
 ///
 /// After a silence that is not enough: the peer may have gone on without this rank, and handed the
-/// job to others before it exited.
-pub(super) async fn has_exited(node: &Node, peer: Peer) -> bool {
+/// job to others before it exited. If it `can_outvote` this rank with the others that are absent, it
+/// may have done so in the short time that an RDMA link takes to fail.
+pub(super) async fn has_exited(node: &Node, peer: Peer, can_outvote: bool) -> bool {
     let was_apart = match node.last_loss(peer) {
         Some(ConnectionError::Silent(_)) => return false,
+        Some(loss) if can_outvote && loss.is_cut_off() => return false,
         loss => matches!(loss, Some(ConnectionError::Stalled(_))),
     };
     // A peer that is alive sends any decision before its answer.

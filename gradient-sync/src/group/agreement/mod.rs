@@ -304,10 +304,14 @@ impl<'a> Agreement<'a> {
         if let Some(rank) = ranks_that(ranks, Standing::CutOff).next() {
             return Ok(Some(rank));
         }
+        let absent = ranks.len() - count(ranks, Standing::Present);
+        let can_outvote = is_majority(absent, self.communicator);
         let deadline = &mut self.deadline(1);
         for rank in ranks_that(ranks, Standing::Awaited).chain(ranks_that(ranks, Standing::Lost)) {
             let (node, peer) = (self.communicator.node(), self.communicator.member(rank));
-            let has_exited = deadline.race(exits::has_exited(node, peer)).await?;
+            let has_exited = deadline
+                .race(exits::has_exited(node, peer, can_outvote))
+                .await?;
             if has_exited != Some(true) {
                 return Ok(Some(rank));
             }
