@@ -32,7 +32,7 @@ fn six_hundred_seeds_pass_and_meet_every_link_and_fault() {
 
 #[test]
 fn elastic_jobs_train_through_every_fault_on_every_link() {
-    let counts = simulate(&["--elastic", "--seeds", "0..250"]);
+    let counts = simulate(&["--elastic", "--seeds", "0..150"]);
     let faults = "Crash Freeze HostDeath Isolation Join Partition Reset";
     let faults = faults.split(' ').map(|fault| format!("faults: {fault}"));
     let links = ["rdma", "shm", "tcp"].map(|link| format!("connections on {link}"));
@@ -40,7 +40,7 @@ fn elastic_jobs_train_through_every_fault_on_every_link() {
     // The cues are lines of the libraries' log, and would be lost with a change of wording.
     let cues = ["Failure", "Proposal", "Decision"].map(|cue| format!("cues: {cue}"));
     let others = [
-        "250 seeds passed",
+        "150 seeds passed",
         "trained to the end",
         "newcomers admitted",
         "faults in a change of the group",

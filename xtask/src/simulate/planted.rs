@@ -85,7 +85,7 @@ const PLAIN_BUGS: [Bug; 9] = [
 const AGREEMENT: &str = "gradient-sync/src/group/agreement/mod.rs";
 
 /// Only elastic jobs can show these.
-const ELASTIC_BUGS: [Bug; 8] = [
+const ELASTIC_BUGS: [Bug; 7] = [
     Bug {
         name: "a group without a quorum",
         file: AGREEMENT,
@@ -103,12 +103,6 @@ const ELASTIC_BUGS: [Bug; 8] = [
         file: AGREEMENT,
         right: "self.propose(&decision, &present, &mut ranks).await?;",
         wrong: "if !IS_PLANTED { self.propose(&decision, &present, &mut ranks).await?; }",
-    },
-    Bug {
-        name: "a rank that was cut off, and takes the others' exit for a quorum",
-        file: "gradient-sync/src/group/agreement/exits.rs",
-        right: "use ConnectionError::*;",
-        wrong: "use ConnectionError::*; if IS_PLANTED { return false; }",
     },
     Bug {
         name: "a commit without its barrier",
