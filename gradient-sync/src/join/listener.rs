@@ -50,7 +50,7 @@ pub(super) fn host(
     let listeners = listeners.inspect_err(|error| {
         if let Master::Known(..) = master
             && let Some(address) = taken_address(error)
-            && let Err(error) = warn_rival(for_meeting, address, size)
+            && let Err(error) = warn_rival(for_meeting.clone(), address, size)
         {
             tracing::debug!(%error, "no rank 0 with this key and job id holds the port");
         }
@@ -62,7 +62,16 @@ pub(super) fn host(
         .then(start)
         .transpose()?;
     let mut roster = Roster::new(size);
-    let callers = collect(&listeners, &mut roster, is_invited);
+    let mut posted_at = Instant::now();
+    let is_over = || {
+        // The rank 0 of a running job may have overwritten the address without having read it.
+        if is_elastic && posted_at.elapsed() > LAST_CALL {
+            master.post(&listeners[0], for_meeting.clone().config_mut())?;
+            posted_at = Instant::now();
+        }
+        Ok(is_invited())
+    };
+    let callers = collect(&listeners, &mut roster, is_over);
     master.close_listeners(&listeners);
     let (callers, door) = callers?;
     if is_invited() {
@@ -179,7 +188,7 @@ fn check_open_files(size: usize) -> Result<()> {
 fn collect<'a>(
     listeners: &'a [Node],
     roster: &mut Roster,
-    is_invited: impl Fn() -> bool,
+    mut is_over: impl FnMut() -> Result<bool>,
 ) -> Result<(Vec<Caller<'a>>, Option<SocketAddr>)> {
     let timeout = timeout_of(&listeners[0]);
     let mut deadline = Instant::now() + timeout;
@@ -222,7 +231,7 @@ fn collect<'a>(
             false
         });
         if door.is_some()
-            || is_invited()
+            || is_over()?
             || (roster.is_full() && !roster.is_doomed())
             || Instant::now() >= deadline
         {
