@@ -76,7 +76,7 @@ impl Succession {
             newcomers,
             committed: *committed,
         };
-        let decision = agreement::agree(&communicator, wish)?;
+        let decision = agreement::agree(&communicator, *id, wish)?;
         tracing::debug!(
             group = *id,
             ?decision,

@@ -44,6 +44,7 @@ fn elastic_jobs_train_through_every_fault_on_every_link() {
         "trained to the end",
         "newcomers admitted",
         "faults in a change of the group",
+        "acceptances by a majority",
         "summed without a lost rank",
         "kept the gradients of a lost rank",
     ];

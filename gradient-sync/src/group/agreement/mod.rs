@@ -96,7 +96,7 @@ pub(super) fn open(node: &Node, group: u64, members: Vec<Peer>) -> Result<Commun
 }
 
 /// Every rank that gets a decision gets the same. It may list this rank as lost.
-pub(super) fn agree(communicator: &Communicator, wish: Wish) -> Result<Decision> {
+pub(super) fn agree(communicator: &Communicator, group: u64, wish: Wish) -> Result<Decision> {
     let (node, ranks) = (communicator.node(), 0..communicator.size());
     let is_silent = |&rank: &usize| {
         let loss = node.last_loss(communicator.member(rank));
@@ -109,6 +109,7 @@ pub(super) fn agree(communicator: &Communicator, wish: Wish) -> Result<Decision>
     }
     let mut agreement = Agreement {
         communicator,
+        group,
         leader: 0,
         own: Report {
             wish,
@@ -145,6 +146,8 @@ fn encode(value: &impl Serialize) -> Vec<u8> {
 
 struct Agreement<'a> {
     communicator: &'a Communicator,
+    /// The id of the group that ends.
+    group: u64,
     /// It only ever rises.
     leader: usize,
     own: Report,
@@ -181,6 +184,12 @@ impl<'a> Agreement<'a> {
         Err(self.no_quorum(1, ranks.len() - 1))
     }
 
+    fn accept(&mut self, decision: Decision) {
+        let (group, leader, size) = (self.group, self.leader, self.communicator.size());
+        tracing::debug!(group, size, leader, ?decision, "this rank accepts");
+        self.own.accepted = Some((leader, decision));
+    }
+
     fn go_over_to(&mut self, leader: usize) {
         self.own.silent.retain(|&it| it != leader);
         self.leader = leader;
@@ -197,7 +206,8 @@ impl<'a> Agreement<'a> {
             match self.hear(|| leader..=leader, &mut deadline).await? {
                 Some((_, Ok(Message::Leading))) => deadline = self.deadline(LEADERS_WAITS + 1),
                 Some((_, Ok(Message::Proposal(decision)))) => {
-                    (self.own.accepted, next) = (Some((leader, decision)), Some(Message::Accepted));
+                    self.accept(decision);
+                    next = Some(Message::Accepted);
                 }
                 Some((_, Ok(Message::NoQuorum { present, silent }))) => {
                     return Err(self.no_quorum(present, silent));
@@ -235,7 +245,7 @@ impl<'a> Agreement<'a> {
             },
         };
         tracing::debug!(?decision, "this rank proposes the next group");
-        self.own.accepted = Some((self.leader, decision.clone()));
+        self.accept(decision.clone());
         self.propose(&decision, &present, &mut ranks).await?;
         match self.obstacle(&ranks).await? {
             Some(silent) => Err(self.no_quorum(count(&ranks, Standing::Present), silent)),

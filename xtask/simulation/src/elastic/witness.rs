@@ -22,6 +22,8 @@ pub enum Cue {
 static GIVERS: Mutex<[Vec<ProcessId>; 3]> = Mutex::new([const { Vec::new() }; 3]);
 /// By the id of the group that it ends.
 static DECISIONS: Mutex<BTreeMap<String, String>> = Mutex::new(BTreeMap::new());
+/// By group and leader, how many ranks have accepted the proposal.
+static ACCEPTANCES: Mutex<BTreeMap<[String; 2], usize>> = Mutex::new(BTreeMap::new());
 
 pub fn hears(metadata: &Metadata<'_>) -> bool {
     metadata.is_event() && metadata.target().starts_with("gradient_sync::group")
@@ -39,10 +41,23 @@ pub fn note(event: &Event<'_>) {
             check_decision(&fields["group"], &fields["decision"]);
             Cue::Decision
         }
+        "this rank accepts" => return note_acceptance(&fields),
         _ => return,
     };
     GIVERS.lock().unwrap()[cue as usize].push(os::own_process());
     verdict::count(format!("cues: {cue:?}"));
+}
+
+/// What a majority has accepted is decided, even if its leader dies before any rank has heard so.
+fn note_acceptance(fields: &BTreeMap<&str, String>) {
+    let mut acceptances = ACCEPTANCES.lock().unwrap();
+    let round = ["group", "leader"].map(|name| fields[name].clone());
+    let count = acceptances.entry(round).or_default();
+    *count += 1;
+    if 2 * *count > fields["size"].parse().expect("it is a number") {
+        check_decision(&fields["group"], &fields["decision"]);
+        verdict::count("acceptances by a majority");
+    }
 }
 
 fn check_decision(group: &str, decision: &str) {
