@@ -14,15 +14,11 @@ pub(super) fn is_float(dtype: DType) -> bool {
 }
 
 fn view<T: Element>(bytes: &[u8]) -> &[T] {
-    <[T]>::ref_from_bytes(bytes)
-        .ok()
-        .expect("a snapshot is aligned")
+    <[T]>::ref_from_bytes(bytes).unwrap_or_else(|_| panic!("a snapshot is aligned"))
 }
 
 fn view_mut<T: Element>(bytes: &mut [u8]) -> &mut [T] {
-    <[T]>::mut_from_bytes(bytes)
-        .ok()
-        .expect("a snapshot is aligned")
+    <[T]>::mut_from_bytes(bytes).unwrap_or_else(|_| panic!("a snapshot is aligned"))
 }
 
 fn map<A: Copy, B>(from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {

@@ -34,13 +34,16 @@ impl Reader {
     }
 }
 
+/// A member's request, with the hash of what it will read if it relays.
+type Arrived = (Ticket, Option<u64>);
+
 /// The ranks of one job, reading one version.
 struct Update {
     version: Arc<Catalog>,
     /// Those that have yet to hear how it ended.
     members: Vec<ClientId>,
-    /// The requests that wait for the other members', with their hashes.
-    waiting: Vec<(Ticket, Option<u64>)>,
+    /// The requests that wait for the other members'.
+    waiting: Vec<Arrived>,
     failure: Option<String>,
 }
 
@@ -231,7 +234,7 @@ impl Readers {
         ticket: Ticket,
         outcome: Result<Option<u64>, String>,
         out: &mut Replies,
-    ) -> Option<(u64, Vec<(Ticket, Option<u64>)>)> {
+    ) -> Option<(u64, Vec<Arrived>)> {
         let id = self.readers.get(&ticket.client).and_then(|it| it.update);
         let Some((id, update)) = id.and_then(|id| Some((id, self.updates.get_mut(&id)?))) else {
             out.push((
