@@ -6,13 +6,14 @@ Rank 0 decodes and rank 1 prefills. The caches could as well be torch tensors on
 """
 
 import pickle
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import tensorverbs
 
 LAYERS, SLOTS, PAGE_BYTES = 3, 8, 32 << 10
-Cache = npt.NDArray[np.uint8]
+Cache: TypeAlias = npt.NDArray[np.uint8]
 
 
 def content(request: int, layer: int) -> int:

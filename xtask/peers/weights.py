@@ -133,8 +133,8 @@ def reader_of(library: Nixl | Mooncake, address: Any, runs: list[tuple[int, int,
     """Starts a read, and returns the call that waits for it."""
     library.connect(address)
     if isinstance(library, Mooncake):
-        lists = [list(it) for it in zip(*runs)]
-        return lambda: lambda: library.engine.batch_transfer_sync_read(address, *lists)
+        engine, lists = library.engine, [list(it) for it in zip(*runs)]
+        return lambda: lambda: engine.batch_transfer_sync_read(address, *lists)
     agent = library.agent
     ends = [agent.get_xfer_descs([(run[end], run[2], 0) for run in runs], "DRAM") for end in (0, 1)]
     handle = agent.initialize_xfer("READ", *ends, library.peer)
