@@ -59,8 +59,9 @@ def test_fsdp2_in_f32_updates_tensor_parallel_ranks_in_bf16(link):
         dist.init_process_group(
             "gloo" if DEVICE == "cpu" else "tensorverbs", rank=rank - 2 * is_reader, world_size=size
         )
-        _counted_until_dropped = (serve if is_reader else train)(init_device_mesh(DEVICE, (size,)))
+        counted_until_dropped = (serve if is_reader else train)(init_device_mesh(DEVICE, (size,)))
         everyone.barrier()
+        del counted_until_dropped
 
     run(body, 5, link=link)
 

@@ -11,6 +11,11 @@ use crate::python::{Python, USUAL_TORCH};
 use crate::{cargo, packages, process};
 
 const TORCHFT: &str = "torchft==0.2.0";
+/// It imports these, and not with their latest releases. It sends nothing unless told to.
+const TELEMETRY: [&str; 2] = [
+    "opentelemetry-sdk==1.39.0",
+    "opentelemetry-exporter-otlp-proto-http==1.39.0",
+];
 /// Each has a name, a number of parameters, and the elements of each.
 const MODELS: [(&str, usize, usize); 2] = [("100K", 10, 10_000), ("25M", 100, 250_000)];
 const VICTIMS: [usize; 2] = [0, 2];
@@ -25,14 +30,11 @@ pub fn main(args: lexopt::Parser) -> Result<()> {
     let python = Python::with_wheel(USUAL_TORCH)?;
     // Apart, so that the tests' environment stays as it is.
     let torchft = packages::cache_folder()?.join("torchft");
-    packages::install_once(&torchft, TORCHFT, || {
+    packages::install_once(&torchft, &format!("{TORCHFT} {TELEMETRY:?}"), || {
         let install =
             |words: &[&str]| process::run(python.pip().args(words).arg("--target").arg(&torchft));
         install(&["--no-deps", TORCHFT])?;
-        install(&[
-            "opentelemetry-sdk",
-            "opentelemetry-exporter-otlp-proto-http",
-        ])
+        install(&TELEMETRY)
     })?;
     let (python, script) = (
         python.program("python"),
