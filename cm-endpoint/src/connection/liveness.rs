@@ -57,6 +57,7 @@ impl Liveness {
             |(end, _): &(Instant, _)| now.saturating_duration_since(*end) < self.timeout;
         let stall = self.stall.filter(is_recent).map(|(_, gap)| gap);
         match (error, self.gap(now).or(stall)) {
+            (error, _) if error.is_cut_off() => error,
             (Error::Lost(_) | Error::Closed, Some(gap)) => Error::Stalled(gap),
             (error, _) => error,
         }
