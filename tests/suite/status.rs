@@ -57,6 +57,9 @@ fn a_stuck_group_shows_who_waits_and_who_is_late_and_then_goes_on(link: Link) {
     Job::new(link, 3).sharing(&folder).run(|group| {
         let (ids, mut values) = (processes(&group), [1f32; 1000]);
         let look = || {
+            // A rank may still be waiting in the call before.
+            let has_begun = |rank: usize| group.status().unwrap().ranks[rank].sequence == Some(3);
+            eventually(|| has_begun(0) && has_begun(2));
             let status = once(&group, &[State::Waiting, State::Late, State::Waiting]);
             let ranks = status.ranks.iter();
             let calls = Vec::from_iter(ranks.map(|it| (it.sequence.unwrap(), it.call.as_deref())));

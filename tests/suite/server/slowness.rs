@@ -19,7 +19,8 @@ extern "C" fn dawdle(_: libc::c_int) {
         // SAFETY: zeros are a valid setting, and the timer is never deleted.
         unsafe {
             let mut soon: libc::itimerspec = mem::zeroed();
-            soon.it_value.tv_nsec = 50_000;
+            // On a busy machine, waking up takes much of this.
+            soon.it_value.tv_nsec = 150_000;
             libc::timer_settime(TIMER.load(Relaxed), 0, &soon, ptr::null_mut());
         }
     }

@@ -10,6 +10,7 @@
 //! live ranks share a rank, and a partition never gives two groups.
 
 mod exits;
+mod majority;
 mod summons;
 mod waiting;
 
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use tensor_transport::communicator::Communicator;
 use tensor_transport::{ConnectionError, ErrorKind, Node, Peer};
 
+use self::majority::is_majority;
 use self::waiting::{Deadline, Stop};
 use crate::collective::hash;
 use crate::{Error, Result};
@@ -134,10 +136,6 @@ pub(super) fn agree(communicator: &Communicator, group: u64, wish: Wish) -> Resu
     };
     let decision = postcard::from_bytes(&bytes).ok().filter(is_sound);
     decision.ok_or(Error::Garbled { rank: 0 })
-}
-
-fn is_majority(count: usize, communicator: &Communicator) -> bool {
-    2 * count > communicator.size()
 }
 
 fn encode(value: &impl Serialize) -> Vec<u8> {

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 
 use tensor_transport::communicator::Communicator;
 
-use super::is_majority;
+use super::majority::is_majority;
 
 /// The messages of a leader's round have its rank for a tag.
 const TAG: u64 = u64::MAX;
