@@ -74,6 +74,8 @@ def test_the_others_go_on_without_a_rank_that_is_interrupted():
         group = tensorverbs.join()
         if rank < 2:
             return group.retrying(lambda it: total(it, 1))
+        # A shell starts its background jobs with SIGINT ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             group.retrying(lambda _: signal.raise_signal(signal.SIGINT))
 
