@@ -31,6 +31,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 TRAINERS, READERS = [0, 1], [2, 3, 4]
 WARM_UPS, RUNS = 2, 5
+# Mooncake's TCP queue rejects a whole model's reads.
+MOONCAKE_BATCH = 512
 # Each tensor's shape, and the dimension along which the readers split it. The head is tied to `wte`.
 Model = dict[str, tuple[tuple[int, ...], int | None]]
 State = dict[str, Any]
@@ -133,8 +135,14 @@ def reader_of(library: Nixl | Mooncake, address: Any, runs: list[tuple[int, int,
     """Starts a read, and returns the call that waits for it."""
     library.connect(address)
     if isinstance(library, Mooncake):
-        engine, lists = library.engine, [list(it) for it in zip(*runs)]
-        return lambda: lambda: engine.batch_transfer_sync_read(address, *lists)
+        engine, starts = library.engine, range(0, len(runs), MOONCAKE_BATCH)
+        batches = [[list(it) for it in zip(*runs[start : start + MOONCAKE_BATCH])] for start in starts]
+
+        def read() -> None:
+            for batch in batches:
+                assert engine.batch_transfer_sync_read(address, *batch) == 0, "Mooncake failed a read"
+
+        return lambda: read
     agent = library.agent
     ends = [agent.get_xfer_descs([(run[end], run[2], 0) for run in runs], "DRAM") for end in (0, 1)]
     handle = agent.initialize_xfer("READ", *ends, library.peer)
