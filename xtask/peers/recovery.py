@@ -42,8 +42,9 @@ def theirs(model: torch.nn.Module, gradients: torch.Tensor, is_tuned: bool) -> S
     import torchft
     from torchft.coordination import LighthouseServer
 
-    tuning = {"heartbeat_timeout_ms": 100, "quorum_tick_ms": 10, "join_timeout_ms": 100} if is_tuned else {}
-    server = LighthouseServer("127.0.0.1:29510", 3, **tuning) if RANK == SERVER_RANK else None
+    tuning = {"heartbeat_timeout_ms": 100, "quorum_tick_ms": 10} if is_tuned else {}
+    # With a short wait for ranks that are alive, three run ahead and strand the fourth.
+    server = LighthouseServer("127.0.0.1:29510", 3, 60_000, **tuning) if RANK == SERVER_RANK else None
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     manager = torchft.Manager(
