@@ -1,8 +1,10 @@
-//! Completion blocking collectives and joins early, for a language whose signal handlers run only when
+//! Ending blocking collectives and joins early, for a language whose signal handlers run only when
 //! it is asked, as Python's do.
 
 use std::cell::Cell;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
+use std::task::{Wake, Waker};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 /// How often a blocked thread asks.
@@ -19,6 +21,20 @@ thread_local! {
 /// collective that had begun ends its group. Only the first `check` that a process gives is kept.
 pub fn set_check(check: fn() -> bool) {
     CHECK.get_or_init(|| check);
+}
+
+/// A waker that unparks this thread, for a wait that parks between calls of [`poll`].
+#[doc(hidden)]
+pub fn unparker() -> Waker {
+    struct Unpark(Thread);
+
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+
+    Arc::new(Unpark(thread::current())).into()
 }
 
 /// Calls the check if this thread's turn has come, and returns when it next does.

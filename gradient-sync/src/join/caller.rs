@@ -8,13 +8,14 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use tensor_transport::communicator::describe_ranks;
+use tensor_transport::interrupt::unparker;
 use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Operation, Peer, interrupt};
 
 use super::invitee::Invitee;
 use super::master::Master;
 use super::rendezvous::{
     GRACE, HEAD_START, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, park,
-    start_node, timeout_of, unparker,
+    start_node, timeout_of,
 };
 use super::roster::{Hello, Member, Purpose, Reply, peers};
 use crate::error::printable;

@@ -5,9 +5,10 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use tensor_transport::interrupt::unparker;
 use tensor_transport::{Failure, Node, Operation, Peer, Tensor};
 
-use super::rendezvous::{Met, unparker};
+use super::rendezvous::Met;
 use crate::group::{INVITATION, Invitation};
 use crate::{Error, Result};
 

@@ -8,13 +8,14 @@ use std::time::Instant;
 
 use rustix::process::{Resource, getrlimit};
 use tensor_transport::communicator::describe_ranks;
+use tensor_transport::interrupt::unparker;
 use tensor_transport::{ConnectionError, ErrorKind, Node, NodeBuilder, Peer};
 
 use super::invitee::Invitee;
 use super::master::Master;
 use super::rendezvous::{
     GRACE, HELLO, LAST_CALL, Met, Own, REPLY, SILENT_WAIT, decode, encode, new_id, park,
-    start_node, timeout_of, unparker,
+    start_node, timeout_of,
 };
 use super::roster::{Hello, Member, Purpose, Reply, Roster, peers};
 use crate::{Error, JoinError, Result};

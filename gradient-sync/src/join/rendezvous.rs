@@ -1,10 +1,8 @@
 //! What both sides of the meeting share. Its connections last only until the roster is out.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Wake, Waker};
-use std::thread::{self, Thread};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use cm_endpoint::suspension::{THRESHOLD, overslept};
@@ -69,19 +67,6 @@ pub(super) fn new_id(node: &Node, are_all_new: bool) -> u64 {
     let name = node.peer().incarnation().to_string();
     let number = JOINS.fetch_add(1, Ordering::Relaxed);
     hash(name.bytes().map(usize::from).chain([number]))
-}
-
-/// A waker that unparks this thread.
-pub(super) fn unparker() -> Waker {
-    struct Unpark(Thread);
-
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-
-    Arc::new(Unpark(thread::current())).into()
 }
 
 /// Parks until `until` at the latest. Returns the time for which the process was stopped meanwhile,

@@ -16,7 +16,7 @@ use super::protocol::{
     Envelope, Replies, Reply, Request, Sending, Ticket, encode, reply_key, unique_number,
 };
 use super::snapshot::Snapshot;
-use super::waiting::{TICK, unparker};
+use super::waiting::TICK;
 use crate::{DType, ErrorKind, Key, Node, Peer, Result, Tensor};
 
 /// How long the last replies may take, so that a trainer's exit fails no update that has ended.
@@ -90,7 +90,7 @@ struct Desk {
 
 impl Desk {
     fn serve(mut self, key: Key) {
-        let (node, waker) = (self.node.clone(), unparker());
+        let (node, waker) = (self.node.clone(), crate::interrupt::unparker());
         let listen = || node.recv_any(key.clone()).timeout(Duration::MAX);
         let (mut next, mut next_look) = (listen(), Instant::now());
         while !self.shared.is_dropped.load(Relaxed) {

@@ -2,9 +2,8 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Context, Poll};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use cm_endpoint::suspension::overslept;
@@ -14,20 +13,8 @@ use crate::{Result, interrupt};
 /// A future is polled at least this often, so it needs no timer of its own.
 pub(super) const TICK: Duration = Duration::from_millis(50);
 
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-pub(super) fn unparker() -> Waker {
-    Arc::new(Unpark(thread::current())).into()
-}
-
 pub(super) fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
-    let (mut future, waker) = (pin!(future), unparker());
+    let (mut future, waker) = (pin!(future), interrupt::unparker());
     loop {
         if let Poll::Ready(outcome) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return outcome;

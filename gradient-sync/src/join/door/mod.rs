@@ -14,12 +14,13 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tensor_transport::interrupt::unparker;
 use tensor_transport::{Node, NodeBuilder, Operation, Peer};
 
 use self::herald::Herald;
 use self::knock::{Knock, Waiting};
 use super::master::Master;
-use super::rendezvous::{LAST_CALL, unparker};
+use super::rendezvous::LAST_CALL;
 use crate::Result;
 use crate::group::{Door, Duty};
 
