@@ -14,10 +14,12 @@ use crate::ConnectionStats;
 use crate::cipher::{Cipher, OVERHEAD, PREFIX};
 use crate::link::Watch;
 
-/// The plain text of a record. It stays in the first-level cache between its copy and its cipher.
-const RECORD: usize = 32 * 1024;
-/// What goes to the socket at once. The peer opens one batch while the next is being sealed.
-const BATCH: usize = 4 * (RECORD + OVERHEAD);
+/// The most that goes to the socket at once. The peer opens one batch while the next is being sealed.
+/// It is two of the packets that Linux makes for a NIC to cut into Ethernet frames. With a few bytes
+/// more, each batch would end in a third, which halves the rate where the kernel paces them.
+const BATCH: usize = 2 * 45 * 1448;
+/// The plain text of a record. Four fit a batch beside a frame's header.
+const RECORD: usize = 32 * 1024 - 256;
 /// The buffer for what comes in grows up to this, so that one for heartbeats stays small.
 const INTAKE: Range<usize> = 1024..2 * BATCH;
 
@@ -156,11 +158,12 @@ impl ByteStream for Encrypted {
         self.flush()?;
         let mut count = 0;
         for plain in parts.iter().flat_map(|part| part.chunks(RECORD)) {
-            self.seal(plain);
-            count += plain.len();
-            if self.sealed.range.end >= BATCH && self.flush().is_err() {
+            let is_full = self.sealed.range.end + plain.len() + OVERHEAD > BATCH;
+            if is_full && self.flush().is_err() {
                 return Ok(count);
             }
+            self.seal(plain);
+            count += plain.len();
         }
         // What the stream does not take is held.
         let _ = self.flush();

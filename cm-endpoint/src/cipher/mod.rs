@@ -1,7 +1,8 @@
 //! The Noise protocol, as `snow` implements it. Each transport message follows its length, in the
 //! way that the protocol's specification recommends.
 
-use snow::resolvers::{DefaultResolver, FallbackResolver, RingResolver};
+mod aes_gcm;
+
 use snow::{Builder, HandshakeState, TransportState};
 
 use crate::peer::Role;
@@ -20,15 +21,14 @@ pub(crate) const OVERHEAD: usize = PREFIX + TAG;
 const RECORDS_PER_KEY: u64 = 1 << 20;
 
 pub(crate) fn handshake(key: &Secret, role: Role) -> HandshakeState {
-    let resolver = FallbackResolver::new(Box::new(RingResolver), Box::new(DefaultResolver));
     let start = || {
-        let builder = Builder::with_resolver(PROTOCOL.parse()?, Box::new(resolver));
+        let builder = Builder::with_resolver(PROTOCOL.parse()?, Box::new(aes_gcm::Resolver));
         match (builder.psk(0, key.as_bytes())?, role) {
             (builder, Role::Dialer) => builder.build_initiator(),
             (builder, Role::Acceptor) => builder.build_responder(),
         }
     };
-    start().expect("the resolvers have all of the protocol's parts")
+    start().expect("the resolver has all of the protocol's parts")
 }
 
 /// The keys of one connection, for both directions.
