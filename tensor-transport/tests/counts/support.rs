@@ -115,9 +115,13 @@ impl Holder {
     }
 }
 
-pub fn nodes(nic: &SimulatedDevice) -> [Node; 2] {
+pub fn node(nic: &SimulatedDevice) -> Node {
     let builder = Node::builder(config(nic)).bind(Ipv4Addr::LOCALHOST.into());
-    let nodes = [builder.clone(), builder].map(|builder| builder.build().unwrap());
+    builder.build().unwrap()
+}
+
+pub fn nodes(nic: &SimulatedDevice) -> [Node; 2] {
+    let nodes = [node(nic), node(nic)];
     let address = nodes[1].peer().address().unwrap();
     nodes[0].connect(address).wait().unwrap();
     nodes[1].accept().wait().unwrap();

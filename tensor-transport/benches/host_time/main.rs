@@ -1,11 +1,12 @@
 //! The host's own time for an operation on the RDMA link, against a device that completes at once.
 //!
-//! One thread plays both peers. Every figure includes the NIC's work: a lock for each post and
+//! One thread plays all peers. Every figure includes the NIC's work: a lock for each post and
 //! poll, the checks of the keys, and the copy of the bytes. Exits with 1 if a target is missed.
 
-#[path = "../tests/counts/bare.rs"]
+#[path = "../../tests/counts/bare.rs"]
 mod bare;
-#[path = "../tests/counts/support.rs"]
+mod chunks;
+#[path = "../../tests/counts/support.rs"]
 mod support;
 
 use std::process::ExitCode;
@@ -16,6 +17,7 @@ use tensor_transport::Batch;
 use verbs_core::simulated::SimulatedDevice;
 
 use self::bare::Bare;
+use self::chunks::chunks;
 use self::support::{
     Holder, connections, gathered, instant_nic, nodes, opened, pattern, scattered,
 };
@@ -33,7 +35,14 @@ type Row = (&'static str, f64, Option<f64>);
 
 fn main() -> ExitCode {
     let nic = instant_nic();
-    let parts = [messages, tensors, bare_pieces, pieces, tensor_pieces];
+    let parts = [
+        messages,
+        tensors,
+        bare_pieces,
+        pieces,
+        tensor_pieces,
+        chunks,
+    ];
     // The parts take turns, so that a slow spell of the machine falls on all alike.
     let rounds = [(); ROUNDS].map(|()| Vec::from_iter(parts.iter().flat_map(|part| part(&nic))));
     println!("| {BYTES} bytes, ns | median | best round | target |\n|---|--:|--:|--:|");
