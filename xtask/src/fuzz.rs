@@ -1,6 +1,6 @@
 //! `cargo xtask fuzz`: runs the fuzzers in `xtask/fuzz`, one after the other.
 //!
-//! A panic, a control character in an error, or an allocation of 16 MiB is a fault.
+//! A panic, a leak, a control character in an error, or an allocation of 16 MiB is a fault.
 //! `cargo test --lib fuzz` gives the same drivers seeded inputs, with no nightly toolchain.
 //!
 //! RDMA runs on the simulated NIC, and the GPU is a stand-in that opens no peer's memory. Nothing
@@ -91,6 +91,8 @@ fn fuzz(target: &str, time: Duration) -> Result<String> {
         "-max_len=1024",
         "-timeout=30",
     ])
+    // Leaks are looked for at the exit. A look after each run races with the libraries' threads.
+    .arg("-detect_leaks=0")
     .arg(format!("-malloc_limit_mb={LARGEST_ALLOCATION}"))
     .arg(format!("-max_total_time={}", time.as_secs()));
     let mut fuzzer = Process::spawn(format!("the fuzzer {target}"), run, Output::Kept)?;

@@ -1,6 +1,6 @@
 //! The cheapest clock that the machine has. Its ticks become time only when someone looks.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant, SystemTime};
 
 #[derive(Clone, Copy, Debug)]
@@ -20,8 +20,12 @@ pub(super) struct Moment {
 
 impl Clock {
     pub fn get() -> Self {
-        static CLOCK: LazyLock<Clock> = LazyLock::new(|| Clock::new(has_steady_counter()));
-        *CLOCK
+        static CLOCK: OnceLock<Clock> = OnceLock::new();
+        CLOCK.get().copied().unwrap_or_else(|| {
+            // Made outside the lock, which a fork meanwhile would leave held in the child.
+            let new = Self::new(has_steady_counter());
+            *CLOCK.get_or_init(|| new)
+        })
     }
 
     fn new(has_counter: bool) -> Self {

@@ -7,7 +7,6 @@ use std::time::Duration;
 use tensor_transport::{LinkReport, Node, Tensor};
 use zerocopy::IntoBytes;
 
-use crate::job::TIMEOUT;
 use crate::{os, verdict};
 
 /// For what is on its way to arrive.
@@ -63,7 +62,7 @@ impl Canaries {
         }
         for node in nodes {
             // A send whose handle was dropped keeps its tensor until its timeout.
-            let deadline = os::time_awake() + TIMEOUT;
+            let deadline = os::time_awake() + node.timeout();
             while let held @ ((1.., _) | (_, 1..)) = leases_and_buffers(node) {
                 if os::time_awake() > deadline {
                     verdict::fail(format_args!("{held:?} leases and buffers never came back"));

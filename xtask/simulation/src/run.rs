@@ -76,6 +76,15 @@ fn run_rounds(random: &mut Rng) -> Vec<Life> {
     });
     os::wait_until(None, || job.awaits_calm());
     job.ranks().for_each(|rank| job.life(rank).end_shortage());
+    // The job may have been suspended while a rank was dead, whose next life has not been.
+    for rank in job.ranks() {
+        thread::sleep(
+            job.life(rank)
+                .process
+                .frozen_until()
+                .saturating_sub(os::now()),
+        );
+    }
     if job.is_disturbed() {
         // Whatever was going to notice a fault has then done so.
         thread::sleep(PEER_TIMEOUT * 5 / 4);

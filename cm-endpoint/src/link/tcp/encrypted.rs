@@ -190,3 +190,48 @@ impl ByteStream for Encrypted {
         self.stream.count(stats);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::sync::mpsc;
+
+    use super::*;
+
+    /// Takes everything, and tells the length of each write.
+    struct Counting(File, mpsc::Sender<usize>);
+
+    impl AsFd for Counting {
+        fn as_fd(&self) -> BorrowedFd<'_> {
+            self.0.as_fd()
+        }
+    }
+
+    impl ByteStream for Counting {
+        fn read(&mut self, _: &mut [IoSliceMut<'_>]) -> Result<usize> {
+            Err(Errno::AGAIN)
+        }
+
+        fn write(&mut self, parts: &[IoSlice<'_>], _: bool) -> Result<usize> {
+            let len = parts.iter().map(|part| part.len()).sum();
+            self.1.send(len).unwrap();
+            Ok(len)
+        }
+    }
+
+    #[test]
+    fn a_long_frame_goes_in_writes_that_nearly_fill_two_packets() {
+        let ((tell, told), [cipher, _]) = (mpsc::channel(), Cipher::pair());
+        let stream = Counting(tempfile::tempfile().unwrap(), tell);
+        let frame = [&[1; 64][..], &vec![2; 1 << 20]];
+        let count = Encrypted::new(Box::new(stream), cipher).write(&frame.map(IoSlice::new), false);
+        assert_eq!(count, Ok(64 + (1 << 20)));
+        let writes = Vec::from_iter(told);
+        assert_eq!(writes.len(), 9);
+        assert!(
+            writes[..8]
+                .iter()
+                .all(|it| (130_000..=130_320).contains(it))
+        );
+    }
+}

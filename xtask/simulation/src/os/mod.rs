@@ -223,6 +223,10 @@ impl ProcessId {
         });
     }
 
+    pub fn frozen_until(self) -> Time {
+        with(|world, _| world.processes[self.0].frozen_until)
+    }
+
     /// Its threads never run again, and its sockets close. Its memory stays where it is.
     pub fn kill(self) {
         with(|world, _| {
