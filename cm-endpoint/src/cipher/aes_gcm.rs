@@ -5,7 +5,7 @@ use snow::params::{CipherChoice, DHChoice, HashChoice};
 use snow::resolvers::{CryptoResolver, DefaultResolver};
 use snow::types::{Cipher, Dh, Hash, Random};
 
-use super::TAG;
+pub(super) const TAG: usize = 16;
 
 pub(super) struct Resolver;
 

@@ -5,13 +5,13 @@ mod aes_gcm;
 
 use snow::{Builder, HandshakeState, TransportState};
 
+use self::aes_gcm::{Resolver, TAG};
 use crate::peer::Role;
 use crate::{Error, Result, Secret};
 
 /// Both ends show the shared key in their first message, and their ephemeral keys keep a recording
 /// secret from whoever learns the shared key later.
 const PROTOCOL: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
-const TAG: usize = 16;
 /// A handshake message is this much longer than its payload.
 pub(crate) const HANDSHAKE_OVERHEAD: usize = 32 + TAG;
 pub(crate) const PREFIX: usize = size_of::<u16>();
@@ -22,7 +22,7 @@ const RECORDS_PER_KEY: u64 = 1 << 20;
 
 pub(crate) fn handshake(key: &Secret, role: Role) -> HandshakeState {
     let start = || {
-        let builder = Builder::with_resolver(PROTOCOL.parse()?, Box::new(aes_gcm::Resolver));
+        let builder = Builder::with_resolver(PROTOCOL.parse()?, Box::new(Resolver));
         match (builder.psk(0, key.as_bytes())?, role) {
             (builder, Role::Dialer) => builder.build_initiator(),
             (builder, Role::Acceptor) => builder.build_responder(),
