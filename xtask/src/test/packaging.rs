@@ -92,7 +92,8 @@ impl Outside<'_> {
 
     /// Builds the packages, and makes them stand for the registry's from then on.
     fn unpack(&self, crates: &[Crate]) -> Result<()> {
-        let mut package = self.cargo("package --workspace --allow-dirty");
+        let mut package = self.cargo("package --allow-dirty");
+        package.args(crates.iter().flat_map(|it| ["--package", &it.name]));
         process::run(package.current_dir(cargo::workspace_root()))?;
         let mut config = "[patch.crates-io]\n".to_owned();
         for Crate { name, version, .. } in crates {

@@ -16,7 +16,7 @@ use crate::link::Watch;
 
 /// The most that goes to the socket at once. The peer opens one batch while the next is being sealed.
 /// It is two of the packets that Linux makes for a NIC to cut into Ethernet frames. With a few bytes
-/// more, each batch would end in a third, which halves the rate where the kernel paces them.
+/// more, each batch would end in a tiny packet, which is costly where the kernel paces them.
 const BATCH: usize = 2 * 45 * 1448;
 /// The plain text of a record. Four fit a batch beside a frame's header.
 const RECORD: usize = 32 * 1024 - 256;
