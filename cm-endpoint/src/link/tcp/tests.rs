@@ -3,10 +3,11 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc;
+use std::{io, thread};
 
 use super::*;
+use crate::cipher::Cipher;
 
 /// A bulk body that is not gathered.
 const LONG: usize = 40_000;
@@ -107,8 +108,8 @@ fn a_frame_that_ends_a_borrow_leaves_the_buffer_free() {
     assert_eq!(deliver(&mut a, &mut b), [[1; LONG]]);
 }
 
-/// Counts its reads and writes.
-struct Counting(OwnedFd, Arc<AtomicUsize>);
+/// Tells the length of each read and write.
+struct Counting(OwnedFd, mpsc::Sender<usize>);
 
 impl AsFd for Counting {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -120,20 +121,20 @@ impl ByteStream for Counting {
     fn read(&mut self, room: &mut [IoSliceMut<'_>]) -> rustix::io::Result<usize> {
         self.0
             .read(room)
-            .inspect(|_| _ = self.1.fetch_add(1, Relaxed))
+            .inspect(|&count| self.1.send(count).unwrap())
     }
 
     fn write(&mut self, parts: &[IoSlice<'_>], has_more: bool) -> rustix::io::Result<usize> {
         self.0
             .write(parts, has_more)
-            .inspect(|_| _ = self.1.fetch_add(1, Relaxed))
+            .inspect(|&count| self.1.send(count).unwrap())
     }
 }
 
 #[test]
 fn short_pieces_share_their_system_calls_and_keep_their_order() {
-    let calls: [Arc<AtomicUsize>; 2] = Default::default();
-    let mut counters = calls.iter().cloned();
+    let calls = [(); 2].map(|()| mpsc::channel());
+    let mut counters = calls.iter().map(|(tell, _)| tell.clone());
     let [mut a, mut b] = pair_of(|socket| Counting(socket, counters.next().unwrap()));
     let piece = |index: usize| vec![index as u8; if index == 1500 { LONG } else { 512 }];
     let (pieces, mut bodies) = (Vec::from_iter((0..2000).map(piece)), Bodies::default());
@@ -148,6 +149,26 @@ fn short_pieces_share_their_system_calls_and_keep_their_order() {
     }
     while a.flush() | b.poll(&mut bodies).unwrap() {}
     assert!(bodies.whole == pieces);
-    let calls = calls.map(|it| it.load(Relaxed));
+    let calls = calls.map(|(_, told)| told.try_iter().count());
     assert!(calls.iter().all(|&it| it < 50), "{calls:?}");
+}
+
+#[test]
+fn a_long_encrypted_frame_goes_in_writes_that_nearly_fill_two_packets() {
+    let ((tell, told), [cipher, _]) = (mpsc::channel(), Cipher::pair());
+    // A socket that blocks takes each write whole.
+    let (near, mut far) = UnixStream::pair().unwrap();
+    let draining = thread::spawn(move || io::copy(&mut far, &mut io::sink()));
+    let stream = Counting(near.into(), tell);
+    let frame = [&[1; 64][..], &vec![2; 1 << 20]];
+    let count = Encrypted::new(Box::new(stream), cipher).write(&frame.map(IoSlice::new), false);
+    assert_eq!(count, Ok(64 + (1 << 20)));
+    draining.join().unwrap().unwrap();
+    let writes = Vec::from_iter(told);
+    assert_eq!(writes.len(), 9);
+    assert!(
+        writes[..8]
+            .iter()
+            .all(|it| (130_000..=130_320).contains(it))
+    );
 }
